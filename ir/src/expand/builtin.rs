@@ -1,0 +1,144 @@
+//! The functions that every expression may call.
+
+use std::ops::RangeInclusive;
+
+use super::value::{Array, Value};
+use super::{Expander, Outcome};
+use crate::op::{Binary, Unary};
+use crate::syntax::expr::Expr;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Builtin {
+    Unary(Unary),
+    Binary(Binary),
+    Fold(Binary),
+    Softmax,
+    Concat,
+    Reshape,
+    Flat,
+    Shape,
+    Range,
+    First,
+    At,
+    Weight,
+    Stored,
+}
+
+const NAMED: [(&str, Builtin); 14] = [
+    ("min", Builtin::Binary(Binary::Min)),
+    ("max", Builtin::Binary(Binary::Max)),
+    ("sum", Builtin::Fold(Binary::Add)),
+    ("largest", Builtin::Fold(Binary::Max)),
+    ("softmax", Builtin::Softmax),
+    ("concat", Builtin::Concat),
+    ("reshape", Builtin::Reshape),
+    ("flat", Builtin::Flat),
+    ("shape", Builtin::Shape),
+    ("range", Builtin::Range),
+    ("first", Builtin::First),
+    ("at", Builtin::At),
+    ("weight", Builtin::Weight),
+    ("stored", Builtin::Stored),
+];
+
+impl Builtin {
+    fn all() -> impl Iterator<Item = (String, Builtin)> {
+        let named = NAMED.into_iter().map(|(name, builtin)| (name.to_owned(), builtin));
+        named.chain(Unary::ALL.into_iter().map(|op| (op.name(), Builtin::Unary(op))))
+    }
+
+    pub fn names() -> impl Iterator<Item = String> {
+        Self::all().map(|entry| entry.0)
+    }
+
+    pub fn named(name: &str) -> Option<Builtin> {
+        Self::all().find(|entry| entry.0 == name).map(|entry| entry.1)
+    }
+
+    pub fn arity(self) -> RangeInclusive<usize> {
+        match self {
+            Self::Unary(_) | Self::Softmax | Self::Flat | Self::Shape | Self::Range | Self::Stored => 1..=1,
+            Self::Binary(_) | Self::Reshape | Self::At | Self::Weight => 2..=2,
+            Self::Fold(_) => 1..=2,
+            Self::Concat | Self::First => 1..=64,
+        }
+    }
+}
+
+impl<'a> Expander<'a> {
+    pub(super) fn shape(&mut self, expr: &'a Expr) -> Outcome<Vec<usize>> {
+        self.typed(expr, "a list of whole numbers above 0", Value::as_shape)
+    }
+
+    pub(super) fn builtin(&mut self, expr: &Expr, builtin: Builtin, args: &'a [Expr]) -> Outcome<Value> {
+        match builtin {
+            Builtin::First => {
+                let mut found = Value::NONE;
+                for arg in args {
+                    if found.is_none() {
+                        found = self.eval(arg)?;
+                    }
+                }
+                Ok(found)
+            }
+            Builtin::At => match self.eval(&args[0])? {
+                Value::List(items) => Ok(items[self.position(&args[1], items.len())?].clone()),
+                scalar => Ok(scalar),
+            },
+            Builtin::Stored => {
+                let name = self.typed(&args[0], "a tensor's name", Value::as_text)?;
+                let shape = (self.facts.stored)(&format!("{}{name}", self.frame.scope));
+                Ok(shape.map_or(Value::NONE, |shape| Value::shape(&shape)))
+            }
+            Builtin::Weight => {
+                let (name, shape) = (self.typed(&args[0], "a tensor's name", Value::as_text)?, self.shape(&args[1])?);
+                Ok(self.small_tensor(&args[1], &name, shape)?.into())
+            }
+            Builtin::Range => {
+                let count = self.typed(&args[0], "a whole number above 0", Value::as_size)?;
+                self.spend(expr.span, count)?;
+                Ok(Array::known(vec![count], (0..count).map(|at| at as f64)).into())
+            }
+            _ => {
+                let array = self.array(&args[0])?;
+                self.on_array(expr, builtin, array, &args[1..])
+            }
+        }
+    }
+
+    fn on_array(&mut self, expr: &Expr, builtin: Builtin, array: Array, rest: &'a [Expr]) -> Outcome<Value> {
+        let last = array.shape.len().saturating_sub(1);
+        let result = match builtin {
+            Builtin::Unary(op) => self.unary(expr, op, array)?,
+            Builtin::Binary(op) => {
+                let other = self.array(&rest[0])?;
+                self.binary(expr, op, array, other)?
+            }
+            Builtin::Fold(fold) => {
+                let axis = rest.first().map_or(Ok(last), |axis| self.position(axis, array.shape.len()))?;
+                self.reduce(expr.span, fold, &array, axis)?
+            }
+            Builtin::Softmax => {
+                let largest = self.reduce(expr.span, Binary::Max, &array, last)?;
+                let shifted = self.binary(expr, Binary::Sub, array, largest)?;
+                let weights = self.unary(expr, Unary::Exp, shifted)?;
+                let total = self.reduce(expr.span, Binary::Add, &weights, last)?;
+                self.binary(expr, Binary::Div, weights, total)?
+            }
+            Builtin::Concat => rest.iter().try_fold(array, |joined, next| {
+                let next = self.array(next)?;
+                self.concat(expr, &joined, &next)
+            })?,
+            Builtin::Reshape => {
+                let shape = self.shape(&rest[0])?;
+                if self.measure(expr.span, &shape, 1)? != array.len() {
+                    return Err(self.fail_about(expr, format!("{:?} cannot be reshaped to {shape:?}", array.shape)));
+                }
+                Array { shape, ..array }
+            }
+            Builtin::Flat => Array { shape: vec![array.len()], ..array },
+            _ => return Ok(Value::shape(&array.shape)),
+        };
+        Ok(result.into())
+    }
+}

@@ -1,0 +1,262 @@
+//! Evaluates expressions. What is known at compile time is computed; the rest becomes nodes.
+
+use super::value::{Array, Value};
+use super::{Builtin, Expander, Outcome};
+use crate::op::{Binary, Unary};
+use crate::syntax::Word;
+use crate::syntax::expr::{Expr, Form, Infix, Subscript};
+
+/// Items in a list, or bytes in a text, that an expression may build.
+const LARGEST_LITERAL: usize = 4096;
+
+impl<'a> Expander<'a> {
+    /// Evaluates and converts, or says what was expected and what was found.
+    pub(super) fn typed<T>(
+        &mut self,
+        expr: &'a Expr,
+        expected: &str,
+        convert: impl Fn(&Value) -> Option<T>,
+    ) -> Outcome<T> {
+        let value = self.eval(expr)?;
+        convert(&value).ok_or_else(|| self.fail_about(expr, format!("expected {expected}, found {value}")))
+    }
+
+    pub(super) fn optional<T>(
+        &mut self,
+        expr: &'a Expr,
+        expected: &str,
+        convert: impl Fn(&Value) -> Option<T>,
+    ) -> Outcome<Option<T>> {
+        self.typed(expr, expected, |value| if value.is_none() { Some(None) } else { convert(value).map(Some) })
+    }
+
+    pub(super) fn array(&mut self, expr: &'a Expr) -> Outcome<Array> {
+        self.typed(expr, "a number or an array", Value::as_array)
+    }
+
+    pub(super) fn truth(&mut self, expr: &'a Expr) -> Outcome<bool> {
+        self.typed(expr, "true or false", Value::as_bool)
+    }
+
+    /// Evaluates every expression, even after one has failed.
+    fn all(&mut self, exprs: &'a [Expr]) -> Outcome<Vec<Value>> {
+        exprs.iter().map(|expr| self.eval(expr)).collect::<Vec<_>>().into_iter().collect()
+    }
+
+    pub(super) fn eval(&mut self, expr: &'a Expr) -> Outcome<Value> {
+        self.spend(expr.span, 1)?;
+        Ok(match &expr.form {
+            Form::None => Value::NONE,
+            Form::Bool(flag) => Value::Bool(*flag),
+            Form::Int(number) => Value::Int(*number),
+            Form::Float(number) => Value::Float(*number),
+            Form::Text(text) => Value::Text(text.as_str().into()),
+            Form::Join(pieces) => self.join(expr, pieces)?,
+            Form::Name(name) => self.lookup(name, expr.span)?,
+            Form::List(items) => {
+                let list = Value::List(self.all(items)?.into());
+                self.bounded(expr, list)?
+            }
+            Form::Field(table, key) => self.typed(table, "a table of the config", |table| table.key(key))?,
+            Form::Index(inner, subscripts) => self.subscripted(expr, inner, subscripts)?,
+            Form::Call(name, args) => self.function(expr, name, args)?,
+            Form::Not(inner) => Value::Bool(!self.truth(inner)?),
+            Form::Negate(inner) => {
+                let value = self.eval(inner)?;
+                self.arithmetic(expr, Infix::Multiply, &Value::Int(-1), &value)?
+            }
+            Form::Infix(infix, sides) => self.infix(expr, *infix, sides)?,
+            Form::Choice(parts) => self.choice(expr, parts)?,
+        })
+    }
+
+    fn bounded(&mut self, expr: &Expr, value: Value) -> Outcome<Value> {
+        let weight = value.weight(LARGEST_LITERAL);
+        self.spend(expr.span, weight)?;
+        if weight > LARGEST_LITERAL {
+            return Err(self.fail_at(expr.span, format!("this is longer than {LARGEST_LITERAL} items")));
+        }
+        Ok(value)
+    }
+
+    fn join(&mut self, expr: &Expr, pieces: &'a [Expr]) -> Outcome<Value> {
+        let mut text = String::new();
+        for piece in pieces {
+            let written = |value: &Value| value.as_text().or(value.as_int().map(|number| number.to_string()));
+            text += &self.typed(piece, "text or a whole number", written)?;
+        }
+        self.bounded(expr, Value::Text(text.into()))
+    }
+
+    fn choice(&mut self, expr: &Expr, [yes, condition, no]: &'a [Expr; 3]) -> Outcome<Value> {
+        let decided = |value: &Value| match value {
+            Value::Array(mask) => Some(Err(mask.clone())),
+            _ => value.as_bool().map(Ok),
+        };
+        match self.typed(condition, "true, false or an array", decided)? {
+            Ok(flag) => self.eval(if flag { yes } else { no }),
+            Err(mask) => {
+                let operands = [mask, self.array(yes)?, self.array(no)?];
+                Ok(self.elementwise(expr, crate::op::RowOp::Select, &operands)?.into())
+            }
+        }
+    }
+
+    fn infix(&mut self, expr: &Expr, infix: Infix, [left, right]: &'a [Expr; 2]) -> Outcome<Value> {
+        match infix {
+            Infix::Or => return Ok(Value::Bool(self.truth(left)? || self.truth(right)?)),
+            Infix::And => return Ok(Value::Bool(self.truth(left)? && self.truth(right)?)),
+            _ => {}
+        }
+        let (a, b) = (self.eval(left), self.eval(right));
+        let (a, b) = (a?, b?);
+        let has_array = matches!(a, Value::Array(_)) || matches!(b, Value::Array(_));
+        match (infix, &b) {
+            (Infix::In | Infix::NotIn, Value::List(items)) => {
+                Ok(Value::Bool(items.iter().any(|item| item.equals(&a)) == (infix == Infix::In)))
+            }
+            (Infix::In | Infix::NotIn, _) => Err(self.fail_about(right, format!("expected a list, found {b}"))),
+            (Infix::Equal | Infix::NotEqual, _) if !has_array || a.is_none() || b.is_none() => {
+                Ok(Value::Bool(a.equals(&b) == (infix == Infix::Equal)))
+            }
+            _ => self.arithmetic(expr, infix, &a, &b),
+        }
+    }
+
+    fn arithmetic(&mut self, expr: &Expr, infix: Infix, a: &Value, b: &Value) -> Outcome<Value> {
+        if let (Value::Int(a), Value::Int(b)) = (a, b)
+            && let Some(exact) = exact(infix, *a, *b)
+        {
+            return Ok(Value::Int(exact));
+        }
+        let operand = |value: &Value| value.as_array().filter(|_| !matches!(value, Value::List(_)));
+        let (Some(x), Some(y)) = (operand(a), operand(b)) else {
+            return Err(
+                self.fail_about(expr, format!("`{}` needs numbers or arrays, not {a} and {b}", infix.spelling()))
+            );
+        };
+        let result = match infix {
+            Infix::Add => self.binary(expr, Binary::Add, x, y)?,
+            Infix::Subtract => self.binary(expr, Binary::Sub, x, y)?,
+            Infix::Multiply => self.binary(expr, Binary::Mul, x, y)?,
+            Infix::Divide => self.binary(expr, Binary::Div, x, y)?,
+            Infix::Power => self.power(expr, x, y)?,
+            Infix::FloorDivide | Infix::Remainder => {
+                let quotient = self.binary(expr, Binary::Div, x.clone(), y.clone())?;
+                let whole = self.unary(expr, Unary::Floor, quotient)?;
+                if infix == Infix::FloorDivide {
+                    whole
+                } else {
+                    let covered = self.binary(expr, Binary::Mul, whole, y)?;
+                    self.binary(expr, Binary::Sub, x, covered)?
+                }
+            }
+            _ => {
+                let mask = match infix {
+                    Infix::Less => self.binary(expr, Binary::Less, x, y)?,
+                    Infix::LessEqual => self.binary(expr, Binary::LessEqual, x, y)?,
+                    Infix::Greater => self.binary(expr, Binary::Less, y, x)?,
+                    Infix::GreaterEqual => self.binary(expr, Binary::LessEqual, y, x)?,
+                    Infix::Equal => self.binary(expr, Binary::Equal, x, y)?,
+                    _ => self.binary(expr, Binary::NotEqual, x, y)?,
+                };
+                return Ok(mask.as_scalar().map_or(Value::Array(mask), |flag| Value::Bool(flag != 0.0)));
+            }
+        };
+        Ok(result.into())
+    }
+
+    /// Small whole powers are products, which are exact where `pow` is not and far faster.
+    fn power(&mut self, expr: &Expr, base: Array, exponent: Array) -> Outcome<Array> {
+        match exponent.as_scalar() {
+            Some(0.5) => self.unary(expr, Unary::Sqrt, base),
+            Some(times) if [1.0, 2.0, 3.0, 4.0].contains(&times) => (1..times as usize)
+                .try_fold(base.clone(), |product, _| self.binary(expr, Binary::Mul, product, base.clone())),
+            _ => self.binary(expr, Binary::Pow, base, exponent),
+        }
+    }
+
+    fn subscripted(&mut self, expr: &Expr, inner: &'a Expr, subscripts: &'a [Subscript]) -> Outcome<Value> {
+        match (self.eval(inner)?, subscripts) {
+            (Value::Array(array), _) => Ok(self.index(expr, array, subscripts)?.into()),
+            (Value::List(items), [Subscript::At(index)]) => Ok(items[self.position(index, items.len())?].clone()),
+            (Value::List(items), [Subscript::Slice(from, to)]) => {
+                Ok(Value::List(items[self.range(expr, from, to, items.len())?].into()))
+            }
+            (table @ (Value::Table(..) | Value::None(_)), [Subscript::At(key)]) => {
+                let written =
+                    |key: &Value| table.key(&key.as_text().or(key.as_int().map(|number| number.to_string()))?);
+                self.typed(key, "text or a whole number", written)
+            }
+            (value, _) => Err(self.fail_about(expr, format!("{value} cannot be indexed like this"))),
+        }
+    }
+
+    /// An index into `count` items. A negative one counts from the end.
+    pub(super) fn position(&mut self, index: &'a Expr, count: usize) -> Outcome<usize> {
+        self.typed(index, &format!("an index below {count}"), |value| from_end(value, count).filter(|&at| at < count))
+    }
+
+    pub(super) fn range(
+        &mut self,
+        expr: &Expr,
+        from: &'a Option<Expr>,
+        to: &'a Option<Expr>,
+        count: usize,
+    ) -> Outcome<std::ops::Range<usize>> {
+        let mut bound = |bound: &'a Option<Expr>, absent| match bound {
+            Some(bound) => self.typed(bound, &format!("a bound of at most {count}"), |value| from_end(value, count)),
+            None => Ok(absent),
+        };
+        let range = bound(from, 0)?..bound(to, count)?;
+        if range.is_empty() {
+            Err(self.fail_about(expr, format!("the slice {}:{} is empty", range.start, range.end)))
+        } else {
+            Ok(range)
+        }
+    }
+
+    fn function(&mut self, expr: &'a Expr, name: &Word, args: &'a [Expr]) -> Outcome<Value> {
+        let Some(function) = self.program.functions.get(&name.text) else {
+            return self.builtin(expr, Builtin::named(&name.text).ok_or(super::Reported)?, args);
+        };
+        let mut frame = self.inner_frame();
+        frame
+            .locals
+            .extend(function.params.iter().map(|param| param.text.as_str()).zip(self.all(args)?.into_iter().map(Ok)));
+        let first_new = self.errors.len();
+        let result = self.nested(expr.span, |this| {
+            this.in_frame(frame, |this| {
+                function.require.iter().try_for_each(|condition| this.require(condition))?;
+                for (name, value) in &function.lets {
+                    let value = this.eval(value)?;
+                    this.frame.locals.insert(&name.text, Ok(value));
+                }
+                this.eval(&function.is)
+            })
+        });
+        let raised = self.errors.split_off(first_new);
+        self.errors
+            .extend(raised.into_iter().map(|error| error.label(name.span, format!("in this call of `{}`", name.text))));
+        result
+    }
+}
+
+fn from_end(index: &Value, count: usize) -> Option<usize> {
+    let index = index.as_int()?;
+    usize::try_from(if index < 0 { index + count as i64 } else { index }).ok().filter(|&at| at <= count)
+}
+
+/// The result on whole numbers, where it is one too.
+fn exact(infix: Infix, a: i64, b: i64) -> Option<i64> {
+    match infix {
+        Infix::Add => a.checked_add(b),
+        Infix::Subtract => a.checked_sub(b),
+        Infix::Multiply => a.checked_mul(b),
+        Infix::Divide if a.checked_rem(b)? == 0 => a.checked_div(b),
+        Infix::FloorDivide if b > 0 => a.checked_div_euclid(b),
+        Infix::Remainder if b > 0 => a.checked_rem_euclid(b),
+        Infix::Power => a.checked_pow(b.try_into().ok()?),
+        _ => None,
+    }
+}

@@ -1,0 +1,272 @@
+//! Runs a program's steps against a checkpoint's config, which leaves a [`Graph`] of primitives.
+//!
+//! A fault is reported where it is found and leaves a poisoned value. Whatever reads that value fails in silence, and
+//! everything else goes on, so that one run reports each independent fault once.
+
+mod array;
+mod builtin;
+mod calls;
+mod eval;
+mod primitives;
+mod value;
+
+use std::collections::HashMap;
+
+pub(crate) use builtin::Builtin;
+use value::{Array, Data, Value};
+
+use crate::diagnostic::{Diagnostic, Report, Span};
+use crate::graph::{Graph, Op, Site};
+use crate::syntax::expr::{Expr, Form};
+use crate::syntax::{Container, Program};
+use crate::{CacheId, NodeId, SiteId, TensorId, limits};
+
+/// What a program may ask of a checkpoint.
+pub struct Facts<'a> {
+    pub config: &'a serde_json::Value,
+    /// The file that the config came from.
+    pub origin: &'a str,
+    /// The shape in the file of the tensor with this name in the program.
+    pub stored: &'a dyn Fn(&str) -> Option<Vec<usize>>,
+}
+
+pub fn expand(program: &Program, container: &Container, facts: &Facts) -> Result<Graph, Report> {
+    let mut graph = Graph::default();
+    graph.sources = program.sources.clone();
+    graph.sites.push(Site { step: "Program".into(), span: program.span, caller: None, layer: None });
+    let mut expander = Expander {
+        program,
+        container,
+        facts,
+        cfg: Value::from_config(facts.config, ""),
+        graph,
+        errors: Vec::new(),
+        frame: Frame::default(),
+        site: SiteId(0),
+        layer: None,
+        entries: HashMap::new(),
+        tensors: HashMap::new(),
+        caches: HashMap::new(),
+        depth: 0,
+        work: 0,
+    };
+    expander.run();
+    if expander.errors.is_empty() { Ok(expander.graph) } else { Err(program.sources.report(&expander.errors)) }
+}
+
+/// A fault whose diagnostic has been recorded.
+#[derive(Clone, Copy, Debug)]
+struct Reported;
+
+type Outcome<T> = Result<T, Reported>;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Sees {
+    /// A step or function: its own names alone.
+    #[default]
+    Locals,
+    /// The program's steps: the config's names too.
+    Program,
+    /// A container's entries: `cfg` as well.
+    Container,
+}
+
+#[derive(Clone, Default)]
+struct Frame<'a> {
+    locals: HashMap<&'a str, Outcome<Value>>,
+    sees: Sees,
+    /// What goes before a tensor's name, with its final dot.
+    scope: String,
+    routing: Option<Routing>,
+}
+
+/// The experts that a row has chosen, inside `Experts`.
+#[derive(Clone, Copy)]
+struct Routing {
+    ids: NodeId,
+    chosen: usize,
+    count: usize,
+}
+
+struct Expander<'a> {
+    program: &'a Program,
+    container: &'a Container,
+    facts: &'a Facts<'a>,
+    cfg: Value,
+    graph: Graph,
+    errors: Vec<Diagnostic>,
+    frame: Frame<'a>,
+    site: SiteId,
+    layer: Option<usize>,
+    /// The config entries that have been evaluated for the current layer.
+    entries: HashMap<&'a str, Outcome<Value>>,
+    tensors: HashMap<String, TensorId>,
+    /// The newest write under each name.
+    caches: HashMap<String, Outcome<(CacheId, NodeId)>>,
+    depth: usize,
+    work: usize,
+}
+
+impl<'a> Expander<'a> {
+    fn run(&mut self) {
+        self.check_container();
+        self.frame.sees = Sees::Program;
+        for (name, op) in [("token", Op::Token), ("position", Op::Position)] {
+            let data = Data::Node(self.graph.add(op, Vec::new(), 1, self.site));
+            self.frame.locals.insert(name, Ok(Value::Array(Array { shape: Vec::new(), data, copies: 1, below: None })));
+        }
+        self.calls(&self.program.body);
+        if let Some((_, context)) = self.container.config.iter().find(|entry| entry.0.text == "context") {
+            let read = |this: &mut Self| this.optional(context, "a number of positions", Value::as_size);
+            self.graph.context = self.in_container(read).unwrap_or(None);
+        }
+        if self.graph.logits.is_none() && self.errors.is_empty() {
+            self.fail(Diagnostic::at(self.program.span, "this program never reaches `Logits`"));
+        }
+    }
+
+    /// Checks the container's requirements that are about the current layer or, outside layers, the others.
+    fn check_container(&mut self) {
+        let mut per_layer = std::collections::HashSet::from(["layer"]);
+        let mentions = |expr: &Expr, names: &std::collections::HashSet<&str>| {
+            let mut found = false;
+            expr.walk(&mut |part| found |= matches!(&part.form, Form::Name(name) if names.contains(name.as_str())));
+            found
+        };
+        for (name, value) in &self.container.config {
+            if mentions(value, &per_layer) {
+                per_layer.insert(&name.text);
+            }
+        }
+        for condition in &self.container.require {
+            if mentions(condition, &per_layer) == self.layer.is_some() {
+                _ = self.in_container(|this| this.require(condition));
+            }
+        }
+    }
+
+    fn require(&mut self, condition: &'a Expr) -> Outcome<()> {
+        if self.typed(condition, "true or false", Value::as_bool)? {
+            return Ok(());
+        }
+        let message = format!("the program cannot honour {}: this requirement is false", self.facts.origin);
+        Err(self.fail_about(condition, message))
+    }
+
+    fn in_frame<T>(&mut self, frame: Frame<'a>, body: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = std::mem::replace(&mut self.frame, frame);
+        let result = body(self);
+        self.frame = outer;
+        result
+    }
+
+    fn in_container<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> T {
+        self.in_frame(Frame { sees: Sees::Container, ..Frame::default() }, body)
+    }
+
+    /// A frame for a step or function: no names, but the same tensors.
+    fn inner_frame(&self) -> Frame<'a> {
+        Frame { scope: self.frame.scope.clone(), routing: self.frame.routing, ..Frame::default() }
+    }
+
+    fn nested<T>(&mut self, span: Span, body: impl FnOnce(&mut Self) -> Outcome<T>) -> Outcome<T> {
+        if self.depth == limits::CALL_NESTING {
+            return Err(self.give_up(span, format!("calls nest more than {} deep", limits::CALL_NESTING)));
+        }
+        self.depth += 1;
+        let result = body(self);
+        self.depth -= 1;
+        result
+    }
+
+    /// Counts work against the limit. Past it, everything fails at once.
+    fn spend(&mut self, span: Span, work: usize) -> Outcome<()> {
+        if self.work > limits::WORK {
+            return Err(Reported);
+        }
+        self.work = self.work.saturating_add(work);
+        if self.graph.node_count() > limits::NODES {
+            return Err(self.give_up(span, format!("the program expands to more than {} nodes", limits::NODES)));
+        }
+        if self.work > limits::WORK {
+            return Err(
+                self.give_up(span, format!("expanding the program takes more than {} operations", limits::WORK))
+            );
+        }
+        Ok(())
+    }
+
+    fn give_up(&mut self, span: Span, message: String) -> Reported {
+        self.work = usize::MAX;
+        self.errors.push(Diagnostic::at(span, message));
+        Reported
+    }
+
+    fn fail(&mut self, error: Diagnostic) -> Reported {
+        self.work = self.work.saturating_add(limits::WORK / 10_000).min(self.work.max(limits::WORK));
+        let error = if self.frame.sees == Sees::Container { error } else { self.graph.with_callers(error, self.site) };
+        self.errors.push(match self.layer {
+            Some(layer) => error.note(format!("first in layer {layer}")),
+            None => error,
+        });
+        Reported
+    }
+
+    fn fail_at(&mut self, span: Span, message: String) -> Reported {
+        self.fail(Diagnostic::at(span, message))
+    }
+
+    /// Fails at an expression, with the values of the names in it.
+    fn fail_about(&mut self, expr: &Expr, message: String) -> Reported {
+        let error = self.explain(expr).into_iter().fold(Diagnostic::at(expr.span, message), Diagnostic::note);
+        self.fail(error)
+    }
+
+    fn explain(&self, expr: &Expr) -> Vec<String> {
+        let Some(value) = self.peek(expr) else {
+            let mut notes = Vec::new();
+            for note in expr.children().into_iter().flat_map(|child| self.explain(child)) {
+                if !notes.contains(&note) {
+                    notes.push(note);
+                }
+            }
+            return notes;
+        };
+        let text = self.program.sources.text(expr.span);
+        let entry = self.container.config.iter().find(|entry| entry.0.text == text);
+        match entry.filter(|_| self.frame.sees != Sees::Locals && !self.frame.locals.contains_key(text)) {
+            Some((_, from)) => vec![format!("`{text}` is {value}, from `{}`", self.program.sources.text(from.span))],
+            None => vec![format!("`{text}` is {value}")],
+        }
+    }
+
+    /// The value of a name or a path, if it is at hand without evaluating anything.
+    fn peek(&self, expr: &Expr) -> Option<Value> {
+        match &expr.form {
+            Form::Name(name) if name == "cfg" && self.frame.sees == Sees::Container => Some(self.cfg.clone()),
+            Form::Name(name) => self.frame.locals.get(name.as_str()).or(self.entries.get(name.as_str()))?.clone().ok(),
+            Form::Field(table, key) => self.peek(table)?.key(key),
+            _ => None,
+        }
+    }
+
+    fn lookup(&mut self, name: &str, span: Span) -> Outcome<Value> {
+        if let Some(local) = self.frame.locals.get(name) {
+            return local.clone();
+        }
+        let entry = self.container.config.iter().find(|entry| entry.0.text == name);
+        match (self.frame.sees, name, entry, self.layer) {
+            (Sees::Container, "cfg", ..) => Ok(self.cfg.clone()),
+            (Sees::Program | Sees::Container, "layer", _, Some(layer)) => Ok(Value::Int(layer as i64)),
+            (Sees::Container, "layer", ..) => Err(self.fail_at(span, "this entry is used outside `Layers`".into())),
+            (Sees::Program | Sees::Container, _, Some((name, expr)), _) => {
+                if let Some(known) = self.entries.get(name.text.as_str()) {
+                    return known.clone();
+                }
+                let value = self.nested(span, |this| this.in_container(|this| this.eval(expr)));
+                self.entries.entry(&name.text).or_insert(value).clone()
+            }
+            _ => Err(self.fail_at(span, format!("`{name}` has no value here: no step that ran has bound it"))),
+        }
+    }
+}

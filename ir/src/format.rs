@@ -1,0 +1,231 @@
+//! How weights are coded. Every quantized format is `row_scale * (scale[group] * value(code) + bias[group])`.
+
+use std::fmt;
+use std::ops::Range;
+
+use half::{bf16, f16};
+use serde::Serialize;
+
+use crate::TensorId;
+
+/// Columns that share the outer scale of [`Scale::Nested`].
+pub const NESTED_COLUMNS: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Format {
+    Float(Float),
+    Quantized(Quantized),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Float {
+    F32,
+    F16,
+    Bf16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Quantized {
+    pub code: Code,
+    /// Columns that share a scale: 16, 32, 64 or 128.
+    pub group: usize,
+    pub scale: Scale,
+    /// Whether each group has a bias, coded as its scale is.
+    pub bias: bool,
+    /// Whether each row has a factor of its own, which is how a global scale survives cutting and merging.
+    pub row_scale: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Code {
+    /// The unsigned code less `zero`. `bits` is 2, 3, 4, 5, 6 or 8.
+    Int {
+        bits: u8,
+        zero: u8,
+    },
+    /// Four bits that index [`NON_LINEAR`].
+    NonLinear,
+    E2M1,
+    E4M3,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Scale {
+    Float(Float),
+    E4M3,
+    E8M0,
+    /// A signed byte, times one f16 for every [`NESTED_COLUMNS`].
+    Nested,
+}
+
+pub const NON_LINEAR: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+/// Twice each E2M1 value, which makes them integers.
+pub const E2M1_DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
+pub fn e4m3(byte: u8) -> f32 {
+    let (exponent, mantissa) = (u32::from(byte >> 3 & 15), f32::from(byte & 7));
+    let magnitude = match (exponent, byte & 127) {
+        (_, 127) => f32::NAN,
+        (0, _) => mantissa / 512.0,
+        _ => (8.0 + mantissa) * f32::from_bits((exponent + 117) << 23),
+    };
+    if byte > 127 { -magnitude } else { magnitude }
+}
+
+pub fn e8m0(byte: u8) -> f32 {
+    f32::from_bits((u32::from(byte) << 23).max(1 << 22))
+}
+
+impl Float {
+    pub const fn bytes(self) -> usize {
+        if matches!(self, Self::F32) { 4 } else { 2 }
+    }
+
+    /// Element `at` of little-endian `bytes`.
+    #[inline]
+    pub fn read(self, bytes: &[u8], at: usize) -> f32 {
+        match self {
+            Self::F32 => f32::from_le_bytes(bytes.as_chunks().0[at]),
+            Self::F16 => f16::from_le_bytes(bytes.as_chunks().0[at]).to_f32(),
+            Self::Bf16 => bf16::from_le_bytes(bytes.as_chunks().0[at]).to_f32(),
+        }
+    }
+}
+
+impl Code {
+    pub const fn bits(self) -> usize {
+        match self {
+            Self::Int { bits, .. } => bits as usize,
+            Self::NonLinear | Self::E2M1 => 4,
+            Self::E4M3 => 8,
+        }
+    }
+
+    #[inline]
+    pub fn value(self, code: u8) -> f32 {
+        match self {
+            Self::Int { zero, .. } => f32::from(code) - f32::from(zero),
+            Self::NonLinear => f32::from(NON_LINEAR[usize::from(code)]),
+            Self::E2M1 => f32::from(E2M1_DOUBLED[usize::from(code)]) / 2.0,
+            Self::E4M3 => e4m3(code),
+        }
+    }
+}
+
+impl Scale {
+    pub const fn bytes(self) -> usize {
+        if let Self::Float(float) = self { float.bytes() } else { 1 }
+    }
+}
+
+impl Format {
+    pub const BF16: Self = Self::Float(Float::Bf16);
+
+    /// Whether the codes are small integers, which the CPU multiplies by int8 activations.
+    pub fn is_integer(self) -> bool {
+        matches!(self, Self::Quantized(quantized) if quantized.code != Code::E4M3)
+    }
+
+    /// The value of each column of a row.
+    pub fn dequantize(self, row: &Row, out: &mut [f32]) {
+        let format = match self {
+            Self::Float(float) => {
+                return out.iter_mut().enumerate().for_each(|(at, value)| *value = float.read(&row.codes, at));
+            }
+            Self::Quantized(format) => format,
+        };
+        for (group, (values, codes)) in out.chunks_mut(format.group).zip(row.codes.chunks(format.group)).enumerate() {
+            let scale = row.scales.value(format, group);
+            let bias = if format.bias { row.biases.value(format, group) } else { -0.0 };
+            let factor = if format.row_scale { row.row_scale } else { 1.0 };
+            for (value, &code) in values.iter_mut().zip(codes) {
+                *value = (scale * format.code.value(code) + bias) * factor;
+            }
+        }
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let lower = |name: &dyn fmt::Debug| format!("{name:?}").to_lowercase();
+        let format = match self {
+            Self::Float(float) => return f.write_str(&lower(float)),
+            Self::Quantized(format) => format,
+        };
+        let code = match format.code {
+            Code::Int { bits, zero: 0 } => format!("u{bits}"),
+            Code::Int { bits, .. } => format!("i{bits}"),
+            code => lower(&code),
+        };
+        let scale = if let Scale::Float(float) = format.scale { lower(&float) } else { lower(&format.scale) };
+        let (bias, row) = (if format.bias { "+bias" } else { "" }, if format.row_scale { "*row" } else { "" });
+        write!(f, "{code}/{}*{scale}{bias}{row}", format.group)
+    }
+}
+
+/// One row of a tensor, taken apart but not rounded: the form between a file's layout and a kernel's.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Row {
+    /// One byte for each code, or the little-endian bytes of each float.
+    pub codes: Vec<u8>,
+    pub scales: Factors,
+    pub biases: Factors,
+    pub row_scale: f32,
+}
+
+/// A row's scales or biases, as little-endian bytes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Factors {
+    pub groups: Vec<u8>,
+    /// The f16 factors of [`Scale::Nested`].
+    pub outer: Vec<u8>,
+}
+
+impl Factors {
+    fn value(&self, format: Quantized, group: usize) -> f32 {
+        match format.scale {
+            Scale::Float(float) => float.read(&self.groups, group),
+            Scale::E4M3 => e4m3(self.groups[group]),
+            Scale::E8M0 => e8m0(self.groups[group]),
+            Scale::Nested => {
+                Float::F16.read(&self.outer, group * format.group / NESTED_COLUMNS)
+                    * f32::from(self.groups[group] as i8)
+            }
+        }
+    }
+}
+
+impl Row {
+    pub fn clear(&mut self) {
+        let Self { codes, scales, biases, .. } = self;
+        for plane in [codes, &mut scales.groups, &mut scales.outer, &mut biases.groups, &mut biases.outer] {
+            plane.clear();
+        }
+        self.row_scale = 1.0;
+    }
+}
+
+/// The values of a contract's tensors. Rows are numbered through all of a tensor's experts.
+pub trait Weights: Send + Sync {
+    fn format(&self, tensor: TensorId) -> Format;
+
+    /// Replaces the contents of `out`.
+    fn read(&self, tensor: TensorId, row: usize, out: &mut Row);
+
+    /// Says that these rows will not be read again soon, so that their memory can be given back.
+    fn release(&self, _tensor: TensorId, _rows: Range<usize>) {}
+
+    fn dequantize(&self, tensor: TensorId, row: usize, scratch: &mut Row, out: &mut [f32]) {
+        self.read(tensor, row, scratch);
+        self.format(tensor).dequantize(scratch, out);
+    }
+
+    /// All values of a small tensor.
+    fn values(&self, id: TensorId, tensor: &crate::graph::Tensor) -> Vec<f32> {
+        let (mut values, mut scratch) = (vec![0.0; tensor.rows() * tensor.columns()], Row::default());
+        for (row, out) in values.chunks_mut(tensor.columns()).enumerate() {
+            self.dequantize(id, row, &mut scratch, out);
+        }
+        values
+    }
+}

@@ -1,0 +1,221 @@
+//! The typed graph of primitives that a program expands to, with its tensor contract.
+
+use std::collections::HashMap;
+use std::ops::Index;
+use std::sync::Arc;
+
+use petgraph::Direction;
+use petgraph::graph::{DiGraph, NodeIndex};
+use petgraph::visit::{Dfs, Reversed};
+use serde::Serialize;
+
+use crate::diagnostic::{Diagnostic, Sources, Span};
+use crate::op::{Real, RowOp};
+use crate::{CacheId, NodeId, SiteId, TensorId};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Op {
+    Token,
+    /// The position that rotations use.
+    Position,
+    Literal(Arc<[Real]>),
+    /// A small tensor, whole.
+    Tensor(TensorId),
+    Row(RowOp),
+    /// The table's rows at the ids in the input.
+    Lookup(TensorId),
+    /// The input times the matrix. With ids as a second input, one product for each chosen expert; the first input
+    /// then holds one vector for all of them, or one for each.
+    Linear(TensorId),
+    /// Stores keys and values at the row's position. It has no elements.
+    CacheWrite(CacheId),
+    /// Takes queries, and the write that it must follow.
+    Attend {
+        cache: CacheId,
+        heads: usize,
+        scale: Real,
+        window: Option<usize>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub op: Op,
+    pub inputs: Vec<NodeId>,
+    /// Elements in one row.
+    pub len: usize,
+    /// Whether it depends on weights alone, and is therefore computed once, at load.
+    pub constant: bool,
+    pub site: SiteId,
+}
+
+/// A tensor that the program needs.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    pub name: String,
+    pub shape: Vec<usize>,
+    /// Whether the first axis counts experts.
+    pub stacked: bool,
+    pub site: SiteId,
+    /// The values that gave the shape, in words.
+    pub because: String,
+}
+
+impl Tensor {
+    pub fn experts(&self) -> usize {
+        if self.stacked { self.shape[0] } else { 1 }
+    }
+
+    /// The length of the last axis.
+    pub fn columns(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
+    }
+
+    /// Rows of all experts together.
+    pub fn rows(&self) -> usize {
+        self.shape.iter().rev().skip(1).product()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Cache {
+    pub heads: usize,
+    pub key_width: usize,
+    pub value_width: usize,
+    /// How many of the newest keys its widest reader sees. `None` is all of them.
+    pub window: Option<usize>,
+}
+
+/// A call as one layer reached it.
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub step: String,
+    pub span: Span,
+    pub caller: Option<SiteId>,
+    pub layer: Option<usize>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    nodes: DiGraph<Node, ()>,
+    known: HashMap<(Op, Vec<NodeId>), NodeId>,
+    pub tensors: Vec<Tensor>,
+    /// Tensors that a checkpoint may hold or leave out.
+    pub unused: Vec<String>,
+    pub caches: Vec<Cache>,
+    pub sites: Vec<Site>,
+    pub sources: Sources,
+    /// The residual after each layer.
+    pub hidden: Vec<NodeId>,
+    pub(crate) logits: Option<NodeId>,
+    /// The positions that the checkpoint was made for, if it says.
+    pub context: Option<usize>,
+}
+
+impl Index<NodeId> for Graph {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[NodeIndex::new(id.0)]
+    }
+}
+
+impl Graph {
+    /// Adds a node, or finds the one that computes the same.
+    pub(crate) fn add(&mut self, op: Op, inputs: Vec<NodeId>, len: usize, site: SiteId) -> NodeId {
+        let key = (op, inputs);
+        if let Some(&found) = self.known.get(&key) {
+            return found;
+        }
+        let (op, inputs) = key.clone();
+        let foldable = matches!(op, Op::Literal(_) | Op::Tensor(_) | Op::Row(_));
+        let constant = foldable && inputs.iter().all(|&input| self[input].constant);
+        let added = self.nodes.add_node(Node { op, inputs, len, constant, site });
+        for input in &key.1 {
+            self.nodes.add_edge(NodeIndex::new(input.0), added, ());
+        }
+        *self.known.entry(key).or_insert(NodeId(added.index()))
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.nodes.node_count()
+    }
+
+    /// Every node, inputs first.
+    pub fn ids(&self) -> impl DoubleEndedIterator<Item = NodeId> + use<> {
+        (0..self.node_count()).map(NodeId)
+    }
+
+    pub fn users(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        self.nodes.neighbors_directed(NodeIndex::new(id.0), Direction::Outgoing).map(|user| NodeId(user.index()))
+    }
+
+    /// For each node, whether one of `roots` depends on it.
+    pub fn needed_by(&self, roots: impl IntoIterator<Item = NodeId>) -> Vec<bool> {
+        let (inputs, mut needed) = (Reversed(&self.nodes), vec![false; self.node_count()]);
+        let mut search = Dfs::empty(inputs);
+        search.stack.extend(roots.into_iter().map(|root| NodeIndex::new(root.0)));
+        while let Some(found) = search.next(inputs) {
+            needed[found.index()] = true;
+        }
+        needed
+    }
+
+    pub fn logits(&self) -> NodeId {
+        self.logits.expect("expansion refuses a program without `Logits`")
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self[self.logits()].len
+    }
+
+    /// One more than the largest token id that every table has a row for.
+    pub fn token_limit(&self) -> usize {
+        let tables = self.ids().filter_map(|id| match self[id].op {
+            Op::Lookup(table) if self[self[id].inputs[0]].op == Op::Token => Some(self.tensors[table].rows()),
+            _ => None,
+        });
+        tables.min().unwrap_or(self.vocabulary())
+    }
+
+    /// The value of a constant node. `tensor` gives a small tensor's values.
+    pub fn fold(&self, root: NodeId, tensor: &dyn Fn(TensorId) -> Vec<f32>) -> Vec<f32> {
+        let mut values = HashMap::<NodeId, Vec<f32>>::new();
+        for id in self.recipe(root) {
+            let node = &self[id];
+            let value = match &node.op {
+                Op::Literal(items) => items.iter().map(|item| item.get()).collect(),
+                Op::Tensor(id) => tensor(*id),
+                Op::Row(op) => {
+                    op.apply(&node.inputs.iter().map(|input| &values[input][..]).collect::<Vec<_>>(), node.len)
+                }
+                op => unreachable!("{op:?} is never constant"),
+            };
+            values.insert(id, value);
+        }
+        values.remove(&root).unwrap_or_default()
+    }
+
+    /// A node and all that it depends on, inputs first. Unlike [`Self::needed_by`], its cost follows the result's size.
+    pub fn recipe(&self, root: NodeId) -> std::collections::BTreeSet<NodeId> {
+        let (mut found, mut open) = (std::collections::BTreeSet::new(), vec![root]);
+        while let Some(id) = open.pop() {
+            if found.insert(id) {
+                open.extend(&self[id].inputs);
+            }
+        }
+        found
+    }
+
+    /// A call and the calls that led to it, innermost first.
+    pub fn chain(&self, site: SiteId) -> impl Iterator<Item = &Site> {
+        std::iter::successors(Some(&self.sites[site]), |site| site.caller.map(|caller| &self.sites[caller]))
+    }
+
+    /// Adds to a diagnostic the calls of steps that led to `site`.
+    pub fn with_callers(&self, diagnostic: Diagnostic, site: SiteId) -> Diagnostic {
+        self.chain(site).skip(1).fold(diagnostic, |diagnostic, caller| {
+            diagnostic.label(caller.span, format!("in this call of `{}`", caller.step))
+        })
+    }
+}

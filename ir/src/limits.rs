@@ -1,0 +1,28 @@
+//! How large a program may be. Each limit is far above any published model.
+
+/// Bytes in one program or library file.
+pub const FILE_BYTES: usize = 1 << 20;
+/// Libraries that one program uses, directly or not.
+pub const LIBRARIES: usize = 64;
+/// Brackets inside each other in a file.
+pub const FILE_NESTING: usize = 40;
+/// Operations inside each other in an expression.
+pub const EXPRESSION_NESTING: usize = 64;
+/// Steps that call steps, and functions or config names that use others.
+pub const CALL_NESTING: usize = 48;
+/// Passes of one `Layers`.
+pub const LAYERS: usize = 1024;
+/// Nodes in the expanded graph.
+pub const NODES: usize = 200_000;
+/// Expressions, calls and array elements evaluated while expanding.
+pub const WORK: usize = 20_000_000;
+/// Elements in one row's array. Indices are held in f32, which is exact up to here.
+pub const ELEMENTS: usize = 1 << 24;
+/// Axes of an array.
+pub const RANK: usize = 8;
+/// Values that a `TopK` keeps.
+pub const TOP_K: usize = 256;
+/// Width of an attention head.
+pub const HEAD_WIDTH: usize = 1024;
+/// Positions in a sequence.
+pub const CONTEXT: usize = 1 << 24;

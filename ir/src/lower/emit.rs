@@ -1,0 +1,355 @@
+//! Turns ordered units into kernels, buffers and launches.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::{Class, Context, FEW_ROWS, Products, Rows, Unit};
+use crate::graph::Op;
+use crate::op::RowOp;
+use crate::tape::{
+    Access, Attend, Buffer, Build, Domain, Encoding, Form, Input, Instruction, Kernel, Launch, Matmul, Param, Part,
+    Place, Routing, RowProgram, Source, Store, Tape, Type, Work,
+};
+use crate::{BufferId, CacheId, KernelId, NodeId};
+
+/// Blocks that one row's attention should spread over to fill a GPU, and the keys that a block takes at a time.
+const ATTENTION_BLOCKS: usize = 256;
+const ATTENTION_KEYS: usize = 64;
+
+pub(super) fn tape(context: &Context, units: &[Unit], build: &dyn Fn(&Kernel) -> Build) -> Tape {
+    let mut emitter = Emitter {
+        context,
+        needs: needs(context, units),
+        buffers: Vec::new(),
+        kernels: HashMap::new(),
+        launches: Vec::new(),
+        values: HashMap::new(),
+        fixed: HashMap::new(),
+        tasks: HashMap::new(),
+        params: Vec::new(),
+        args: Vec::new(),
+        after_kernel: false,
+    };
+    for unit in units {
+        match unit {
+            Unit::Rows(rows) => {
+                let program = emitter.rows(rows).program;
+                emitter.launch(Work::Rows(program), rows.domain, unit.nodes(), rows.members.last());
+            }
+            Unit::Products(products) if context.uses_library(products.parts[0]) => {
+                products.parts.iter().for_each(|&part| emitter.gemm(part))
+            }
+            Unit::Products(products) => emitter.matmul(products, unit.nodes()),
+            Unit::Attend(node) => emitter.attend(*node),
+        }
+    }
+    let mut outputs: Vec<_> = context.outputs().map(|id| emitter.values[&(id, emitter.f32(id))]).collect();
+    let (logits, hidden) = (outputs.remove(0), outputs);
+    let tokens =
+        emitter.scratch(Type::Rows(Form { encoding: Encoding::U32, vectors: 1, width: 1 }), Domain::Wanted, None);
+    let sample =
+        Work::Sample { logits: emitter.param(logits, Access::Read), tokens: emitter.param(tokens, Access::Write) };
+    emitter.launch(sample, Domain::Wanted, Vec::new(), Some(&context.graph.logits()));
+
+    let mut kernels = Vec::from_iter(emitter.kernels);
+    kernels.sort_by_key(|kernel| kernel.1);
+    let kernels: Vec<_> = kernels.into_iter().map(|kernel| kernel.0).collect();
+    let (builds, Emitter { buffers, launches, .. }) =
+        (kernels.iter().map(build).collect(), Emitter { kernels: HashMap::new(), ..emitter });
+    Tape {
+        target: context.options.target,
+        key: context.key,
+        arena_bytes: 0,
+        buffers,
+        kernels,
+        builds,
+        launches,
+        logits,
+        tokens,
+        hidden,
+    }
+}
+
+/// The forms in which each value is read by a launch other than the one that computes it.
+fn needs(context: &Context, units: &[Unit]) -> HashMap<NodeId, BTreeSet<Form>> {
+    let (graph, mut needs) = (context.graph, HashMap::<NodeId, BTreeSet<Form>>::new());
+    let mut need = |id: NodeId, form: Option<Form>| {
+        _ = needs.entry(id).or_default().insert(form.unwrap_or(Form::f32(graph[id].len)))
+    };
+    for unit in units {
+        let nodes = unit.nodes();
+        for &id in &nodes {
+            match context.class(id) {
+                Class::Heavy => context
+                    .reads(id)
+                    .into_iter()
+                    .filter(|read| !nodes.contains(&read.0))
+                    .for_each(|(input, form)| need(input, Some(form))),
+                _ => context.origins(id).filter(|origin| !nodes.contains(origin)).for_each(|origin| need(origin, None)),
+            }
+        }
+        if let Unit::Rows(rows) = unit {
+            rows.copies
+                .iter()
+                .filter_map(|copy| context.origin(copy.0))
+                .filter(|origin| !nodes.contains(origin))
+                .for_each(|origin| need(origin, None));
+        }
+    }
+    context.outputs().for_each(|id| need(id, None));
+    needs
+}
+
+struct Emitter<'a> {
+    context: &'a Context<'a>,
+    needs: HashMap<NodeId, BTreeSet<Form>>,
+    buffers: Vec<Buffer>,
+    kernels: HashMap<Kernel, KernelId>,
+    launches: Vec<Launch>,
+    /// Where each stored value is.
+    values: HashMap<(NodeId, Form), BufferId>,
+    /// The buffers outside the arena.
+    fixed: HashMap<(Place, Type), BufferId>,
+    /// The grouping of each set of expert ids.
+    tasks: HashMap<(NodeId, Domain, usize), BufferId>,
+    /// The launch that is being built.
+    params: Vec<Param>,
+    args: Vec<BufferId>,
+    /// Whether the last launch was a kernel of ours, which a launch may overlap.
+    after_kernel: bool,
+}
+
+/// A row program, with the value that stands for each node.
+#[derive(Default)]
+struct Code {
+    program: RowProgram,
+    values: HashMap<NodeId, usize>,
+}
+
+impl Code {
+    fn push(&mut self, id: NodeId, source: Source, operands: Vec<usize>, len: usize) -> usize {
+        self.program.values.push(Instruction { source, operands, len });
+        *self.values.entry(id).or_insert(self.program.values.len() - 1)
+    }
+}
+
+impl Emitter<'_> {
+    fn f32(&self, id: NodeId) -> Form {
+        Form::f32(self.context.graph[id].len)
+    }
+
+    fn scratch(&mut self, ty: Type, domain: Domain, value: Option<NodeId>) -> BufferId {
+        let rows = if matches!(ty, Type::Rows(_)) { self.context.key.rows_of(domain) } else { 1 };
+        self.buffers.push(Buffer { ty, place: Place::Arena(0), rows, value });
+        BufferId(self.buffers.len() - 1)
+    }
+
+    fn param(&mut self, buffer: BufferId, access: Access) -> usize {
+        let param = Param { ty: self.buffers[buffer].ty, access };
+        self.args.iter().zip(&self.params).position(|known| known == (&buffer, &param)).unwrap_or_else(|| {
+            self.args.push(buffer);
+            self.params.push(param);
+            self.params.len() - 1
+        })
+    }
+
+    fn fixed(&mut self, place: Place, ty: Type, access: Access) -> usize {
+        let buffer = *self.fixed.entry((place, ty)).or_insert_with(|| {
+            self.buffers.push(Buffer { ty, place, rows: 1, value: None });
+            BufferId(self.buffers.len() - 1)
+        });
+        self.param(buffer, access)
+    }
+
+    fn weight(&mut self, id: NodeId, access: Access) -> usize {
+        self.fixed(Place::Weight(self.context.tensor(id)), Type::Matrix(self.context.matrix(id)), access)
+    }
+
+    fn cache(&mut self, cache: CacheId, access: Access) -> usize {
+        self.fixed(
+            Place::Cache(cache),
+            Type::Cache(self.context.options.cache_shape(self.context.graph, cache)),
+            access,
+        )
+    }
+
+    fn read(&mut self, value: (NodeId, Form)) -> usize {
+        self.param(self.values[&value], Access::Read)
+    }
+
+    fn write(&mut self, id: NodeId, form: Form) -> usize {
+        let buffer = self.scratch(Type::Rows(form), self.context.domain(id), Some(id));
+        self.values.insert((id, form), buffer);
+        self.param(buffer, Access::Write)
+    }
+
+    /// `anchor` is the node whose layer the launch counts to.
+    fn launch(&mut self, work: Work, domain: Domain, nodes: Vec<NodeId>, anchor: Option<&NodeId>) {
+        let (graph, ours) = (self.context.graph, !matches!(work, Work::Gemm { .. }));
+        let overlaps =
+            std::mem::replace(&mut self.after_kernel, ours) && ours && self.context.options.target.overlaps();
+        let kernel =
+            Kernel { work, params: std::mem::take(&mut self.params), domain, rows: self.context.key.rows_of(domain) };
+        let next = KernelId(self.kernels.len());
+        let layer =
+            anchor.map_or(self.launches.last().and_then(|last| last.layer), |&id| graph.sites[graph[id].site].layer);
+        self.launches.push(Launch {
+            kernel: *self.kernels.entry(kernel).or_insert(next),
+            args: std::mem::take(&mut self.args),
+            overlaps,
+            nodes,
+            layer,
+        });
+    }
+
+    /// The value of a node that the program has computed already, or else can load or repeat.
+    fn operand(&mut self, code: &mut Code, id: NodeId) -> usize {
+        let (node, class) = (&self.context.graph[id], self.context.class(id));
+        let param = match class {
+            _ if code.values.contains_key(&id) => return code.values[&id],
+            _ if class == Class::Floating || matches!(node.op, Op::Row(RowOp::Scalar(_))) => {
+                return self.compute(code, id);
+            }
+            Class::Constant => self.fixed(Place::Constant(id), Type::Constant(node.len), Access::Read),
+            _ => self.read((id, self.f32(id))),
+        };
+        code.push(id, Source::Load(param), Vec::new(), node.len)
+    }
+
+    fn compute(&mut self, code: &mut Code, id: NodeId) -> usize {
+        let node = &self.context.graph[id];
+        let operands: Vec<_> = node.inputs.iter().map(|&input| self.operand(code, input)).collect();
+        let source = match &node.op {
+            Op::Token => Source::Token,
+            Op::Position => Source::Position,
+            Op::Lookup(_) => Source::Lookup(self.weight(id, Access::Read)),
+            Op::Row(op) => Source::Op(op.clone()),
+            Op::CacheWrite(cache) => {
+                let to = self.cache(*cache, Access::Write);
+                code.program.stores.push(Store::Cache { keys: operands[0], values: operands[1], to });
+                return operands[0];
+            }
+            op => unreachable!("{op:?} is not row-wise"),
+        };
+        code.push(id, source, operands, node.len)
+    }
+
+    fn store(&mut self, code: &mut Code, id: NodeId, form: Form) {
+        let (value, to) = (self.operand(code, id), self.write(id, form));
+        code.program.stores.push(Store::Value { value, to });
+    }
+
+    fn members(&mut self, code: &mut Code, members: &[NodeId]) {
+        for &id in members {
+            self.compute(code, id);
+            for form in self.needs.remove(&id).unwrap_or_default() {
+                self.store(code, id, form);
+            }
+        }
+    }
+
+    fn rows(&mut self, rows: &Rows) -> Code {
+        let mut code = Code::default();
+        self.members(&mut code, &rows.members);
+        rows.copies.iter().for_each(|&(id, form)| self.store(&mut code, id, form));
+        code
+    }
+
+    fn gemm(&mut self, id: NodeId) {
+        let (matrix, domain) = (self.context.matrix(id), self.context.domain(id));
+        let mut weight = self.weight(id, Access::Read);
+        if matrix.format != crate::format::Format::BF16 {
+            let expanded = self.scratch(Type::Expanded { rows: matrix.rows, columns: matrix.columns }, domain, None);
+            let output = self.param(expanded, Access::Write);
+            self.launch(Work::Expand { weight, output }, domain, Vec::new(), Some(&id));
+            weight = self.param(expanded, Access::Read);
+        }
+        let (input, output) = (self.read(self.context.reads(id)[0]), self.write(id, self.f32(id)));
+        self.launch(Work::Gemm { input, weight, output }, domain, vec![id], Some(&id));
+    }
+
+    fn routing(&mut self, first: NodeId, ids: (NodeId, Form), batch: usize) -> Routing {
+        let (context, chosen) = (self.context, ids.1.width);
+        let (domain, experts) = (context.domain(first), context.matrix(first).experts);
+        let grouped = context.options.target.is_gpu() && context.rows(first) > context.options.fused_rows;
+        if grouped && !self.tasks.contains_key(&(ids.0, domain, experts)) {
+            let tasks =
+                self.scratch(Type::Words(Work::task_words(context.rows(first) * chosen, experts, batch)), domain, None);
+            let group = Work::Group { ids: self.read(ids), output: self.param(tasks, Access::Write), experts, batch };
+            self.launch(group, domain, Vec::new(), Some(&first));
+            self.tasks.insert((ids.0, domain, experts), tasks);
+        }
+        let tasks = grouped.then(|| self.param(self.tasks[&(ids.0, domain, experts)], Access::Read));
+        Routing { ids: self.read(ids), chosen, tasks }
+    }
+
+    fn matmul(&mut self, products: &Products, nodes: Vec<NodeId>) {
+        let (context, first) = (self.context, products.parts[0]);
+        let (reads, gpu) = (context.reads(first), context.options.target.is_gpu());
+        let batch =
+            if gpu { context.rows(first).next_power_of_two().clamp(8, 2 * FEW_ROWS) } else { context.rows(first) };
+        let routing = reads.get(1).map(|&ids| self.routing(first, ids, batch));
+        let input = match &products.prologue {
+            Some(rows) => {
+                let code = self.rows(rows);
+                Input::Prologue { value: code.values[&reads[0].0], program: code.program }
+            }
+            None => Input::Param(self.read(reads[0])),
+        };
+        // Which expert to read is known only after the wait.
+        let access = if gpu && routing.is_none() { Access::ReadEarly } else { Access::Read };
+        let plain = products.epilogue.is_empty();
+        let part = |&id: &NodeId| Part {
+            weight: self.weight(id, access),
+            output: plain.then(|| self.write(id, self.f32(id))),
+        };
+        let parts = products.parts.iter().map(part).collect();
+        let epilogue = (!plain).then(|| {
+            let mut code = Code::default();
+            for (part, &id) in products.parts.iter().enumerate() {
+                code.push(id, Source::Product(part), Vec::new(), context.graph[id].len);
+                if self.needs.contains_key(&id) {
+                    self.store(&mut code, id, self.f32(id));
+                }
+            }
+            self.members(&mut code, &products.epilogue);
+            code.program
+        });
+        self.launch(
+            Work::Matmul(Matmul { input, parts, routing, epilogue, batch }),
+            context.domain(first),
+            nodes,
+            Some(&first),
+        );
+    }
+
+    fn attend(&mut self, id: NodeId) {
+        let (context, domain) = (self.context, self.context.domain(id));
+        let Op::Attend { cache, heads, scale, window } = context.graph[id].op else {
+            unreachable!("the unit holds an attention")
+        };
+        let shape = context.options.cache_shape(context.graph, cache);
+        let split = context.options.target.is_gpu() && context.uses_few_row_kernels(id);
+        let useful = window.map_or(usize::MAX, |window| window.div_ceil(ATTENTION_KEYS) + 1);
+        let splits = if split {
+            (ATTENTION_BLOCKS / shape.heads).min(context.options.attention_splits).min(useful).max(1)
+        } else {
+            1
+        };
+        let (queries, cache, output) =
+            (self.read(context.reads(id)[0]), self.cache(cache, Access::Read), self.write(id, context.writes(id)));
+        let partials = split.then(|| {
+            let sums =
+                self.scratch(Type::Rows(Form::f32(heads * splits * (shape.padded_value_width() + 2))), domain, None);
+            (
+                self.param(sums, Access::Scratch),
+                self.fixed(Place::Counters, Type::Words(context.rows(id) * heads), Access::Scratch),
+            )
+        });
+        self.launch(
+            Work::Attend(Attend { queries, cache, output, scale, window, splits, partials }),
+            domain,
+            vec![id],
+            Some(&id),
+        );
+    }
+}

@@ -1,0 +1,242 @@
+//! From a graph to a tape. The passes see only primitives, so a user's step is treated exactly as a built-in one.
+
+mod emit;
+mod fuse;
+mod memory;
+mod schedule;
+
+use crate::format::Format;
+use crate::graph::{Graph, Op};
+use crate::op::RowOp;
+use crate::tape::{Build, CacheShape, Domain, Encoding, Fault, Form, Kernel, Key, Matrix, Target, Verified};
+use crate::{CacheId, NodeId, TensorId};
+
+/// The rows up to which a GPU gives the same bits as for one.
+pub const FEW_ROWS: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Options {
+    pub target: Target,
+    /// Keeps a GPU to its few-row kernels at any row count.
+    pub exact: bool,
+    /// Positions in a cache page: a power of two, at least 32.
+    pub page: usize,
+    /// The most blocks that share one row's keys, in a GPU's few-row attention.
+    pub attention_splits: usize,
+    /// Up to this many rows, a GPU's matmul computes its own input and experts are not grouped.
+    pub fused_rows: usize,
+    /// Past this many rows, a GPU expands weights that are not bf16 and calls its library.
+    pub expand_rows: usize,
+    /// Whether a dead buffer's memory serves a later one.
+    pub reuse_buffers: bool,
+}
+
+impl Options {
+    pub fn new(target: Target) -> Self {
+        Self {
+            target,
+            exact: false,
+            page: 64,
+            attention_splits: 32,
+            fused_rows: 2,
+            expand_rows: 128,
+            reuse_buffers: true,
+        }
+    }
+
+    /// The window of each pool of pages.
+    pub fn pools(graph: &Graph) -> Vec<Option<usize>> {
+        Vec::from_iter(std::collections::BTreeSet::from_iter(graph.caches.iter().map(|cache| cache.window)))
+    }
+
+    pub fn cache_shape(&self, graph: &Graph, id: CacheId) -> CacheShape {
+        let (crate::graph::Cache { heads, key_width, value_width, window }, pools) =
+            (graph.caches[id].clone(), Self::pools(graph));
+        let pool = pools.partition_point(|&other| other < window);
+        CacheShape { heads, key_width, value_width, window, page: self.page, pool, pools: pools.len() }
+    }
+}
+
+/// `formats` has one entry for each tensor of the contract. `build` is the backend's view of a kernel.
+pub fn lower(
+    graph: &Graph,
+    formats: &[Format],
+    options: &Options,
+    key: Key,
+    build: &dyn Fn(&Kernel) -> Build,
+) -> Result<Verified, Fault> {
+    let context = Context { graph, formats, options, key, domains: prune(graph, key) };
+    let earliest = schedule::earliest(&context);
+    let mut heavy = fuse::merge(&context);
+    fuse::epilogues(&context, &earliest, &mut heavy);
+    let units = schedule::order(&context, &earliest, heavy);
+    let units = fuse::prologues(&context, units);
+    let mut tape = emit::tape(&context, &units, build);
+    memory::plan(&mut tape, options.reuse_buffers);
+    tape.verify()
+}
+
+/// The rows that each node runs on: none if it is dead, and only the wanted ones if it feeds nothing but logits.
+fn prune(graph: &Graph, key: Key) -> Vec<Option<Domain>> {
+    let writes = graph.ids().filter(|&id| matches!(graph[id].op, Op::CacheWrite(_)));
+    let all = graph.needed_by(writes.chain(graph.hidden.iter().copied().filter(|_| key.hidden)));
+    // With as many of one as of the other, a single domain lets more fuse.
+    let logit_rows = if key.rows == key.logit_rows { Domain::All } else { Domain::Wanted };
+    let logits = graph.needed_by([graph.logits()]);
+    all.into_iter()
+        .zip(logits)
+        .map(|(all, logits)| if all { Some(Domain::All) } else { logits.then_some(logit_rows) })
+        .collect()
+}
+
+/// What becomes one launch, or a short fixed run of them.
+#[derive(Debug)]
+enum Unit {
+    Rows(Rows),
+    Products(Products),
+    Attend(NodeId),
+}
+
+#[derive(Debug)]
+struct Rows {
+    domain: Domain,
+    members: Vec<NodeId>,
+    /// Values from elsewhere that it only stores in another form.
+    copies: Vec<(NodeId, Form)>,
+}
+
+#[derive(Debug)]
+struct Products {
+    /// `Linear` nodes with the same input.
+    parts: Vec<NodeId>,
+    prologue: Option<Rows>,
+    epilogue: Vec<NodeId>,
+}
+
+impl Unit {
+    fn nodes(&self) -> Vec<NodeId> {
+        match self {
+            Unit::Rows(rows) => rows.members.clone(),
+            Unit::Products(products) => {
+                let before = products.prologue.iter().flat_map(|rows| &rows.members);
+                before.chain(&products.parts).chain(&products.epilogue).copied().collect()
+            }
+            Unit::Attend(node) => vec![*node],
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Class {
+    Dead,
+    /// Folded at load.
+    Constant,
+    /// Costs nothing, so each kernel that needs it computes it: views, and what the row table holds.
+    Floating,
+    Row,
+    /// Has a kernel of its own.
+    Heavy,
+}
+
+struct Context<'a> {
+    graph: &'a Graph,
+    formats: &'a [Format],
+    options: &'a Options,
+    key: Key,
+    domains: Vec<Option<Domain>>,
+}
+
+impl Context<'_> {
+    fn class(&self, id: NodeId) -> Class {
+        match self.graph[id].op {
+            _ if self.domains[id.0].is_none() => Class::Dead,
+            _ if self.graph[id].constant => Class::Constant,
+            Op::Token | Op::Position | Op::Row(RowOp::View(_)) => Class::Floating,
+            Op::Linear(_) | Op::Attend { .. } => Class::Heavy,
+            _ => Class::Row,
+        }
+    }
+
+    fn domain(&self, id: NodeId) -> Domain {
+        self.domains[id.0].unwrap_or(Domain::All)
+    }
+
+    fn rows(&self, id: NodeId) -> usize {
+        self.key.rows_of(self.domain(id))
+    }
+
+    /// The node that a launch must compute before `id` can be read, if any.
+    fn origin(&self, mut id: NodeId) -> Option<NodeId> {
+        while self.class(id) == Class::Floating {
+            id = *self.graph[id].inputs.first()?;
+        }
+        (self.class(id) != Class::Constant).then_some(id)
+    }
+
+    fn origins(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        self.graph[id].inputs.iter().filter_map(|&input| self.origin(input))
+    }
+
+    fn tensor(&self, id: NodeId) -> TensorId {
+        match self.graph[id].op {
+            Op::Linear(tensor) | Op::Lookup(tensor) => tensor,
+            ref op => unreachable!("{op:?} has no matrix"),
+        }
+    }
+
+    fn matrix(&self, id: NodeId) -> Matrix {
+        let (tensor, format) = (&self.graph.tensors[self.tensor(id)], self.formats[self.tensor(id).0]);
+        Matrix { format, experts: tensor.experts(), rows: tensor.rows() / tensor.experts(), columns: tensor.columns() }
+    }
+
+    /// The inputs of a heavy node, in the forms that it reads. These are the rounding points; fusion moves none.
+    fn reads(&self, id: NodeId) -> Vec<(NodeId, Form)> {
+        let node = &self.graph[id];
+        let (encoding, width) = match node.op {
+            Op::Attend { cache, .. } => (Encoding::Bf16, self.graph.caches[cache].key_width),
+            _ if self.matrix(id).format.is_integer() && !self.options.target.is_gpu() => {
+                (Encoding::Int8, self.matrix(id).columns)
+            }
+            _ => (Encoding::Bf16, self.matrix(id).columns),
+        };
+        let first = (node.inputs[0], Form { encoding, vectors: self.graph[node.inputs[0]].len / width, width });
+        let ids = node.inputs.get(1).filter(|_| matches!(node.op, Op::Linear(_)));
+        std::iter::once(first).chain(ids.map(|&ids| (ids, Form::f32(self.graph[ids].len)))).collect()
+    }
+
+    /// The form that a heavy node writes. A GPU's attention rounds for the matmuls after it, if they are its only users.
+    fn writes(&self, id: NodeId) -> Form {
+        let len = self.graph[id].len;
+        let rounded = Form { encoding: Encoding::Bf16, vectors: 1, width: len };
+        let takes_rounded = |user: NodeId| match self.class(user) {
+            Class::Heavy => self.reads(user).iter().all(|read| read.0 != id || read.1 == rounded),
+            class => class == Class::Dead,
+        };
+        let direct = self.options.target.is_gpu()
+            && matches!(self.graph[id].op, Op::Attend { .. })
+            && len.is_multiple_of(crate::tape::STEP);
+        if direct && self.graph.users(id).all(takes_rounded) && !self.outputs().any(|output| output == id) {
+            rounded
+        } else {
+            Form::f32(len)
+        }
+    }
+
+    fn outputs(&self) -> impl Iterator<Item = NodeId> {
+        std::iter::once(self.graph.logits()).chain(self.graph.hidden.iter().copied().filter(|_| self.key.hidden))
+    }
+
+    fn uses_few_row_kernels(&self, id: NodeId) -> bool {
+        self.options.exact || self.rows(id) <= FEW_ROWS
+    }
+
+    /// Whether a `Linear` goes to the GPU's library.
+    fn uses_library(&self, id: NodeId) -> bool {
+        /// Elements of the largest matrix that is worth its scratch.
+        const MOST_EXPANDED: usize = 1 << 28;
+        let Matrix { format, rows, columns, .. } = self.matrix(id);
+        let fits =
+            format == Format::BF16 || (self.rows(id) > self.options.expand_rows && rows * columns <= MOST_EXPANDED);
+        self.options.target.is_gpu() && self.graph[id].inputs.len() == 1 && !self.uses_few_row_kernels(id) && fits
+    }
+}

@@ -1,0 +1,106 @@
+//! Calls of primitives and steps. Each argument is read as its parameter's type says.
+
+use super::expr::{self, Expr};
+use super::read::Reader;
+use super::tree::{Form, Tree};
+use super::{Argument, Call, Primitive, Type};
+use crate::diagnostic::Diagnostic;
+
+/// The arguments that every step takes.
+pub(super) const COMMON: [(&str, Type); 3] = [("in", Type::Value), ("out", Type::Binding), ("scope", Type::Name)];
+
+impl Reader<'_> {
+    pub(super) fn calls(&mut self, tree: &Tree) -> Vec<Call> {
+        self.list(tree).iter().filter_map(|call| self.call(call)).collect()
+    }
+
+    /// A faulty call is kept as far as it can be read: what it binds still counts, so its fault stays the only one.
+    fn call(&mut self, tree: &Tree) -> Option<Call> {
+        let record = match &tree.form {
+            Form::Record(record) if !record.name.text.is_empty() => record,
+            _ => return self.mismatch(tree, "a call, such as `Norm(weight: \"norm\")`"),
+        };
+        let (name, primitive) = (record.name.clone(), Primitive::named(&record.name.text));
+        let mut params: Vec<(String, Type)> = COMMON.iter().map(|&(name, ty)| (name.to_owned(), ty)).collect();
+        match (primitive, self.program.steps.get(&name.text)) {
+            (Some(primitive), _) => {
+                params.retain(|(name, _)| match name.as_str() {
+                    "in" => primitive.reads_input(),
+                    "out" => primitive.has_result(),
+                    _ => true,
+                });
+                params.extend(primitive.params().into_iter().map(|param| (param.name, param.ty)));
+            }
+            (None, Some(step)) => params.extend(step.params.iter().map(|param| (param.name.clone(), param.ty))),
+            (None, None) => {
+                let known = self.program.steps.keys().cloned().chain(Primitive::ALL.map(Primitive::name));
+                let unknown = Diagnostic::at(name.span, format!("there is no step `{}`", name.text));
+                self.fail::<()>(unknown.suggest(&name.text, known));
+                let out = record.fields.iter().find(|field| field.0.text == "out");
+                let out = out.and_then(|out| self.argument(&out.1, "out", Type::Binding));
+                return Some(Call { name, primitive, args: Vec::from_iter(out.map(|out| ("out".to_owned(), out))) });
+            }
+        }
+        let known: Vec<_> = params.iter().map(|param| param.0.as_str()).collect();
+        let fields = self.fields(tree, &[], &known)?;
+        let mut args = Vec::new();
+        for (param, ty) in &params {
+            if let Some(value) = fields.get(param.as_str()) {
+                let argument = self.argument(value, param, *ty);
+                args.push((param.clone(), argument.unwrap_or(Argument::Expr(Expr::none(value.span)))));
+            }
+        }
+        // A misspelt argument is not also a missing one.
+        for (word, value) in record.fields.iter().filter(|field| !fields.contains_key(field.0.text.as_str())) {
+            let meant = crate::diagnostic::closest(&word.text, &known);
+            args.extend(meant.map(|param| (param, Argument::Expr(Expr::none(value.span)))));
+        }
+        Some(Call { name, primitive, args })
+    }
+
+    fn argument(&mut self, tree: &Tree, param: &str, ty: Type) -> Option<Argument> {
+        Some(match ty {
+            Type::Name => Argument::Expr(self.template(tree)?),
+            Type::Names => Argument::Exprs(self.list(tree).iter().filter_map(|name| self.template(name)).collect()),
+            Type::Binding => Argument::Binding(self.text(tree).and_then(|word| self.name(word))?),
+            Type::Steps => Argument::Steps(self.calls(tree)),
+            _ => {
+                let value = self.expression(tree)?;
+                if !literal_fits(&value.form, ty) {
+                    return self.mismatch(tree, &format!("{} for `{param}`", ty.describe()));
+                }
+                Argument::Expr(value)
+            }
+        })
+    }
+}
+
+/// Whether a literal can have this type. Any other expression is checked when its value is known.
+fn literal_fits(form: &expr::Form, ty: Type) -> bool {
+    match form {
+        _ if ty == Type::Any => true,
+        expr::Form::Bool(_) => matches!(ty, Type::Bool | Type::Value),
+        expr::Form::Int(_) => matches!(ty, Type::Int | Type::Float | Type::Value),
+        expr::Form::Float(number) => {
+            matches!(ty, Type::Float | Type::Value) || (ty == Type::Int && number.fract() == 0.0)
+        }
+        expr::Form::Text(_) => ty == Type::Text,
+        expr::Form::List(_) => matches!(ty, Type::Shape | Type::Value),
+        _ => true,
+    }
+}
+
+impl Type {
+    pub(crate) fn describe(self) -> &'static str {
+        match self {
+            Type::Int => "a whole number",
+            Type::Float => "a number",
+            Type::Bool => "true or false",
+            Type::Text | Type::Name | Type::Binding => "text",
+            Type::Shape => "a list of sizes",
+            Type::Any => "a value known at compile time",
+            Type::Value => "a number or an array",
+            Type::Names | Type::Steps => "a list",
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! How each kind of checkpoint spells a program's config and tensors.
+
+use std::fmt;
+
+use super::Word;
+use super::expr::Expr;
+use super::read::Reader;
+use super::tree::{Form, Tree};
+use crate::diagnostic::{Diagnostic, Span};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ContainerKind {
+    Safetensors,
+    Mlx,
+    Gguf,
+}
+
+impl ContainerKind {
+    pub(crate) const ALL: [Self; 3] = [Self::Safetensors, Self::Mlx, Self::Gguf];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Safetensors => "safetensors",
+            Self::Mlx => "mlx",
+            Self::Gguf => "gguf",
+        }
+    }
+}
+
+impl fmt::Display for ContainerKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Container {
+    pub model_types: Vec<String>,
+    pub rules: Vec<Rule>,
+    pub(crate) span: Span,
+    pub(crate) config: Vec<(Word, Expr)>,
+    pub(crate) require: Vec<Expr>,
+}
+
+/// One step from the file's tensors to the program's. Names match whole dotted segments.
+#[derive(Clone, Debug)]
+pub enum Rule {
+    /// Prefixes of tensors that are no part of the text model.
+    Skip(Vec<String>),
+    /// One pass over each name, taking the longest match at each segment.
+    Rename(Vec<(String, String)>),
+    /// A tensor that holds the rows of several, in this order.
+    Cut { from: String, into: Vec<String> },
+    /// Experts that are stored one by one, with `#` for the number.
+    Stack { from: String, into: String },
+}
+
+impl Reader<'_> {
+    /// `base` gives what the container leaves out.
+    pub(super) fn container(&mut self, tree: &Tree, base: Option<Container>) -> Option<Container> {
+        let optional = ["model_types", "config", "require", "tensors"];
+        let required = if base.is_some() { &[][..] } else { &["model_types"] };
+        let fields = self.fields(tree, required, &optional)?;
+        let mut container = Container { span: tree.span.first_byte(), ..base.unwrap_or_default() };
+        if let Some(types) = fields.get("model_types") {
+            container.model_types = self.texts(types);
+        }
+        if let Some(config) = fields.get("config") {
+            container.config = self.named_expressions(config);
+        }
+        if let Some(require) = fields.get("require") {
+            container.require = self.expressions(require);
+        }
+        if let Some(rules) = fields.get("tensors") {
+            container.rules = self.rules(rules);
+        }
+        Some(container)
+    }
+
+    pub(super) fn rules(&mut self, tree: &Tree) -> Vec<Rule> {
+        self.list(tree).iter().filter_map(|rule| self.rule(rule)).flatten().collect()
+    }
+
+    fn rule(&mut self, tree: &Tree) -> Option<Vec<Rule>> {
+        const KINDS: [&str; 5] = ["Skip", "Rename", "Cut", "Stack", "Use"];
+        let Form::Record(record) = &tree.form else {
+            return self.mismatch(tree, "a tensor rule, such as `Skip([..])`");
+        };
+        let rule = match (record.name.text.as_str(), &record.items[..]) {
+            ("Skip", [prefixes]) => Rule::Skip(self.texts(prefixes)),
+            ("Rename", [names]) => {
+                let entries = self.entries(names);
+                let pair = |(from, to): (Word, &Tree)| Some((from.text, self.text(to)?.text));
+                Rule::Rename(entries.into_iter().filter_map(pair).collect())
+            }
+            ("Cut", _) => {
+                let fields = self.fields(tree, &["from", "into"], &[])?;
+                Rule::Cut { from: self.text(fields["from"])?.text, into: self.texts(fields["into"]) }
+            }
+            ("Stack", _) => {
+                let fields = self.fields(tree, &["from", "into"], &[])?;
+                let from = self.text(fields["from"])?;
+                if from.text.split('.').filter(|segment| *segment == "#").count() != 1 {
+                    return self.fail(Diagnostic::at(from.span, "this needs one segment `#`, for the expert's number"));
+                }
+                Rule::Stack { from: from.text, into: self.text(fields["into"])?.text }
+            }
+            ("Use", [name]) => {
+                let name = self.text(name)?;
+                if let Some(rules) = self.shared_rules.get(&name.text) {
+                    return Some(rules.clone());
+                }
+                let unknown = Diagnostic::at(name.span, format!("there are no tensor rules `{}`", name.text));
+                return self.fail(unknown.suggest(&name.text, self.shared_rules.keys()));
+            }
+            (kind, _) if KINDS.contains(&kind) => {
+                return self
+                    .fail(Diagnostic::at(record.name.span, format!("`{kind}` takes one argument, with no name")));
+            }
+            (kind, _) => {
+                let unknown = Diagnostic::at(record.name.span, format!("there is no tensor rule `{kind}`"));
+                return self.fail(unknown.suggest(kind, KINDS));
+            }
+        };
+        Some(vec![rule])
+    }
+}

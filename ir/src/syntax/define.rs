@@ -1,0 +1,101 @@
+//! The entries of `define`: steps, functions and shared tensor rules.
+
+use super::call::COMMON;
+use super::read::{Fields, Reader};
+use super::tree::{Form, Tree};
+use super::{Function, Param, Primitive, Step, Type, Word};
+use crate::diagnostic::{Diagnostic, Span};
+
+const TYPES: [(&str, Type); 8] = [
+    ("Int", Type::Int),
+    ("Float", Type::Float),
+    ("Bool", Type::Bool),
+    ("Text", Type::Text),
+    ("Shape", Type::Shape),
+    ("Any", Type::Any),
+    ("Value", Type::Value),
+    ("Name", Type::Name),
+];
+
+impl Reader<'_> {
+    pub(super) fn definition(&mut self, tree: &Tree) -> Option<()> {
+        let kind = if let Form::Record(record) = &tree.form { record.name.text.as_str() } else { "" };
+        match kind {
+            "Step" => {
+                let fields = self.fields(tree, &["name", "steps"], &["doc", "params", "require"])?;
+                self.step(&fields)
+            }
+            "Function" => {
+                let fields = self.fields(tree, &["name", "params", "is"], &["doc", "require", "let"])?;
+                self.function(&fields)
+            }
+            "Tensors" => {
+                let fields = self.fields(tree, &["name", "rules"], &["doc"])?;
+                let (name, rules) = (self.text(fields["name"])?, self.rules(fields["rules"]));
+                self.shared_rules.insert(name.text, rules);
+                Some(())
+            }
+            _ => self.mismatch(tree, "`Step`, `Function` or `Tensors`"),
+        }
+    }
+
+    /// A later file may replace a definition, so that a library can grow without breaking a program.
+    fn defined_name(&mut self, fields: &Fields, earlier: impl Fn(&Self, &str) -> Option<Span>) -> Option<Word> {
+        let name = self.text(fields["name"]).and_then(|name| self.name(name))?;
+        match earlier(self, &name.text).filter(|first| first.file == name.span.file) {
+            Some(first) => {
+                let twice = Diagnostic::at(name.span, format!("`{}` is defined twice", name.text));
+                self.fail(twice.label(first, "first here"))
+            }
+            None => Some(name),
+        }
+    }
+
+    fn step(&mut self, fields: &Fields) -> Option<()> {
+        let name = self.defined_name(fields, |reader, name| Some(reader.program.steps.get(name)?.name.span))?;
+        if Primitive::named(&name.text).is_some() {
+            return self.fail(Diagnostic::at(name.span, format!("`{}` is a primitive", name.text)));
+        }
+        let entries = fields.get("params").map(|params| self.entries(params)).unwrap_or_default();
+        let params: Vec<_> = entries.into_iter().map(|(name, ty)| self.param(name, ty)).collect();
+        let params = params.into_iter().collect::<Option<_>>()?;
+        let require = fields.get("require").map(|list| self.expressions(list)).unwrap_or_default();
+        self.bodies.push((name.text.clone(), fields["steps"].clone()));
+        self.program.steps.insert(name.text.clone(), Step { name, params, require, body: Vec::new() });
+        Some(())
+    }
+
+    fn param(&mut self, name: Word, tree: &Tree) -> Option<Param> {
+        if name.text == "x" || COMMON.iter().any(|common| common.0 == name.text) {
+            return self.fail(Diagnostic::at(name.span, format!("every step has `{}` already", name.text)));
+        }
+        let name = self.name(name)?.text;
+        let Form::Record(record) = &tree.form else { return self.mismatch(tree, "a type, such as `Int`") };
+        let Some(&(_, ty)) = TYPES.iter().find(|known| known.0 == record.name.text) else {
+            let names = TYPES.map(|known| known.0);
+            let unknown = Diagnostic::at(record.name.span, format!("there is no type `{}`", record.name.text));
+            return self
+                .fail(unknown.note(format!("the types are {}", names.join(", "))).suggest(&record.name.text, names));
+        };
+        let default = match self.fields(tree, &[], &["default"])?.get("default") {
+            Some(text) if ty == Type::Name => Some(self.template(text)?),
+            Some(value) => Some(self.expression(value)?),
+            None => None,
+        };
+        Some(Param { name, ty, required: default.is_none(), default })
+    }
+
+    fn function(&mut self, fields: &Fields) -> Option<()> {
+        let name = self.defined_name(fields, |reader, name| Some(reader.program.functions.get(name)?.name.span))?;
+        let params = self.list(fields["params"]).iter().map(|param| self.text(param).and_then(|word| self.name(word)));
+        let function = Function {
+            params: params.collect::<Option<_>>()?,
+            require: fields.get("require").map(|list| self.expressions(list)).unwrap_or_default(),
+            lets: fields.get("let").map(|map| self.named_expressions(map)).unwrap_or_default(),
+            is: self.expression(fields["is"])?,
+            name,
+        };
+        self.program.functions.insert(function.name.text.clone(), function);
+        Some(())
+    }
+}

@@ -1,0 +1,176 @@
+//! Checks that every name is bound, every required argument given, and that nothing calls itself.
+
+use std::collections::BTreeSet;
+
+use petgraph::algo::kosaraju_scc;
+use petgraph::graph::DiGraph;
+
+use super::expr::{Expr, Form};
+use super::{Argument, Call, Primitive, Program, Word};
+use crate::diagnostic::Diagnostic;
+use crate::expand::Builtin;
+
+pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
+    let mut checker = Checker { program, errors: Vec::new(), called: Vec::new(), sees_config: false };
+    let mut definitions = Vec::new();
+    for step in program.steps.values() {
+        let mut bound = BTreeSet::from(["x"]);
+        for param in &step.params {
+            param.default.iter().for_each(|default| checker.expr(default, &bound));
+            bound.insert(&param.name);
+        }
+        step.require.iter().for_each(|condition| checker.expr(condition, &bound));
+        checker.calls(&step.body, &mut bound);
+        definitions.push((&step.name, std::mem::take(&mut checker.called)));
+    }
+    for function in program.functions.values() {
+        let mut bound = function.params.iter().map(|param| param.text.as_str()).collect();
+        function.require.iter().for_each(|condition| checker.expr(condition, &bound));
+        checker.entries(&function.lets, &mut bound);
+        checker.expr(&function.is, &bound);
+        definitions.push((&function.name, std::mem::take(&mut checker.called)));
+    }
+    for container in program.containers.values() {
+        let mut bound = BTreeSet::from(["cfg", "layer"]);
+        checker.entries(&container.config, &mut bound);
+        container.require.iter().for_each(|condition| checker.expr(condition, &bound));
+    }
+    checker.sees_config = true;
+    for call in &program.defaults {
+        checker.arguments(call, &mut BTreeSet::from(["layer"]));
+    }
+    checker.calls(&program.body, &mut BTreeSet::from(["token", "position"]));
+    checker.cycles(&definitions);
+    checker.errors
+}
+
+struct Checker<'a> {
+    program: &'a Program,
+    errors: Vec<Diagnostic>,
+    /// The steps and functions that the current definition calls.
+    called: Vec<&'a Word>,
+    sees_config: bool,
+}
+
+impl<'a> Checker<'a> {
+    fn entries(&mut self, entries: &'a [(Word, Expr)], bound: &mut BTreeSet<&'a str>) {
+        for (name, value) in entries {
+            self.expr(value, bound);
+            bound.insert(&name.text);
+        }
+    }
+
+    /// A name counts as bound if any branch before it binds it. Expansion catches the rest.
+    fn calls(&mut self, calls: &'a [Call], bound: &mut BTreeSet<&'a str>) {
+        for call in calls {
+            self.required(call);
+            self.arguments(call, bound);
+            bound.extend(call.out().into_iter().chain(call.binding("ids")));
+        }
+    }
+
+    fn required(&mut self, call: &'a Call) {
+        let primitive = call.primitive.map(Primitive::params);
+        let params = primitive.as_ref().or(self.program.steps.get(&call.name.text).map(|step| &step.params));
+        for param in params.into_iter().flatten().filter(|param| param.required) {
+            if call.get(&param.name).or(self.program.default_for(call, &param.name)).is_none() {
+                self.errors
+                    .push(Diagnostic::at(call.name.span, format!("`{}` needs `{}`", call.name.text, param.name)));
+            }
+        }
+        if call.primitive.is_none_or(Primitive::has_result) && call.out().is_none() {
+            self.errors.push(Diagnostic::at(call.name.span, "this call needs `out`, because its `in` is not a name"));
+        }
+        self.called.push(&call.name);
+    }
+
+    fn arguments(&mut self, call: &'a Call, bound: &mut BTreeSet<&'a str>) {
+        let fresh = match call.primitive {
+            Some(Primitive::Layers) => bound.insert("layer").then_some("layer"),
+            Some(Primitive::Experts) => bound.insert("x").then_some("x"),
+            _ => None,
+        };
+        for (_, argument) in &call.args {
+            match argument {
+                Argument::Expr(expr) => self.expr(expr, bound),
+                Argument::Exprs(exprs) => exprs.iter().for_each(|expr| self.expr(expr, bound)),
+                Argument::Steps(calls) if call.primitive == Some(Primitive::Experts) => {
+                    self.calls(calls, &mut bound.clone())
+                }
+                Argument::Steps(calls) => self.calls(calls, bound),
+                Argument::Binding(_) => {}
+            }
+        }
+        fresh.map(|name| bound.remove(name));
+    }
+
+    fn expr(&mut self, expr: &'a Expr, bound: &BTreeSet<&str>) {
+        expr.walk(&mut |part| match &part.form {
+            Form::Name(name) if !bound.contains(name.as_str()) => self.unbound(part, name, bound),
+            Form::Call(name, args) => self.function(name, args.len()),
+            _ => {}
+        });
+    }
+
+    fn unbound(&mut self, expr: &Expr, name: &str, bound: &BTreeSet<&str>) {
+        let containers = self.program.containers.iter().filter(|_| self.sees_config);
+        let (with, without): (Vec<_>, Vec<_>) =
+            containers.clone().partition(|(_, container)| container.config.iter().any(|entry| entry.0.text == name));
+        let error = match (with.is_empty(), without.first()) {
+            (false, None) => return,
+            (false, Some((kind, container))) => Diagnostic::at(expr.span, format!("`{kind}` does not give `{name}`"))
+                .label(container.span, "add it to this container's `config`"),
+            (true, _) => {
+                let config =
+                    containers.flat_map(|(_, container)| container.config.iter().map(|entry| entry.0.text.as_str()));
+                let known = bound.iter().copied().chain(config).chain(["none", "true", "false"]);
+                let error = Diagnostic::at(expr.span, format!("there is no name `{name}` here")).suggest(name, known);
+                match name {
+                    "cfg" => error.note("only a container's `config` and `require` see `cfg`"),
+                    "layer" => error.note("`layer` is bound inside `Layers`; a step takes it as a parameter"),
+                    _ => error,
+                }
+            }
+        };
+        self.errors.push(error);
+    }
+
+    fn function(&mut self, name: &'a Word, given: usize) {
+        let takes = match (self.program.functions.get(&name.text), Builtin::named(&name.text)) {
+            (Some(function), _) => function.params.len()..=function.params.len(),
+            (None, Some(builtin)) => builtin.arity(),
+            (None, None) => {
+                let known = self.program.functions.keys().cloned().chain(Builtin::names());
+                let unknown = Diagnostic::at(name.span, format!("there is no function `{}`", name.text));
+                return self.errors.push(unknown.suggest(&name.text, known));
+            }
+        };
+        if !takes.contains(&given) {
+            let (bound, count) =
+                if given < *takes.start() { ("at least", takes.start()) } else { ("at most", takes.end()) };
+            let message = format!("`{}` takes {bound} {count} argument(s), not {given}", name.text);
+            self.errors.push(Diagnostic::at(name.span, message));
+        }
+        self.called.push(name);
+    }
+
+    fn cycles(&mut self, definitions: &[(&Word, Vec<&Word>)]) {
+        let mut graph = DiGraph::<(), &Word>::new();
+        let index: std::collections::BTreeMap<_, _> =
+            definitions.iter().map(|(name, _)| (name.text.as_str(), graph.add_node(()))).collect();
+        for (caller, called) in definitions {
+            for (&callee, &call) in called.iter().filter_map(|call| Some((index.get(call.text.as_str())?, call))) {
+                graph.add_edge(index[caller.text.as_str()], callee, call);
+            }
+        }
+        for group in kosaraju_scc(&graph) {
+            let inside =
+                |edge: &&petgraph::graph::Edge<&Word>| group.contains(&edge.source()) && group.contains(&edge.target());
+            let mut calls = graph.raw_edges().iter().filter(inside).map(|edge| edge.weight);
+            if let Some(first) = calls.next() {
+                let error = Diagnostic::at(first.span, format!("`{}` calls itself", first.text));
+                self.errors.push(calls.take(8).fold(error, |error, call| error.label(call.span, "through this call")));
+            }
+        }
+    }
+}

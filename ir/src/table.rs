@@ -1,0 +1,97 @@
+//! The row table: all that differs between two runs of a tape. It is an array of 32-bit words.
+//!
+//! A [`Header`] is followed by one [`Row`] for each row, those that want logits first. Work that feeds only logits then
+//! runs on a prefix of the rows, with no gather. Page tables and token sets follow; rows point to them by word offset.
+
+macro_rules! words {
+    ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident: $ty:ident,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq)]
+        pub struct $name { $($(#[$field_doc])* pub $field: $ty,)* }
+
+        impl $name {
+            /// Each field's name and type, from which the CUDA declaration is made.
+            pub const FIELDS: &[(&str, &str)] = &[$((stringify!($field), stringify!($ty))),*];
+            pub const WORDS: usize = Self::FIELDS.len();
+
+            #[inline]
+            pub fn read(words: &[u32]) -> Self {
+                let mut at = 0;
+                Self { $($field: { at += 1; $ty::from_ne_bytes(words[at - 1].to_ne_bytes()) },)* }
+            }
+
+            pub fn words(&self) -> [u32; Self::WORDS] {
+                [$(u32::from_ne_bytes(self.$field.to_ne_bytes())),*]
+            }
+        }
+    };
+}
+
+words! {
+    Header {
+        rows: u32,
+        /// How many of the first rows want logits.
+        wanted: u32,
+    }
+}
+
+words! {
+    Row {
+        token: u32,
+        /// Where its sequence's page table starts. Rows of one sequence have the same value.
+        pages: u32,
+        position: u32,
+        rope_position: u32,
+        /// The position whose cache slot it writes, or [`NO_SLOT`].
+        slot: u32,
+        /// It sees the keys before this position, as far back as a window allows.
+        keys_end: u32,
+        temperature: f32,
+        /// 0 keeps every token.
+        top_k: u32,
+        top_p: f32,
+        min_p: f32,
+        penalty: f32,
+        seed_low: u32,
+        seed_high: u32,
+        /// Where the set of tokens that take the penalty starts: one bit for each token.
+        seen: u32,
+        /// Likewise the tokens that are never sampled.
+        banned: u32,
+    }
+}
+
+pub const NO_SLOT: u32 = u32::MAX;
+/// Sampled in place of a token when a logit is not finite.
+pub const NOT_FINITE: u32 = u32::MAX;
+
+#[derive(Clone, Copy)]
+pub struct Table<'a>(pub &'a [u32]);
+
+impl Table<'_> {
+    pub const fn row_offset(row: usize) -> usize {
+        Header::WORDS + row * Row::WORDS
+    }
+
+    pub fn header(self) -> Header {
+        Header::read(self.0)
+    }
+
+    #[inline]
+    pub fn row(self, row: usize) -> Row {
+        Row::read(&self.0[Self::row_offset(row)..])
+    }
+
+    /// The page of `pool` that holds a sequence's `nth` run of positions. A page table has `pools` entries for each.
+    pub fn page(self, row: &Row, nth: usize, pool: usize, pools: usize) -> usize {
+        self.0[row.pages as usize + nth * pools + pool] as usize
+    }
+}
+
+impl Row {
+    /// The positions of the keys that it sees.
+    pub fn keys(&self, window: Option<usize>) -> std::ops::Range<usize> {
+        let end = self.keys_end as usize;
+        window.map_or(0, |window| end.saturating_sub(window))..end
+    }
+}

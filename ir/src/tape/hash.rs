@@ -1,0 +1,45 @@
+//! The tape hash. It covers what decides results: launches, layouts, kernel source, which tensors are read, and how each
+//! constant is made. It leaves out paths, addresses, comments, the names of steps, and the values of weights.
+
+use serde::Serialize;
+use sha2::{Digest, Sha256};
+
+use super::{Place, Tape, VERSION};
+use crate::NodeId;
+use crate::graph::{Graph, Op};
+
+/// The first 128 bits of the SHA-256 of a value's JSON, in hex.
+pub fn digest(value: &impl Serialize) -> String {
+    let json = serde_json::to_vec(value).expect("plain data with no map serializes");
+    Sha256::digest(json)[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Node ids shift with dead code, so a constant's nodes are numbered among themselves.
+fn constant(graph: &Graph, root: NodeId) -> String {
+    let nodes = Vec::from_iter(graph.recipe(root));
+    let describe = |&id: &NodeId| {
+        let inputs: Vec<_> = graph[id].inputs.iter().map(|input| nodes.binary_search(input).ok()).collect();
+        match &graph[id].op {
+            Op::Tensor(tensor) => (None, Some(&graph.tensors[*tensor].name), inputs, graph[id].len),
+            op => (Some(op), None, inputs, graph[id].len),
+        }
+    };
+    digest(&nodes.iter().map(describe).collect::<Vec<_>>())
+}
+
+impl Tape {
+    pub fn hash(&self, graph: &Graph) -> String {
+        let contents = |place| match place {
+            Place::Arena(_) | Place::Counters => String::new(),
+            Place::Weight(tensor) => graph.tensors[tensor].name.clone(),
+            Place::Constant(node) => constant(graph, node),
+            Place::Cache(cache) => cache.0.to_string(),
+        };
+        let buffers: Vec<_> =
+            self.buffers.iter().map(|buffer| (buffer.ty, buffer.rows, contents(buffer.place))).collect();
+        let launches: Vec<_> =
+            self.launches.iter().map(|launch| (launch.kernel, &launch.args, launch.overlaps)).collect();
+        let outputs: Vec<_> = self.outputs().collect();
+        digest(&(VERSION, self.target, self.key, &self.kernels, &self.builds, buffers, launches, outputs))
+    }
+}

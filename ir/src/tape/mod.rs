@@ -1,0 +1,195 @@
+//! The launch tape: plain data that an executor runs from top to bottom.
+
+mod hash;
+mod kernel;
+mod text;
+mod types;
+mod verify;
+
+use std::fmt;
+use std::str::FromStr;
+
+pub use hash::digest;
+pub use kernel::{
+    Access, Attend, Build, Geometry, Input, Instruction, Kernel, Matmul, Param, Part, Routing, RowProgram, Source,
+    Store, Work,
+};
+use serde::Serialize;
+pub use types::{CacheShape, Encoding, Form, INT8_BLOCK_BYTES, Matrix, STEP, Type};
+pub use verify::{Fault, Rule, Verified};
+
+use crate::{BufferId, CacheId, KernelId, NodeId, TensorId};
+
+/// The version of the tape's JSON and of what its hash covers.
+pub const VERSION: u32 = 1;
+/// Arena offsets are multiples of this.
+pub const ALIGNMENT: u64 = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    Cpu,
+    /// A GPU of this compute capability, such as 90.
+    Cuda(u32),
+}
+
+impl Target {
+    /// The oldest GPU with bf16 tensor cores.
+    pub const OLDEST_GPU: u32 = 80;
+
+    pub fn is_gpu(self) -> bool {
+        self != Target::Cpu
+    }
+
+    /// Whether a launch can start while the one before it runs.
+    pub fn overlaps(self) -> bool {
+        matches!(self, Target::Cuda(90..))
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Target::Cpu => f.write_str("cpu"),
+            Target::Cuda(capability) => write!(f, "sm_{capability}"),
+        }
+    }
+}
+
+impl FromStr for Target {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.strip_prefix("sm_").map(str::parse) {
+            _ if text == "cpu" => Ok(Target::Cpu),
+            Some(Ok(capability)) if capability >= Self::OLDEST_GPU => Ok(Target::Cuda(capability)),
+            _ => Err(format!("a target is `cpu`, or `sm_{}` or later", Self::OLDEST_GPU)),
+        }
+    }
+}
+
+impl Serialize for Target {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// Which tape of a program's family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Key {
+    /// The most rows that a step may have.
+    pub rows: usize,
+    /// The most of them that may want logits.
+    pub logit_rows: usize,
+    /// Whether the residual after each layer is kept.
+    pub hidden: bool,
+}
+
+impl Key {
+    /// The bucket that serves a step.
+    pub fn serving(rows: usize, wanted: usize, hidden: bool) -> Key {
+        let rows = rows.next_power_of_two();
+        let logit_rows = [1, 16].into_iter().find(|&bucket| wanted <= bucket).unwrap_or(rows).min(rows);
+        Key { rows, logit_rows, hidden }
+    }
+
+    /// Every key without taps for steps of up to `most_rows`.
+    pub fn family(most_rows: usize) -> Vec<Key> {
+        let rows = (0..=most_rows.next_power_of_two().ilog2()).map(|power| 1 << power);
+        let mut keys: Vec<_> =
+            rows.flat_map(|rows| [1, 16, rows].map(|wanted| Key::serving(rows, wanted.min(rows), false))).collect();
+        keys.dedup();
+        keys
+    }
+
+    pub fn rows_of(self, domain: Domain) -> usize {
+        if domain == Domain::All { self.rows } else { self.logit_rows }
+    }
+}
+
+/// The rows that a launch runs on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+pub enum Domain {
+    All,
+    /// Those that want logits.
+    Wanted,
+}
+
+impl Domain {
+    pub fn count(self, header: crate::table::Header) -> usize {
+        (if self == Domain::All { header.rows } else { header.wanted }) as usize
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Tape {
+    pub target: Target,
+    pub key: Key,
+    pub arena_bytes: u64,
+    pub buffers: Vec<Buffer>,
+    pub kernels: Vec<Kernel>,
+    /// For each kernel, what the backend made of it.
+    pub builds: Vec<Build>,
+    pub launches: Vec<Launch>,
+    pub logits: BufferId,
+    /// The token sampled for each wanted row.
+    pub tokens: BufferId,
+    pub hidden: Vec<BufferId>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Buffer {
+    pub ty: Type,
+    pub place: Place,
+    /// The rows that it has room for; 1 for a type that has none.
+    pub rows: usize,
+    /// The graph value that it holds.
+    pub value: Option<NodeId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Place {
+    /// Scratch memory, at this offset.
+    Arena(u64),
+    Weight(TensorId),
+    /// A value that was folded at load.
+    Constant(NodeId),
+    Cache(CacheId),
+    /// Words that are zero between launches.
+    Counters,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Launch {
+    pub kernel: KernelId,
+    /// One for each of the kernel's parameters.
+    pub args: Vec<BufferId>,
+    /// Whether it may start before the launch above has ended.
+    pub overlaps: bool,
+    /// The graph nodes that it covers. Their sites lead back to the source.
+    pub nodes: Vec<NodeId>,
+    pub layer: Option<usize>,
+}
+
+impl Buffer {
+    /// Its size, if it is scratch and that fits 64 bits.
+    pub fn bytes(&self) -> Option<u64> {
+        self.ty.row_bytes()?.checked_mul(self.rows as u64)
+    }
+}
+
+impl Tape {
+    pub fn outputs(&self) -> impl Iterator<Item = BufferId> {
+        [self.logits, self.tokens].into_iter().chain(self.hidden.iter().copied())
+    }
+
+    /// For each buffer, the first and last launch that need it. Outputs live past the last launch.
+    pub fn lifetimes(&self) -> Vec<Option<(usize, usize)>> {
+        let mut lifetimes = vec![None; self.buffers.len()];
+        let uses =
+            self.launches.iter().enumerate().flat_map(|(at, launch)| launch.args.iter().map(move |&arg| (at, arg)));
+        for (at, buffer) in uses.chain(self.outputs().map(|output| (self.launches.len(), output))) {
+            lifetimes[buffer.0].get_or_insert((at, at)).1 = at;
+        }
+        lifetimes
+    }
+}
