@@ -1,0 +1,112 @@
+//! What a path holds: a config, and the tensors in its files' headers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use hipc_ir::syntax::ContainerKind;
+use serde_json::{Map, Value};
+
+use crate::file::{self, Stored};
+use crate::scheme::Scheme;
+use crate::{Error, gguf, safetensors};
+
+#[derive(Debug)]
+pub struct Checkpoint {
+    pub kind: ContainerKind,
+    /// Where the tokenizer and generation settings would be.
+    pub folder: PathBuf,
+    /// The file that the config came from.
+    pub origin: PathBuf,
+    /// The names under which a program may list it, the outer config's first.
+    pub model_types: Vec<String>,
+    /// A GGUF file's keys.
+    pub keys: Map<String, Value>,
+    pub(crate) config: Value,
+    pub(crate) scheme: Scheme,
+    /// Absent for a bare config.
+    pub(crate) catalog: Option<Catalog>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Catalog {
+    pub tensors: BTreeMap<String, Stored>,
+    /// Tensors that an index puts in a shard which could not be opened.
+    pub unchecked: BTreeSet<String>,
+    /// Whether a shard could not be opened and nothing says which tensors it has.
+    pub incomplete: bool,
+    /// What is wrong with the files, whatever the program.
+    pub faults: Vec<String>,
+}
+
+impl Catalog {
+    pub fn add(&mut self, tensor: Stored) {
+        let file = tensor.file.path.display().to_string();
+        if let Some(earlier) = self.tensors.insert(tensor.name.clone(), tensor) {
+            self.faults.push(format!("{file}: `{}` is in {} too", earlier.name, earlier.file.path.display()));
+        }
+    }
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}
+
+impl Checkpoint {
+    /// Opens a folder, a `.safetensors` or `.gguf` file, or a bare config. Only headers are read.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        if path.is_dir() {
+            Self::in_folder(path)
+        } else if !path.exists() {
+            Err(Error::file(path, "absent"))
+        } else if has_extension(path, "gguf") {
+            gguf::open(path, parent)
+        } else if has_extension(path, "safetensors") {
+            Self::with_config(&parent.join("config.json"), parent, Some(safetensors::around(path, parent)?))
+        } else if has_extension(path, "json") {
+            Self::with_config(path, parent, None)
+        } else {
+            Err(Error::file(path, "weights are a folder, a `.safetensors` or `.gguf` file, or a `config.json`"))
+        }
+    }
+
+    fn in_folder(folder: &Path) -> Result<Self, Error> {
+        let entries = std::fs::read_dir(folder).map_err(|error| Error::file(folder, format!("unreadable: {error}")))?;
+        let names: BTreeSet<_> =
+            entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+        match (safetensors::in_folder(folder, &names)?, &gguf::list_models(names.iter().map(String::as_str))[..]) {
+            (None, [only]) => gguf::open(&folder.join(only), folder),
+            (None, several @ [_, _, ..]) => {
+                Err(Error::file(folder, format!("name one of its GGUF files: {}", several.join(", "))))
+            }
+            (None, []) if !names.contains("config.json") => {
+                Err(Error::file(folder, "it holds no safetensors or GGUF file"))
+            }
+            (files, _) => Self::with_config(&folder.join("config.json"), folder, files),
+        }
+    }
+
+    fn with_config(origin: &Path, folder: &Path, files: Option<safetensors::Files>) -> Result<Self, Error> {
+        let mut config: Map<String, Value> = file::read_json(origin)?;
+        let text = config.get("text_config").and_then(Value::as_object).cloned().unwrap_or_default();
+        let model_types =
+            [&config, &text].iter().filter_map(|part| Some(part.get("model_type")?.as_str()?.to_owned())).collect();
+        config.extend(text);
+        let scheme = Scheme::declared(origin, folder, &config)?;
+        let mlx = matches!(scheme, Scheme::Mlx(_)) || files.as_ref().is_some_and(|files| files.mlx);
+        Ok(Self {
+            kind: if mlx { ContainerKind::Mlx } else { ContainerKind::Safetensors },
+            folder: folder.to_owned(),
+            origin: origin.to_owned(),
+            model_types,
+            keys: Map::new(),
+            config: Value::Object(config),
+            scheme,
+            catalog: files.map(|files| files.catalog),
+        })
+    }
+
+    pub fn has_weights(&self) -> bool {
+        self.catalog.is_some()
+    }
+}

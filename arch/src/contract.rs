@@ -1,0 +1,134 @@
+//! Holds a checkpoint's headers against the tensors that a program's steps need, and reports every difference.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use hipc_ir::diagnostic::{Diagnostic, Report, Span};
+use hipc_ir::graph::{Graph, Tensor};
+use serde::Serialize;
+
+use crate::bind::{Binder, Binding, Problem};
+use crate::checkpoint::{Catalog, Checkpoint};
+use crate::names::Names;
+
+/// The file's tensors, by what became of them.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Summary {
+    pub required: usize,
+    /// Present, though the program has no use for them.
+    pub unused: usize,
+    /// By prefix.
+    pub skipped: BTreeMap<String, usize>,
+    pub not_checked: usize,
+    /// Largest first.
+    pub formats: Vec<FormatShare>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct FormatShare {
+    pub format: String,
+    pub tensors: usize,
+    pub bytes: u64,
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} required tensors, {} unused, {} skipped",
+            self.required,
+            self.unused,
+            self.skipped.values().sum::<usize>()
+        )?;
+        if !self.skipped.is_empty() {
+            let each: Vec<_> = self.skipped.iter().map(|(prefix, count)| format!("{count} {prefix}")).collect();
+            write!(f, " ({})", each.join(", "))?;
+        }
+        if self.not_checked > 0 { write!(f, ", {} not checked", self.not_checked) } else { Ok(()) }
+    }
+}
+
+/// Faults of one kind at one call are shown once in full, and the rest as one line each.
+#[derive(Default)]
+struct Faults(Vec<(Kind, Diagnostic, Vec<String>)>);
+
+type Kind = (std::mem::Discriminant<Problem>, Vec<Span>);
+
+impl Faults {
+    fn add(&mut self, graph: &Graph, tensor: &Tensor, problem: &Problem) {
+        let message = match problem {
+            Problem::Unchecked => return,
+            Problem::Missing(name) => format!("`{name}` is missing"),
+            Problem::Shape { name, found, expected } => {
+                format!("`{name}` has the shape {found:?}, but the program expects {expected:?}")
+            }
+            Problem::Format(message) => message.clone(),
+        };
+        let kind = (std::mem::discriminant(problem), graph.chain(tensor.site).map(|site| site.span).collect());
+        if let Some(known) = self.0.iter_mut().find(|known| known.0 == kind) {
+            return known.2.push(message);
+        }
+        let first =
+            Diagnostic::new(message).label(graph.sites[tensor.site].span, format!("this needs `{}`", tensor.name));
+        let first = graph.with_callers(first, tensor.site);
+        let explained = matches!(problem, Problem::Shape { .. }) && !tensor.because.is_empty();
+        self.0.push((kind, if explained { first.note(&tensor.because) } else { first }, Vec::new()));
+    }
+}
+
+pub(crate) fn check(
+    graph: &Graph,
+    checkpoint: &Checkpoint,
+    catalog: &Catalog,
+    names: &Names,
+) -> Result<(Binding, Summary), Report> {
+    let mut binder = Binder::new(graph, names, catalog, &checkpoint.scheme);
+    let (mut bound, mut faults) = (Vec::new(), Faults::default());
+    for tensor in &graph.tensors {
+        match binder.bind(tensor) {
+            Ok(found) => bound.push(found),
+            Err(problems) => problems.iter().for_each(|problem| faults.add(graph, tensor, problem)),
+        }
+    }
+    let mut summary = Summary { required: binder.claimed.len(), skipped: names.skipped.clone(), ..Summary::default() };
+    let mut lines: Vec<_> = catalog.faults.iter().chain(&names.faults).cloned().collect();
+    for (name, file) in &names.files {
+        let optional = || graph.unused.iter().any(|unused| crate::names::after(name, unused).is_some());
+        match catalog.tensors.get(*file) {
+            None => summary.not_checked += 1,
+            Some(_) if binder.claimed.contains(name.as_str()) => {}
+            Some(_) if optional() => summary.unused += 1,
+            // With a shard unread, what the program asked of the checkpoint may have had the wrong answer.
+            Some(_) if catalog.incomplete => {}
+            Some(stored) => lines.push(format!(
+                "{}: `{file}` is unexpected: no step of the program uses it",
+                stored.file.path.display()
+            )),
+        }
+    }
+    if lines.is_empty() && faults.0.is_empty() {
+        summary.formats = shares(&bound);
+        return Ok((Binding(bound), summary));
+    }
+    let mut blocks = Vec::from_iter((!lines.is_empty()).then(|| format!("error: {}", lines.join("\nerror: "))));
+    for (_, first, others) in faults.0 {
+        let first = if others.is_empty() { first } else { first.note(format!("likewise:\n{}", others.join("\n"))) };
+        blocks.push(graph.sources.render(&first));
+    }
+    blocks.push(format!("error: {} does not meet the program's contract: {summary}", checkpoint.folder.display()));
+    Err(Report(blocks.join("\n\n")))
+}
+
+fn shares(bound: &[crate::bind::Bound]) -> Vec<FormatShare> {
+    let mut totals = BTreeMap::<&str, (usize, u64)>::new();
+    for tensor in bound {
+        let total = totals.entry(&tensor.modules[0].label).or_default();
+        *total = (total.0 + 1, total.1 + tensor.bytes() as u64);
+    }
+    let mut shares: Vec<_> = totals
+        .into_iter()
+        .map(|(format, (tensors, bytes))| FormatShare { format: format.into(), tensors, bytes })
+        .collect();
+    shares.sort_by_key(|share| std::cmp::Reverse(share.bytes));
+    shares
+}

@@ -1,0 +1,131 @@
+//! Opening files, with what can be wrong told apart, and the tensors in them.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, io};
+
+use hipc_ir::format::Float;
+use memmap2::Mmap;
+use safetensors::Dtype;
+
+use crate::Error;
+use crate::gguf::BlockType;
+
+/// Bytes in a config or an index.
+const LARGEST_JSON: u64 = 64 << 20;
+
+/// Opens a regular file. The type is checked first, because opening a pipe would block.
+fn open(path: &Path) -> Result<(File, u64), Error> {
+    let unreadable = |error: io::Error| Error::file(path, format!("unreadable: {error}"));
+    match fs::metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound && path.is_symlink() => {
+            Err(Error::file(path, "absent: its link leads nowhere"))
+        }
+        Err(error) if error.kind() == ErrorKind::NotFound => Err(Error::file(path, "absent")),
+        Err(error) => Err(unreadable(error)),
+        Ok(found) if !found.is_file() => Err(Error::file(path, "not a regular file")),
+        Ok(found) => Ok((File::open(path).map_err(unreadable)?, found.len())),
+    }
+}
+
+pub(crate) fn read_text(path: &Path, most_bytes: u64) -> Result<String, Error> {
+    let (file, bytes) = open(path)?;
+    if bytes > most_bytes {
+        return Err(Error::file(path, format!("{bytes} bytes are more than the limit of {most_bytes}")));
+    }
+    let text = io::read_to_string(file).map_err(|error| Error::file(path, error))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T, Error> {
+    serde_json::from_str(&read_text(path, LARGEST_JSON)?).map_err(|error| Error::file(path, error))
+}
+
+#[derive(Debug)]
+pub(crate) struct Mapped {
+    pub path: PathBuf,
+    pub bytes: Mmap,
+}
+
+impl Mapped {
+    pub fn open(path: &Path) -> Result<Arc<Self>, Error> {
+        // SAFETY: the map is only read. As with any mapped file, another process must not change it while we run.
+        let bytes =
+            unsafe { Mmap::map(&open(path)?.0) }.map_err(|error| Error::file(path, format!("unreadable: {error}")))?;
+        Ok(Arc::new(Self { path: path.to_owned(), bytes }))
+    }
+
+    /// Drops pages from this process. They come back from the file if they are read again.
+    pub fn release(&self, range: Range<usize>) {
+        #[cfg(unix)]
+        // SAFETY: the map is read-only and backed by the file, so dropping pages changes no byte that anyone sees.
+        unsafe {
+            _ = self.bytes.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len());
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Element {
+    Plain(Dtype),
+    Blocks(&'static BlockType),
+}
+
+impl Element {
+    pub fn float(self) -> Option<Float> {
+        match self {
+            Element::Plain(Dtype::F32) => Some(Float::F32),
+            Element::Plain(Dtype::F16) => Some(Float::F16),
+            Element::Plain(Dtype::BF16) => Some(Float::Bf16),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Element {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Element::Plain(dtype) => write!(f, "{dtype:?}"),
+            Element::Blocks(kind) => f.write_str(kind.name),
+        }
+    }
+}
+
+/// A tensor as its file has it. Its bytes are known to lie inside the file.
+#[derive(Clone, Debug)]
+pub(crate) struct Stored {
+    pub name: String,
+    pub element: Element,
+    pub shape: Vec<usize>,
+    pub file: Arc<Mapped>,
+    pub range: Range<usize>,
+}
+
+impl Stored {
+    pub fn bytes(&self) -> &[u8] {
+        &self.file.bytes[self.range.clone()]
+    }
+
+    /// One of `rows` equal parts.
+    pub fn row(&self, row: usize, rows: usize) -> &[u8] {
+        let bytes = self.range.len() / rows;
+        &self.bytes()[row * bytes..][..bytes]
+    }
+
+    pub fn release(&self, part: &Range<usize>, rows: usize) {
+        let at = |row: usize| self.range.start + row * (self.range.len() / rows);
+        self.file.release(at(part.start)..at(part.end));
+    }
+
+    pub fn columns(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
+    }
+
+    /// All axes but the last.
+    pub fn leading(&self) -> &[usize] {
+        &self.shape[..self.shape.len().saturating_sub(1)]
+    }
+}

@@ -1,0 +1,175 @@
+//! GGML's block types. Each is one row of a table: a [`Quantized`] format, and where a block keeps its planes.
+
+use hipc_ir::format::{Code, Float, Quantized, Row, Scale};
+
+#[derive(Debug)]
+pub struct BlockType {
+    pub name: &'static str,
+    pub id: u32,
+    pub weights: usize,
+    pub bytes: usize,
+    pub format: Quantized,
+    /// Fills a block's codes, and appends its scales and biases to the row's.
+    split: fn(&[u8], &mut [u8], &mut Row),
+}
+
+impl PartialEq for BlockType {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}
+
+impl BlockType {
+    /// Takes whole blocks apart, into a cleared row.
+    pub fn unpack(&self, blocks: &[u8], row: &mut Row) {
+        let mut codes = std::mem::take(&mut row.codes);
+        codes.resize(blocks.len() / self.bytes * self.weights, 0);
+        for (block, codes) in blocks.chunks_exact(self.bytes).zip(codes.chunks_exact_mut(self.weights)) {
+            (self.split)(block, codes, row);
+        }
+        row.codes = codes;
+    }
+}
+
+/// Types that exist but have no entry, so that a refusal can name them.
+pub(super) const REFUSED: &[(u32, &str)] = &[
+    (9, "Q8_1"),
+    (15, "Q8_K"),
+    (16, "IQ2_XXS"),
+    (17, "IQ2_XS"),
+    (18, "IQ3_XXS"),
+    (19, "IQ1_S"),
+    (21, "IQ3_S"),
+    (22, "IQ2_S"),
+    (24, "I8"),
+    (25, "I16"),
+    (26, "I32"),
+    (27, "I64"),
+    (28, "F64"),
+    (29, "IQ1_M"),
+    (34, "TQ1_0"),
+    (35, "TQ2_0"),
+    (41, "Q1_0"),
+    (43, "FP8"),
+];
+
+const F16: Scale = Scale::Float(Float::F16);
+
+const fn int(bits: u8, zero: u8) -> Code {
+    Code::Int { bits, zero }
+}
+
+const fn kind(
+    name: &'static str,
+    id: u32,
+    (weights, bytes): (usize, usize),
+    (code, group, scale, bias): (Code, usize, Scale, bool),
+    split: fn(&[u8], &mut [u8], &mut Row),
+) -> BlockType {
+    BlockType { name, id, weights, bytes, format: Quantized { code, group, scale, bias, row_scale: false }, split }
+}
+
+pub static BLOCK_TYPES: [BlockType; 14] = [
+    kind("Q4_0", 2, (32, 18), (int(4, 8), 32, F16, false), scale_and_nibbles),
+    kind("Q4_1", 3, (32, 20), (int(4, 0), 32, F16, true), |block, codes, row| {
+        row.scales.groups.extend(&block[..2]);
+        row.biases.groups.extend(&block[2..4]);
+        planes::<4, 16>(&block[4..20], codes, 0);
+    }),
+    kind("Q5_0", 6, (32, 22), (int(5, 16), 32, F16, false), |block, codes, row| {
+        row.scales.groups.extend(&block[..2]);
+        planes::<1, 1>(&block[2..6], codes, 4);
+        planes::<4, 16>(&block[6..22], codes, 0);
+    }),
+    kind("Q5_1", 7, (32, 24), (int(5, 0), 32, F16, true), |block, codes, row| {
+        row.scales.groups.extend(&block[..2]);
+        row.biases.groups.extend(&block[2..4]);
+        planes::<1, 1>(&block[4..8], codes, 4);
+        planes::<4, 16>(&block[8..24], codes, 0);
+    }),
+    kind("Q8_0", 8, (32, 34), (int(8, 128), 32, F16, false), |block, codes, row| {
+        row.scales.groups.extend(&block[..2]);
+        codes.iter_mut().zip(&block[2..]).for_each(|(code, byte)| *code = byte ^ 128);
+    }),
+    kind("Q2_K", 10, (256, 84), (int(2, 0), 16, Scale::Nested, true), |block, codes, row| {
+        row.scales.groups.extend(block[..16].iter().map(|byte| byte & 15));
+        row.biases.groups.extend(block[..16].iter().map(|byte| (byte >> 4).wrapping_neg()));
+        planes::<2, 32>(&block[16..80], codes, 0);
+        row.scales.outer.extend(&block[80..82]);
+        row.biases.outer.extend(&block[82..84]);
+    }),
+    kind("Q3_K", 11, (256, 110), (int(3, 4), 16, Scale::Nested, false), |block, codes, row| {
+        planes::<1, 32>(&block[..32], codes, 2);
+        planes::<2, 32>(&block[32..96], codes, 0);
+        let mut scales = [0; 16];
+        planes::<4, 8>(&block[96..104], &mut scales, 0);
+        planes::<2, 4>(&block[104..108], &mut scales, 4);
+        row.scales.groups.extend(scales.map(|scale| scale.wrapping_sub(32)));
+        row.scales.outer.extend(&block[108..110]);
+    }),
+    kind("Q4_K", 12, (256, 144), (int(4, 0), 32, Scale::Nested, true), |block, codes, row| {
+        six_bit_factors(block, row);
+        planes::<4, 32>(&block[16..144], codes, 0);
+    }),
+    kind("Q5_K", 13, (256, 176), (int(5, 0), 32, Scale::Nested, true), |block, codes, row| {
+        six_bit_factors(block, row);
+        planes::<1, 32>(&block[16..48], codes, 4);
+        planes::<4, 32>(&block[48..176], codes, 0);
+    }),
+    kind("Q6_K", 14, (256, 210), (int(6, 32), 16, Scale::Nested, false), |block, codes, row| {
+        planes::<4, 64>(&block[..128], codes, 0);
+        planes::<2, 32>(&block[128..192], codes, 4);
+        row.scales.groups.extend(&block[192..208]);
+        row.scales.outer.extend(&block[208..210]);
+    }),
+    kind("IQ4_NL", 20, (32, 18), (Code::NonLinear, 32, F16, false), scale_and_nibbles),
+    kind("IQ4_XS", 23, (256, 136), (Code::NonLinear, 32, Scale::Nested, false), |block, codes, row| {
+        row.scales.outer.extend(&block[..2]);
+        let mut scales = [0; 8];
+        planes::<2, 1>(&block[2..4], &mut scales, 4);
+        planes::<4, 1>(&block[4..8], &mut scales, 0);
+        row.scales.groups.extend(scales.map(|scale| scale.wrapping_sub(32)));
+        planes::<4, 16>(&block[8..136], codes, 0);
+    }),
+    kind("MXFP4", 39, (32, 17), (Code::E2M1, 32, Scale::E8M0, false), |block, codes, row| {
+        row.scales.groups.push(block[0]);
+        planes::<4, 16>(&block[1..17], codes, 0);
+    }),
+    kind("NVFP4", 40, (64, 36), (Code::E2M1, 16, Scale::E4M3, false), |block, codes, row| {
+        row.scales.groups.extend(&block[..4]);
+        planes::<4, 8>(&block[4..36], codes, 0);
+    }),
+];
+
+/// Each run of `RUN` bytes holds `RUN` codes in its lowest `BITS` bits, the next `RUN` in the bits above, and so on.
+/// Adds them to `codes`, moved up by `shift`.
+#[inline(always)]
+fn planes<const BITS: usize, const RUN: usize>(bytes: &[u8], codes: &mut [u8], shift: u32) {
+    for (run, codes) in bytes.as_chunks::<RUN>().0.iter().zip(codes.chunks_exact_mut(RUN * 8 / BITS)) {
+        for (plane, codes) in codes.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
+            *codes = std::array::from_fn(|at| codes[at] | (run[at] >> (plane * BITS) & ((1 << BITS) - 1)) << shift);
+        }
+    }
+}
+
+fn scale_and_nibbles(block: &[u8], codes: &mut [u8], row: &mut Row) {
+    row.scales.groups.extend(&block[..2]);
+    planes::<4, 16>(&block[2..18], codes, 0);
+}
+
+/// Two f16 factors, then eight scales and eight minima of six bits in twelve bytes. A minimum is a negated bias.
+fn six_bit_factors(block: &[u8], row: &mut Row) {
+    row.scales.outer.extend(&block[..2]);
+    row.biases.outer.extend(&block[2..4]);
+    let packed = &block[4..16];
+    for group in 0..8 {
+        let (scale, minimum) = match group {
+            0..4 => (packed[group] & 63, packed[group + 4] & 63),
+            _ => {
+                (packed[group + 4] & 15 | packed[group - 4] >> 6 << 4, packed[group + 4] >> 4 | packed[group] >> 6 << 4)
+            }
+        };
+        row.scales.groups.push(scale);
+        row.biases.groups.push(minimum.wrapping_neg());
+    }
+}

@@ -1,0 +1,55 @@
+//! A program joined with a checkpoint.
+
+use std::sync::Arc;
+
+use hipc_ir::expand::{Facts, expand};
+use hipc_ir::format::{Float, Format, Weights};
+use hipc_ir::graph::Graph;
+use hipc_ir::syntax::Program;
+
+use crate::names::Names;
+use crate::{Checkpoint, Error, Random, Summary, bind, contract};
+
+pub struct Model {
+    pub graph: Arc<Graph>,
+    pub weights: Arc<dyn Weights>,
+    /// Absent for a bare config, whose weights are random.
+    pub summary: Option<Summary>,
+}
+
+impl Model {
+    /// Expands the program and checks its contract, from headers alone.
+    pub fn bind(program: &Program, checkpoint: &Checkpoint) -> Result<Model, Error> {
+        let no_container =
+            || Error::file(&checkpoint.origin, format!("the program has no `{}` container", checkpoint.kind));
+        let container = program.containers.get(&checkpoint.kind).ok_or_else(no_container)?;
+        let catalog = checkpoint.catalog.as_ref();
+        let names = Names::new(&container.rules, catalog);
+        let stored = |name: &str| bind::stored_shape(&names, catalog?, name);
+        let facts = Facts { config: &checkpoint.config, origin: &checkpoint.origin.to_string_lossy(), stored: &stored };
+        let graph = Arc::new(expand(program, container, &facts).map_err(|mut report| {
+            // A shard that is not there explains more than what follows from its absence.
+            let faults = catalog.iter().flat_map(|catalog| &catalog.faults).map(|fault| format!("error: {fault}\n\n"));
+            report.0 = format!(
+                "{}{report}\n\nerror: the program cannot be expanded for {}",
+                String::from_iter(faults),
+                facts.origin
+            );
+            report
+        })?);
+        let Some(catalog) = catalog else {
+            let float = match ["dtype", "torch_dtype"].iter().find_map(|key| checkpoint.config[key].as_str()) {
+                Some("float32") => Float::F32,
+                Some("float16") => Float::F16,
+                _ => Float::Bf16,
+            };
+            return Ok(Model {
+                weights: Arc::new(Random::new(graph.clone(), Format::Float(float))),
+                graph,
+                summary: None,
+            });
+        };
+        let (binding, summary) = contract::check(&graph, checkpoint, catalog, &names)?;
+        Ok(Model { graph, weights: Arc::new(binding), summary: Some(summary) })
+    }
+}

@@ -1,0 +1,106 @@
+//! Quantizes floating-point matrices as they are read, with the rounding of GGML's own quantizer.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use half::f16;
+use hipc_ir::TensorId;
+use hipc_ir::format::{Code, Float, Format, Quantized, Row, Scale, Weights};
+use hipc_ir::graph::{Graph, Op};
+use hipc_ir::op::RowOp;
+
+use crate::Model;
+
+const GROUP: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quantization {
+    Q8_0,
+    Q4_0,
+}
+
+impl Quantization {
+    pub(crate) const fn format(self) -> Format {
+        let code =
+            if matches!(self, Self::Q8_0) { Code::Int { bits: 8, zero: 128 } } else { Code::Int { bits: 4, zero: 8 } };
+        Format::Quantized(Quantized {
+            code,
+            group: GROUP,
+            scale: Scale::Float(Float::F16),
+            bias: false,
+            row_scale: false,
+        })
+    }
+
+    /// A group's scale and codes.
+    fn round(self, values: [f32; GROUP]) -> (f32, [u8; GROUP]) {
+        let peak = values
+            .iter()
+            .fold(0f32, |peak, &value| if value.abs() > peak.abs() || value.is_nan() { value } else { peak });
+        let scale = if self == Self::Q8_0 { peak.abs() / 127.0 } else { peak / -8.0 };
+        let inverse = if scale == 0.0 { 0.0 } else { scale.recip() };
+        let code = |value: f32| match self {
+            Self::Q8_0 => ((value * inverse).round() + 128.0) as u8,
+            Self::Q4_0 => ((value * inverse + 8.5) as u8).min(15),
+        };
+        (scale, values.map(code))
+    }
+
+    /// Changes nothing and gives `false` if the model has no floating-point matrix that could be quantized.
+    pub fn apply(self, model: &mut Model) -> bool {
+        let source = model.weights.clone();
+        let mut chosen = quantizable(&model.graph, GROUP);
+        for (id, chosen) in chosen.iter_mut().enumerate() {
+            *chosen &= matches!(source.format(TensorId(id)), Format::Float(_));
+        }
+        let any = chosen.contains(&true);
+        model.weights = Arc::new(Quantizer { source, chosen, to: self });
+        any
+    }
+}
+
+/// The matrices whose rows are whole groups, routers aside: those are small, and an error there changes the experts.
+pub(crate) fn quantizable(graph: &Graph, group: usize) -> Vec<bool> {
+    let (mut chosen, mut routes) = (vec![false; graph.tensors.len()], vec![false; graph.node_count()]);
+    for id in graph.ids().rev() {
+        match graph[id].op {
+            Op::Row(ref op) if routes[id.0] || matches!(op, RowOp::TopK { .. }) => {
+                graph[id].inputs.iter().for_each(|input| routes[input.0] = true)
+            }
+            Op::Linear(tensor) | Op::Lookup(tensor) => {
+                chosen[tensor.0] = !routes[id.0] && graph.tensors[tensor].columns().is_multiple_of(group)
+            }
+            _ => {}
+        }
+    }
+    chosen
+}
+
+struct Quantizer {
+    source: Arc<dyn Weights>,
+    chosen: Vec<bool>,
+    to: Quantization,
+}
+
+impl Weights for Quantizer {
+    fn format(&self, tensor: TensorId) -> Format {
+        if self.chosen[tensor.0] { self.to.format() } else { self.source.format(tensor) }
+    }
+
+    fn read(&self, tensor: TensorId, row: usize, out: &mut Row) {
+        self.source.read(tensor, row, out);
+        let (true, Format::Float(float)) = (self.chosen[tensor.0], self.source.format(tensor)) else { return };
+        let groups = out.codes.len() / float.bytes() / GROUP;
+        // Codes are shorter than floats, so they can take their place.
+        for group in 0..groups {
+            let (scale, codes) = self.to.round(std::array::from_fn(|at| float.read(&out.codes, group * GROUP + at)));
+            out.codes[group * GROUP..][..GROUP].copy_from_slice(&codes);
+            out.scales.groups.extend(f16::from_f32(scale).to_le_bytes());
+        }
+        out.codes.truncate(groups * GROUP);
+    }
+
+    fn release(&self, tensor: TensorId, rows: Range<usize>) {
+        self.source.release(tensor, rows);
+    }
+}
