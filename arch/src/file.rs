@@ -60,6 +60,9 @@ impl Mapped {
 
     /// Drops pages from this process. They come back from the file if they are read again.
     pub fn release(&self, range: Range<usize>) {
+        // Reading one byte may have mapped the whole huge page around it.
+        const AROUND: usize = 2 << 20;
+        let range = range.start / AROUND * AROUND..range.end.next_multiple_of(AROUND).min(self.bytes.len());
         #[cfg(unix)]
         // SAFETY: the map is read-only and backed by the file, so dropping pages changes no byte that anyone sees.
         unsafe {

@@ -21,7 +21,7 @@ pub struct Options {
     pub exact: bool,
     /// Positions in a cache page: a power of two, at least 32.
     pub page: usize,
-    /// The most blocks that share one row's keys, in a GPU's few-row attention.
+    /// The most blocks that share one row's keys, in a GPU's few-row attention: 1 to 32.
     pub attention_splits: usize,
     /// Up to this many rows, a GPU's matmul computes its own input and experts are not grouped.
     pub fused_rows: usize,

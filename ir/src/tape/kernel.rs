@@ -181,6 +181,19 @@ impl Work {
         }
     }
 
+    /// The row programs in it, in the order in which they run.
+    pub fn programs(&self) -> impl Iterator<Item = &RowProgram> {
+        let programs = match self {
+            Work::Rows(program) => [Some(program), None],
+            Work::Matmul(Matmul { input: Input::Prologue { program, .. }, epilogue, .. }) => {
+                [Some(program), epilogue.as_ref()]
+            }
+            Work::Matmul(Matmul { epilogue, .. }) => [None, epilogue.as_ref()],
+            _ => [None, None],
+        };
+        programs.into_iter().flatten()
+    }
+
     /// The most tasks that grouping `pairs` can give.
     pub fn most_tasks(pairs: usize, experts: usize, batch: usize) -> usize {
         pairs.min(pairs / batch + experts)

@@ -321,7 +321,10 @@ impl Accepts<'_> {
         holds(output == Form::f32(len) || direct)?;
         let Some((partials, counters)) = attend.partials else { return holds(attend.splits == 1) };
         let each = Form::f32(heads * attend.splits * (cache.padded_value_width() + 2));
-        holds(self.target.is_gpu() && self.form(partials, Access::Scratch)? == each)?;
+        // One warp adds the splits up.
+        holds(
+            self.target.is_gpu() && (1..=32).contains(&attend.splits) && self.form(partials, Access::Scratch)? == each,
+        )?;
         holds(self.ty(counters, Access::Scratch)? == Type::Words(self.kernel.rows * heads))
     }
 }

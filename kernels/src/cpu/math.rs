@@ -1,0 +1,97 @@
+//! Elementwise functions without branches or fused multiply-adds, so that loops over them vectorize to the same bits.
+
+/// Adding and subtracting this rounds a small float to the nearest whole number, which is then in the sum's low bits.
+const ROUNDER: f32 = 12_582_912.0;
+
+/// Within two units of the last place. Results below 2^-125 are 0.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    let clamped = if x > 89.0 { 89.0 } else { x };
+    let shifted = clamped * std::f32::consts::LOG2_E + ROUNDER;
+    let whole = shifted - ROUNDER;
+    // ln 2 in two parts, the first with few enough bits for an exact product.
+    let r = clamped - whole * 0.693_359_4 + whole * 2.121_944_4e-4;
+    let series = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]
+        .into_iter()
+        .fold(1.0 / 5040.0, |sum, term| sum * r + term);
+    let half_power = f32::from_bits(shifted.to_bits().wrapping_add(126) << 23);
+    if x < -86.5 { 0.0 } else { series * 2.0 * half_power }
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    let square = x * x;
+    let near_zero = x * [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0]
+        .into_iter()
+        .fold(62.0 / 2835.0, |sum, term| sum * square + term);
+    let beyond = (1.0 - 2.0 / (exp(2.0 * x.abs()) + 1.0)).copysign(x);
+    if square < 0.09 { near_zero } else { beyond }
+}
+
+/// Rounds to the nearest, ties to even.
+#[inline(always)]
+pub fn to_bf16(x: f32) -> u16 {
+    let bits = x.to_bits();
+    if x.is_nan() { 0x7fff } else { (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16 }
+}
+
+#[inline(always)]
+pub fn from_bf16(bits: u16) -> f32 {
+    f32::from_bits(u32::from(bits) << 16)
+}
+
+/// Rounds to the nearest, ties to even. `x` is between -127 and 127.
+#[inline(always)]
+pub fn to_int(x: f32) -> i32 {
+    (x + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
+}
+
+/// The larger, or NaN if either is.
+#[inline(always)]
+pub fn max(a: f32, b: f32) -> f32 {
+    if a > b || a.is_nan() { a } else { b }
+}
+
+/// Folds in sixteen lanes and then across them: an order that the length alone decides.
+#[inline(always)]
+pub fn fold(items: &[f32], neutral: f32, map: impl Fn(f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
+    let (mut lanes, (whole, rest)) = ([neutral; 16], items.as_chunks::<16>());
+    for chunk in whole {
+        for lane in 0..16 {
+            lanes[lane] = join(lanes[lane], map(chunk[lane]));
+        }
+    }
+    let mut total = lanes;
+    rest.iter().zip(&mut total).for_each(|(&item, lane)| *lane = join(*lane, map(item)));
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            total[lane] = join(total[lane], total[lane + half]);
+        }
+    }
+    total[0]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn functions_are_close_to_f64_and_saturate() {
+        let close = |found: f32, exact: f64| (f64::from(found) - exact).abs() <= 1e-6 * exact.abs() + 1e-37;
+        for x in (-100_000..=88_000).map(|step| step as f32 / 1000.0) {
+            let wide = f64::from(x);
+            assert!(close(exp(x), wide.exp()), "exp({x})");
+            assert!(close(tanh(x), wide.tanh()), "tanh({x})");
+            assert!(close(sigmoid(x), 1.0 / (1.0 + (-wide).exp())), "sigmoid({x})");
+        }
+        let ends = [f32::NEG_INFINITY, -1e30, 1e30, f32::INFINITY];
+        assert_eq!(ends.map(exp), [0.0, 0.0, f32::INFINITY, f32::INFINITY]);
+        assert_eq!(ends.map(tanh), [-1.0, -1.0, 1.0, 1.0]);
+        assert!([exp, tanh, sigmoid].iter().all(|function| function(f32::NAN).is_nan()));
+    }
+}

@@ -1,0 +1,124 @@
+//! Kernels for the CPU. Each gives a row the same bits for any number of rows and threads.
+
+mod attend;
+mod dot;
+mod math;
+mod matmul;
+mod panel;
+mod rows;
+pub mod sample;
+mod simd;
+mod store;
+
+use std::sync::LazyLock;
+
+use hipc_ir::table::Table;
+use hipc_ir::tape::{Build, Kernel, Work, digest};
+pub use simd::Isa;
+
+/// The text of the kernels, which the tape hash covers. Comments and layout are left out.
+static SOURCE: LazyLock<String> = LazyLock::new(|| {
+    macro_rules! texts {
+        ($($file:literal),*) => { [$(include_str!($file)),*] };
+    }
+    let texts = texts![
+        "../layout.rs",
+        "attend.rs",
+        "dot.rs",
+        "math.rs",
+        "matmul.rs",
+        "panel.rs",
+        "rows.rs",
+        "sample.rs",
+        "store.rs"
+    ];
+    let texts = [&texts[..], &texts!["simd/mod.rs", "simd/portable.rs", "simd/x86.rs"]].concat();
+    digest(&texts.into_iter().map(crate::without_comments).collect::<Vec<_>>())
+});
+
+pub(crate) fn build() -> Build {
+    Build { source: SOURCE.clone(), geometry: None }
+}
+
+pub trait Threads: Sync {
+    fn count(&self) -> usize;
+
+    /// Runs `task(0)` to `task(tasks - 1)`, each once, and returns when all have ended.
+    fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync));
+}
+
+/// One launch.
+pub struct Call<'a> {
+    /// The address of each parameter's buffer. A table that is only looked up needs none.
+    pub args: &'a [*mut u8],
+    pub table: Table<'a>,
+    /// Fills a slice with one row of the table in a parameter.
+    pub look_up: &'a (dyn Fn(usize, usize, &mut [f32]) + Sync),
+    pub threads: &'a dyn Threads,
+    pub isa: Isa,
+}
+
+// SAFETY: the tasks of a launch write disjoint parts of the buffers, and read none that the launch writes.
+unsafe impl Sync for Call<'_> {}
+
+/// A kernel with its planning done.
+pub struct Prepared {
+    kernel: Kernel,
+    rows: rows::Plan,
+}
+
+impl Prepared {
+    pub fn new(kernel: &Kernel) -> Self {
+        let rows =
+            if let Work::Rows(program) = &kernel.work { rows::Plan::new(program) } else { rows::Plan::default() };
+        Self { kernel: kernel.clone(), rows }
+    }
+
+    /// # Safety
+    /// The kernel is from a verified CPU tape, and the arguments are the buffers that the tape gives it, in their
+    /// layouts. The table has no more rows than the kernel, and pages inside the caches for every slot and key.
+    pub unsafe fn run(&self, call: &Call) {
+        let (kernel, rows) = (&self.kernel, self.kernel.domain.count(call.table.header()));
+        // SAFETY: the caller's promises are those that each kernel asks for.
+        unsafe {
+            match &kernel.work {
+                Work::Rows(program) => rows::run(kernel, program, &self.rows, call, rows),
+                Work::Matmul(matmul) => matmul::run(kernel, matmul, call, rows),
+                Work::Attend(attend) => attend::run(kernel, attend, call, rows),
+                &Work::Sample { logits, tokens } => call.threads.run(rows, &|row| {
+                    let width = kernel.form(logits).width;
+                    let logits = std::slice::from_raw_parts(call.args[logits].cast::<f32>().add(row * width), width);
+                    *call.args[tokens].cast::<u32>().add(row) = sample::sample(logits, call.table, row);
+                }),
+                work => unreachable!("the verifier keeps `{}` out of CPU tapes", work.name()),
+            }
+        }
+    }
+}
+
+/// Reads all of `words` as fast as one thread can, which is the limit that decode is held against.
+pub fn stream(isa: Isa, words: &[u32]) -> f32 {
+    struct Stream<'a>(&'a [u32], &'a mut [f32; 16]);
+
+    impl simd::Vectorized for Stream<'_> {
+        #[inline(always)]
+        unsafe fn run<S: simd::Simd>(self) {
+            let (first, second) = self.0.split_at(self.0.len() / 2);
+            // SAFETY: each load is one chunk of the slice, and the store is the whole array.
+            unsafe {
+                let mut seen = S::splat(0);
+                for (a, b) in first.chunks_exact(16).zip(second.chunks_exact(16)) {
+                    S::prefetch(a.as_ptr().wrapping_add(384).cast());
+                    S::prefetch(b.as_ptr().wrapping_add(384).cast());
+                    seen = S::add_int(seen, S::add_int(S::load(a.as_ptr().cast()), S::load(b.as_ptr().cast())));
+                }
+                S::store(self.1.as_mut_ptr(), S::to_float(seen));
+            }
+        }
+    }
+
+    let mut lanes = [0.0; 16];
+    // SAFETY: `Stream` has no conditions.
+    unsafe { isa.run(Stream(words, &mut lanes)) };
+    lanes.iter().sum()
+}

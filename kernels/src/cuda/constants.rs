@@ -1,0 +1,102 @@
+//! The structs of constants that specialize a kernel's templates.
+
+use std::fmt::Display;
+
+use hipc_ir::format::{Code, Float, Format, Scale};
+use hipc_ir::tape::{CacheShape, Matrix, Type};
+
+use crate::layout::{Layout, Levels, VECTOR, planes};
+
+/// A C++ struct that is being written.
+pub(super) struct Constants(String);
+
+impl Constants {
+    pub fn new(name: impl Display) -> Self {
+        Self(format!("struct {name} {{\n"))
+    }
+
+    pub fn line(self, line: impl Display) -> Self {
+        Self(format!("{}  {line}\n", self.0))
+    }
+
+    pub fn numbers(self, numbers: &[(&str, usize)]) -> Self {
+        let each: Vec<_> = numbers.iter().map(|(name, value)| format!("{name} = {value}u")).collect();
+        self.line(format!("static constexpr u32 {};", each.join(", ")))
+    }
+
+    /// A function of the launch's arguments.
+    pub fn getter(self, declaration: &str, value: impl Display) -> Self {
+        self.line(format!("DEVICE static {declaration}(const Args& args) {{ return {value}; }}"))
+    }
+
+    pub fn end(self) -> String {
+        self.0 + "};\n"
+    }
+}
+
+/// An expression with exactly this value.
+pub(super) fn float(value: f32) -> String {
+    if value.is_finite() { format!("({value:e}f)") } else { format!("__uint_as_float({}u)", value.to_bits()) }
+}
+
+/// `Matrix<at>` or `Cache<at>`, for a parameter that is one.
+pub(super) fn of_param(at: usize, ty: Type) -> String {
+    match ty {
+        Type::Matrix(matrix) => of_matrix(at, matrix),
+        Type::Cache(cache) => of_cache(at, cache),
+        _ => String::new(),
+    }
+}
+
+fn of_cache(at: usize, cache: CacheShape) -> String {
+    Constants::new(format!("Cache{at}"))
+        .numbers(&[("HEADS", cache.heads), ("PAGE", cache.page), ("POOL", cache.pool), ("POOLS", cache.pools)])
+        .numbers(&[
+            ("KEY_PITCH", cache.padded_key_width()),
+            ("VALUE_PITCH", cache.padded_value_width()),
+            ("VALUE_WIDTH", cache.value_width),
+        ])
+        .end()
+}
+
+fn of_matrix(at: usize, matrix: Matrix) -> String {
+    let layout = Layout::new(matrix, true);
+    let float_name = |float: Float| format!("{float:?}").to_uppercase();
+    let constants = Constants::new(format!("Matrix{at}")).numbers(&[
+        ("COLUMNS", matrix.columns),
+        ("BLOCKS", layout.blocks),
+        ("BLOCK_BYTES", layout.block_bytes),
+        ("TILE_BYTES", layout.tile_bytes),
+    ]);
+    let format = match matrix.format {
+        Format::Float(float) => {
+            return constants.line(format!("static constexpr u32 KIND = {}, ROW_SCALE = 0;", float_name(float))).end();
+        }
+        Format::Quantized(format) => format,
+    };
+    let (levels, (low, high)) = (Levels::of(format.code), planes(format.code.bits()));
+    let kind = match format.code {
+        Code::Int { .. } => "INTEGER",
+        Code::NonLinear | Code::E2M1 => "TABLE",
+        Code::E4M3 => "E4M3",
+    };
+    let scale = if let Scale::Float(float) = format.scale {
+        float_name(float)
+    } else {
+        format!("{:?}", format.scale).to_uppercase()
+    };
+    let table = |word: usize| levels.table.map_or(0, |table| u32::from_le_bytes(table.as_chunks().0[word]) as usize);
+    constants
+        .line(format!("static constexpr u32 KIND = {kind}, SCALE = SCALE_{scale};"))
+        .line(format!("static constexpr float FACTOR = {};", float(levels.factor)))
+        .numbers(&[("LOW_BITS", low), ("HIGH_BITS", high), ("ZERO", levels.zero.into()), ("WIDE", levels.wide.into())])
+        .numbers(&[("GROUP", format.group), ("BIAS", format.bias.into()), ("ROW_SCALE", format.row_scale.into())])
+        .numbers(&[
+            ("BLOCKS_AT", layout.blocks_at),
+            ("BLOCK_COLUMNS", layout.block_columns),
+            ("STEP_BYTES", (low + high) * VECTOR),
+        ])
+        .numbers(&[("SCALES_AT", layout.scales_at), ("BIASES_AT", layout.biases_at), ("CODES_AT", layout.codes_at)])
+        .numbers(&[("TABLE0", table(0)), ("TABLE1", table(1)), ("TABLE2", table(2)), ("TABLE3", table(3))])
+        .end()
+}

@@ -1,0 +1,210 @@
+//! How a matrix lies in memory. Packing moves bits and rounds nothing.
+//!
+//! A matrix is cut into *tiles* of [`TILE`] rows, and a tile into *blocks* of whole groups. Everything in a block is a
+//! vector with one entry for each row, which is a SIMD register on the CPU and a tensor core's operand on the GPU:
+//!
+//! ```text
+//! tile:  [row scales: f32]?  block...
+//! block: [outer scales, outer biases: f16]?  scales...  biases...  step...
+//! step:  32 columns as planes of 8, 4, 2 or 1 bits, lowest first
+//! ```
+//!
+//! A plane of `w` bits is `w` vectors of 32-bit words. Columns `4j..4j + 4` are the bytes of word `j % w`, shifted up by
+//! `j / w * w`. Floats are row-major on a GPU, where cuBLAS reads them in place. On the CPU they go column by column,
+//! bf16 in pairs of columns.
+
+use hipc_ir::TensorId;
+use hipc_ir::format::{
+    Code, E2M1_DOUBLED, Factors, Float, Format, NESTED_COLUMNS, NON_LINEAR, Quantized, Row, Scale, Weights,
+};
+use hipc_ir::tape::{Matrix, STEP};
+
+pub const TILE: usize = 16;
+/// Bytes of one 32-bit word for each row of a tile.
+pub const VECTOR: usize = 4 * TILE;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    pub matrix: Matrix,
+    pub row_major: bool,
+    /// Tiles of one expert: an even number, the last ones padded with zeros.
+    pub tiles: usize,
+    pub tile_bytes: usize,
+    /// Where a tile's blocks start.
+    pub blocks_at: usize,
+    pub blocks: usize,
+    pub block_columns: usize,
+    pub block_bytes: usize,
+    /// Places in a block.
+    pub scales_at: usize,
+    pub biases_at: usize,
+    pub codes_at: usize,
+}
+
+/// The widths of the low and the high plane.
+pub const fn planes(bits: usize) -> (usize, usize) {
+    let low = 1 << bits.ilog2();
+    (low, bits - low)
+}
+
+/// Integer codes as unsigned bytes: a value is `(table[code] - zero) * factor`.
+#[derive(Clone, Copy)]
+pub struct Levels {
+    pub table: Option<[u8; 16]>,
+    pub zero: u8,
+    pub factor: f32,
+    /// Whether a byte can exceed 127.
+    pub wide: bool,
+}
+
+impl Levels {
+    pub fn of(code: Code) -> Self {
+        let shifted = |values: [i8; 16], zero: u8| Some(values.map(|value| (value as u8).wrapping_add(zero)));
+        match code {
+            Code::Int { bits, zero } => Self { table: None, zero, factor: 1.0, wide: bits == 8 },
+            Code::NonLinear => Self { table: shifted(NON_LINEAR, 128), zero: 128, factor: 1.0, wide: true },
+            Code::E2M1 => Self { table: shifted(E2M1_DOUBLED, 12), zero: 12, factor: 0.5, wide: false },
+            Code::E4M3 => Self { table: None, zero: 0, factor: 1.0, wide: true },
+        }
+    }
+}
+
+impl Layout {
+    pub fn new(matrix: Matrix, gpu: bool) -> Self {
+        let (mut blocks_at, mut scales_at, mut biases_at, mut codes_at) = (0, 0, 0, 0);
+        let (block_columns, bits) = match matrix.format {
+            Format::Float(float) => (STEP, 8 * float.bytes()),
+            Format::Quantized(format) => {
+                let nested = format.scale == Scale::Nested;
+                let columns = if nested { NESTED_COLUMNS } else { format.group.max(STEP) };
+                let factors = columns / format.group * TILE * format.scale.bytes();
+                blocks_at = usize::from(format.row_scale) * VECTOR;
+                scales_at = usize::from(nested) * 2 * TILE * (1 + usize::from(format.bias));
+                biases_at = scales_at + factors;
+                codes_at = biases_at + usize::from(format.bias) * factors;
+                (columns, format.code.bits())
+            }
+        };
+        let (blocks, block_bytes) =
+            (matrix.columns.div_ceil(block_columns), codes_at + TILE * block_columns * bits / 8);
+        let (row_major, tiles) = (gpu && matches!(matrix.format, Format::Float(_)), 2 * matrix.rows.div_ceil(2 * TILE));
+        let tile_bytes = blocks_at + blocks * block_bytes;
+        Self {
+            matrix,
+            row_major,
+            tiles,
+            tile_bytes,
+            blocks_at,
+            blocks,
+            block_columns,
+            block_bytes,
+            scales_at,
+            biases_at,
+            codes_at,
+        }
+    }
+
+    pub fn expert_bytes(&self) -> usize {
+        self.tiles * self.tile_bytes
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.matrix.experts * self.expert_bytes()
+    }
+
+    /// Fills the zeroed `out` with tiles from `first` on, counted through all experts, and releases their source.
+    pub fn pack(&self, weights: &dyn Weights, tensor: TensorId, first: usize, out: &mut [u8]) {
+        let (mut row, rows) = (Row::default(), self.matrix.rows);
+        let first_row = |tile: usize| tile / self.tiles * rows + (tile % self.tiles * TILE).min(rows);
+        let end = first + out.len() / self.tile_bytes;
+        for (at, tile) in (first..).zip(out.chunks_exact_mut(self.tile_bytes)) {
+            for (lane, source) in (first_row(at)..first_row(at + 1)).enumerate() {
+                weights.read(tensor, source, &mut row);
+                self.place(&mut row, lane, tile);
+            }
+        }
+        weights.release(tensor, first_row(first)..first_row(end));
+    }
+
+    fn place(&self, row: &mut Row, lane: usize, tile: &mut [u8]) {
+        match self.matrix.format {
+            _ if self.row_major => tile[lane * self.tile_bytes / TILE..][..row.codes.len()].copy_from_slice(&row.codes),
+            Format::Float(Float::F16) => scatter::<2>(&row.codes, lane, tile),
+            Format::Float(_) => {
+                row.codes.resize(row.codes.len().next_multiple_of(4), 0);
+                scatter::<4>(&row.codes, lane, tile);
+            }
+            Format::Quantized(format) => {
+                if format.row_scale {
+                    scatter::<4>(&row.row_scale.to_le_bytes(), lane, tile);
+                }
+                row.codes.resize(self.blocks * self.block_columns, 0);
+                let blocks = &mut tile[self.blocks_at..];
+                self.place_factors(format, &row.scales, (0, self.scales_at), lane, blocks);
+                self.place_factors(format, &row.biases, (2 * TILE, self.biases_at), lane, blocks);
+                let place = match format.code.bits() {
+                    2 => Self::place_codes::<2>,
+                    3 => Self::place_codes::<3>,
+                    4 => Self::place_codes::<4>,
+                    5 => Self::place_codes::<5>,
+                    6 => Self::place_codes::<6>,
+                    _ => Self::place_codes::<8>,
+                };
+                place(self, &row.codes, lane, blocks);
+            }
+        }
+    }
+
+    fn place_factors(
+        &self,
+        format: Quantized,
+        factors: &Factors,
+        (outer_at, at): (usize, usize),
+        lane: usize,
+        blocks: &mut [u8],
+    ) {
+        let each = self.block_columns / format.group * format.scale.bytes();
+        for (block, groups) in blocks.chunks_exact_mut(self.block_bytes).zip(factors.groups.chunks(each)) {
+            match format.scale.bytes() {
+                1 => scatter::<1>(groups, lane, &mut block[at..]),
+                2 => scatter::<2>(groups, lane, &mut block[at..]),
+                _ => scatter::<4>(groups, lane, &mut block[at..]),
+            }
+        }
+        for (block, outer) in blocks.chunks_exact_mut(self.block_bytes).zip(factors.outer.chunks(2)) {
+            scatter::<2>(outer, lane, &mut block[outer_at..]);
+        }
+    }
+
+    fn place_codes<const BITS: usize>(&self, codes: &[u8], lane: usize, blocks: &mut [u8]) {
+        let (low, high) = planes(BITS);
+        for (block, codes) in blocks.chunks_exact_mut(self.block_bytes).zip(codes.chunks_exact(self.block_columns)) {
+            for (step, codes) in block[self.codes_at..].chunks_exact_mut(BITS * VECTOR).zip(codes.as_chunks::<STEP>().0)
+            {
+                let mut words = [0; BITS];
+                for (j, four) in codes.as_chunks().0.iter().map(|four| u32::from_le_bytes(*four)).enumerate() {
+                    words[j % low] |= (four & byte_mask(low)) << (j / low * low);
+                    if let Some(plane) = j.checked_div(high) {
+                        words[low + j % high] |= (four >> low & byte_mask(high)) << (plane * high);
+                    }
+                }
+                scatter::<4>(words.map(u32::to_le_bytes).as_flattened(), lane, step);
+            }
+        }
+    }
+}
+
+/// The low `bits` of each byte of a word.
+pub const fn byte_mask(bits: usize) -> u32 {
+    ((1 << bits) - 1) * 0x0101_0101
+}
+
+/// Puts items of `N` bytes into one lane of successive vectors.
+#[inline(always)]
+fn scatter<const N: usize>(items: &[u8], lane: usize, vectors: &mut [u8]) {
+    for (vector, item) in
+        vectors.as_chunks_mut::<N>().0.as_chunks_mut::<TILE>().0.iter_mut().zip(items.as_chunks::<N>().0)
+    {
+        vector[lane % TILE] = *item;
+    }
+}
