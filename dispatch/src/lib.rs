@@ -1,0 +1,53 @@
+//! Executors, sequence state and generation. It knows nothing of text or file formats.
+
+mod compiler;
+mod device;
+mod engine;
+mod executor;
+mod generate;
+mod reference;
+mod settings;
+mod state;
+
+pub use compiler::{Compiler, Footprint};
+pub use device::nvrtc;
+pub use engine::{Engine, Feed, Sequence, Want};
+pub use generate::{Finish, Generated, Limits};
+pub use hipc_kernels::cpu::Isa;
+pub use settings::{DeviceKind, Sampling, Settings};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("token {token} is outside the vocabulary of {vocabulary}")]
+    Token { token: u32, vocabulary: usize },
+    #[error("{length} tokens are past the context of {context}")]
+    Context { length: usize, context: usize },
+    #[error("the model needs {needed}, but {device} has {} available", size(*available))]
+    Memory { needed: Footprint, available: u64, device: String },
+    #[error("a logit at position {0} is not finite: a weight is damaged, or the program overflows")]
+    NotFinite(usize),
+    /// A device or a compiler is absent, or has failed.
+    #[error("{0}")]
+    Device(String),
+    /// A call that the engine's settings do not allow.
+    #[error("{0}")]
+    Usage(String),
+    #[error("this is a fault in hipc, please report it: {0}")]
+    Tape(#[from] hipc_ir::tape::Fault),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A number of bytes, for people.
+pub fn size(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog10() / 3).clamp(1, 4);
+    format!("{:.1} {}B", bytes as f64 / 1000f64.powi(power as i32), ["k", "M", "G", "T"][power as usize - 1])
+}
+
+/// The bytes a second that plain streaming reaches on a device, over a buffer of `bytes`.
+pub fn bandwidth(settings: &Settings, bytes: usize) -> Result<f64> {
+    match settings.device {
+        DeviceKind::Cuda => device::Cuda::open(settings)?.bandwidth(bytes),
+        _ => device::cpu_bandwidth(settings, bytes),
+    }
+}

@@ -1,0 +1,135 @@
+//! A model's family of tapes for one target, and what they need. No device is touched.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use hipc_ir::format::{Format, Weights};
+use hipc_ir::graph::Graph;
+use hipc_ir::lower::{Options, lower};
+use hipc_ir::tape::{Key, Place, Source, Tape, Type, Verified, Work, digest};
+use hipc_ir::{CacheId, TensorId};
+use hipc_kernels::layout::{Layout, TILE};
+
+use crate::{Result, size};
+
+#[derive(Clone)]
+pub struct Compiler {
+    pub graph: Arc<Graph>,
+    pub options: Options,
+    formats: Vec<Format>,
+}
+
+/// Bytes of a device's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    pub weights: u64,
+    pub caches: u64,
+    pub scratch: u64,
+}
+
+impl Footprint {
+    pub fn total(&self) -> u64 {
+        self.weights.saturating_add(self.caches).saturating_add(self.scratch)
+    }
+}
+
+impl fmt::Display for Footprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} ({} of weights, {} of cache, {} of scratch)",
+            size(self.total()),
+            size(self.weights),
+            size(self.caches),
+            size(self.scratch)
+        )
+    }
+}
+
+impl Compiler {
+    pub fn new(graph: Arc<Graph>, weights: &dyn Weights, options: Options) -> Self {
+        let formats = (0..graph.tensors.len()).map(|tensor| weights.format(TensorId(tensor))).collect();
+        Self { graph, options, formats }
+    }
+
+    pub fn tape(&self, key: Key) -> Result<Verified> {
+        Ok(lower(&self.graph, &self.formats, &self.options, key, &|kernel| {
+            hipc_kernels::build(self.options.target, kernel)
+        })?)
+    }
+
+    /// The rows of a prefill chunk. Exact attention on a GPU needs far more scratch for each row.
+    pub fn step_rows(&self) -> usize {
+        match (self.options.target.is_gpu(), self.options.exact) {
+            (true, false) => 2048,
+            (true, true) => 256,
+            (false, _) => 512,
+        }
+    }
+
+    /// One hash for all the tapes that a run may use.
+    pub fn family_hash(&self) -> Result<String> {
+        let hashes = Key::family(self.step_rows()).into_iter().map(|key| Ok(self.tape(key)?.hash(&self.graph)));
+        Ok(digest(&hashes.collect::<Result<Vec<_>>>()?))
+    }
+
+    /// The matrices that must lie packed in a device's memory. The CPU looks rows up in the checkpoint itself.
+    pub(crate) fn packed(&self, tape: &Tape) -> BTreeMap<TensorId, Layout> {
+        let (mut packed, gpu) = (BTreeMap::new(), self.options.target.is_gpu());
+        for launch in
+            tape.launches.iter().filter(|launch| gpu || !matches!(tape.kernels[launch.kernel].work, Work::Rows(_)))
+        {
+            for buffer in launch.args.iter().map(|&arg| &tape.buffers[arg]) {
+                if let (Place::Weight(tensor), Type::Matrix(matrix)) = (buffer.place, buffer.ty) {
+                    packed.insert(tensor, Layout::new(matrix, gpu));
+                }
+            }
+        }
+        packed
+    }
+
+    /// Pages in each pool. A windowed one holds its window, the key before it, and the rows of a step.
+    pub(crate) fn pool_pages(&self, context: usize, step_rows: usize, sequences: usize) -> Vec<usize> {
+        let (page, all) = (self.options.page, context.div_ceil(self.options.page));
+        let pages =
+            |window: Option<usize>| window.map_or(all, |window| all.min((window + step_rows).div_ceil(page) + 1));
+        Options::pools(&self.graph).into_iter().map(|window| sequences * pages(window)).collect()
+    }
+
+    pub(crate) fn cache_bytes(&self, cache: CacheId, pool_pages: &[usize]) -> usize {
+        let shape = self.options.cache_shape(&self.graph, cache);
+        shape.page_bytes().saturating_mul(pool_pages[shape.pool])
+    }
+
+    pub fn footprint(&self, context: usize, step_rows: usize, sequences: usize) -> Result<Footprint> {
+        let step_rows = step_rows.min(context);
+        let (tape, pages) =
+            (self.tape(Key::serving(step_rows, 1, false))?, self.pool_pages(context, step_rows, sequences));
+        let sum =
+            |sizes: &mut dyn Iterator<Item = usize>| sizes.fold(0u64, |sum, bytes| sum.saturating_add(bytes as u64));
+        Ok(Footprint {
+            weights: sum(&mut self.packed(&tape).values().map(Layout::bytes)),
+            caches: sum(&mut (0..self.graph.caches.len()).map(|cache| self.cache_bytes(CacheId(cache), &pages))),
+            scratch: tape.arena_bytes,
+        })
+    }
+
+    /// The bytes of weights that decoding one token reads: the chosen experts only, and one row of each table.
+    pub fn bytes_per_token(&self) -> Result<u64> {
+        let (tape, mut bytes) = (self.tape(Key::serving(1, 1, false))?, 0);
+        for kernel in tape.launches.iter().map(|launch| &tape.kernels[launch.kernel]) {
+            let layout = |param: usize| Layout::new(kernel.matrix(param), tape.target.is_gpu());
+            for value in kernel.work.programs().flat_map(|program| &program.values) {
+                if let Source::Lookup(table) = value.source {
+                    bytes += layout(table).tile_bytes / TILE * value.len / kernel.matrix(table).columns;
+                }
+            }
+            if let Work::Matmul(matmul) = &kernel.work {
+                let chosen = matmul.routing.map_or(1, |routing| routing.chosen);
+                bytes += matmul.parts.iter().map(|part| chosen * layout(part.weight).expert_bytes()).sum::<usize>();
+            }
+        }
+        Ok(bytes as u64)
+    }
+}

@@ -1,0 +1,106 @@
+//! The CPU as a device.
+
+use std::cell::RefCell;
+use std::convert::Infallible;
+use std::hint::black_box;
+use std::sync::Arc;
+
+use hipc_ir::format::{Row, Weights};
+use hipc_ir::lower::Options;
+use hipc_ir::table::Table;
+use hipc_ir::tape::{Kernel, Place, Target};
+use hipc_kernels::cpu::{Call, Isa, Prepared, Threads, stream};
+
+use super::host::{self, HostMemory};
+use super::pool::Pool;
+use super::{Bound, Device, Memory};
+use crate::{Result, Settings};
+
+pub(crate) struct Cpu {
+    pool: Pool,
+    isa: Isa,
+    weights: Arc<dyn Weights>,
+    pointers: Vec<*mut u8>,
+}
+
+thread_local!(static ROW: RefCell<Row> = RefCell::default());
+
+impl Cpu {
+    pub fn new(settings: &Settings, weights: Arc<dyn Weights>) -> Self {
+        Self { pool: Pool::new(settings.threads), isa: settings.isa, weights, pointers: Vec::new() }
+    }
+}
+
+impl Device for Cpu {
+    type Memory = HostMemory;
+    type Module = Prepared;
+    type Graph = Infallible;
+
+    fn name(&self) -> String {
+        format!("the CPU ({}, {} threads)", self.isa.name(), self.pool.count())
+    }
+
+    fn options(&self, asked: Options) -> Options {
+        Options { target: Target::Cpu, ..asked }
+    }
+
+    fn available_bytes(&self) -> Result<u64> {
+        Ok(host::available_bytes())
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<HostMemory> {
+        HostMemory::new(bytes)
+    }
+
+    fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Prepared>> {
+        Ok(kernels.iter().map(|kernel| Prepared::new(kernel)).collect())
+    }
+
+    unsafe fn launch(&mut self, launch: &Bound<Prepared>, table: Table) -> Result<()> {
+        self.pointers.clear();
+        self.pointers.extend(launch.args[1..].iter().map(|&address| address as *mut u8));
+        let (weights, places) = (&*self.weights, &launch.places);
+        let look_up = |param: usize, row: usize, out: &mut [f32]| {
+            if let Place::Weight(tensor) = places[param] {
+                ROW.with_borrow_mut(|scratch| weights.dequantize(tensor, row, scratch, out));
+                // The system maps far more than the row, and a long text would bring the whole table in.
+                weights.release(tensor, row..row + 1);
+            }
+        };
+        // SAFETY: the caller's promises are the kernel's conditions.
+        unsafe {
+            launch.module.run(&Call {
+                args: &self.pointers,
+                table,
+                look_up: &look_up,
+                threads: &self.pool,
+                isa: self.isa,
+            })
+        };
+        Ok(())
+    }
+
+    unsafe fn capture(&mut self, _: &[Bound<Prepared>]) -> Result<Option<Infallible>> {
+        Ok(None)
+    }
+
+    unsafe fn replay(&mut self, graph: &Infallible) -> Result<()> {
+        match *graph {}
+    }
+}
+
+/// Reads varied data with the threads, the instructions and the kind of pages that decode has.
+pub(crate) fn bandwidth(settings: &Settings, bytes: usize) -> Result<f64> {
+    let (pool, mut memory) = (Pool::new(settings.threads), HostMemory::new(bytes / 4 * 4)?);
+    memory.will_stream();
+    let words: &mut [u32] = bytemuck::cast_slice_mut(memory.on_host().unwrap_or_default());
+    words
+        .iter_mut()
+        .zip(0u32..)
+        .for_each(|(word, at)| *word = at.wrapping_mul(at).wrapping_mul(0x9e37_79b9).rotate_left(at));
+    let shares: Vec<_> = words.chunks(words.len().div_ceil(8 * pool.count())).collect();
+    super::rate(bytes, || {
+        pool.run(shares.len(), &|share| _ = black_box(stream(settings.isa, shares[share])));
+        Ok(())
+    })
+}

@@ -1,0 +1,236 @@
+//! An NVIDIA GPU, through its driver. The libraries are loaded at run time, and everything runs on one stream.
+
+use std::ptr::{from_ref, null_mut};
+use std::sync::Arc;
+
+use cudarc::cublas::{self, CudaBlas};
+use cudarc::driver::{
+    CudaContext, CudaFunction, CudaGraph, CudaSlice, CudaStream, DevicePtr, DriverError, result, sys,
+};
+use hipc_ir::lower::Options;
+use hipc_ir::table::Table;
+use hipc_ir::tape::{Geometry, Kernel, Target};
+use hipc_kernels::cuda::Dialect;
+
+use super::cache::KernelCache;
+use super::{Address, Bound, Device, Gemm, GpuModule, Memory, nvrtc};
+use crate::{Error, Result, Settings};
+
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        Error::Device(format!("the CUDA driver failed: {error}"))
+    }
+}
+
+impl From<cublas::result::CublasError> for Error {
+    fn from(error: cublas::result::CublasError) -> Self {
+        Error::Device(format!("cuBLAS failed: {error}"))
+    }
+}
+
+pub(crate) struct Cuda {
+    blas: Option<CudaBlas>,
+    stream: Arc<CudaStream>,
+    target: Target,
+    name: String,
+    cache: KernelCache,
+}
+
+pub(crate) struct GpuMemory {
+    _owner: CudaSlice<u8>,
+    address: Address,
+}
+
+impl Memory for GpuMemory {
+    fn address(&self) -> Address {
+        self.address
+    }
+}
+
+type Module = GpuModule<CudaFunction>;
+
+impl Cuda {
+    /// Opens the first GPU, or says what is missing.
+    pub fn probe() -> Result<(Arc<CudaContext>, Target)> {
+        // SAFETY: this only tries to open the library. Any other call would panic if it were absent.
+        if !unsafe { sys::is_culib_present() } {
+            let install = "install NVIDIA's driver, 525 or later, and NVRTC (`pip install nvidia-cuda-nvrtc`, or the CUDA toolkit)";
+            return Err(Error::Device(format!(
+                "no NVIDIA driver (libcuda) was found: {install}, or use `--device cpu`"
+            )));
+        }
+        let context = CudaContext::new(0)?;
+        let (major, minor) = context.compute_capability()?;
+        let target = format!("sm_{major}{minor}")
+            .parse()
+            .map_err(|why| Error::Device(format!("this GPU is sm_{major}{minor}, but {why}")))?;
+        nvrtc::identity().inspect_err(|why| tracing::warn!("there is a GPU, but {why}"))?;
+        Ok((context, target))
+    }
+
+    pub fn open(settings: &Settings) -> Result<Self> {
+        let (context, target) = Self::probe()?;
+        // SAFETY: all work is on one stream, which orders it. Tracked events would be recorded into a capture.
+        unsafe { context.disable_event_tracking() };
+        // The default stream cannot be captured.
+        let stream = context.new_stream()?;
+        // SAFETY: this only tries to open the library.
+        let blas = unsafe { cublas::sys::is_culib_present() }.then(|| CudaBlas::new(stream.clone())).transpose()?;
+        if blas.is_none() && !settings.lowering.exact {
+            tracing::warn!(
+                "cuBLAS was not found, so prefill runs as with --exact; `pip install nvidia-cublas` makes it faster"
+            );
+        }
+        let cache = KernelCache::new(settings.kernel_cache.as_deref(), format!("{} {target}", nvrtc::identity()?))?;
+        Ok(Self { blas, stream, target, name: format!("{} ({target})", context.name()?), cache })
+    }
+
+    /// A copy inside the GPU reads and writes each byte, and both count.
+    pub fn bandwidth(mut self, bytes: usize) -> Result<f64> {
+        let (memory, half) = (self.allocate(bytes)?, bytes / 2);
+        super::rate(bytes, || {
+            // SAFETY: the two halves lie in the allocation.
+            unsafe {
+                result::memcpy_dtod_async(memory.address + half as u64, memory.address, half, self.stream.cu_stream())?
+            };
+            Ok(self.stream.synchronize()?)
+        })
+    }
+
+    /// cudarc's launch builder has no attributes, so this goes through `cuLaunchKernelEx`.
+    unsafe fn start(&self, function: &CudaFunction, geometry: &Geometry, launch: &Bound<Module>) -> Result<()> {
+        // The kernel's one parameter is a struct of these addresses.
+        let mut params = [launch.args.as_ptr().cast_mut().cast()];
+        // SAFETY: the attribute is plain data, the driver only reads `params`, and the caller vouches for the launch.
+        unsafe {
+            let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            let mut overlap = sys::CUlaunchAttribute { id, pad: [0; 4], value: std::mem::zeroed() };
+            overlap.value.programmaticStreamSerializationAllowed = 1;
+            let config = sys::CUlaunchConfig {
+                gridDimX: geometry.grid[0] as u32,
+                gridDimY: geometry.grid[1] as u32,
+                gridDimZ: geometry.grid[2] as u32,
+                blockDimX: geometry.threads as u32,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: geometry.shared_bytes as u32,
+                hStream: self.stream.cu_stream(),
+                attrs: &mut overlap,
+                numAttrs: launch.overlaps.into(),
+            };
+            Ok(sys::cuLaunchKernelEx(&config, function.cu_function(), params.as_mut_ptr(), null_mut()).result()?)
+        }
+    }
+
+    /// cuBLAS is column-major, so it computes the transpose: the weights times the rows.
+    unsafe fn gemm(&self, gemm: &Gemm) -> Result<()> {
+        use cublas::sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
+        use cublas::sys::cublasGemmAlgo_t::CUBLAS_GEMM_DFALT;
+        use cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
+        use cublas::sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_32F};
+        let blas = self.blas.as_ref().ok_or_else(|| Error::Device("this tape needs cuBLAS".into()))?;
+        let [outputs, rows, columns, pitch] =
+            [gemm.outputs, gemm.rows, gemm.columns, gemm.input_pitch].map(|size| size as i32);
+        let (one, zero) = (from_ref(&1f32).cast(), from_ref(&0f32).cast());
+        // SAFETY: the verifier has matched the three buffers to these sizes.
+        #[rustfmt::skip]
+        let done = unsafe {
+            cublas::result::gemm_ex(
+                *blas.handle(), CUBLAS_OP_T, CUBLAS_OP_N, outputs, rows, columns,
+                one, gemm.weight as _, CUDA_R_16BF, columns, gemm.input as _, CUDA_R_16BF, pitch,
+                zero, gemm.output as _, CUDA_R_32F, outputs, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DFALT,
+            )
+        };
+        Ok(done?)
+    }
+}
+
+impl Device for Cuda {
+    type Memory = GpuMemory;
+    type Module = Module;
+    type Graph = CudaGraph;
+
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn options(&self, asked: Options) -> Options {
+        Options { target: self.target, exact: asked.exact || self.blas.is_none(), ..asked }
+    }
+
+    fn available_bytes(&self) -> Result<u64> {
+        self.stream.synchronize()?;
+        Ok(result::mem_get_info()?.0 as u64)
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<GpuMemory> {
+        let owner = self.stream.alloc_zeros::<u8>(bytes.max(1))?;
+        let address = owner.device_ptr(&self.stream).0;
+        Ok(GpuMemory { _owner: owner, address })
+    }
+
+    fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Module>> {
+        let (target, context) = (self.target, self.stream.context());
+        self.cache.modules(
+            kernels,
+            Dialect::Cuda,
+            |source| nvrtc::cubin(source, target),
+            |path, geometry| {
+                let function =
+                    context.load_module(cudarc::nvrtc::Ptx::from_binary(std::fs::read(path)?))?.load_function("run")?;
+                function.set_attribute(
+                    sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                    geometry.shared_bytes as i32,
+                )?;
+                Ok(function)
+            },
+        )
+    }
+
+    unsafe fn launch(&mut self, launch: &Bound<Module>, table: Table) -> Result<()> {
+        // SAFETY: the caller vouches for the launch.
+        unsafe {
+            match &*launch.module {
+                Module::Function(function, geometry) => self.start(function, geometry, launch),
+                Module::Library(kernel) => Gemm::of(kernel, &launch.args, table)
+                    .filter(|gemm| gemm.rows > 0)
+                    .map_or(Ok(()), |gemm| self.gemm(&gemm)),
+            }
+        }
+    }
+
+    unsafe fn capture(&mut self, launches: &[Bound<Module>]) -> Result<Option<CudaGraph>> {
+        self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+        let recorded = launches.iter().try_for_each(|launch| match &*launch.module {
+            // SAFETY: the caller vouches for the launch, and a capture runs nothing.
+            Module::Function(function, geometry) => unsafe { self.start(function, geometry, launch) },
+            Module::Library(_) => Err(Error::Device("a library call cannot be captured".into())),
+        });
+        // The capture must end even if a launch failed.
+        let graph = self.stream.end_capture(sys::CUgraphInstantiate_flags(0));
+        recorded.and(Ok(graph?))
+    }
+
+    unsafe fn replay(&mut self, graph: &CudaGraph) -> Result<()> {
+        Ok(graph.launch()?)
+    }
+
+    unsafe fn upload(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
+        self.stream.context().bind_to_thread()?;
+        // SAFETY: the caller vouches for the range. The driver has staged pageable memory by the time it returns.
+        Ok(unsafe { result::memcpy_htod_async(to, bytes, self.stream.cu_stream()) }?)
+    }
+
+    unsafe fn download(&mut self, from: Address, bytes: &mut [u8]) -> Result<()> {
+        if !bytes.is_empty() {
+            // SAFETY: the caller vouches for the range, and `bytes` stays borrowed until the stream has ended.
+            unsafe { result::memcpy_dtoh_async(bytes, from, self.stream.cu_stream())? };
+        }
+        Ok(self.stream.synchronize()?)
+    }
+
+    unsafe fn fill(&mut self, at: Address, bytes: usize, value: u8) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        Ok(unsafe { result::memset_d8_async(at, value, bytes, self.stream.cu_stream()) }?)
+    }
+}

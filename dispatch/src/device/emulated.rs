@@ -1,0 +1,148 @@
+//! A stand-in for a GPU: the same tapes, and the kernels' own source compiled for the host.
+
+use std::process::Command;
+use std::sync::Arc;
+
+use half::bf16;
+use hipc_ir::lower::Options;
+use hipc_ir::table::Table;
+use hipc_ir::tape::{Kernel, Target};
+use hipc_kernels::cuda::Dialect;
+use libloading::Library;
+
+use super::cache::KernelCache;
+use super::fibers::{Entry, Fibers};
+use super::host::{self, HostMemory};
+use super::{Address, Bound, Device, Gemm, GpuModule, Memory};
+use crate::{Error, Result, Settings};
+
+/// A misaligned access or an index past a fixed array would fault on a GPU, so here it traps.
+const FLAGS: &str = "-std=c++17 -O1 -w -shared -fPIC -ffp-contract=off -fno-strict-aliasing -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error";
+/// The least shared memory that a block can have on any supported GPU, and the most blocks along y or z.
+const SHARED_BYTES: usize = 99 << 10;
+const GRID_SIDE: usize = 65_535;
+
+pub(crate) struct Emulated {
+    cache: KernelCache,
+    fibers: Fibers,
+}
+
+/// The host cannot reach into it, so weights take the road that they take to a GPU.
+pub(crate) struct Opaque(HostMemory);
+
+impl Memory for Opaque {
+    fn address(&self) -> Address {
+        self.0.address()
+    }
+}
+
+type Module = GpuModule<(Entry, Library)>;
+
+fn compiler(args: impl FnOnce(&mut Command) -> &mut Command) -> Result<Vec<u8>> {
+    let absent = |error| Error::Device(format!("`emulated` needs a C++17 compiler named `c++`, such as g++: {error}"));
+    let output = args(&mut Command::new("c++")).output().map_err(absent)?;
+    if output.status.success() {
+        Ok(output.stdout)
+    } else {
+        Err(Error::Device(format!("`c++` failed:\n{}", String::from_utf8_lossy(&output.stderr))))
+    }
+}
+
+fn shared_library(source: &str) -> Result<Vec<u8>> {
+    let failed =
+        |error: std::io::Error| Error::Device(format!("cannot compile in {}: {error}", std::env::temp_dir().display()));
+    let folder = tempfile::tempdir().map_err(failed)?;
+    std::fs::write(folder.path().join("kernel.cpp"), source).map_err(failed)?;
+    compiler(|command| command.current_dir(&folder).args(FLAGS.split(' ')).args(["kernel.cpp", "-o", "kernel.so"]))?;
+    std::fs::read(folder.path().join("kernel.so")).map_err(failed)
+}
+
+impl Emulated {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let version = String::from_utf8_lossy(&compiler(|command| command.arg("--version"))?).into_owned();
+        let cache = KernelCache::new(
+            settings.kernel_cache.as_deref(),
+            format!("{version} {FLAGS} {}", std::env::consts::ARCH),
+        )?;
+        Ok(Self { cache, fibers: Fibers::default() })
+    }
+
+    unsafe fn start(&mut self, module: &Module, args: &[Address]) -> Result<()> {
+        let Module::Function((entry, _), geometry) = module else {
+            return Err(Error::Device("a library call cannot be captured".into()));
+        };
+        // SAFETY: the module keeps its library loaded, and the caller vouches for the arguments.
+        unsafe { self.fibers.launch(*entry, geometry, args) }
+    }
+}
+
+/// # Safety
+/// The three buffers have the product's sizes.
+unsafe fn gemm(gemm: &Gemm) {
+    // SAFETY: the caller vouches for every row.
+    let row = |matrix: Address, pitch: usize, row: usize| unsafe {
+        std::slice::from_raw_parts((matrix as *const bf16).add(row * pitch), gemm.columns)
+    };
+    for at in 0..gemm.rows * gemm.outputs {
+        let (input, weights) =
+            (row(gemm.input, gemm.input_pitch, at / gemm.outputs), row(gemm.weight, gemm.columns, at % gemm.outputs));
+        // SAFETY: the output has `rows * outputs` floats.
+        unsafe {
+            *(gemm.output as *mut f32).add(at) = input.iter().zip(weights).map(|(a, b)| a.to_f32() * b.to_f32()).sum()
+        };
+    }
+}
+
+impl Device for Emulated {
+    type Memory = Opaque;
+    type Module = Module;
+    /// As in a real graph, the arguments are frozen at capture.
+    type Graph = Vec<(Arc<Module>, Vec<Address>)>;
+
+    fn name(&self) -> String {
+        "the emulated GPU".into()
+    }
+
+    fn options(&self, asked: Options) -> Options {
+        Options { target: Target::Cuda(90), ..asked }
+    }
+
+    fn available_bytes(&self) -> Result<u64> {
+        Ok(host::available_bytes())
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<Opaque> {
+        HostMemory::new(bytes).map(Opaque)
+    }
+
+    fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Module>> {
+        self.cache.modules(kernels, Dialect::Host, shared_library, |path, geometry| {
+            if geometry.shared_bytes > SHARED_BYTES || geometry.grid[1].max(geometry.grid[2]) > GRID_SIDE {
+                return Err("that is more than some GPUs allow".into());
+            }
+            // SAFETY: we compiled the file from our own source, which has no initializers and defines this function.
+            unsafe {
+                let library = Library::new(path)?;
+                Ok((*library.get::<Entry>("run_thread")?, library))
+            }
+        })
+    }
+
+    unsafe fn launch(&mut self, launch: &Bound<Module>, table: Table) -> Result<()> {
+        // SAFETY: the caller vouches for the launch.
+        unsafe {
+            let Module::Library(kernel) = &*launch.module else { return self.start(&launch.module, &launch.args) };
+            Gemm::of(kernel, &launch.args, table).iter().for_each(|product| gemm(product));
+        }
+        Ok(())
+    }
+
+    unsafe fn capture(&mut self, launches: &[Bound<Module>]) -> Result<Option<Self::Graph>> {
+        Ok(Some(launches.iter().map(|launch| (launch.module.clone(), launch.args.clone())).collect()))
+    }
+
+    unsafe fn replay(&mut self, graph: &Self::Graph) -> Result<()> {
+        // SAFETY: the caller vouches for the graph's memory.
+        graph.iter().try_for_each(|(module, args)| unsafe { self.start(module, args) })
+    }
+}

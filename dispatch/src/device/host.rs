@@ -1,0 +1,43 @@
+//! The host's own memory, for the devices that run on it.
+
+use memmap2::MmapMut;
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+use super::{Address, Memory};
+use crate::{Error, Result, size};
+
+/// The system gives a page only when it is first touched, so a long context costs nothing until it is used.
+pub(crate) struct HostMemory(MmapMut, Address);
+
+impl HostMemory {
+    pub fn new(bytes: usize) -> Result<Self> {
+        let mut map = MmapMut::map_anon(bytes.max(1))
+            .map_err(|error| Error::Device(format!("cannot allocate {}: {error}", size(bytes as u64))))?;
+        let address = map.as_mut_ptr() as Address;
+        Ok(Self(map, address))
+    }
+}
+
+impl Memory for HostMemory {
+    fn address(&self) -> Address {
+        self.1
+    }
+
+    fn on_host(&mut self) -> Option<&mut [u8]> {
+        Some(&mut self.0)
+    }
+
+    fn will_stream(&mut self) {
+        #[cfg(target_os = "linux")]
+        if let Err(error) = self.0.advise(memmap2::Advice::HugePage) {
+            tracing::debug!("no huge pages: {error}");
+        }
+    }
+}
+
+/// What could be had without swapping, within a container's limit.
+pub(super) fn available_bytes() -> u64 {
+    let system =
+        System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
+    system.available_memory().min(system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory))
+}

@@ -1,0 +1,134 @@
+//! The thin interface under the tape executor: allocate, copy, compile, launch, capture and replay.
+
+mod cache;
+mod cpu;
+mod cuda;
+mod emulated;
+mod fibers;
+mod host;
+pub mod nvrtc;
+mod pool;
+
+use std::sync::Arc;
+
+pub(crate) use cpu::{Cpu, bandwidth as cpu_bandwidth};
+pub(crate) use cuda::Cuda;
+pub(crate) use emulated::Emulated;
+use hipc_ir::lower::Options;
+use hipc_ir::table::Table;
+use hipc_ir::tape::{Geometry, Kernel, Place, STEP, Work};
+
+use crate::Result;
+
+pub(crate) type Address = u64;
+
+/// An allocation, which is freed when it is dropped.
+pub(crate) trait Memory {
+    fn address(&self) -> Address;
+
+    fn on_host(&mut self) -> Option<&mut [u8]> {
+        None
+    }
+
+    /// Says that all of it will be read again and again.
+    fn will_stream(&mut self) {}
+}
+
+/// A launch with its names resolved.
+pub(crate) struct Bound<M> {
+    pub module: Arc<M>,
+    /// The row table, then each parameter.
+    pub args: Vec<Address>,
+    pub places: Vec<Place>,
+    pub overlaps: bool,
+}
+
+/// # Safety
+/// An address lies in a live allocation of this device, with as many bytes after it as are moved. A launch is one of a
+/// verified tape for this device, run in the tape's order, on a row table that fits it. A graph is replayed only while
+/// the memory of its launches lives.
+pub(crate) trait Device {
+    type Memory: Memory;
+    type Module;
+    type Graph;
+
+    fn name(&self) -> String;
+    /// The lowering that this device needs.
+    fn options(&self, asked: Options) -> Options;
+    fn available_bytes(&self) -> Result<u64>;
+    /// Zeroed, and aligned for any tape.
+    fn allocate(&mut self, bytes: usize) -> Result<Self::Memory>;
+    fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Self::Module>>;
+    /// `table` is the host's copy.
+    unsafe fn launch(&mut self, launch: &Bound<Self::Module>, table: Table) -> Result<()>;
+    /// Gives nothing on a device that has no graphs.
+    unsafe fn capture(&mut self, launches: &[Bound<Self::Module>]) -> Result<Option<Self::Graph>>;
+    unsafe fn replay(&mut self, graph: &Self::Graph) -> Result<()>;
+
+    unsafe fn upload(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
+        // SAFETY: a device that keeps this method has host memory, and the caller vouches for the range.
+        unsafe { (to as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    /// Waits for all earlier work.
+    unsafe fn download(&mut self, from: Address, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: as for `upload`.
+        unsafe { bytes.as_mut_ptr().copy_from_nonoverlapping(from as *const u8, bytes.len()) };
+        Ok(())
+    }
+
+    unsafe fn fill(&mut self, at: Address, bytes: usize, value: u8) -> Result<()> {
+        // SAFETY: as for `upload`.
+        unsafe { (at as *mut u8).write_bytes(value, bytes) };
+        Ok(())
+    }
+}
+
+/// A compiled kernel of a GPU, or the kernel that its library runs.
+pub(crate) enum GpuModule<F> {
+    Function(F, Geometry),
+    Library(Kernel),
+}
+
+/// A library's product: f32 `[rows, outputs]` from bf16 `[rows, columns]` and bf16 `[outputs, columns]`.
+pub(crate) struct Gemm {
+    pub input: Address,
+    pub weight: Address,
+    pub output: Address,
+    pub rows: usize,
+    pub outputs: usize,
+    /// With their padding.
+    pub columns: usize,
+    /// Elements from one input row to the next.
+    pub input_pitch: usize,
+}
+
+impl Gemm {
+    pub fn of(kernel: &Kernel, args: &[Address], table: Table) -> Option<Gemm> {
+        let Work::Gemm { input, weight, output } = kernel.work else { return None };
+        let (matrix, input_pitch, rows) =
+            (kernel.matrix(weight), kernel.form(input).pitch() / 2, kernel.domain.count(table.header()));
+        let [input, weight, output] = [input, weight, output].map(|param| args[1 + param]);
+        Some(Gemm {
+            input,
+            weight,
+            output,
+            rows,
+            outputs: matrix.rows,
+            columns: matrix.columns.next_multiple_of(STEP),
+            input_pitch,
+        })
+    }
+}
+
+/// The median of some timings of `run`, as bytes a second.
+fn rate(bytes: usize, mut run: impl FnMut() -> Result<()>) -> Result<f64> {
+    let mut timed = || {
+        let started = std::time::Instant::now();
+        run().map(|()| started.elapsed())
+    };
+    let mut times = (0..9).map(|_| timed()).collect::<Result<Vec<_>>>()?;
+    times.sort();
+    Ok(bytes as f64 / times[times.len() / 2].as_secs_f64())
+}

@@ -1,0 +1,136 @@
+//! Threads for launches that last microseconds. A worker spins between jobs, and sleeps when none comes.
+//!
+//! The caller works too, and waits only for tasks that have been claimed. A worker that the system has not scheduled
+//! therefore delays nothing.
+
+use std::cell::UnsafeCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use hipc_kernels::cpu::Threads;
+
+/// Longer than the gap between two tokens, and short enough that an idle process is soon asleep.
+const AWAKE: Duration = Duration::from_millis(2);
+/// Spins between two offers of the core to another thread.
+const SPINS: usize = 256;
+
+type Job = *const (dyn Fn(usize) + Sync);
+
+#[derive(Default)]
+struct Shared {
+    /// The count of tasks in the high half, and the next unclaimed one in the low half.
+    claims: AtomicU64,
+    unfinished: AtomicUsize,
+    job: UnsafeCell<Option<Job>>,
+    sleepers: AtomicUsize,
+    panicked: AtomicBool,
+    closing: AtomicBool,
+}
+
+// SAFETY: `job` is written only while no task is claimed, read only while one is, and points to a `Sync` closure.
+unsafe impl Sync for Shared {}
+// SAFETY: as above.
+unsafe impl Send for Shared {}
+
+impl Shared {
+    fn has_tasks(claims: u64) -> bool {
+        (claims as u32) < (claims >> 32) as u32
+    }
+
+    /// Runs tasks until none is left to claim, and says whether there was one.
+    fn work(&self) -> bool {
+        let mut worked = false;
+        while let Ok(claims) =
+            self.claims.fetch_update(Acquire, Acquire, |claims| Self::has_tasks(claims).then_some(claims + 1))
+        {
+            // SAFETY: the job was stored before its claims, and `run` keeps it alive until this task has finished.
+            let job = unsafe { (*self.job.get()).map(|job| &*job) };
+            if catch_unwind(AssertUnwindSafe(|| job.map(|job| job(claims as u32 as usize)))).is_err() {
+                self.panicked.store(true, Relaxed);
+            }
+            self.unfinished.fetch_sub(1, Release);
+            worked = true;
+        }
+        worked
+    }
+
+    fn serve(&self) {
+        let mut idle_since = Instant::now();
+        while !self.closing.load(Acquire) {
+            let spun = (0..SPINS).any(|_| {
+                std::hint::spin_loop();
+                self.work()
+            });
+            if spun {
+                idle_since = Instant::now();
+            } else if idle_since.elapsed() < AWAKE {
+                thread::yield_now();
+            } else {
+                self.sleepers.fetch_add(1, SeqCst);
+                if !Self::has_tasks(self.claims.load(SeqCst)) {
+                    thread::park();
+                }
+                self.sleepers.fetch_sub(1, SeqCst);
+                idle_since = Instant::now();
+            }
+        }
+    }
+}
+
+pub(crate) struct Pool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+    /// One job at a time.
+    turn: Mutex<()>,
+}
+
+impl Pool {
+    /// Has fewer threads than asked if the system refuses some.
+    pub fn new(threads: usize) -> Self {
+        let shared = Arc::new(Shared::default());
+        let spawn = |shared: Arc<Shared>| thread::Builder::new().name("hipc".into()).spawn(move || shared.serve()).ok();
+        Self { workers: (1..threads).map_while(|_| spawn(shared.clone())).collect(), shared, turn: Mutex::new(()) }
+    }
+
+    fn wake(&self) {
+        self.workers.iter().for_each(|worker| worker.thread().unpark());
+    }
+}
+
+impl Threads for Pool {
+    fn count(&self) -> usize {
+        self.workers.len() + 1
+    }
+
+    fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
+        if tasks <= 1 || self.workers.is_empty() {
+            return (0..tasks).for_each(task);
+        }
+        let (shared, _turn) = (&*self.shared, self.turn.lock());
+        // SAFETY: no task is claimed, so nothing reads the job. Only the borrow's lifetime is erased, and this call
+        // outlives every use of it.
+        unsafe { *shared.job.get() = Some(std::mem::transmute::<&(dyn Fn(usize) + Sync), Job>(task)) };
+        shared.unfinished.store(tasks, Relaxed);
+        shared.claims.store(u64::from(u32::try_from(tasks).expect("a launch has far fewer tasks")) << 32, SeqCst);
+        if shared.sleepers.load(SeqCst) > 0 {
+            self.wake();
+        }
+        shared.work();
+        for spins in (1..).take_while(|_| shared.unfinished.load(Acquire) > 0) {
+            if spins % SPINS == 0 { thread::yield_now() } else { std::hint::spin_loop() }
+        }
+        assert!(!shared.panicked.swap(false, Relaxed), "a kernel's task panicked");
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.closing.store(true, Release);
+        self.wake();
+        self.workers.drain(..).for_each(|worker| _ = worker.join());
+    }
+}

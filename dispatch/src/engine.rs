@@ -1,0 +1,301 @@
+//! A loaded model: its executor and its sequences. One call, [`Engine::step`], serves decode, prefill and mixed batches.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use hipc_ir::format::Weights;
+use hipc_ir::graph::Graph;
+use hipc_ir::limits;
+use hipc_ir::lower::Options;
+use hipc_ir::table::{Header, NOT_FINITE, Row, Table};
+use hipc_ir::tape::{Key, STEP, Target};
+
+use crate::device::{Cpu, Cuda, Device, Emulated};
+use crate::executor::TapeExecutor;
+use crate::reference::Reference;
+use crate::state::{Shape, State};
+use crate::{Compiler, DeviceKind, Error, Result, Sampling, Settings};
+
+/// Told the bytes of weights that have been loaded, and the bytes in all.
+pub(crate) type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
+
+/// The most rows that a step may be given.
+const MOST_STEP_ROWS: usize = 8192;
+/// The reference keeps every row's logits, so it takes a prompt in small steps.
+const REFERENCE_ROWS: usize = 64;
+
+pub(crate) struct Step<'a> {
+    pub table: Table<'a>,
+    /// The words after the rows that differ from the last step's.
+    pub changed: Range<usize>,
+    /// (pool, page) for each page that a sequence has just taken.
+    pub fresh: &'a [(usize, usize)],
+    pub key: Key,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Output {
+    Tokens,
+    Logits,
+    Hidden(usize),
+}
+
+pub(crate) trait Executor {
+    fn run(&mut self, step: &Step) -> Result<()>;
+
+    /// Fills `out` from the last step's output, from the table's first row on.
+    fn read(&mut self, output: Output, out: &mut [u32]) -> Result<()>;
+}
+
+/// An open sequence of one engine.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Sequence(usize);
+
+/// The rows of a feed that get logits and a sampled token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Want {
+    Nothing,
+    Last,
+    All,
+}
+
+#[derive(Clone, Copy)]
+pub struct Feed<'a> {
+    pub sequence: &'a Sequence,
+    pub tokens: &'a [u32],
+    pub want: Want,
+}
+
+impl Feed<'_> {
+    fn wanted(&self) -> usize {
+        match self.want {
+            Want::Nothing => 0,
+            Want::Last => self.tokens.len().min(1),
+            Want::All => self.tokens.len(),
+        }
+    }
+}
+
+pub struct Engine {
+    executor: Box<dyn Executor>,
+    compiler: Compiler,
+    name: String,
+    state: State,
+    shape: Shape,
+    token_limit: usize,
+    /// From the last step: each fed token's row in the table, whether it had taps, and the sampled tokens.
+    places: Vec<usize>,
+    tapped: bool,
+    sampled: Vec<u32>,
+}
+
+impl Engine {
+    /// Checks that the model fits before it allocates or loads anything.
+    pub fn new(
+        graph: Arc<Graph>,
+        weights: Arc<dyn Weights>,
+        settings: &Settings,
+        progress: Progress,
+    ) -> Result<Engine> {
+        let Options { page, attention_splits, .. } = settings.lowering;
+        let sizes = [
+            (settings.context, limits::CONTEXT),
+            (settings.sequences, 1024),
+            (settings.step_rows.unwrap_or(1), MOST_STEP_ROWS),
+            (attention_splits, 32),
+        ];
+        let names = ["context", "count of sequences", "count of rows in a step", "count of attention splits"];
+        if let Some(((size, most), name)) =
+            sizes.into_iter().zip(names).find(|((size, most), _)| !(1..=*most).contains(size))
+        {
+            return Err(Error::Usage(format!("the {name} is {size}, and must be from 1 to {most}")));
+        }
+        if !page.is_power_of_two() || page < STEP {
+            return Err(Error::Usage(format!("a page has {page} positions, and must have a power of two from {STEP}")));
+        }
+        match settings.device {
+            DeviceKind::Reference => {
+                let compiler =
+                    Compiler::new(graph.clone(), &*weights, Options { target: Target::Cpu, ..settings.lowering });
+                let executor = |_: &Compiler, _: &State, _: &[usize]| Ok(Box::new(Reference::new(graph, weights)) as _);
+                Self::assemble(compiler, "reference".into(), settings, REFERENCE_ROWS, executor)
+            }
+            DeviceKind::Cpu => Self::on(Cpu::new(settings, weights.clone()), graph, weights, settings, progress),
+            DeviceKind::Cuda => Self::on(Cuda::open(settings)?, graph, weights, settings, progress),
+            DeviceKind::Emulated => Self::on(Emulated::new(settings)?, graph, weights, settings, progress),
+        }
+    }
+
+    fn on<D: Device + 'static>(
+        device: D,
+        graph: Arc<Graph>,
+        weights: Arc<dyn Weights>,
+        settings: &Settings,
+        progress: Progress,
+    ) -> Result<Engine> {
+        let compiler = Compiler::new(graph, &*weights, device.options(settings.lowering));
+        let (name, rows, available) = (device.name(), compiler.step_rows(), device.available_bytes()?);
+        let needed = compiler.footprint(settings.context, settings.step_rows.unwrap_or(rows), settings.sequences)?;
+        if needed.total() > available {
+            return Err(Error::Memory { needed, available, device: name });
+        }
+        tracing::info!("{name} will hold {needed}");
+        Self::assemble(compiler, name, settings, rows, |compiler, state, pages| {
+            Ok(Box::new(TapeExecutor::new(
+                device,
+                compiler.clone(),
+                weights,
+                settings,
+                state.words().len(),
+                pages,
+                progress,
+            )?))
+        })
+    }
+
+    fn assemble(
+        compiler: Compiler,
+        name: String,
+        settings: &Settings,
+        usual_rows: usize,
+        executor: impl FnOnce(&Compiler, &State, &[usize]) -> Result<Box<dyn Executor>>,
+    ) -> Result<Engine> {
+        let (graph, &Settings { context, sequences, .. }) = (&compiler.graph, settings);
+        let step_rows = settings.step_rows.unwrap_or(usual_rows).min(context * sequences);
+        let shape =
+            Shape { step_rows, context, sequences, vocabulary: graph.vocabulary(), page: compiler.options.page };
+        let pages = compiler.pool_pages(context, step_rows, sequences);
+        let state = State::new(&shape, Options::pools(graph).into_iter().zip(pages.iter().copied()));
+        let (executor, token_limit) = (executor(&compiler, &state, &pages)?, graph.token_limit());
+        Ok(Engine {
+            executor,
+            compiler,
+            name,
+            state,
+            shape,
+            token_limit,
+            places: Vec::new(),
+            tapped: false,
+            sampled: Vec::new(),
+        })
+    }
+
+    pub fn compiler(&self) -> &Compiler {
+        &self.compiler
+    }
+
+    /// The device, in words.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn step_rows(&self) -> usize {
+        self.shape.step_rows
+    }
+
+    pub fn context(&self) -> usize {
+        self.shape.context
+    }
+
+    pub fn open(&mut self, sampling: Sampling) -> Result<Sequence> {
+        sampling.check()?;
+        self.state
+            .open(sampling)
+            .map(Sequence)
+            .ok_or_else(|| Error::Usage(format!("all {} sequences are open", self.shape.sequences)))
+    }
+
+    /// Gives the sequence's pages back.
+    pub fn close(&mut self, sequence: Sequence) {
+        self.state.close(sequence.0);
+    }
+
+    pub fn length(&self, sequence: &Sequence) -> usize {
+        self.state.length(sequence.0).unwrap_or(0)
+    }
+
+    /// Refuses tokens that could not follow what a sequence has.
+    pub fn admit(&self, sequence: &Sequence, tokens: &[u32]) -> Result<()> {
+        let length =
+            self.state.length(sequence.0).ok_or_else(|| Error::Usage("this sequence is another engine's".into()))?
+                + tokens.len();
+        match tokens.iter().find(|&&token| token as usize >= self.token_limit) {
+            Some(&token) => Err(Error::Token { token, vocabulary: self.token_limit }),
+            None if length > self.shape.context => Err(Error::Context { length, context: self.shape.context }),
+            None => Ok(()),
+        }
+    }
+
+    /// Appends tokens to sequences in one pass, and gives the token sampled for each wanted row, in the order fed. With
+    /// `hidden`, the residual after each layer is kept too.
+    pub fn step(&mut self, feeds: &[Feed], hidden: bool) -> Result<&[u32]> {
+        let (rows, wanted) =
+            feeds.iter().fold((0, 0), |(rows, wanted), feed| (rows + feed.tokens.len(), wanted + feed.wanted()));
+        let repeats =
+            (0..feeds.len()).any(|at| feeds[..at].iter().any(|earlier| earlier.sequence == feeds[at].sequence));
+        if repeats || !(1..=self.shape.step_rows).contains(&rows) {
+            return Err(Error::Usage(format!(
+                "a step takes 1 to {} rows, and each sequence once",
+                self.shape.step_rows
+            )));
+        }
+        feeds.iter().try_for_each(|feed| self.admit(feed.sequence, feed.tokens))?;
+
+        self.places.clear();
+        self.state.fresh.clear();
+        self.state.set_header(Header { rows: rows as u32, wanted: wanted as u32 });
+        let mut next = [wanted, 0];
+        for feed in feeds {
+            let first = self.state.extend(feed.sequence.0, feed.tokens);
+            for (at, &token) in feed.tokens.iter().enumerate() {
+                let (position, place) =
+                    (first.position + at as u32, &mut next[usize::from(at + feed.wanted() >= feed.tokens.len())]);
+                self.state.set_row(
+                    *place,
+                    &Row { token, position, rope_position: position, slot: position, keys_end: position + 1, ..first },
+                );
+                self.places.push(*place);
+                *place += 1;
+            }
+        }
+        let changed = self.state.take_changed();
+        let table = Table(self.state.words());
+        self.tapped = hidden;
+        self.executor.run(&Step {
+            table,
+            changed,
+            fresh: &self.state.fresh,
+            key: Key::serving(rows, wanted, hidden),
+        })?;
+        self.sampled.resize(wanted, 0);
+        self.executor.read(Output::Tokens, &mut self.sampled)?;
+        match self.sampled.iter().position(|&token| token == NOT_FINITE) {
+            Some(row) => Err(Error::NotFinite(table.row(row).position as usize)),
+            None => Ok(&self.sampled),
+        }
+    }
+
+    fn floats(&mut self, output: Output, len: usize) -> Result<Vec<f32>> {
+        let mut words = vec![0; len];
+        self.executor.read(output, &mut words)?;
+        Ok(words.into_iter().map(f32::from_bits).collect())
+    }
+
+    /// The logits of the last step's wanted rows.
+    pub fn logits(&mut self) -> Result<Vec<f32>> {
+        self.floats(Output::Logits, self.sampled.len() * self.shape.vocabulary)
+    }
+
+    /// The residual after a layer for each row of the last step, in the order fed.
+    pub fn hidden(&mut self, layer: usize) -> Result<Vec<f32>> {
+        let graph = &self.compiler.graph;
+        let tap = graph
+            .hidden
+            .get(layer)
+            .filter(|_| self.tapped)
+            .ok_or_else(|| Error::Usage(format!("the last step did not keep layer {layer}")))?;
+        let width = graph[*tap].len;
+        let all = self.floats(Output::Hidden(layer), self.places.len() * width)?;
+        Ok(self.places.iter().flat_map(|place| &all[place * width..][..width]).copied().collect())
+    }
+}
