@@ -1,0 +1,114 @@
+//! Builds a tokenizer from the files that transformers saves.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value};
+use tokenizers::AddedToken;
+
+use crate::chat::{ChatTemplate, SpecialTokens};
+use crate::files::{read_object, read_text};
+use crate::keys::Keys;
+use crate::kinds::KINDS;
+use crate::{Error, Tokenizer};
+
+impl Tokenizer {
+    /// Reads `tokenizer.json`, `tokenizer_config.json`, `special_tokens_map.json` and `chat_template.jinja` or
+    /// `chat_template.json` in a checkpoint folder. `Ok(None)` if there is no `tokenizer.json`.
+    pub fn from_folder(folder: &Path) -> Result<Option<Self>, Error> {
+        let path = folder.join("tokenizer.json");
+        let Some(json) = read_text(&path)? else { return Ok(None) };
+        let origin = path.display().to_string();
+        let mut inner = parse(&json).map_err(|error| Error::new(&origin, error))?;
+
+        let path = folder.join("tokenizer_config.json");
+        let (config_origin, map) = (path.display().to_string(), read_object(&path)?);
+        let config = Keys { origin: &config_origin, map: &map };
+        let special = special_tokens(config.map, &read_object(&folder.join("special_tokens_map.json"))?);
+        add_config_tokens(&mut inner, config, &special)?;
+        let template = template(folder, config, &special).transpose();
+
+        let id_of = |name: &str| special.get(name).and_then(|token| inner.token_to_id(token));
+        let class = config.get::<String>("tokenizer_class")?;
+        let always_bos = class.is_some_and(|class| KINDS.classes_with_bos.contains(&class));
+        let wants_bos = always_bos
+            || config.get::<bool>("add_bos_token")? == Some(true)
+            || matches!(&template, Some(Ok(template)) if template.opens_with_bos());
+        let mut opening = post_processor_opening(&inner).map_err(|error| Error::new(&origin, error))?;
+        if opening.is_empty() && wants_bos {
+            opening.extend(id_of("bos_token"));
+        }
+        let stop_tokens = id_of("eos_token").into_iter().collect();
+        Ok(Some(Self { origin, inner, opening, open_chats: always_bos, template, stop_tokens }))
+    }
+}
+
+fn parse(json: &str) -> tokenizers::Result<tokenizers::Tokenizer> {
+    // The library panics on a syntax error in some sections, and on a merge longer than any token.
+    serde_json::from_str::<IgnoredAny>(json)?;
+    let parsed = std::panic::catch_unwind(|| json.parse::<tokenizers::Tokenizer>());
+    let mut tokenizer = parsed.unwrap_or_else(|_| Err("its merges or its normalizer are malformed".into()))?;
+    tokenizer.with_truncation(None)?.with_padding(None);
+    Ok(tokenizer)
+}
+
+fn special_tokens(config: &Map<String, Value>, legacy: &Map<String, Value>) -> SpecialTokens {
+    // The later file wins. In transformers that is `special_tokens_map.json`, unless the config lists its own tokens.
+    let files = if config.contains_key("added_tokens_decoder") { [legacy, config] } else { [config, legacy] };
+    let mut special = SpecialTokens::new();
+    for file in files {
+        let extra = file.get("extra_special_tokens").and_then(Value::as_object);
+        for (name, token) in file.iter().filter(|(name, _)| name.ends_with("_token")).chain(extra.into_iter().flatten())
+        {
+            if let Some(text) = token.get("content").unwrap_or(token).as_str() {
+                special.insert(name.clone(), text.to_owned());
+            }
+        }
+    }
+    special
+}
+
+/// Makes the tokens that only the config declares match whole, as transformers does.
+fn add_config_tokens(
+    inner: &mut tokenizers::Tokenizer,
+    config: Keys<'_>,
+    special: &SpecialTokens,
+) -> Result<(), Error> {
+    let listed = config.map.get("added_tokens_decoder").and_then(Value::as_object);
+    let by_id: BTreeMap<u32, AddedToken> = listed
+        .into_iter()
+        .flatten()
+        .filter_map(|(id, token)| Some((id.parse::<u32>().ok()?, AddedToken::deserialize(token).ok()?)))
+        .collect();
+    // A name that the vocabulary lacks would get an id that the model has no row for.
+    let named = special.values().filter(|text| inner.token_to_id(text).is_some());
+    let missing: Vec<AddedToken> = named
+        .map(|text| AddedToken::from(text.as_str(), true))
+        .chain(by_id.into_values())
+        .filter(|token| !inner.get_added_vocabulary().get_vocab().contains_key(&token.content))
+        .collect();
+    inner.add_tokens(missing).map_err(|error| Error::new(config.origin, error))?;
+    Ok(())
+}
+
+/// The special tokens that `tokenizer.json` itself puts before any text.
+fn post_processor_opening(inner: &tokenizers::Tokenizer) -> tokenizers::Result<Vec<u32>> {
+    let probe = inner.encode_fast("a", true)?;
+    let count = probe.get_special_tokens_mask().iter().take_while(|&&special| special == 1).count();
+    Ok(probe.get_ids().iter().copied().take(count).collect())
+}
+
+fn template(folder: &Path, config: Keys<'_>, special: &SpecialTokens) -> Result<Option<ChatTemplate>, Error> {
+    let path = folder.join("chat_template.jinja");
+    if let Some(source) = read_text(&path)? {
+        return ChatTemplate::new(path.display().to_string(), &source, special).map(Some);
+    }
+    if let Some(template) = ChatTemplate::from_key(config, "chat_template", special)? {
+        return Ok(Some(template));
+    }
+    let path = folder.join("chat_template.json");
+    let (origin, map) = (path.display().to_string(), read_object(&path)?);
+    ChatTemplate::from_key(Keys { origin: &origin, map: &map }, "chat_template", special)
+}

@@ -1,0 +1,210 @@
+//! Builds a tokenizer from GGUF metadata, which holds the vocabulary but only the name of the rules around it.
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use tokenizers::decoders::{self, byte_fallback::ByteFallback, fuse::Fuse, strip::Strip};
+use tokenizers::models::bpe::{BPE, Merges, Vocab};
+use tokenizers::normalizers::{self, NFC, Prepend, Replace};
+use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
+use tokenizers::pre_tokenizers::{self, byte_level::ByteLevel};
+use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior};
+
+use crate::chat::{ChatTemplate, SpecialTokens};
+use crate::keys::Keys;
+use crate::kinds::{BosRule, KINDS, Kind};
+use crate::{Error, Tokenizer};
+
+const MODEL: &str = "tokenizer.ggml.model";
+const PRE: &str = "tokenizer.ggml.pre";
+const TOKENS: &str = "tokenizer.ggml.tokens";
+const MERGES: &str = "tokenizer.ggml.merges";
+
+// Values of `tokenizer.ggml.token_type`.
+const NORMAL: i32 = 1;
+const UNKNOWN: i32 = 2;
+const CONTROL: i32 = 3;
+const USER_DEFINED: i32 = 4;
+const UNUSED: i32 = 5;
+
+/// How a vocabulary of characters spells a space.
+const SPACE: &str = "\u{2581}";
+
+impl Tokenizer {
+    /// Builds the tokenizer of the GGUF file named `origin`. `keys` holds its metadata flat, by full key, such as
+    /// `tokenizer.ggml.tokens`. `Ok(None)` if the file has no tokenizer.
+    pub fn from_gguf(origin: &str, keys: &Map<String, Value>) -> Result<Option<Self>, Error> {
+        let keys = Keys { origin, map: keys };
+        let tokens: Vec<&str> = keys.get(TOKENS)?.unwrap_or_default();
+        if tokens.is_empty() || matches!(keys.get::<&str>(MODEL)?, Some("none" | "no_vocab")) {
+            return Ok(None);
+        }
+        let kind = kind(keys)?;
+        let types: Vec<i32> =
+            per_token(keys, "tokenizer.ggml.token_type", tokens.len())?.unwrap_or_else(|| vec![NORMAL; tokens.len()]);
+        let id_of = |name: &str| token_id(keys, name, tokens.len());
+
+        let mut special = SpecialTokens::new();
+        for (variable, name) in [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")] {
+            special.extend(id_of(name)?.map(|id| (format!("{variable}_token"), tokens[id as usize].to_owned())));
+        }
+        let bos = id_of("bos")?;
+        let mut stop_tokens: Vec<u32> = [id_of("eos")?, id_of("eot")?, id_of("eom")?].into_iter().flatten().collect();
+
+        // Padding stays out of the vocabulary, so that it decodes to nothing.
+        let vocab: Vocab = (0u32..)
+            .zip(&tokens)
+            .filter(|&(id, _)| types[id as usize] != UNUSED)
+            .map(|(id, &token)| (token.to_owned(), id))
+            .collect();
+        stop_tokens.extend(KINDS.stop_spellings.iter().filter_map(|spelling| vocab.get(spelling).copied()));
+        stop_tokens.sort_unstable();
+        stop_tokens.dedup();
+
+        // Converters leave some markers typed as normal tokens, which would fall apart in a prompt.
+        let is_marker = |id: u32| bos == Some(id) || stop_tokens.contains(&id);
+        let added = (0u32..).zip(&tokens).filter_map(|(id, &token)| {
+            let hidden = match types[id as usize] {
+                UNKNOWN | CONTROL => true,
+                NORMAL if is_marker(id) => true,
+                USER_DEFINED => false,
+                _ => return None,
+            };
+            Some(AddedToken::from(token, hidden).normalized(false))
+        });
+
+        let merges =
+            if kind.ranked_by_score { merges_by_score(keys, &tokens, &vocab)? } else { listed_merges(keys, &vocab)? };
+        let mut model = BPE::builder()
+            .vocab_and_merges(vocab, merges)
+            .byte_fallback(!kind.byte_level)
+            .ignore_merges(kind.whole_pieces);
+        if let Some(unknown) = special.get("unk_token") {
+            model = model.unk_token(unknown.clone());
+        }
+        let nfc = keys.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(kind.nfc);
+        let space_prefix = keys.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(kind.space_prefix);
+        let model = model.build().map_err(|error| keys.error(MERGES, error))?;
+        let inner = assemble(model, added, kind, nfc, space_prefix).map_err(|error| keys.error(TOKENS, error))?;
+
+        let template = ChatTemplate::from_key(keys, "tokenizer.chat_template", &special).transpose();
+        let always_bos = kind.bos == BosRule::Always;
+        let needs_bos =
+            always_bos || keys.get("tokenizer.ggml.add_bos_token")?.unwrap_or(kind.bos == BosRule::ByDefault);
+        if needs_bos && bos.is_none() {
+            return Err(keys.error("tokenizer.ggml.bos_token_id", "is missing, but this tokenizer adds a BOS"));
+        }
+        let wants_bos = needs_bos || matches!(&template, Some(Ok(template)) if template.opens_with_bos());
+        let opening = bos.filter(|_| wants_bos).into_iter().collect();
+        Ok(Some(Self { origin: origin.to_owned(), inner, opening, open_chats: always_bos, template, stop_tokens }))
+    }
+}
+
+/// A guessed split pattern gives plausible but wrong ids, so an unknown name is refused.
+fn kind(keys: Keys<'_>) -> Result<&'static Kind, Error> {
+    let refuse = |key: &str, name: &str, mut known: Vec<&str>| {
+        known.dedup();
+        keys.error(key, format!("`{name}` is not supported; the supported names are {}", known.join(", ")))
+    };
+    let model: &str = keys.require(MODEL)?;
+    let rows: Vec<&'static Kind> = KINDS.gguf.iter().filter(|kind| kind.model == model).collect();
+    if rows.is_empty() {
+        return Err(refuse(MODEL, model, KINDS.gguf.iter().map(|kind| kind.model.as_str()).collect()));
+    }
+    let pre: &str = keys.get(PRE)?.unwrap_or("default");
+    let row = rows.iter().copied().find(|kind| kind.pre.is_empty() || kind.pre.iter().any(|name| name == pre));
+    row.ok_or_else(|| refuse(PRE, pre, rows.iter().flat_map(|kind| &kind.pre).map(String::as_str).collect()))
+}
+
+/// An array that has one item for each of `count` tokens.
+fn per_token<'a, T: Deserialize<'a>>(keys: Keys<'a>, key: &str, count: usize) -> Result<Option<Vec<T>>, Error> {
+    match keys.get::<Vec<T>>(key)? {
+        Some(items) if items.len() != count => {
+            Err(keys.error(key, format!("has {} items, but there are {count} tokens", items.len())))
+        }
+        items => Ok(items),
+    }
+}
+
+fn token_id(keys: Keys<'_>, name: &str, count: usize) -> Result<Option<u32>, Error> {
+    let key = format!("tokenizer.ggml.{name}_token_id");
+    match keys.get::<i64>(&key)? {
+        // Converters write -1 for "none", signed or not.
+        None | Some(-1 | 0xffff_ffff) => Ok(None),
+        Some(id) => match u32::try_from(id) {
+            Ok(id) if (id as usize) < count => Ok(Some(id)),
+            _ => Err(keys.error(&key, format!("is {id}, but there are {count} tokens"))),
+        },
+    }
+}
+
+fn listed_merges(keys: Keys<'_>, vocab: &Vocab) -> Result<Merges, Error> {
+    let lines: Vec<&str> = keys.require(MERGES)?;
+    let longest = vocab.keys().map(String::len).max().unwrap_or(0);
+    let mut merges = Merges::with_capacity(lines.len());
+    for (rank, line) in lines.into_iter().enumerate() {
+        let fault = |cause: &str| keys.error(MERGES, format!("item {rank}, {line:?}, {cause}"));
+        let (left, right) = line.split_once(' ').ok_or_else(|| fault("is not two tokens and a space"))?;
+        // The library reports absent tokens itself, but panics if the joined text is longer than every token.
+        if left.len() + right.len() > longest {
+            return Err(fault("makes a token that the vocabulary lacks"));
+        }
+        merges.push((left.to_owned(), right.to_owned()));
+    }
+    Ok(merges)
+}
+
+/// SentencePiece joins the neighbours that make the token with the best score. As BPE, that is one merge for every
+/// way to cut a token into two others, with the best token first.
+fn merges_by_score(keys: Keys<'_>, tokens: &[&str], vocab: &Vocab) -> Result<Merges, Error> {
+    let key = "tokenizer.ggml.scores";
+    let scores: Vec<f32> = per_token(keys, key, tokens.len())?.ok_or_else(|| keys.error(key, "is missing"))?;
+    let mut ranked: Vec<(f32, &str)> = scores.into_iter().zip(tokens.iter().copied()).collect();
+    ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
+    Ok(ranked
+        .into_iter()
+        .filter(|&(_, token)| vocab.contains_key(token))
+        .flat_map(|(_, token)| token.char_indices().skip(1).map(move |(at, _)| token.split_at(at)))
+        .filter(|&(left, right)| vocab.contains_key(left) && vocab.contains_key(right))
+        .map(|(left, right)| (left.to_owned(), right.to_owned()))
+        .collect())
+}
+
+/// Puts the stages that `tokenizer.json` would list around the model.
+fn assemble(
+    model: BPE,
+    added: impl Iterator<Item = AddedToken>,
+    kind: &Kind,
+    nfc: bool,
+    space_prefix: bool,
+) -> tokenizers::Result<tokenizers::Tokenizer> {
+    let mut normalize: Vec<NormalizerWrapper> = Vec::new();
+    let mut split: Vec<PreTokenizerWrapper> = Vec::new();
+    let mut decode: Vec<DecoderWrapper> = Vec::new();
+    if nfc {
+        normalize.push(NFC.into());
+    }
+    for pattern in &kind.splits {
+        split.push(Split::new(SplitPattern::Regex(pattern.clone()), SplitDelimiterBehavior::Isolated, false)?.into());
+    }
+    if kind.byte_level {
+        let bytes = ByteLevel::default().add_prefix_space(false).use_regex(false);
+        split.push(bytes.into());
+        decode.push(bytes.into());
+    } else {
+        normalize.push(Replace::new(" ", SPACE)?.into());
+        decode.push(Replace::new(SPACE, " ")?.into());
+        decode.push(ByteFallback::new().into());
+        decode.push(Fuse::new().into());
+        if space_prefix {
+            normalize.push(Prepend::new(SPACE.to_owned()).into());
+            decode.push(Strip::new(' ', 1, 0).into());
+        }
+    }
+    let mut tokenizer = tokenizers::Tokenizer::new(model);
+    tokenizer
+        .with_normalizer(Some(normalizers::Sequence::new(normalize)))?
+        .with_pre_tokenizer(Some(pre_tokenizers::sequence::Sequence::new(split)))
+        .with_decoder(Some(decoders::sequence::Sequence::new(decode)))
+        .add_tokens(added)?;
+    Ok(tokenizer)
+}
