@@ -1,0 +1,242 @@
+//! `hipc run`: one reply, or a chat on a terminal.
+
+use std::io::{self, IsTerminal};
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use hipc_dispatch::{Engine, Finish, Generated, Limits, Sampling, Sequence};
+use hipc_text::{Defaults, Tokenizer};
+
+use crate::load::{DeviceArgs, Loaded, ModelArgs, TokenList};
+use crate::output::{print, print_json};
+use crate::prompt::{self, Conversation};
+
+/// New tokens to make room for when no limit is given.
+const ROOM: usize = 8192;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// The prompt. Without one it is read from stdin, or on a terminal a chat starts
+    #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// Read the prompt from a file
+    #[arg(short = 'f', long, value_name = "FILE", group = "input")]
+    prompt_file: Option<PathBuf>,
+    /// The prompt as token ids, such as 1,2,3. No tokenizer is needed
+    #[arg(long, value_name = "IDS", group = "input", allow_hyphen_values = true)]
+    tokens: Option<TokenList>,
+    /// Skip the chat template
+    #[arg(long)]
+    raw: bool,
+    /// The system message
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["raw", "tokens"], allow_hyphen_values = true)]
+    system: Option<String>,
+    /// The most new tokens [default: 8192]
+    #[arg(short = 'n', long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// End the reply before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    stop: Vec<String>,
+    /// Print one JSON object in place of streamed text
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling (the checkpoint's own settings come before the defaults)")]
+struct SamplingArgs {
+    /// 0 always picks the best token [default: 0.7]
+    #[arg(long, value_name = "T", value_parser = between(0.0, 1e6))]
+    temp: Option<f32>,
+    /// Keep the K best tokens; 0 keeps all [default: 0]
+    #[arg(long, value_name = "K")]
+    top_k: Option<u32>,
+    /// Keep the best tokens that together have this probability [default: 1]
+    #[arg(long, value_name = "P", value_parser = between(0.0, 1.0))]
+    top_p: Option<f32>,
+    /// Keep tokens at least this likely, relative to the best [default: 0]
+    #[arg(long, value_name = "P", value_parser = between(0.0, 1.0))]
+    min_p: Option<f32>,
+    /// Above 1, discourages the tokens of the prompt and the reply so far [default: 1]
+    #[arg(long, visible_alias = "repeat-penalty", value_name = "X", value_parser = between(1e-6, 1e6))]
+    repetition_penalty: Option<f32>,
+    /// [default: a random one]
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
+}
+
+fn between(low: f32, high: f32) -> impl Fn(&str) -> Result<f32, String> + Clone {
+    move |text| {
+        text.parse()
+            .ok()
+            .filter(|value| (low..=high).contains(value))
+            .ok_or(format!("expected a number from {low} to {high}"))
+    }
+}
+
+impl SamplingArgs {
+    fn over(&self, defaults: &Defaults) -> Sampling {
+        Sampling {
+            repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty).unwrap_or(1.0),
+            banned: defaults.suppress_tokens.clone(),
+            temperature: self.temp.or(defaults.temperature).unwrap_or(0.7),
+            top_k: self.top_k.or(defaults.top_k).unwrap_or(0),
+            top_p: self.top_p.or(defaults.top_p).unwrap_or(1.0),
+            min_p: self.min_p.or(defaults.min_p).unwrap_or(0.0),
+            // Small enough for any JSON reader to keep whole.
+            seed: self.seed.unwrap_or_else(|| fastrand::u32(..).into()),
+        }
+    }
+}
+
+struct Runner<'a> {
+    args: &'a Args,
+    loaded: &'a Loaded,
+    tokenizer: Option<&'a Tokenizer>,
+    sampling: Sampling,
+    stop_tokens: Vec<u32>,
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    let started = Instant::now();
+    let loaded = args.model.load(None)?;
+    let tokenizer = match prompt::tokenizer(&loaded.checkpoint) {
+        Err(error) if args.tokens.is_some() && args.stop.is_empty() => {
+            tracing::warn!("printing token ids: {error}");
+            None
+        }
+        found => found?,
+    };
+    let no_tokenizer =
+        || format!("{}: it has no tokenizer, which text needs; --tokens works without one", args.model.weights);
+    anyhow::ensure!(args.stop.is_empty() || tokenizer.is_some(), no_tokenizer());
+    let defaults = prompt::defaults(&loaded.checkpoint)?;
+    let stop_tokens = [&defaults.stop_tokens[..], tokenizer.as_ref().map_or(&[], Tokenizer::stop_tokens)].concat();
+    let runner = Runner {
+        args,
+        loaded: &loaded,
+        tokenizer: tokenizer.as_ref(),
+        sampling: args.sampling.over(&defaults),
+        stop_tokens,
+    };
+    if let Some(ids) = &args.tokens {
+        return runner.once(&loaded.tokens(&ids.0)?, started);
+    }
+    let mut conversation =
+        Conversation::new(tokenizer.as_ref().with_context(no_tokenizer)?, args.raw, args.system.as_deref())?;
+    match (&args.prompt, &args.prompt_file) {
+        (Some(text), _) => conversation.add("user", text),
+        (None, None) if io::stdin().is_terminal() && !args.json => return runner.chat(conversation),
+        (None, file) => conversation.add("user", &prompt::read(file.as_deref())?),
+    }
+    runner.once(&conversation.tokens()?, started)
+}
+
+impl Runner<'_> {
+    fn new_tokens(&self) -> usize {
+        self.args.max_tokens.unwrap_or(ROOM)
+    }
+
+    fn once(&self, prompt: &[u32], started: Instant) -> Result<()> {
+        let context = self.loaded.context(self.args.device.context, prompt.len(), self.new_tokens())?;
+        let mut engine = self.loaded.engine(&self.args.device.settings(context))?;
+        let (load, sequence) = (started.elapsed(), engine.open(self.sampling.clone())?);
+        let (generated, text) = self.reply(&mut engine, &sequence, prompt, 0)?;
+        let rate = |tokens: usize, seconds: f64| (tokens > 0).then(|| tokens as f64 / seconds);
+        let (prefill, decode) = (generated.prefill.as_secs_f64(), generated.decode.as_secs_f64());
+        let (prefill_rate, decode_rate) =
+            (rate(prompt.len(), prefill), rate(generated.tokens.len().saturating_sub(1), decode));
+        if !self.args.json {
+            if let Some((prefill, decode)) = prefill_rate.zip(decode_rate).filter(|_| io::stderr().is_terminal()) {
+                eprintln!("[{}: prefill {prefill:.0} tokens/s, decode {decode:.1} tokens/s]", engine.name());
+            }
+            return Ok(());
+        }
+        print_json(&serde_json::json!({
+            "tokens": generated.tokens,
+            "text": self.tokenizer.map(|_| text),
+            "finish_reason": if generated.finish == Finish::Stop { "stop" } else { "length" },
+            "prompt_tokens": prompt,
+            "seed": self.sampling.seed,
+            "tape_hash": engine.compiler().family_hash()?,
+            "timings": {"load_s": load.as_secs_f64(), "prefill_s": prefill, "decode_s": decode, "prefill_tok_s": prefill_rate, "decode_tok_s": decode_rate},
+        }))
+    }
+
+    /// Continues `prompt`, whose first `known` tokens the sequence has, and streams the text unless JSON is wanted.
+    fn reply(
+        &self,
+        engine: &mut Engine,
+        sequence: &Sequence,
+        prompt: &[u32],
+        known: usize,
+    ) -> Result<(Generated, String)> {
+        let mut stream = self.tokenizer.map(|tokenizer| tokenizer.stream(prompt, &self.args.stop));
+        let (mut text, mut fault) = (String::new(), None);
+        let mut show = |piece: String| -> Result<()> {
+            let piece =
+                if self.tokenizer.is_none() && text.is_empty() { piece.trim_start_matches(',') } else { &piece };
+            text += piece;
+            Ok(if self.args.json { Ok(()) } else { print(piece) }?)
+        };
+        let limits = Limits { new_tokens: self.new_tokens(), stop_tokens: &self.stop_tokens };
+        let generated = engine.generate(sequence, &prompt[known..], limits, |token| {
+            let piece = stream.as_mut().map_or(Ok(format!(",{token}")), |stream| stream.push(token));
+            fault = piece.map_err(anyhow::Error::from).and_then(&mut show).err();
+            if fault.is_some() || stream.as_ref().is_some_and(|stream| stream.stopped()) {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        });
+        fault.map_or(Ok(()), Err)?;
+        let generated = self.loaded.blame(generated)?;
+        show(stream.map(|stream| stream.finish()).unwrap_or_default())?;
+        if !self.args.json {
+            print("\n")?;
+        }
+        if generated.finish == Finish::Length && generated.tokens.len() < self.new_tokens() {
+            tracing::warn!("the context of {} tokens is full", engine.context());
+        }
+        Ok((generated, text))
+    }
+
+    fn chat(&self, mut conversation: Conversation) -> Result<()> {
+        let context = self.loaded.context(self.args.device.context, 0, 2 * ROOM)?;
+        let mut engine = self.loaded.engine(&self.args.device.settings(context))?;
+        let (mut sequence, mut held) = (engine.open(self.sampling.clone())?, Vec::new());
+        eprint!("Chatting on {}. Ctrl-D ends it.\n> ", engine.name());
+        for line in io::stdin().lines() {
+            let line = line.context("stdin")?;
+            conversation.add("user", &line);
+            let prompt = conversation.tokens()?;
+            if line.trim().is_empty() || prompt.len() > context {
+                conversation.take_back();
+                if prompt.len() > context {
+                    eprintln!("That makes {} tokens, past the context of {context}.", prompt.len());
+                }
+            } else {
+                // A template may rewrite earlier turns, and then the sequence starts again.
+                if !prompt[..prompt.len() - 1].starts_with(&held) {
+                    engine.close(sequence);
+                    (sequence, held) = (engine.open(self.sampling.clone())?, Vec::new());
+                }
+                let (generated, text) = self.reply(&mut engine, &sequence, &prompt, held.len())?;
+                held = [prompt, generated.tokens].concat();
+                held.truncate(engine.length(&sequence));
+                conversation.add("assistant", &text);
+            }
+            eprint!("> ");
+        }
+        eprintln!();
+        Ok(())
+    }
+}

@@ -1,0 +1,205 @@
+//! The arguments that commands share, and what they load.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use hipc_arch::{Checkpoint, Model, Quantization, RANDOM_FORMATS, Random, programs};
+use hipc_dispatch::{DeviceKind, Engine, Settings};
+use hipc_ir::format::Format;
+use hipc_ir::limits;
+
+use crate::{hub, output};
+
+/// A parser for one of a few named values.
+fn one_of<T: Copy + Send + Sync + 'static>(values: &'static [(&'static str, T)]) -> impl TypedValueParser<Value = T> {
+    let find = |name: String| {
+        values.iter().find(|value| value.0.eq_ignore_ascii_case(&name)).map(|value| value.1).ok_or("unknown value")
+    };
+    PossibleValuesParser::new(values.iter().map(|value| value.0)).try_map(find)
+}
+
+pub fn count(range: std::ops::RangeInclusive<usize>) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(*range.start() as u64..=*range.end() as u64)
+}
+
+#[derive(clap::Args)]
+pub struct ModelArgs {
+    /// A `.ron` file, a built-in program's name, or `auto`
+    pub program: String,
+    /// A folder, a `.safetensors` or `.gguf` file, or a Hugging Face id, with `:Q4_K_M` to pick a GGUF file
+    pub weights: String,
+    #[command(flatten)]
+    pub quantize: QuantizeArgs,
+}
+
+#[derive(clap::Args)]
+pub struct QuantizeArgs {
+    /// Quantize floating-point matrices while they load
+    #[arg(long, value_name = "FORMAT", ignore_case = true, value_parser = one_of(&[("q8_0", Quantization::Q8_0), ("q4_0", Quantization::Q4_0)]))]
+    quantize: Option<Quantization>,
+}
+
+#[derive(clap::Args)]
+pub struct RandomArgs {
+    /// Use random weights of this format; a bare `config.json` will then do
+    #[arg(long, value_name = "FORMAT", ignore_case = true, conflicts_with = "quantize", value_parser = one_of(&RANDOM_FORMATS))]
+    pub random: Option<Format>,
+}
+
+pub struct Loaded {
+    pub program: String,
+    pub checkpoint: Checkpoint,
+    pub model: Model,
+}
+
+fn locate(weights: &str) -> Result<PathBuf> {
+    match hub::Id::parse(weights).filter(|_| !Path::new(weights).exists()) {
+        Some(id) => id.fetch().with_context(|| format!("{weights} is not a path here, and as a Hugging Face id")),
+        None => Ok(weights.into()),
+    }
+}
+
+/// Reads headers alone. A broken program is reported before anything is downloaded.
+pub fn bind(program: &str, weights: &str, quantize: &QuantizeArgs) -> Result<Loaded> {
+    let named = (program != "auto").then(|| programs::load(program)).transpose()?;
+    let checkpoint = Checkpoint::open(&locate(weights)?)?;
+    let (name, program) = match named {
+        Some(named) => (program, named),
+        None => programs::choose(&checkpoint)?,
+    };
+    let mut model = Model::bind(&program, &checkpoint)?;
+    if let Some(format) = quantize.quantize {
+        ensure!(
+            format.apply(&mut model),
+            "{weights}: --quantize needs floating-point matrices whose rows are whole groups of 32, and it has none"
+        );
+    }
+    Ok(Loaded { program: name.to_owned(), checkpoint, model })
+}
+
+impl ModelArgs {
+    /// Accepts a bare config.
+    pub fn describe(&self, random: Option<Format>) -> Result<Loaded> {
+        let mut loaded = bind(&self.program, &self.weights, &self.quantize)?;
+        if let Some(format) = random {
+            loaded.model.weights = Arc::new(Random::new(loaded.model.graph.clone(), format));
+        }
+        Ok(loaded)
+    }
+
+    pub fn load(&self, random: Option<Format>) -> Result<Loaded> {
+        let loaded = self.describe(random)?;
+        ensure!(
+            loaded.checkpoint.has_weights() || random.is_some(),
+            "{}: there is a config, but no weights",
+            self.weights
+        );
+        Ok(loaded)
+    }
+}
+
+impl Loaded {
+    /// Token ids from the command line, which may be any integers.
+    pub fn tokens(&self, ids: &[i128]) -> Result<Vec<u32>> {
+        let limit = self.model.graph.token_limit();
+        let token = |&id: &i128| u32::try_from(id).ok().filter(|&id| (id as usize) < limit);
+        let outside =
+            |id| format!("{}: token {id} is outside the vocabulary of {limit}", self.checkpoint.origin.display());
+        ids.iter().map(|id| token(id).with_context(|| outside(id))).collect()
+    }
+
+    /// The context to make room for: `asked`, or else `needed` and as much of `spare` as the model allows.
+    pub fn context(&self, asked: Option<usize>, needed: usize, spare: usize) -> Result<usize> {
+        let own = self.model.graph.context.unwrap_or(usize::MAX).min(limits::CONTEXT);
+        match asked {
+            Some(asked) if needed > asked => bail!("{needed} tokens are past the --context of {asked}"),
+            None if needed > own => {
+                bail!("{}: {needed} tokens are past the model's context of {own}", self.checkpoint.origin.display())
+            }
+            Some(asked) if asked > own => {
+                tracing::warn!("the model was made for a context of {own}, and --context is {asked}")
+            }
+            _ => {}
+        }
+        Ok(asked.unwrap_or(needed.saturating_add(spare).min(own)).max(1))
+    }
+
+    pub fn engine(&self, settings: &Settings) -> Result<Engine> {
+        let bar = output::byte_progress("loading");
+        let progress = |done, total| {
+            bar.set_length(total);
+            bar.set_position(done);
+        };
+        let engine = Engine::new(self.model.graph.clone(), self.model.weights.clone(), settings, &progress);
+        self.blame(engine)
+    }
+
+    /// Names the checkpoint in a fault that is its own.
+    pub fn blame<T>(&self, result: hipc_dispatch::Result<T>) -> Result<T> {
+        use hipc_dispatch::Error::{Context, Memory, NotFinite, Token};
+        result.map_err(|error| match error {
+            Context { .. } | Memory { .. } | NotFinite(_) | Token { .. } => {
+                anyhow::anyhow!("{}: {error}", self.checkpoint.origin.display())
+            }
+            _ => error.into(),
+        })
+    }
+}
+
+const DEVICES: [(&str, DeviceKind); 4] = [
+    ("reference", DeviceKind::Reference),
+    ("cpu", DeviceKind::Cpu),
+    ("cuda", DeviceKind::Cuda),
+    ("emulated", DeviceKind::Emulated),
+];
+
+#[derive(clap::Args)]
+pub struct DeviceArgs {
+    /// The executor [default: cuda if it can be used, else cpu]
+    #[arg(long, value_parser = one_of(&DEVICES))]
+    device: Option<DeviceKind>,
+    /// CPU threads [default: the physical cores]
+    #[arg(long, value_name = "N", value_parser = count(1..=1024))]
+    threads: Option<usize>,
+    /// On a GPU, give any number of rows the bits that one row gets
+    #[arg(long)]
+    exact: bool,
+    /// On a GPU, launch kernels one by one in place of replaying a graph
+    #[arg(long)]
+    no_graph: bool,
+    /// Positions to make room for [default: what the command needs, within the model's context]
+    #[arg(long, value_name = "N", value_parser = count(1..=limits::CONTEXT))]
+    pub context: Option<usize>,
+}
+
+impl DeviceArgs {
+    pub fn settings(&self, context: usize) -> Settings {
+        let mut settings = Settings::new(self.device.unwrap_or_else(DeviceKind::best), context);
+        settings.threads = self.threads.unwrap_or(settings.threads);
+        settings.lowering.exact = self.exact;
+        settings.graphs = !self.no_graph;
+        settings.kernel_cache = dirs::cache_dir().map(|cache| cache.join("hipc").join("kernels"));
+        settings
+    }
+}
+
+/// Token ids between commas or spaces, with or without square brackets.
+#[derive(Clone)]
+pub struct TokenList(pub Vec<i128>);
+
+impl std::str::FromStr for TokenList {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let ids = text
+            .trim()
+            .trim_matches(['[', ']'])
+            .split(|c: char| c == ',' || c.is_whitespace())
+            .filter(|id| !id.is_empty());
+        let ids =
+            ids.map(|id| id.parse().map_err(|_| format!("`{id}` is not a token id"))).collect::<Result<Vec<_>, _>>()?;
+        if ids.is_empty() { Err("there is no token id".into()) } else { Ok(Self(ids)) }
+    }
+}

@@ -1,0 +1,49 @@
+//! Results, files and progress.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// Writes to stdout at once. Unlike `print!`, it gives an error for a closed pipe.
+pub fn print(text: impl std::fmt::Display) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    write!(stdout, "{text}")?;
+    stdout.flush()
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    Ok(print(serde_json::to_string(value)? + "\n")?)
+}
+
+/// A file that appears whole or not at all. It is opened early, so that a bad path fails before the work does.
+pub struct OutputFile<'a> {
+    path: &'a Path,
+    draft: tempfile::NamedTempFile,
+}
+
+impl<'a> OutputFile<'a> {
+    pub fn create(path: &'a Path) -> Result<Self> {
+        anyhow::ensure!(!path.exists() || path.is_file(), "{}: not a regular file", path.display());
+        let mut builder = tempfile::Builder::new();
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let draft = builder.tempfile_in(folder).map_err(|error| io::Error::from(error.kind()));
+        Ok(Self { path, draft: draft.with_context(|| format!("cannot write {}", path.display()))? })
+    }
+
+    pub fn finish(mut self, bytes: &[u8]) -> Result<()> {
+        let written =
+            self.draft.write_all(bytes).and_then(|()| self.draft.persist(self.path).map_err(|error| error.error));
+        written.map(drop).with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+/// A bar on stderr, if that is a terminal. It is cleared when dropped.
+pub fn byte_progress(what: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}, {eta} left");
+    let bar = ProgressBar::new(0).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    bar.with_message(what.to_owned()).with_finish(ProgressFinish::AndClear)
+}

@@ -1,0 +1,81 @@
+//! From what a person gives to token ids.
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use hipc_arch::Checkpoint;
+use hipc_ir::syntax::ContainerKind;
+use hipc_text::{Defaults, Message, Tokenizer};
+
+/// Far more than any context holds.
+const LARGEST_PROMPT: u64 = 64 << 20;
+
+pub fn tokenizer(checkpoint: &Checkpoint) -> Result<Option<Tokenizer>> {
+    Ok(match checkpoint.kind {
+        ContainerKind::Gguf => Tokenizer::from_gguf(&checkpoint.origin.to_string_lossy(), &checkpoint.keys)?,
+        _ => Tokenizer::from_folder(&checkpoint.folder)?,
+    })
+}
+
+pub fn defaults(checkpoint: &Checkpoint) -> Result<Defaults> {
+    Ok(match checkpoint.kind {
+        ContainerKind::Gguf => Defaults::from_gguf(&checkpoint.keys),
+        _ => Defaults::from_folder(&checkpoint.folder)?,
+    })
+}
+
+/// A file's text, or stdin's, without what editors add: a byte-order mark, carriage returns and a final newline.
+pub fn read(path: Option<&Path>) -> Result<String> {
+    let name = path.map_or("stdin".into(), |path| path.display().to_string());
+    let source: Box<dyn Read> = match path {
+        Some(path) => Box::new(std::fs::File::open(path).with_context(|| name.clone())?),
+        None => Box::new(std::io::stdin()),
+    };
+    let text = std::io::read_to_string(source.take(LARGEST_PROMPT + 1)).with_context(|| name.clone())?;
+    ensure!(text.len() as u64 <= LARGEST_PROMPT, "{name}: a prompt has at most {LARGEST_PROMPT} bytes");
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
+}
+
+/// The turns so far, as a chat or as one run of text.
+pub struct Conversation<'a> {
+    tokenizer: &'a Tokenizer,
+    raw: bool,
+    messages: Vec<Message>,
+}
+
+impl<'a> Conversation<'a> {
+    pub fn new(tokenizer: &'a Tokenizer, raw: bool, system: Option<&str>) -> Result<Self> {
+        ensure!(
+            system.is_none() || tokenizer.has_chat_template(),
+            "--system needs a chat template, and this checkpoint has none"
+        );
+        if !raw && !tokenizer.has_chat_template() {
+            tracing::warn!("this checkpoint has no chat template, so the prompt is continued as it is");
+        }
+        let mut conversation = Self { tokenizer, raw: raw || !tokenizer.has_chat_template(), messages: Vec::new() };
+        system.into_iter().for_each(|system| conversation.add("system", system));
+        Ok(conversation)
+    }
+
+    pub fn add(&mut self, role: &str, content: &str) {
+        self.messages.push(Message { role: role.to_owned(), content: content.to_owned() });
+    }
+
+    pub fn take_back(&mut self) {
+        self.messages.pop();
+    }
+
+    /// The prompt for the next reply.
+    pub fn tokens(&self) -> Result<Vec<u32>> {
+        let tokens = match self.raw {
+            true => self
+                .tokenizer
+                .encode(&String::from_iter(self.messages.iter().map(|message| message.content.as_str())))?,
+            false => self.tokenizer.encode_chat(&self.messages)?,
+        };
+        ensure!(!tokens.is_empty(), "the prompt is empty");
+        Ok(tokens)
+    }
+}
