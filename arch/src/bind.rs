@@ -10,7 +10,7 @@ use hipc_ir::syntax::Rule;
 
 use crate::checkpoint::Catalog;
 use crate::module::{CODES, IGNORED, Module, SIDES, Sides};
-use crate::names::{Names, replaced};
+use crate::names::{Names, replaced, with_wholes};
 use crate::scheme::Scheme;
 
 /// Where one tensor's rows are.
@@ -194,12 +194,7 @@ impl<'a> Binder<'a> {
 
 /// What `stored(name)` gives a program: the shape in the file, of the tensor or of the one that it is cut from.
 pub(crate) fn stored_shape(names: &Names, catalog: &Catalog, name: &str) -> Option<Vec<usize>> {
-    let wholes = names.rules.iter().filter_map(|rule| match rule {
-        Rule::Cut { from, into } => into.iter().find_map(|part| replaced(name, part, from)),
-        _ => None,
-    });
-    let file = std::iter::once(name.to_owned())
-        .chain(wholes)
+    let file = with_wholes(names.rules, name)
         .find_map(|name| CODES.iter().find_map(|suffix| names.files.get(&format!("{name}{suffix}"))))?;
     Some(catalog.tensors.get(*file).map(|stored| stored.shape.clone()).unwrap_or_default())
 }

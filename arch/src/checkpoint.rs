@@ -74,7 +74,14 @@ impl Checkpoint {
         let entries = std::fs::read_dir(folder).map_err(|error| Error::file(folder, format!("unreadable: {error}")))?;
         let names: BTreeSet<_> =
             entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
-        match (safetensors::in_folder(folder, &names)?, &gguf::list_models(names.iter().map(String::as_str))[..]) {
+        let ggufs = gguf::list_models(names.iter().map(String::as_str));
+        // Safetensors cannot be read without a config, so beside a GGUF file they are then something else.
+        let files = if ggufs.is_empty() || names.contains("config.json") {
+            safetensors::in_folder(folder, &names)?
+        } else {
+            None
+        };
+        match (files, &ggufs[..]) {
             (None, [only]) => gguf::open(&folder.join(only), folder),
             (None, several @ [_, _, ..]) => {
                 Err(Error::file(folder, format!("name one of its GGUF files: {}", several.join(", "))))
@@ -104,6 +111,10 @@ impl Checkpoint {
             scheme,
             catalog: files.map(|files| files.catalog),
         })
+    }
+
+    pub fn declares_quantization(&self) -> bool {
+        !matches!(self.scheme, Scheme::None)
     }
 
     pub fn has_weights(&self) -> bool {

@@ -22,6 +22,9 @@ pub struct Summary {
     pub not_checked: usize,
     /// Largest first.
     pub formats: Vec<FormatShare>,
+    /// For each tensor of the contract, the file's name for it, or for each of its experts.
+    #[serde(skip)]
+    pub stored_names: Vec<Vec<String>>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -108,6 +111,10 @@ pub(crate) fn check(
     }
     if lines.is_empty() && faults.0.is_empty() {
         summary.formats = shares(&bound);
+        summary.stored_names = bound
+            .iter()
+            .map(|tensor| tensor.modules.iter().map(|module| module.codes.name.clone()).collect())
+            .collect();
         return Ok((Binding(bound), summary));
     }
     let mut blocks = Vec::from_iter((!lines.is_empty()).then(|| format!("error: {}", lines.join("\nerror: "))));

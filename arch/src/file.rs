@@ -31,7 +31,8 @@ fn open(path: &Path) -> Result<(File, u64), Error> {
     }
 }
 
-pub(crate) fn read_text(path: &Path, most_bytes: u64) -> Result<String, Error> {
+/// A regular UTF-8 file's text, without a byte-order mark.
+pub fn read_text(path: &Path, most_bytes: u64) -> Result<String, Error> {
     let (file, bytes) = open(path)?;
     if bytes > most_bytes {
         return Err(Error::file(path, format!("{bytes} bytes are more than the limit of {most_bytes}")));

@@ -9,7 +9,7 @@ mod file;
 mod gguf;
 mod model;
 mod module;
-mod names;
+pub mod names;
 pub mod programs;
 mod quantize;
 mod random;
@@ -18,6 +18,7 @@ mod scheme;
 
 pub use checkpoint::Checkpoint;
 pub use contract::{FormatShare, Summary};
+pub use file::read_text;
 pub use gguf::{BLOCK_TYPES, BlockType, list_models as list_gguf_models};
 use hipc_ir::diagnostic::Report;
 pub use model::Model;

@@ -30,6 +30,30 @@ pub(crate) fn replaced(name: &str, from: &str, to: &str) -> Option<String> {
     Some(rename(name, std::iter::once((from, to)))).filter(|new| new != name)
 }
 
+/// The program's name for one of a file's, or the prefix that skips it.
+pub fn in_program<'a>(rules: &'a [Rule], name: &str) -> Result<String, &'a String> {
+    rules.iter().try_fold(name.to_owned(), |name, rule| match rule {
+        Rule::Skip(prefixes) => prefixes.iter().find(|prefix| after(&name, prefix).is_some()).map_or(Ok(name), Err),
+        Rule::Rename(pairs) => Ok(rename(&name, pairs.iter().map(|pair| (pair.0.as_str(), pair.1.as_str())))),
+        _ => Ok(name),
+    })
+}
+
+/// Every name under which a file may hold one of the program's matrices: its own, and those of what it is cut from.
+pub fn in_any_file(rules: &[Rule], name: &str) -> Vec<String> {
+    let names = Names::new(rules, None);
+    with_wholes(rules, name).map(|name| names.in_file(&name)).collect()
+}
+
+/// A name, and then those of the tensors that it may be cut from.
+pub(crate) fn with_wholes(rules: &[Rule], name: &str) -> impl Iterator<Item = String> {
+    let wholes = rules.iter().filter_map(move |rule| match rule {
+        Rule::Cut { from, into } => into.iter().find_map(|part| replaced(name, part, from)),
+        _ => None,
+    });
+    std::iter::once(name.to_owned()).chain(wholes)
+}
+
 /// A checkpoint's tensors under the program's names.
 pub(crate) struct Names<'a> {
     pub rules: &'a [Rule],
@@ -44,14 +68,7 @@ impl<'a> Names<'a> {
     pub fn new(rules: &'a [Rule], catalog: Option<&'a Catalog>) -> Self {
         let mut names = Self { rules, files: BTreeMap::new(), skipped: BTreeMap::new(), faults: Vec::new() };
         for original in catalog.iter().flat_map(|catalog| catalog.tensors.keys().chain(&catalog.unchecked)) {
-            let renamed = rules.iter().try_fold(original.clone(), |name, rule| match rule {
-                Rule::Skip(prefixes) => {
-                    prefixes.iter().find(|prefix| after(&name, prefix).is_some()).map_or(Ok(name), Err)
-                }
-                Rule::Rename(pairs) => Ok(rename(&name, pairs.iter().map(|pair| (pair.0.as_str(), pair.1.as_str())))),
-                _ => Ok(name),
-            });
-            match renamed {
+            match in_program(rules, original) {
                 Err(prefix) => *names.skipped.entry(prefix.clone()).or_default() += 1,
                 Ok(name) => match names.files.insert(name.clone(), original) {
                     Some(other) if other != original => {

@@ -42,23 +42,24 @@ pub struct Random {
 impl Random {
     /// A matrix whose rows are not whole groups of `format` stays bf16, and so do routers.
     pub fn new(graph: Arc<Graph>, format: Format) -> Self {
+        let mut random = Self::everywhere(graph, format);
+        if let Format::Quantized(quantized) = format {
+            let group = if quantized.scale == Scale::Nested { NESTED_COLUMNS } else { quantized.group };
+            let fits = crate::quantize::quantizable(&random.graph, group);
+            random.formats = fits.into_iter().map(|fits| if fits { format } else { Format::BF16 }).collect();
+        }
+        random
+    }
+
+    /// Gives every tensor the format, whatever its shape.
+    pub fn everywhere(graph: Arc<Graph>, format: Format) -> Self {
         let mut matrices = vec![false; graph.tensors.len()];
         for id in graph.ids() {
             if let Op::Linear(tensor) | Op::Lookup(tensor) = graph[id].op {
                 matrices[tensor.0] = true;
             }
         }
-        let formats = match format {
-            Format::Float(_) => vec![format; matrices.len()],
-            Format::Quantized(quantized) => {
-                let group = if quantized.scale == Scale::Nested { NESTED_COLUMNS } else { quantized.group };
-                crate::quantize::quantizable(&graph, group)
-                    .into_iter()
-                    .map(|fits| if fits { format } else { Format::BF16 })
-                    .collect()
-            }
-        };
-        Self { graph, formats, matrices }
+        Self { graph, formats: vec![format; matrices.len()], matrices }
     }
 }
 

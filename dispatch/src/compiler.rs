@@ -7,7 +7,7 @@ use std::sync::Arc;
 use hipc_ir::format::{Format, Weights};
 use hipc_ir::graph::Graph;
 use hipc_ir::lower::{Options, lower};
-use hipc_ir::tape::{Key, Place, Source, Tape, Type, Verified, Work, digest};
+use hipc_ir::tape::{Access, Kernel, Key, Place, Source, Tape, Type, Verified, Work, digest};
 use hipc_ir::{CacheId, TensorId};
 use hipc_kernels::layout::{Layout, TILE};
 
@@ -117,19 +117,50 @@ impl Compiler {
 
     /// The bytes of weights that decoding one token reads: the chosen experts only, and one row of each table.
     pub fn bytes_per_token(&self) -> Result<u64> {
-        let (tape, mut bytes) = (self.tape(Key::serving(1, 1, false))?, 0);
-        for kernel in tape.launches.iter().map(|launch| &tape.kernels[launch.kernel]) {
-            let layout = |param: usize| Layout::new(kernel.matrix(param), tape.target.is_gpu());
-            for value in kernel.work.programs().flat_map(|program| &program.values) {
-                if let Source::Lookup(table) = value.source {
-                    bytes += layout(table).tile_bytes / TILE * value.len / kernel.matrix(table).columns;
-                }
+        let tape = self.tape(Key::serving(1, 1, false))?;
+        Ok(tape.launches.iter().map(|launch| self.weight_bytes(&tape.kernels[launch.kernel], 1) as u64).sum())
+    }
+
+    /// Every row is taken to choose other experts, as long as there are any.
+    fn weight_bytes(&self, kernel: &Kernel, rows: usize) -> usize {
+        let layout = |param: usize| Layout::new(kernel.matrix(param), self.options.target.is_gpu());
+        let looked_up = kernel.work.programs().flat_map(|program| &program.values).map(|value| match value.source {
+            Source::Lookup(table) => rows * layout(table).tile_bytes / TILE * value.len / kernel.matrix(table).columns,
+            _ => 0,
+        });
+        let multiplied = match &kernel.work {
+            Work::Matmul(matmul) => {
+                let pairs = rows * matmul.routing.map_or(1, |routing| routing.chosen);
+                matmul
+                    .parts
+                    .iter()
+                    .map(|part| layout(part.weight))
+                    .map(|layout| pairs.min(layout.matrix.experts) * layout.expert_bytes())
+                    .sum()
             }
-            if let Work::Matmul(matmul) = &kernel.work {
-                let chosen = matmul.routing.map_or(1, |routing| routing.chosen);
-                bytes += matmul.parts.iter().map(|part| chosen * layout(part.weight).expert_bytes()).sum::<usize>();
+            &Work::Gemm { weight, .. } => layout(weight).bytes(),
+            &Work::Expand { weight, output } => layout(weight).bytes() + layout(output).bytes(),
+            _ => 0,
+        };
+        multiplied + looked_up.sum::<usize>()
+    }
+
+    /// The bytes that a kernel must move, each counted once, for `rows` of one sequence that then has `length` tokens.
+    pub fn traffic(&self, kernel: &Kernel, rows: usize, length: usize) -> u64 {
+        let window = if let Work::Attend(attend) = kernel.work { attend.window } else { None };
+        let others = kernel.params.iter().map(|param| match (param.ty, param.access) {
+            (_, Access::Scratch | Access::ReadPart) | (Type::Matrix(_) | Type::Expanded { .. }, _) => 0,
+            (Type::Rows(form), _) => rows * form.row_bytes(),
+            (Type::Constant(words) | Type::Words(words), _) => 4 * words,
+            (Type::Cache(cache), Access::Write) => rows * cache.page_bytes() / cache.page,
+            (Type::Cache(cache), _) => {
+                window.map_or(length, |window| length.min(window + rows - 1)) * cache.page_bytes() / cache.page
             }
-        }
-        Ok(bytes as u64)
+        });
+        (self.weight_bytes(kernel, rows) + others.sum::<usize>()) as u64
+    }
+
+    pub fn format(&self, tensor: TensorId) -> Format {
+        self.formats[tensor.0]
     }
 }

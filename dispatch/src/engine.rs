@@ -14,7 +14,7 @@ use crate::device::{Cpu, Cuda, Device, Emulated};
 use crate::executor::TapeExecutor;
 use crate::reference::Reference;
 use crate::state::{Shape, State};
-use crate::{Compiler, DeviceKind, Error, Result, Sampling, Settings};
+use crate::{Compiler, DeviceKind, Error, Probe, Result, Sampling, Settings};
 
 /// Told the bytes of weights that have been loaded, and the bytes in all.
 pub(crate) type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
@@ -41,7 +41,7 @@ pub(crate) enum Output {
 }
 
 pub(crate) trait Executor {
-    fn run(&mut self, step: &Step) -> Result<()>;
+    fn run(&mut self, step: &Step, probe: Probe) -> Result<()>;
 
     /// Fills `out` from the last step's output, from the table's first row on.
     fn read(&mut self, output: Output, out: &mut [u32]) -> Result<()>;
@@ -229,6 +229,11 @@ impl Engine {
     /// Appends tokens to sequences in one pass, and gives the token sampled for each wanted row, in the order fed. With
     /// `hidden`, the residual after each layer is kept too.
     pub fn step(&mut self, feeds: &[Feed], hidden: bool) -> Result<&[u32]> {
+        self.probed_step(feeds, hidden, Probe::None)
+    }
+
+    /// As [`Self::step`]. With a probe, launches run one by one.
+    pub fn probed_step(&mut self, feeds: &[Feed], hidden: bool, probe: Probe) -> Result<&[u32]> {
         let (rows, wanted) =
             feeds.iter().fold((0, 0), |(rows, wanted), feed| (rows + feed.tokens.len(), wanted + feed.wanted()));
         let repeats =
@@ -261,12 +266,8 @@ impl Engine {
         let changed = self.state.take_changed();
         let table = Table(self.state.words());
         self.tapped = hidden;
-        self.executor.run(&Step {
-            table,
-            changed,
-            fresh: &self.state.fresh,
-            key: Key::serving(rows, wanted, hidden),
-        })?;
+        self.executor
+            .run(&Step { table, changed, fresh: &self.state.fresh, key: Key::serving(rows, wanted, hidden) }, probe)?;
         self.sampled.resize(wanted, 0);
         self.executor.read(Output::Tokens, &mut self.sampled)?;
         match self.sampled.iter().position(|&token| token == NOT_FINITE) {
@@ -279,6 +280,11 @@ impl Engine {
         let mut words = vec![0; len];
         self.executor.read(output, &mut words)?;
         Ok(words.into_iter().map(f32::from_bits).collect())
+    }
+
+    /// As the last step returned them, even if it failed for a logit that is not finite.
+    pub fn sampled(&self) -> &[u32] {
+        &self.sampled
     }
 
     /// The logits of the last step's wanted rows.

@@ -14,7 +14,7 @@ use rayon::prelude::*;
 
 use crate::device::{Address, Bound, Device, Memory};
 use crate::engine::{Executor, Output, Progress, Step};
-use crate::{Compiler, Error, Result, Settings, size};
+use crate::{Compiler, Error, Probe, Result, Settings, probe, size};
 
 /// Weights are packed in pieces of about this size, and go to a GPU in batches of about that.
 const PIECE_BYTES: usize = 1 << 20;
@@ -183,11 +183,17 @@ impl<D: Device> TapeExecutor<D> {
             .map(|buffer| self.address(&tape, BufferId(buffer), arena))
             .collect::<Result<Vec<_>>>()?;
         let modules: Vec<_> = tape.kernels.iter().map(|kernel| &self.modules[kernel]).collect();
-        let launches = Vec::from_iter(tape.launches.iter().map(|launch| Bound {
-            module: modules[launch.kernel.0].clone(),
-            args: std::iter::once(self.table.address()).chain(launch.args.iter().map(|arg| addresses[arg.0])).collect(),
-            places: launch.args.iter().map(|&arg| tape.buffers[arg].place).collect(),
-            overlaps: launch.overlaps,
+        let launches = Vec::from_iter(tape.launches.iter().map(|launch| {
+            Bound {
+                module: modules[launch.kernel.0].clone(),
+                args: std::iter::once(self.table.address())
+                    .chain(
+                        launch.args.iter().zip(&launch.starts).map(|(arg, &start)| addresses[arg.0] + 4 * start as u64),
+                    )
+                    .collect(),
+                places: launch.args.iter().map(|&arg| tape.buffers[arg].place).collect(),
+                overlaps: launch.overlaps,
+            }
         }));
         // A library call takes its row count from the host, which a graph would freeze. Such tapes have few, long launches.
         let capturable = self.settings.graphs
@@ -202,7 +208,7 @@ impl<D: Device> TapeExecutor<D> {
 }
 
 impl<D: Device> Executor for TapeExecutor<D> {
-    fn run(&mut self, step: &Step) -> Result<()> {
+    fn run(&mut self, step: &Step, mut probe: Probe) -> Result<()> {
         let (header, words) = (step.table.header(), step.table.0);
         assert!(
             words.len() == self.table_words
@@ -235,11 +241,16 @@ impl<D: Device> Executor for TapeExecutor<D> {
         // SAFETY: the tape is verified and bound to live memory. The table has no more rows than its key, and the
         // engine's state gives each row pages of its pools.
         unsafe {
-            if let Some(graph) = graph {
-                return self.device.replay(graph);
+            match (&mut probe, graph) {
+                (Probe::None, Some(graph)) => return self.device.replay(graph),
+                (Probe::Times(spans), _) => return self.device.time(launches, step.table, spans),
+                _ => {}
             }
             for (at, launch) in launches.iter().enumerate() {
                 self.device.launch(launch, step.table)?;
+                if let Probe::Values(visit) = &mut probe {
+                    probe::visit_launch(&mut self.device, tape, at, addresses, step.table, visit)?;
+                }
                 for (buffer, _) in
                     lifetimes.iter().enumerate().filter(|(_, life)| life.is_some_and(|life| life.1 == at))
                 {

@@ -5,8 +5,11 @@ mod device;
 mod engine;
 mod executor;
 mod generate;
+pub mod noise;
+mod probe;
 mod reference;
 mod settings;
+mod shadow;
 mod state;
 
 pub use compiler::{Compiler, Footprint};
@@ -14,7 +17,10 @@ pub use device::nvrtc;
 pub use engine::{Engine, Feed, Sequence, Want};
 pub use generate::{Finish, Generated, Limits};
 pub use hipc_kernels::cpu::Isa;
+pub use probe::{Probe, Seen, Span};
+pub use reference::lens;
 pub use settings::{DeviceKind, Sampling, Settings};
+pub use shadow::{Compared, shadow};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -44,8 +50,10 @@ pub fn size(bytes: u64) -> String {
     format!("{:.1} {}B", bytes as f64 / 1000f64.powi(power as i32), ["k", "M", "G", "T"][power as usize - 1])
 }
 
-/// The bytes a second that plain streaming reaches on a device, over a buffer of `bytes`.
-pub fn bandwidth(settings: &Settings, bytes: usize) -> Result<f64> {
+/// The bytes a second that plain streaming reaches on a device, over about as many bytes as a model's step reads.
+pub fn bandwidth(settings: &Settings, bytes: u64) -> Result<f64> {
+    // Past the size of a processor's caches.
+    let bytes = bytes.clamp(256 << 20, 1 << 30) as usize;
     match settings.device {
         DeviceKind::Cuda => device::Cuda::open(settings)?.bandwidth(bytes),
         _ => device::cpu_bandwidth(settings, bytes),

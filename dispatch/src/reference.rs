@@ -1,18 +1,19 @@
 //! The oracle for every pass and kernel: the unfused graph, node by node, in plain loops that round nothing to bf16.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use hipc_ir::format::{Row, Weights};
 use hipc_ir::graph::{Graph, Op};
 use hipc_ir::op::index;
-use hipc_ir::table::{NO_SLOT, Table};
+use hipc_ir::table::{Header, NO_SLOT, Table};
+use hipc_ir::tape::Encoding;
 use hipc_ir::{CacheId, NodeId, TensorId};
 use hipc_kernels::cpu::sample::sample;
 use rayon::prelude::*;
 
-use crate::Result;
 use crate::engine::{Executor, Output, Step};
+use crate::{Probe, Result, Seen};
 
 /// One array for each row, or a single one for a constant.
 type Value = Vec<Vec<f32>>;
@@ -20,8 +21,8 @@ type Value = Vec<Vec<f32>>;
 pub(crate) struct Reference {
     graph: Arc<Graph>,
     weights: Arc<dyn Weights>,
-    /// Keys and values, by cache, sequence and position.
-    caches: HashMap<(CacheId, u32, usize), [Vec<f32>; 2]>,
+    /// Keys and then values, by cache, sequence and position.
+    caches: HashMap<(CacheId, u32, usize), Vec<f32>>,
     values: Vec<Value>,
     tokens: Vec<u32>,
 }
@@ -49,11 +50,13 @@ impl Reference {
         values
     }
 
-    fn evaluate(&self, id: NodeId, table: Table) -> Value {
+    /// `first` stands in for the first input.
+    fn evaluate(&self, id: NodeId, table: Table, first: Option<&Value>) -> Value {
         let node = &self.graph[id];
-        let (rows, input) = (if node.constant { 1 } else { table.header().rows as usize }, |nth: usize, row| {
-            self.value(node.inputs[nth], row)
-        });
+        let rows = if node.constant { 1 } else { table.header().rows as usize };
+        let input = |nth: usize, row: usize| {
+            first.filter(|_| nth == 0).map_or_else(|| self.value(node.inputs[nth], row), |first| &first[row])
+        };
         let each = |row: &dyn Fn(usize) -> Vec<f32>| (0..rows).map(row).collect();
         match node.op {
             Op::Token => each(&|row| vec![table.row(row).token as f32]),
@@ -81,17 +84,21 @@ impl Reference {
                     .flat_map(|(&id, x)| self.products(tensor, index(id, experts), &[x]).concat())
                     .collect()
             }),
-            Op::CacheWrite(_) => Vec::new(),
+            Op::CacheWrite(_) => each(&|row| [input(0, row), input(1, row)].concat()),
             Op::Attend { cache, heads, scale, window } => each(&|row| {
-                let entry = table.row(row);
-                let seen: Vec<_> =
-                    entry.keys(window).map(|position| &self.caches[&(cache, entry.pages, position)]).collect();
-                let shape = &self.graph.caches[cache];
+                let (entry, shape) = (table.row(row), &self.graph.caches[cache]);
+                let seen: Vec<_> = entry
+                    .keys(window)
+                    .map(|position| {
+                        self.caches[&(cache, entry.pages, position)].split_at(shape.heads * shape.key_width)
+                    })
+                    .collect();
+
                 let attend = |(head, query): (usize, &[f32])| {
                     let own = head / (heads / shape.heads);
                     let scores: Vec<_> = seen
                         .iter()
-                        .map(|[keys, _]| scale.get() * dot(query, &keys[own * shape.key_width..][..shape.key_width]))
+                        .map(|(keys, _)| scale.get() * dot(query, &keys[own * shape.key_width..][..shape.key_width]))
                         .collect();
                     let largest = scores.iter().copied().fold(f32::MIN, f32::max);
                     let weights: Vec<_> = scores.iter().map(|score| (score - largest).exp()).collect();
@@ -99,7 +106,7 @@ impl Reference {
                     let mixed = |at: usize| {
                         seen.iter()
                             .zip(&weights)
-                            .map(|([_, values], weight)| weight * values[own * shape.value_width + at])
+                            .map(|((_, values), weight)| weight * values[own * shape.value_width + at])
                             .sum::<f32>()
                     };
                     Vec::from_iter((0..shape.value_width).map(|at| mixed(at) / total))
@@ -121,26 +128,69 @@ impl Reference {
     }
 }
 
+/// The logits that a model would give if each of `residuals` were what its last layer left. Gives nothing if the logits
+/// depend on more than that.
+pub fn lens(graph: Arc<Graph>, weights: Arc<dyn Weights>, residuals: Vec<Vec<f32>>) -> Option<Vec<Vec<f32>>> {
+    let (last, header) = (*graph.hidden.last()?, Header { rows: residuals.len() as u32, wanted: 0 });
+    let (mut after, mut open) = (BTreeSet::new(), vec![graph.logits()]);
+    while let Some(id) = open.pop() {
+        if id != last && after.insert(id) {
+            open.extend(&graph[id].inputs);
+        }
+    }
+    let mut reference = Reference::new(graph.clone(), weights);
+    reference.values = vec![Value::new(); graph.node_count()];
+    reference.values[last.0] = residuals;
+    for id in after {
+        if matches!(graph[id].op, Op::Token | Op::Position | Op::Attend { .. } | Op::CacheWrite(_)) {
+            return None;
+        }
+        reference.values[id.0] = reference.evaluate(id, Table(&header.words()), None);
+    }
+    Some(std::mem::take(&mut reference.values[graph.logits().0]))
+}
+
 impl Executor for Reference {
-    fn run(&mut self, step: &Step) -> Result<()> {
+    fn run(&mut self, step: &Step, mut probe: Probe) -> Result<()> {
         let (graph, header) = (self.graph.clone(), step.table.header());
+        let probing = matches!(probe, Probe::Values(_));
+        let mut show = |node: NodeId, encoding, width, values: &mut Value| {
+            if let Probe::Values(visit) = &mut probe {
+                visit(Seen { launch: None, node, encoding, width, values });
+            }
+        };
         self.values.clear();
         for id in graph.ids() {
-            self.values.push(self.evaluate(id, step.table));
-            if let Op::CacheWrite(cache) = graph[id].op {
-                for (row, entry) in
-                    (0..header.rows as usize).map(|row| (row, step.table.row(row))).filter(|row| row.1.slot != NO_SLOT)
-                {
-                    let written = [0, 1].map(|nth| self.value(graph[id].inputs[nth], row).to_vec());
-                    self.caches.insert((cache, entry.pages, entry.slot as usize), written);
-                }
+            let node = &graph[id];
+            // A probe sees a value again wherever a tape would round it, and may round it.
+            let read = (probing && node.op.is_heavy() && !graph[node.inputs[0]].constant).then(|| {
+                let (encoding, width) = match node.op {
+                    Op::Linear(tensor) if self.weights.format(tensor).is_integer() => {
+                        (Encoding::Int8, graph.tensors[tensor].columns())
+                    }
+                    _ => (Encoding::Bf16, graph[node.inputs[0]].len),
+                };
+                let mut read = self.values[node.inputs[0].0].clone();
+                show(node.inputs[0], encoding, width, &mut read);
+                read
+            });
+            let mut value = self.evaluate(id, step.table, read.as_ref());
+            if let Op::CacheWrite(cache) = node.op {
+                let width = graph[node.inputs[0]].len + graph[node.inputs[1]].len;
+                show(id, Encoding::Bf16, width, &mut value);
+                let entries = (0..).map(|row| step.table.row(row));
+                let written = value.drain(..).zip(entries).filter(|(_, entry)| entry.slot != NO_SLOT);
+                self.caches.extend(written.map(|(both, entry)| ((cache, entry.pages, entry.slot as usize), both)));
+            } else if !node.constant {
+                show(id, Encoding::F32, node.len, &mut value);
             }
+            self.values.push(value);
             let spent = |input: &&NodeId| {
                 graph.users(**input).all(|user| user <= id)
                     && **input != graph.logits()
                     && !graph.hidden.contains(input)
             };
-            graph[id].inputs.iter().filter(spent).for_each(|input| self.values[input.0] = Vec::new());
+            node.inputs.iter().filter(spent).for_each(|input| self.values[input.0] = Vec::new());
         }
         self.tokens =
             (0..header.wanted as usize).map(|row| sample(self.value(graph.logits(), row), step.table, row)).collect();

@@ -38,6 +38,13 @@ pub enum Op {
     },
 }
 
+impl Op {
+    /// Whether it has a kernel of its own, which reads its first input rounded.
+    pub fn is_heavy(&self) -> bool {
+        matches!(self, Op::Linear(_) | Op::Attend { .. })
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Node {
     pub op: Op,
@@ -105,7 +112,7 @@ pub struct Graph {
     pub caches: Vec<Cache>,
     pub sites: Vec<Site>,
     pub sources: Sources,
-    /// The residual after each layer.
+    /// The values that a run with taps keeps: the residual after each layer, unless [`Graph::tapping`] chose others.
     pub hidden: Vec<NodeId>,
     pub(crate) logits: Option<NodeId>,
     /// The positions that the checkpoint was made for, if it says.
@@ -159,6 +166,20 @@ impl Graph {
             needed[found.index()] = true;
         }
         needed
+    }
+
+    /// The same graph with other taps.
+    pub fn tapping(&self, taps: Vec<NodeId>) -> Graph {
+        Graph { hidden: taps, ..self.clone() }
+    }
+
+    /// The outermost call that led to a node: the step as the program itself names it.
+    pub fn step_of(&self, id: NodeId) -> &Site {
+        self.chain(self[id].site).last().unwrap_or(&self.sites[self[id].site])
+    }
+
+    pub fn layer_of(&self, id: NodeId) -> Option<usize> {
+        self.sites[self[id].site].layer
     }
 
     pub fn logits(&self) -> NodeId {

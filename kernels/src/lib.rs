@@ -1,5 +1,6 @@
 //! Weight layouts, CPU kernels and CUDA sources. It knows nothing of programs or checkpoints.
 
+pub mod codec;
 pub mod cpu;
 pub mod cuda;
 pub mod layout;

@@ -8,7 +8,9 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use hipc_arch::{Checkpoint, Model, Quantization, RANDOM_FORMATS, Random, programs};
 use hipc_dispatch::{DeviceKind, Engine, Settings};
 use hipc_ir::format::Format;
+use hipc_ir::graph::Graph;
 use hipc_ir::limits;
+use hipc_ir::syntax::Program;
 
 use crate::{hub, output};
 
@@ -24,6 +26,15 @@ pub fn count(range: std::ops::RangeInclusive<usize>) -> RangedU64ValueParser<usi
     RangedU64ValueParser::new().range(*range.start() as u64..=*range.end() as u64)
 }
 
+pub fn between(low: f32, high: f32) -> impl Fn(&str) -> Result<f32, String> + Clone {
+    move |text| {
+        text.parse()
+            .ok()
+            .filter(|value| (low..=high).contains(value))
+            .ok_or(format!("expected a number from {low} to {high}"))
+    }
+}
+
 #[derive(clap::Args)]
 pub struct ModelArgs {
     /// A `.ron` file, a built-in program's name, or `auto`
@@ -34,7 +45,7 @@ pub struct ModelArgs {
     pub quantize: QuantizeArgs,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct QuantizeArgs {
     /// Quantize floating-point matrices while they load
     #[arg(long, value_name = "FORMAT", ignore_case = true, value_parser = one_of(&[("q8_0", Quantization::Q8_0), ("q4_0", Quantization::Q4_0)]))]
@@ -50,6 +61,7 @@ pub struct RandomArgs {
 
 pub struct Loaded {
     pub program: String,
+    pub definition: Program,
     pub checkpoint: Checkpoint,
     pub model: Model,
 }
@@ -76,17 +88,15 @@ pub fn bind(program: &str, weights: &str, quantize: &QuantizeArgs) -> Result<Loa
             "{weights}: --quantize needs floating-point matrices whose rows are whole groups of 32, and it has none"
         );
     }
-    Ok(Loaded { program: name.to_owned(), checkpoint, model })
+    Ok(Loaded { program: name.to_owned(), definition: program, checkpoint, model })
 }
 
 impl ModelArgs {
     /// Accepts a bare config.
     pub fn describe(&self, random: Option<Format>) -> Result<Loaded> {
-        let mut loaded = bind(&self.program, &self.weights, &self.quantize)?;
-        if let Some(format) = random {
-            loaded.model.weights = Arc::new(Random::new(loaded.model.graph.clone(), format));
-        }
-        Ok(loaded)
+        let loaded = bind(&self.program, &self.weights, &self.quantize)?;
+        loaded.warn_of_unknown_formats(random);
+        Ok(loaded.randomized(random))
     }
 
     pub fn load(&self, random: Option<Format>) -> Result<Loaded> {
@@ -101,13 +111,36 @@ impl ModelArgs {
 }
 
 impl Loaded {
-    /// Token ids from the command line, which may be any integers.
-    pub fn tokens(&self, ids: &[i128]) -> Result<Vec<u32>> {
+    pub fn randomized(mut self, format: Option<Format>) -> Self {
+        if let Some(format) = format {
+            self.model.weights = Arc::new(Random::new(self.model.graph.clone(), format));
+        }
+        self
+    }
+
+    pub fn warn_of_unknown_formats(&self, random: Option<Format>) {
+        if random.is_none() && !self.checkpoint.has_weights() && self.checkpoint.declares_quantization() {
+            tracing::warn!("a config alone does not say which matrices are quantized, so all are taken as floats");
+        }
+    }
+
+    /// Checks ids that came from `source`, and may be any integers.
+    pub fn tokens(&self, ids: &[i128], source: &Path) -> Result<Vec<u32>> {
         let limit = self.model.graph.token_limit();
         let token = |&id: &i128| u32::try_from(id).ok().filter(|&id| (id as usize) < limit);
-        let outside =
-            |id| format!("{}: token {id} is outside the vocabulary of {limit}", self.checkpoint.origin.display());
+        let outside = |id| format!("{}: token {id} is outside the vocabulary of {limit}", source.display());
         ids.iter().map(|id| token(id).with_context(|| outside(id))).collect()
+    }
+
+    /// Checks ids from the command line.
+    pub fn given_tokens(&self, ids: &[i128]) -> Result<Vec<u32>> {
+        self.tokens(ids, &self.checkpoint.origin)
+    }
+
+    /// The same ones in every run.
+    pub fn random_tokens(&self, count: usize) -> Vec<u32> {
+        let (mut random, limit) = (fastrand::Rng::with_seed(0), self.model.graph.token_limit() as u32);
+        (0..count).map(|_| random.u32(..limit)).collect()
     }
 
     /// The context to make room for: `asked`, or else `needed` and as much of `spare` as the model allows.
@@ -127,12 +160,17 @@ impl Loaded {
     }
 
     pub fn engine(&self, settings: &Settings) -> Result<Engine> {
+        self.engine_for(self.model.graph.clone(), settings)
+    }
+
+    /// `graph` is the model's, with other taps.
+    pub fn engine_for(&self, graph: Arc<Graph>, settings: &Settings) -> Result<Engine> {
         let bar = output::byte_progress("loading");
         let progress = |done, total| {
             bar.set_length(total);
             bar.set_position(done);
         };
-        let engine = Engine::new(self.model.graph.clone(), self.model.weights.clone(), settings, &progress);
+        let engine = Engine::new(graph, self.model.weights.clone(), settings, &progress);
         self.blame(engine)
     }
 
@@ -148,7 +186,7 @@ impl Loaded {
     }
 }
 
-const DEVICES: [(&str, DeviceKind); 4] = [
+pub const DEVICES: [(&str, DeviceKind); 4] = [
     ("reference", DeviceKind::Reference),
     ("cpu", DeviceKind::Cpu),
     ("cuda", DeviceKind::Cuda),

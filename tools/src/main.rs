@@ -1,6 +1,7 @@
 //! The `hipc` command. Results go to stdout, and progress and logs to stderr. It exits with 0 on success, 1 on a fault in
-//! the input, and 2 on wrong usage.
+//! the input or a failed comparison, and 2 on wrong usage.
 
+mod analysis;
 mod commands;
 mod hub;
 mod load;
@@ -38,6 +39,14 @@ enum Command {
     Tape(commands::tape::Args),
     /// Measure prefill and decode speed
     Bench(commands::bench::Args),
+    /// Say whether two runs agree and, if not, where they first part
+    Diff(commands::diff::Args),
+    /// Show where one step's time and bytes go
+    Profile(commands::profile::Args),
+    /// Measure perplexity on a text, and KL against a reference
+    Eval(commands::eval::Args),
+    /// Collect each linear's Hessian on a text
+    Calibrate(commands::calibrate::Args),
     /// List the built-in programs and libraries, or print one
     Programs(commands::programs::Args),
 }
@@ -57,10 +66,15 @@ fn main() -> ExitCode {
         Command::Check(args) => commands::check::main(&args),
         Command::Tape(args) => commands::tape::main(&args),
         Command::Bench(args) => commands::bench::main(&args),
+        Command::Diff(args) => commands::diff::main(&args),
+        Command::Profile(args) => commands::profile::main(&args),
+        Command::Eval(args) => commands::eval::main(&args),
+        Command::Calibrate(args) => commands::calibrate::main(&args),
         Command::Programs(args) => commands::programs::main(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<commands::Disagreement>() => ExitCode::FAILURE,
         // Whoever reads our output has seen enough.
         Err(error)
             if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>

@@ -34,16 +34,30 @@ impl<'a> OutputFile<'a> {
         Ok(Self { path, draft: draft.with_context(|| format!("cannot write {}", path.display()))? })
     }
 
-    pub fn finish(mut self, bytes: &[u8]) -> Result<()> {
-        let written =
-            self.draft.write_all(bytes).and_then(|()| self.draft.persist(self.path).map_err(|error| error.error));
-        written.map(drop).with_context(|| format!("cannot write {}", self.path.display()))
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.draft.as_file_mut().write_all(bytes).with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    pub fn finish(self) -> Result<()> {
+        self.draft
+            .persist(self.path)
+            .map(drop)
+            .map_err(|error| error.error)
+            .with_context(|| format!("cannot write {}", self.path.display()))
     }
 }
 
 /// A bar on stderr, if that is a terminal. It is cleared when dropped.
-pub fn byte_progress(what: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}, {eta} left");
-    let bar = ProgressBar::new(0).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+fn progress(what: &str, total: usize, counts: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {counts}, {{eta}} left"));
+    let bar = ProgressBar::new(total as u64).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
     bar.with_message(what.to_owned()).with_finish(ProgressFinish::AndClear)
+}
+
+pub fn byte_progress(what: &str) -> ProgressBar {
+    progress(what, 0, "{decimal_bytes}/{decimal_total_bytes}")
+}
+
+pub fn token_progress(what: &str, tokens: usize) -> ProgressBar {
+    progress(what, tokens, "{pos}/{len} tokens")
 }

@@ -1,6 +1,6 @@
 //! The CPU as a device.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::hint::black_box;
 use std::sync::Arc;
@@ -23,7 +23,14 @@ pub(crate) struct Cpu {
     pointers: Vec<*mut u8>,
 }
 
-thread_local!(static ROW: RefCell<Row> = RefCell::default());
+/// Rows that a thread looks up between two releases of a table's pages. It is prime, so that tables which are read in
+/// turn all get released.
+const RELEASE_EVERY: usize = 7;
+
+thread_local! {
+    static ROW: RefCell<Row> = RefCell::default();
+    static LOOKED_UP: Cell<usize> = Cell::default();
+}
 
 impl Cpu {
     pub fn new(settings: &Settings, weights: Arc<dyn Weights>) -> Self {
@@ -63,8 +70,10 @@ impl Device for Cpu {
         let look_up = |param: usize, row: usize, out: &mut [f32]| {
             if let Place::Weight(tensor) = places[param] {
                 ROW.with_borrow_mut(|scratch| weights.dequantize(tensor, row, scratch, out));
-                // The system maps far more than the row, and a long text would bring the whole table in.
-                weights.release(tensor, row..row + 1);
+                // The system maps far more than the row, so a long text would bring the whole table in.
+                if LOOKED_UP.replace(LOOKED_UP.get() + 1).is_multiple_of(RELEASE_EVERY) {
+                    weights.release(tensor, 0..launch.module.kernel().matrix(param).rows);
+                }
             }
         };
         // SAFETY: the caller's promises are the kernel's conditions.

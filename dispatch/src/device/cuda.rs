@@ -14,7 +14,7 @@ use hipc_kernels::cuda::Dialect;
 
 use super::cache::KernelCache;
 use super::{Address, Bound, Device, Gemm, GpuModule, Memory, nvrtc};
-use crate::{Error, Result, Settings};
+use crate::{Error, Result, Settings, Span};
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
@@ -213,6 +213,26 @@ impl Device for Cuda {
 
     unsafe fn replay(&mut self, graph: &CudaGraph) -> Result<()> {
         Ok(graph.launch()?)
+    }
+
+    /// The events keep launches from overlapping, so each one's time is its own.
+    unsafe fn time(&mut self, launches: &[Bound<Module>], table: Table, spans: &mut Vec<Span>) -> Result<()> {
+        let event = |_| self.stream.context().new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT));
+        let events = (0..2 * launches.len()).map(event).collect::<std::result::Result<Vec<_>, _>>()?;
+        for (launch, [start, end]) in launches.iter().zip(events.as_chunks().0) {
+            start.record(&self.stream)?;
+            // SAFETY: the caller vouches for the launches.
+            unsafe { self.launch(launch, table)? };
+            end.record(&self.stream)?;
+        }
+        self.stream.synchronize()?;
+        for [start, end] in events.as_chunks().0 {
+            spans.push(Span {
+                start: f64::from(events[0].elapsed_ms(start)?) / 1e3,
+                end: f64::from(events[0].elapsed_ms(end)?) / 1e3,
+            });
+        }
+        Ok(())
     }
 
     unsafe fn upload(&mut self, to: Address, bytes: &[u8]) -> Result<()> {

@@ -18,7 +18,7 @@ use hipc_ir::lower::Options;
 use hipc_ir::table::Table;
 use hipc_ir::tape::{Geometry, Kernel, Place, STEP, Work};
 
-use crate::Result;
+use crate::{Result, Span};
 
 pub(crate) type Address = u64;
 
@@ -64,6 +64,18 @@ pub(crate) trait Device {
     /// Gives nothing on a device that has no graphs.
     unsafe fn capture(&mut self, launches: &[Bound<Self::Module>]) -> Result<Option<Self::Graph>>;
     unsafe fn replay(&mut self, graph: &Self::Graph) -> Result<()>;
+
+    /// Runs launches one by one, and notes when each starts and ends.
+    unsafe fn time(&mut self, launches: &[Bound<Self::Module>], table: Table, spans: &mut Vec<Span>) -> Result<()> {
+        let origin = std::time::Instant::now();
+        for launch in launches {
+            let start = origin.elapsed().as_secs_f64();
+            // SAFETY: the caller vouches for the launches.
+            unsafe { self.launch(launch, table)? };
+            spans.push(Span { start, end: origin.elapsed().as_secs_f64() });
+        }
+        Ok(())
+    }
 
     unsafe fn upload(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
         // SAFETY: a device that keeps this method has host memory, and the caller vouches for the range.

@@ -129,7 +129,9 @@ impl<'a> Expander<'a> {
         {
             return Ok(Value::Int(exact));
         }
-        let operand = |value: &Value| value.as_array().filter(|_| !matches!(value, Value::List(_)));
+        // As in numpy, a list is an array only beside one.
+        let has_array = matches!(a, Value::Array(_)) || matches!(b, Value::Array(_));
+        let operand = |value: &Value| value.as_array().filter(|_| has_array || !matches!(value, Value::List(_)));
         let (Some(x), Some(y)) = (operand(a), operand(b)) else {
             return Err(
                 self.fail_about(expr, format!("`{}` needs numbers or arrays, not {a} and {b}", infix.spelling()))

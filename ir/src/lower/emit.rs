@@ -27,6 +27,7 @@ pub(super) fn tape(context: &Context, units: &[Unit], build: &dyn Fn(&Kernel) ->
         tasks: HashMap::new(),
         params: Vec::new(),
         args: Vec::new(),
+        starts: Vec::new(),
         after_kernel: false,
     };
     for unit in units {
@@ -49,6 +50,12 @@ pub(super) fn tape(context: &Context, units: &[Unit], build: &dyn Fn(&Kernel) ->
     let sample =
         Work::Sample { logits: emitter.param(logits, Access::Read), tokens: emitter.param(tokens, Access::Write) };
     emitter.launch(sample, Domain::Wanted, Vec::new(), Some(&context.graph.logits()));
+
+    // Work from outside the layers that is scheduled among them counts to the layer that it interrupts.
+    let last_in_a_layer = emitter.launches.iter().rposition(|launch| launch.layer.is_some()).unwrap_or(0);
+    for at in 1..last_in_a_layer {
+        emitter.launches[at].layer = emitter.launches[at].layer.or(emitter.launches[at - 1].layer);
+    }
 
     let mut kernels = Vec::from_iter(emitter.kernels);
     kernels.sort_by_key(|kernel| kernel.1);
@@ -114,6 +121,7 @@ struct Emitter<'a> {
     /// The launch that is being built.
     params: Vec<Param>,
     args: Vec<BufferId>,
+    starts: Vec<usize>,
     /// Whether the last launch was a kernel of ours, which a launch may overlap.
     after_kernel: bool,
 }
@@ -144,12 +152,26 @@ impl Emitter<'_> {
     }
 
     fn param(&mut self, buffer: BufferId, access: Access) -> usize {
-        let param = Param { ty: self.buffers[buffer].ty, access };
-        self.args.iter().zip(&self.params).position(|known| known == (&buffer, &param)).unwrap_or_else(|| {
-            self.args.push(buffer);
-            self.params.push(param);
-            self.params.len() - 1
-        })
+        let known =
+            self.args.iter().zip(&self.params).position(|(&arg, param)| (arg, param.access) == (buffer, access));
+        known.unwrap_or_else(|| self.new_param(buffer, access, 0))
+    }
+
+    fn new_param(&mut self, buffer: BufferId, access: Access, start: usize) -> usize {
+        self.params.push(Param { ty: self.buffers[buffer].ty, access });
+        self.args.push(buffer);
+        self.starts.push(start);
+        self.params.len() - 1
+    }
+
+    /// The buffer of which a node is one run of floats, and where that starts.
+    fn part(&self, code: &Code, id: NodeId) -> Option<(BufferId, usize)> {
+        let node = &self.context.graph[id];
+        let Op::Row(RowOp::View(view)) = &node.op else { return None };
+        let whole = node.inputs[0];
+        // What this launch writes, it cannot load.
+        let buffer = *self.values.get(&(whole, self.f32(whole)))?;
+        (view.is_contiguous() && !code.values.contains_key(&whole)).then_some((buffer, view.offset))
     }
 
     fn fixed(&mut self, place: Place, ty: Type, access: Access) -> usize {
@@ -190,11 +212,11 @@ impl Emitter<'_> {
         let kernel =
             Kernel { work, params: std::mem::take(&mut self.params), domain, rows: self.context.key.rows_of(domain) };
         let next = KernelId(self.kernels.len());
-        let layer =
-            anchor.map_or(self.launches.last().and_then(|last| last.layer), |&id| graph.sites[graph[id].site].layer);
+        let layer = anchor.map_or(self.launches.last().and_then(|last| last.layer), |&id| graph.layer_of(id));
         self.launches.push(Launch {
             kernel: *self.kernels.entry(kernel).or_insert(next),
             args: std::mem::take(&mut self.args),
+            starts: std::mem::take(&mut self.starts),
             overlaps,
             nodes,
             layer,
@@ -206,6 +228,9 @@ impl Emitter<'_> {
         let (node, class) = (&self.context.graph[id], self.context.class(id));
         let param = match class {
             _ if code.values.contains_key(&id) => return code.values[&id],
+            Class::Floating if let Some((buffer, start)) = self.part(code, id) => {
+                self.new_param(buffer, Access::ReadPart, start)
+            }
             _ if class == Class::Floating || matches!(node.op, Op::Row(RowOp::Scalar(_))) => {
                 return self.compute(code, id);
             }
@@ -225,6 +250,7 @@ impl Emitter<'_> {
             Op::Row(op) => Source::Op(op.clone()),
             Op::CacheWrite(cache) => {
                 let to = self.cache(*cache, Access::Write);
+                self.buffers[self.args[to]].value = Some(id);
                 code.program.stores.push(Store::Cache { keys: operands[0], values: operands[1], to });
                 return operands[0];
             }

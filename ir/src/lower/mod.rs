@@ -152,7 +152,7 @@ impl Context<'_> {
             _ if self.domains[id.0].is_none() => Class::Dead,
             _ if self.graph[id].constant => Class::Constant,
             Op::Token | Op::Position | Op::Row(RowOp::View(_)) => Class::Floating,
-            Op::Linear(_) | Op::Attend { .. } => Class::Heavy,
+            ref op if op.is_heavy() => Class::Heavy,
             _ => Class::Row,
         }
     }

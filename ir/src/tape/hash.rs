@@ -4,7 +4,7 @@
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::{Place, Tape, VERSION};
+use super::{Launch, Place, Tape, Type, VERSION};
 use crate::NodeId;
 use crate::graph::{Graph, Op};
 
@@ -28,18 +28,32 @@ fn constant(graph: &Graph, root: NodeId) -> String {
 }
 
 impl Tape {
-    pub fn hash(&self, graph: &Graph) -> String {
+    /// Each buffer's type, rows and, if it lies outside the arena, contents.
+    fn contents(&self, graph: &Graph) -> Vec<(Type, usize, String)> {
         let contents = |place| match place {
             Place::Arena(_) | Place::Counters => String::new(),
             Place::Weight(tensor) => graph.tensors[tensor].name.clone(),
             Place::Constant(node) => constant(graph, node),
             Place::Cache(cache) => cache.0.to_string(),
         };
-        let buffers: Vec<_> =
-            self.buffers.iter().map(|buffer| (buffer.ty, buffer.rows, contents(buffer.place))).collect();
+        self.buffers.iter().map(|buffer| (buffer.ty, buffer.rows, contents(buffer.place))).collect()
+    }
+
+    pub fn hash(&self, graph: &Graph) -> String {
         let launches: Vec<_> =
-            self.launches.iter().map(|launch| (launch.kernel, &launch.args, launch.overlaps)).collect();
+            self.launches.iter().map(|launch| (launch.kernel, &launch.args, &launch.starts, launch.overlaps)).collect();
         let outputs: Vec<_> = self.outputs().collect();
-        digest(&(VERSION, self.target, self.key, &self.kernels, &self.builds, buffers, launches, outputs))
+        digest(&(VERSION, self.target, self.key, &self.kernels, &self.builds, self.contents(graph), launches, outputs))
+    }
+
+    /// A hash of each launch by itself. It leaves out which scratch buffers it has, since adding a launch renumbers those.
+    pub fn launch_hashes(&self, graph: &Graph) -> Vec<String> {
+        let (contents, kernels) =
+            (self.contents(graph), Vec::from_iter(self.kernels.iter().zip(&self.builds).map(|kernel| digest(&kernel))));
+        let args = |launch: &Launch| Vec::from_iter(launch.args.iter().map(|arg| &contents[arg.0]));
+        self.launches
+            .iter()
+            .map(|launch| digest(&(&kernels[launch.kernel.0], args(launch), &launch.starts, launch.overlaps)))
+            .collect()
     }
 }

@@ -25,6 +25,9 @@ pub enum Access {
     Read,
     /// Read before an overlapped launch waits for the one above it.
     ReadEarly,
+    /// Of each row, one run of floats is read. The launch says where it starts, so layers that each read their own part of
+    /// a buffer still share a kernel.
+    ReadPart,
     Write,
     /// Written and read by the launch alone.
     Scratch,
@@ -76,7 +79,7 @@ pub struct Instruction {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Source {
-    /// A parameter: f32 rows, or a constant.
+    /// A parameter: f32 rows or a part of them, or a constant.
     Load(usize),
     Token,
     Position,

@@ -1,5 +1,6 @@
 //! The launch tape: plain data that an executor runs from top to bottom.
 
+mod dot;
 mod hash;
 mod kernel;
 mod text;
@@ -120,7 +121,7 @@ impl Domain {
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 pub struct Tape {
     pub target: Target,
     pub key: Key,
@@ -136,7 +137,7 @@ pub struct Tape {
     pub hidden: Vec<BufferId>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 pub struct Buffer {
     pub ty: Type,
     pub place: Place,
@@ -158,16 +159,25 @@ pub enum Place {
     Counters,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 pub struct Launch {
     pub kernel: KernelId,
     /// One for each of the kernel's parameters.
     pub args: Vec<BufferId>,
+    /// For each argument, the float at which an [`Access::ReadPart`] starts in a row; otherwise 0.
+    pub starts: Vec<usize>,
     /// Whether it may start before the launch above has ended.
     pub overlaps: bool,
     /// The graph nodes that it covers. Their sites lead back to the source.
     pub nodes: Vec<NodeId>,
     pub layer: Option<usize>,
+}
+
+impl Launch {
+    /// The node that best stands for it: its matmul or attention, or else its last.
+    pub fn subject(&self, graph: &crate::graph::Graph) -> Option<NodeId> {
+        self.nodes.iter().find(|&&id| graph[id].op.is_heavy()).or(self.nodes.last()).copied()
+    }
 }
 
 impl Buffer {

@@ -39,13 +39,21 @@ impl Tape {
         text
     }
 
-    fn line(&self, graph: &Graph, launch: &Launch) -> String {
+    pub fn line(&self, graph: &Graph, launch: &Launch) -> String {
         let kernel = &self.kernels[launch.kernel];
         let args = |wanted: &[Access], typed: bool| {
-            let chosen = kernel.params.iter().zip(&launch.args).filter(|(param, _)| wanted.contains(&param.access));
-            chosen.map(|(_, &arg)| self.buffer_name(graph, arg, launch.layer, typed)).collect::<Vec<_>>().join(", ")
+            let name = |at: usize| match self.buffer_name(graph, launch.args[at], launch.layer, typed) {
+                name if kernel.params[at].access == Access::ReadPart => format!("{name}[{}..]", launch.starts[at]),
+                name => name,
+            };
+            (0..launch.args.len())
+                .filter(|&at| wanted.contains(&kernel.params[at].access))
+                .map(name)
+                .collect::<Vec<_>>()
+                .join(", ")
         };
-        let (writes, reads) = (args(&[Access::Write], true), args(&[Access::Read, Access::ReadEarly], false));
+        let (writes, reads) =
+            (args(&[Access::Write], true), args(&[Access::Read, Access::ReadEarly, Access::ReadPart], false));
         let mut details = Vec::new();
         if kernel.domain == Domain::Wanted && self.key.logit_rows < self.key.rows {
             details.push("logit rows".to_owned());

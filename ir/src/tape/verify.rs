@@ -80,7 +80,10 @@ impl Tape {
         written: &mut [Option<Domain>],
     ) -> Result<(), (Rule, String)> {
         let launch = &self.launches[at];
-        let kernel = self.kernels.get(launch.kernel.0).filter(|kernel| kernel.params.len() == launch.args.len());
+        let kernel = self
+            .kernels
+            .get(launch.kernel.0)
+            .filter(|kernel| [launch.args.len(), launch.starts.len()] == [kernel.params.len(); 2]);
         let kernel = kernel.ok_or((Rule::Signature, "its arguments do not match its kernel".to_owned()))?;
         if !std::mem::replace(&mut accepted[launch.kernel.0], true)
             && (Accepts { kernel, target: self.target }).work().is_none()
@@ -94,12 +97,12 @@ impl Tape {
         if launch.overlaps && (!self.target.overlaps() || at == 0 || is_library(at) || is_library(at - 1)) {
             return Err((Rule::EarlyRead, "it cannot overlap what comes before it".into()));
         }
-        for (param, &id) in kernel.params.iter().zip(&launch.args) {
+        for (nth, (param, &id)) in kernel.params.iter().zip(&launch.args).enumerate() {
             let fault = |rule, what: &str| Err((rule, format!("t{} {what}", id.0)));
             let Some(buffer) = self.buffers.get(id.0).filter(|buffer| buffer.ty == param.ty) else {
                 return fault(Rule::Signature, &format!("is not {}", param.ty));
             };
-            let reads = matches!(param.access, Access::Read | Access::ReadEarly);
+            let reads = matches!(param.access, Access::Read | Access::ReadEarly | Access::ReadPart);
             let constant = match (buffer.place, buffer.ty) {
                 (Place::Weight(_), Type::Matrix(_)) | (Place::Constant(_), Type::Constant(_)) if reads => true,
                 (Place::Arena(_), Type::Rows(_) | Type::Expanded { .. } | Type::Words(_)) => false,
@@ -116,6 +119,20 @@ impl Tape {
             let short = matches!(buffer.ty, Type::Rows(_)) && buffer.rows < kernel.rows;
             if short || buffer.rows == 0 || kernel.rows != self.key.rows_of(kernel.domain) {
                 return fault(Rule::Bounds, &format!("has room for {} rows", buffer.rows));
+            }
+            let part = kernel
+                .work
+                .programs()
+                .flat_map(|program| &program.values)
+                .filter(|value| value.source == Source::Load(nth));
+            let room = match (param.access, param.ty) {
+                (Access::ReadPart, Type::Rows(form)) => {
+                    form.width.checked_sub(part.map(|value| value.len).max().unwrap_or(0))
+                }
+                _ => Some(0),
+            };
+            if room < Some(launch.starts[nth]) {
+                return fault(Rule::Bounds, "is read past the end of a row");
             }
             if let Place::Arena(offset) = buffer.place {
                 let end = buffer.bytes().and_then(|bytes| bytes.checked_add(offset));
@@ -230,6 +247,11 @@ impl Accepts<'_> {
             let operands =
                 value.operands.iter().map(|&operand| lens.get(operand).copied()).collect::<Option<Vec<usize>>>()?;
             holds(match (&value.source, &operands[..]) {
+                (Source::Load(param), [])
+                    if self.form(*param, Access::ReadPart).is_some_and(|form| form == Form::f32(form.width)) =>
+                {
+                    true
+                }
                 (Source::Load(param), []) => [Type::Rows(Form::f32(value.len)), Type::Constant(value.len)]
                     .contains(&self.ty(*param, Access::Read)?),
                 (Source::Token | Source::Position, []) => value.len == 1,

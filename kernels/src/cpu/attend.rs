@@ -18,7 +18,7 @@ const TILE_QUERIES: usize = 96;
 
 /// Where element `column` of `row` stands in bf16 tiles of `columns`.
 #[inline(always)]
-pub(super) fn tiled(row: usize, column: usize, columns: usize) -> usize {
+pub(crate) fn tiled(row: usize, column: usize, columns: usize) -> usize {
     row / TILE * TILE * columns + column / 2 * 2 * TILE + row % TILE * 2 + column % 2
 }
 

@@ -14,7 +14,7 @@ use crate::layout::Layout;
 const MOST_VECTORS: usize = 256;
 const BLOCK_BYTES: usize = 384 << 10;
 /// Weight bytes times vectors that are worth a task of their own. Finer tasks balance better but restart the prefetch.
-const TASK_WORK: usize = 2 << 20;
+const TASK_WORK: usize = 512 << 10;
 
 #[derive(Default)]
 struct Grouping {

@@ -1,14 +1,14 @@
 //! Kernels for the CPU. Each gives a row the same bits for any number of rows and threads.
 
-mod attend;
+pub(crate) mod attend;
 mod dot;
-mod math;
+pub(crate) mod math;
 mod matmul;
 mod panel;
 mod rows;
 pub mod sample;
 mod simd;
-mod store;
+pub(crate) mod store;
 
 use std::sync::LazyLock;
 
@@ -72,6 +72,10 @@ impl Prepared {
         let rows =
             if let Work::Rows(program) = &kernel.work { rows::Plan::new(program) } else { rows::Plan::default() };
         Self { kernel: kernel.clone(), rows }
+    }
+
+    pub fn kernel(&self) -> &Kernel {
+        &self.kernel
     }
 
     /// # Safety

@@ -93,7 +93,9 @@ impl Rows<'_> {
             Source::Load(param) if matches!(self.kernel.params[param].ty, Type::Constant(_)) => {
                 self.call.args[param].cast()
             }
-            Source::Load(param) => self.call.args[param].cast::<f32>().wrapping_add(row * value.len),
+            Source::Load(param) => {
+                self.call.args[param].cast::<f32>().wrapping_add(row * self.kernel.form(param).width)
+            }
             _ => self.scratch.wrapping_add(self.plan.offsets[at]),
         };
         // SAFETY: the verifier has matched a loaded buffer to the length, and the plan has room for any other value.

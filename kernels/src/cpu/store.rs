@@ -7,7 +7,7 @@ use super::math;
 
 /// Fills one row of a buffer, padding included.
 #[inline(always)]
-pub(super) fn encode(form: Form, values: &[f32], row: &mut [u8]) {
+pub(crate) fn encode(form: Form, values: &[f32], row: &mut [u8]) {
     for (values, vector) in values.chunks(form.width).zip(row.chunks_mut(form.pitch())) {
         match form.encoding {
             Encoding::F32 | Encoding::U32 => {

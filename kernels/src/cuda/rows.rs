@@ -253,7 +253,9 @@ impl<'a> Generator<'a> {
             &Source::Load(param) if matches!(self.kernel.params[param].ty, Type::Constant(_)) => {
                 format!("((const float*)args.p[{param}])[{i}]")
             }
-            Source::Load(param) => format!("((const float*)args.p[{param}])[u64(row) * {len} + {i}]"),
+            &Source::Load(param) => {
+                format!("((const float*)args.p[{param}])[u64(row) * {} + {i}]", self.kernel.form(param).width)
+            }
             Source::Token => "float(row_at(args, row).token)".into(),
             Source::Position => "float(row_at(args, row).rope_position)".into(),
             Source::Product(part) => format!("products[{part}]"),

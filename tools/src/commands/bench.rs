@@ -82,8 +82,7 @@ pub fn main(args: &Args) -> Result<()> {
         args.device.settings(loaded.context(args.device.context, args.prompt.max(args.depth + args.generate), 0)?);
     let mut engine = loaded.engine(&settings)?;
     let (load, limit) = (started.elapsed().as_secs_f64(), loaded.model.graph.token_limit() as u32);
-    let mut random = fastrand::Rng::with_seed(0);
-    let tokens: Vec<_> = (0..=args.prompt.max(args.depth)).map(|_| random.u32(..limit)).collect();
+    let tokens = loaded.random_tokens(args.prompt.max(args.depth) + 1);
 
     let prefill = speed(&mut engine, &[], args.prompt, args.repeat, |engine, sequence| {
         engine.feed(sequence, &tokens[..args.prompt]).map(drop)
@@ -93,9 +92,9 @@ pub fn main(args: &Args) -> Result<()> {
     });
     let (prefill, decode) = (loaded.blame(prefill)?, loaded.blame(decode)?);
     let (bytes, device, peak) = (engine.compiler().bytes_per_token()?, engine.name().to_owned(), peak_memory());
-    // The probe's buffer takes the model's place, and is past the size of a processor's caches.
+    // The probe's buffer takes the model's place.
     drop(engine);
-    let bandwidth = hipc_dispatch::bandwidth(&settings, (bytes as usize).clamp(256 << 20, 2 << 30))?;
+    let bandwidth = hipc_dispatch::bandwidth(&settings, bytes)?;
     let share = decode.map(|decode| decode * bytes as f64 / bandwidth);
 
     if args.json {

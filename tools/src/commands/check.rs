@@ -1,6 +1,6 @@
 //! `hipc check`: types and the tensor contract, from headers alone.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use hipc_dispatch::{Compiler, size};
 use hipc_ir::limits;
 use hipc_ir::lower::Options;
@@ -16,6 +16,7 @@ pub struct Args {
     /// A `.ron` file, a built-in program's name, or `auto`
     program: String,
     /// A checkpoint or a bare `config.json`. Without it, only the program's own text is checked
+    #[arg(required_if_eq("program", "auto"))]
     weights: Option<String>,
     #[command(flatten)]
     quantize: QuantizeArgs,
@@ -32,12 +33,12 @@ pub struct Args {
 
 pub fn main(args: &Args) -> Result<()> {
     let Some(weights) = &args.weights else {
-        ensure!(args.program != "auto", "`auto` needs weights to choose a program by");
         hipc_arch::programs::load(&args.program)?;
         let verdict = format!("ok: {} is well formed; give weights or a config to check its shapes\n", args.program);
         return if args.json { print_json(&serde_json::json!({"program": args.program})) } else { Ok(print(verdict)?) };
     };
     let loaded = load::bind(&args.program, weights, &args.quantize)?;
+    loaded.warn_of_unknown_formats(None);
     let (model, context) = (&loaded.model, loaded.context(args.context, 0, USUAL_CONTEXT)?);
     let compiler = Compiler::new(model.graph.clone(), &*model.weights, Options::new(args.target));
     let memory = compiler.footprint(context, compiler.step_rows(), 1)?;
@@ -62,7 +63,7 @@ pub fn main(args: &Args) -> Result<()> {
             model.graph.tensors.len()
         ))?,
         Some(summary) => {
-            print(format!("{summary}\n"))?;
+            print(format!("{summary}\nformats in the files:\n"))?;
             let total: u64 = summary.formats.iter().map(|share| share.bytes).sum();
             for share in &summary.formats {
                 let percent = 100.0 * share.bytes as f64 / total as f64;

@@ -3,12 +3,16 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use hipc_dispatch::{Feed, Sampling, Want};
+use hipc_dispatch::{Feed, Sampling, Settings, Want};
 use safetensors::Dtype;
-use safetensors::tensor::TensorView;
 
+use crate::analysis::tensor_file;
 use crate::load::{DeviceArgs, ModelArgs, TokenList, count};
 use crate::output::OutputFile;
+
+/// In the notes of every file of logits.
+pub const FORMAT: &str = "hipc-logits";
+pub const VERSION: u32 = 1;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,7 +21,7 @@ pub struct Args {
     /// Token ids, such as 1,2,3
     #[arg(long, value_name = "IDS", allow_hyphen_values = true)]
     tokens: TokenList,
-    /// The safetensors file to write, with `logits` as F32 [tokens, vocabulary]
+    /// The safetensors file to write, with `tokens`, and `logits` as F32 [tokens, vocabulary]
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
     /// Rows in each step [default: as one prefill]
@@ -32,28 +36,31 @@ pub struct Args {
 
 pub fn main(args: &Args) -> Result<()> {
     let loaded = args.model.load(None)?;
-    let (tokens, file) = (loaded.tokens(&args.tokens.0)?, OutputFile::create(&args.out)?);
-    let mut settings = args.device.settings(loaded.context(args.device.context, tokens.len(), 0)?);
-    settings.step_rows = args.rows;
-    let mut engine = loaded.engine(&settings)?;
-    let sequence = engine.open(Sampling::GREEDY)?;
-    let layers = if args.hidden { loaded.model.graph.hidden.len() } else { 0 };
-    let mut tensors = Vec::from_iter(
-        ["logits".into()]
-            .into_iter()
-            .chain((0..layers).map(|layer| format!("hidden.{layer}")))
-            .map(|name| (name, Vec::new())),
+    let (tokens, graph, mut file) =
+        (loaded.given_tokens(&args.tokens.0)?, &loaded.model.graph, OutputFile::create(&args.out)?);
+    let settings = args.device.settings(loaded.context(args.device.context, tokens.len(), 0)?);
+    let mut engine = loaded.engine(&Settings { step_rows: args.rows, ..settings })?;
+    let (sequence, layers) = (engine.open(Sampling::GREEDY)?, if args.hidden { &graph.hidden[..] } else { &[] });
+    let mut tensors = vec![
+        ("tokens".into(), Dtype::I64, vec![tokens.len()]),
+        ("logits".into(), Dtype::F32, vec![tokens.len(), graph.vocabulary()]),
+    ];
+    tensors.extend(
+        layers
+            .iter()
+            .enumerate()
+            .map(|(layer, &node)| (format!("hidden.{layer}"), Dtype::F32, vec![tokens.len(), graph[node].len])),
     );
+    file.write(&tensor_file::header(tensors, tensor_file::notes(FORMAT, VERSION))?)?;
+    file.write_integers(tokens.iter().map(|&token| token.into()))?;
+    let mut hidden = vec![Vec::new(); layers.len()];
     for chunk in tokens.chunks(engine.step_rows()) {
         loaded.blame(engine.step(&[Feed { sequence: &sequence, tokens: chunk, want: Want::All }], args.hidden))?;
-        for (at, (_, bytes)) in tensors.iter_mut().enumerate() {
-            let values = if at == 0 { engine.logits()? } else { engine.hidden(at - 1)? };
-            bytes.extend(values.into_iter().flat_map(f32::to_le_bytes));
+        file.write_floats(&engine.logits()?)?;
+        for (layer, values) in hidden.iter_mut().enumerate() {
+            values.extend(engine.hidden(layer)?);
         }
     }
-    drop(engine);
-    let views = tensors.iter().map(|(name, bytes)| {
-        Ok((name, TensorView::new(Dtype::F32, vec![tokens.len(), bytes.len() / 4 / tokens.len()], bytes)?))
-    });
-    file.finish(&safetensors::serialize(views.collect::<Result<Vec<_>>>()?, None)?)
+    hidden.iter().try_for_each(|values| file.write_floats(values))?;
+    file.finish()
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use hipc_dispatch::{Engine, Finish, Generated, Limits, Sampling, Sequence};
 use hipc_text::{Defaults, Tokenizer};
 
-use crate::load::{DeviceArgs, Loaded, ModelArgs, TokenList};
+use crate::load::{DeviceArgs, Loaded, ModelArgs, TokenList, between};
 use crate::output::{print, print_json};
 use crate::prompt::{self, Conversation};
 
@@ -73,15 +73,6 @@ struct SamplingArgs {
     seed: Option<u64>,
 }
 
-fn between(low: f32, high: f32) -> impl Fn(&str) -> Result<f32, String> + Clone {
-    move |text| {
-        text.parse()
-            .ok()
-            .filter(|value| (low..=high).contains(value))
-            .ok_or(format!("expected a number from {low} to {high}"))
-    }
-}
-
 impl SamplingArgs {
     fn over(&self, defaults: &Defaults) -> Sampling {
         Sampling {
@@ -128,7 +119,7 @@ pub fn main(args: &Args) -> Result<()> {
         stop_tokens,
     };
     if let Some(ids) = &args.tokens {
-        return runner.once(&loaded.tokens(&ids.0)?, started);
+        return runner.once(&loaded.given_tokens(&ids.0)?, started);
     }
     let mut conversation =
         Conversation::new(tokenizer.as_ref().with_context(no_tokenizer)?, args.raw, args.system.as_deref())?;

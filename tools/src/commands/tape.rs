@@ -1,19 +1,27 @@
-//! `hipc tape`: what a program lowers to. No device is needed.
+//! `hipc tape`: what a program lowers to, and how that differs from another tape. No device is needed.
 
-use anyhow::{Result, ensure};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use hipc_arch::Model;
 use hipc_dispatch::{Compiler, nvrtc};
 use hipc_ir::lower::{FEW_ROWS, Options};
-use hipc_ir::tape::{Key, Target, VERSION};
+use hipc_ir::tape::{Key, Target, VERSION, Verified};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
+use similar::{Algorithm, DiffTag, capture_diff_slices};
 
-use crate::load::{ModelArgs, RandomArgs, count};
+use crate::load::{self, ModelArgs, RandomArgs, count};
 use crate::output::{print, print_json};
+
+/// Far above the JSON of any tape.
+const LARGEST_SAVED: u64 = 256 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
-    /// Rows in a step. Up to 16 all want logits, as in verify; of more, only one does, as in prefill
+    /// Rows in a step. Up to 16 all want logits; of more, only one does, as in a prefill
     #[arg(long, value_name = "R", default_value_t = 1, value_parser = count(1..=8192))]
     rows: usize,
     /// `cpu`, or a GPU such as `sm_90`
@@ -28,41 +36,167 @@ pub struct Args {
     /// Print only the hash of all the tapes that a run may use, which `run --json` reports
     #[arg(long, group = "print", conflicts_with = "rows")]
     family_hash: bool,
+    /// Print only the hash, and exit with 1 unless it is this one
+    #[arg(long, value_name = "H", conflicts_with_all = ["compile", "diff", "dot"])]
+    expect_hash: Option<String>,
+    /// Compare with a tape that `--json` saved, or with another program, and exit with 1 if they differ
+    #[arg(long, value_name = "OTHER", group = "print")]
+    diff: Option<String>,
+    /// Draw the flow of data, in Graphviz's language
+    #[arg(long, group = "print", conflicts_with = "json")]
+    dot: bool,
     /// Compile the tape's kernels with NVRTC, which needs no GPU
     #[arg(long, group = "print")]
     compile: bool,
-    /// Print one JSON object
+    /// Print one JSON object. For a whole tape, that is its saved form
     #[arg(long)]
     json: bool,
     #[command(flatten)]
     random: RandomArgs,
 }
 
-pub fn main(args: &Args) -> Result<()> {
-    let model = args.model.describe(args.random.random)?.model;
-    let compiler =
-        Compiler::new(model.graph.clone(), &*model.weights, Options { exact: args.exact, ..Options::new(args.target) });
-    let tape = compiler.tape(Key::serving(args.rows, if args.rows <= FEW_ROWS { args.rows } else { 1 }, false))?;
-    let hash = if args.family_hash { compiler.family_hash()? } else { tape.hash(&model.graph) };
-    if args.compile {
-        ensure!(args.target.is_gpu(), "--compile needs a GPU's --target, such as sm_90");
-        let kernels = nvrtc::check(&tape.kernels, args.target)?;
-        let text = format!("compiled {kernels} kernels for {}\n", args.target);
-        return if args.json { print_json(&json!({"hash": hash, "compiled": kernels})) } else { Ok(print(text)?) };
-    }
-    match (args.hash || args.family_hash, args.json) {
-        (true, true) => print_json(&json!({"hash": hash})),
-        (true, false) => Ok(print(hash + "\n")?),
-        (false, false) => Ok(print(format!("{}hash {hash}\n", tape.text(&model.graph)))?),
-        (false, true) => {
-            let tensors: Vec<_> = model.graph.tensors.iter().map(|tensor| &tensor.name).collect();
-            let mut object = json!({"version": VERSION, "hash": hash, "tensors": tensors});
-            if let (Some(object), serde_json::Value::Object(tape)) =
-                (object.as_object_mut(), serde_json::to_value(&*tape)?)
-            {
-                object.extend(tape);
-            }
-            print_json(&object)
+/// A tape as it is saved and compared.
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    version: u32,
+    hash: String,
+    target: String,
+    rows: usize,
+    logit_rows: usize,
+    scratch_bytes: u64,
+    launches: Vec<SavedLaunch>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedLaunch {
+    hash: String,
+    kernel: String,
+    layer: Option<usize>,
+    step: Option<String>,
+    source: Option<String>,
+    text: String,
+}
+
+impl Saved {
+    fn new(model: &Model, tape: &Verified) -> Self {
+        let graph = &model.graph;
+        let launches = tape.launches.iter().zip(tape.launch_hashes(graph)).map(|(launch, hash)| SavedLaunch {
+            hash,
+            kernel: tape.kernels[launch.kernel].work.name().into(),
+            layer: launch.layer,
+            step: launch.subject(graph).map(|id| graph.step_of(id).step.clone()),
+            source: launch.subject(graph).map(|id| graph.sources.place(graph.sites[graph[id].site].span)),
+            text: tape.line(graph, launch),
+        });
+        let (Key { rows, logit_rows, .. }, target) = (tape.key, tape.target.to_string());
+        Self {
+            version: VERSION,
+            hash: tape.hash(graph),
+            target,
+            rows,
+            logit_rows,
+            scratch_bytes: tape.arena_bytes,
+            launches: launches.collect(),
         }
     }
+
+    fn read(path: &Path) -> Result<Self> {
+        let json: serde_json::Value = serde_json::from_str(&hipc_arch::read_text(path, LARGEST_SAVED)?)
+            .with_context(|| path.display().to_string())?;
+        ensure!(
+            json["version"].as_u64() <= Some(VERSION.into()),
+            "{}: a newer hipc saved it; this one reads version {VERSION}",
+            path.display()
+        );
+        serde_json::from_value(json)
+            .with_context(|| format!("{}: not a tape that `hipc tape --json` saved", path.display()))
+    }
+}
+
+impl Args {
+    fn lower(&self, model: &Model) -> Result<(Compiler, Verified)> {
+        let compiler = Compiler::new(
+            model.graph.clone(),
+            &*model.weights,
+            Options { exact: self.exact, ..Options::new(self.target) },
+        );
+        let tape = compiler.tape(Key::serving(self.rows, if self.rows <= FEW_ROWS { self.rows } else { 1 }, false))?;
+        Ok((compiler, tape))
+    }
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    let model = args.model.describe(args.random.random)?.model;
+    let (compiler, tape) = args.lower(&model)?;
+    let hash = if args.family_hash { compiler.family_hash()? } else { tape.hash(&model.graph) };
+    let show = |text: String, json: serde_json::Value| if args.json { print_json(&json) } else { Ok(print(text)?) };
+    if let Some(other) = &args.diff {
+        let is_saved = Path::new(other).is_file() && !other.ends_with(".ron") || other.ends_with(".json");
+        let other = if is_saved {
+            Saved::read(Path::new(other))?
+        } else {
+            let model =
+                load::bind(other, &args.model.weights, &args.model.quantize)?.randomized(args.random.random).model;
+            Saved::new(&model, &args.lower(&model)?.1)
+        };
+        let (same, (text, changes)) = (other.hash == hash, changes(&other, &Saved::new(&model, &tape)));
+        super::concluded(
+            same,
+            show(text, json!({"same": same, "hash": hash, "other_hash": other.hash, "changes": changes})),
+        )
+    } else if args.compile {
+        ensure!(args.target.is_gpu(), "--compile needs a GPU's --target, such as sm_90");
+        let kernels = nvrtc::check(&tape.kernels, args.target)?;
+        show(format!("compiled {kernels} kernels for {}\n", args.target), json!({"hash": hash, "compiled": kernels}))
+    } else if args.hash || args.family_hash || args.expect_hash.is_some() {
+        let printed = show(format!("{hash}\n"), json!({"hash": hash}));
+        let expected = args.expect_hash.as_deref().map_or(hash.as_str(), str::trim);
+        ensure!(
+            expected.eq_ignore_ascii_case(&hash),
+            "the tape has changed: its hash is {hash}, not {expected}; `--diff` shows how"
+        );
+        printed
+    } else if args.dot {
+        Ok(print(tape.dot(&model.graph))?)
+    } else {
+        show(format!("{}hash {hash}\n", tape.text(&model.graph)), json!(Saved::new(&model, &tape)))
+    }
+}
+
+/// The launches that only the old tape has, and those that only the new one has, as text and as JSON.
+fn changes(old: &Saved, new: &Saved) -> (String, Vec<serde_json::Value>) {
+    let [old_hashes, new_hashes] =
+        [old, new].map(|tape| Vec::from_iter(tape.launches.iter().map(|launch| &launch.hash)));
+    let (mut lines, mut changes, mut first) = (String::new(), Vec::new(), None);
+    for (_, removed, added) in capture_diff_slices(Algorithm::Myers, &old_hashes, &new_hashes)
+        .iter()
+        .map(|op| op.as_tag_tuple())
+        .filter(|op| op.0 != DiffTag::Equal)
+    {
+        let place = |launch: &SavedLaunch| {
+            launch.layer.map_or("outside the layers".into(), |layer| format!("layer {layer}"))
+                + &launch.step.as_ref().map_or(String::new(), |step| format!(", {step}"))
+        };
+        let leading = if added.is_empty() { &old.launches[removed.start] } else { &new.launches[added.start] };
+        first = first.or(Some(place(leading)));
+        lines += &format!("@@ {} {}\n", place(leading), leading.source.as_deref().unwrap_or_default());
+        for (sign, tape, range) in [('-', old, removed.clone()), ('+', new, added.clone())] {
+            lines.extend(
+                range.map(|at| format!("{sign}{at:5}  {}  [{:.8}]\n", tape.launches[at].text, tape.launches[at].hash)),
+            );
+        }
+        changes.push(json!({"old_at": removed.start, "new_at": added.start, "removed": old.launches[removed], "added": new.launches[added]}));
+    }
+    let heading = match first {
+        _ if old.hash == new.hash => format!("ok: the same {} launches, hash {}", new.launches.len(), new.hash),
+        _ if (&old.target, old.rows) != (&new.target, new.rows) => format!(
+            "the other tape is for {} at {} rows, and this one for {} at {}",
+            old.target, old.rows, new.target, new.rows
+        ),
+        Some(place) => {
+            format!("{place}: the tapes first differ here, of {} places (- is the other, + is this one)", changes.len())
+        }
+        None => "the tapes have the same launches, but pass other buffers between them".into(),
+    };
+    (format!("{heading}\n{lines}"), changes)
 }

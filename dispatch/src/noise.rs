@@ -1,0 +1,58 @@
+//! How far rounding alone moves a value. An error is one row's L2 distance from the expected row, relative to that row.
+//!
+//! Each rounding adds an independent error of its dtype's unit, so several add as squares.
+
+use hipc_ir::format::{Code, Float, Format};
+use hipc_ir::tape::{Encoding, Form};
+use hipc_kernels::codec;
+
+use crate::Seen;
+
+/// Far above f32's own 3e-8: it stands for long sums in another order, and other libraries' functions.
+pub const F32: f64 = 1e-5;
+/// The root mean square of rounding to 8 bits.
+pub const BF16: f64 = 0.0017;
+/// The same for 32 normal values that share one int8 scale.
+pub const INT8: f64 = 0.0054;
+
+pub fn of_encoding(encoding: Encoding) -> f64 {
+    match encoding {
+        Encoding::F32 | Encoding::U32 => F32,
+        Encoding::Bf16 => BF16,
+        Encoding::Int8 => INT8,
+    }
+}
+
+/// Of storing normal weights in a format.
+pub fn of_format(format: Format) -> f64 {
+    match format {
+        Format::Float(Float::F32) => 0.0,
+        Format::Float(Float::F16) => BF16 / 8.0,
+        Format::Float(Float::Bf16) => BF16,
+        Format::Quantized(format) if format.code == Code::E4M3 => BF16 * 16.0,
+        Format::Quantized(format) => 1.5 / f64::from(1 << format.code.bits()),
+    }
+}
+
+pub fn together(units: impl IntoIterator<Item = f64>) -> f64 {
+    units.into_iter().map(|unit| unit * unit).sum::<f64>().sqrt()
+}
+
+/// Infinite if either row has a value that is not finite.
+pub fn error(found: &[f32], expected: &[f32]) -> f64 {
+    let apart = together(found.iter().zip(expected).map(|(&found, &expected)| f64::from(found) - f64::from(expected)));
+    match apart {
+        0.0 => 0.0,
+        _ if apart.is_finite() => apart / together(expected.iter().map(|&value| f64::from(value))),
+        _ => f64::INFINITY,
+    }
+}
+
+/// As a probe of the reference, this rounds where a tape does. Only the CPU has int8 inputs.
+pub fn round_like_a_tape(seen: Seen, gpu: bool) {
+    let encoding = if gpu && seen.encoding == Encoding::Int8 { Encoding::Bf16 } else { seen.encoding };
+    for row in seen.values.iter_mut().filter(|_| encoding != Encoding::F32) {
+        let form = Form { encoding, vectors: row.len() / seen.width, width: seen.width };
+        *row = codec::decode(form, &codec::encode(form, row));
+    }
+}

@@ -1,0 +1,136 @@
+//! Looking into a step as it runs. A probe changes no tape.
+
+use std::collections::BTreeMap;
+
+use hipc_ir::NodeId;
+use hipc_ir::table::{NO_SLOT, Table};
+use hipc_ir::tape::{Access, CacheShape, Encoding, Form, Tape, Type};
+use hipc_kernels::codec;
+
+use crate::Result;
+use crate::device::{Address, Device};
+
+pub enum Probe<'a> {
+    None,
+    /// Is shown each value that a launch stores, and may change it for the launches after.
+    Values(&'a mut dyn FnMut(Seen)),
+    /// Gains a span for each launch.
+    Times(&'a mut Vec<Span>),
+}
+
+pub struct Seen<'a> {
+    /// The reference has no launches.
+    pub launch: Option<usize>,
+    /// For a `CacheWrite`, the values are the keys and then the values that it wrote.
+    pub node: NodeId,
+    pub encoding: Encoding,
+    /// The length of the vectors that are encoded apart.
+    pub width: usize,
+    /// One array for each of the table's first rows.
+    pub values: &'a mut Vec<Vec<f32>>,
+}
+
+/// Seconds since the step began.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub start: f64,
+    pub end: f64,
+}
+
+/// Reads back what a launch has just written, shows it, and writes back what was changed.
+///
+/// # Safety
+/// `addresses` are those of the tape's buffers on the device, and the table is the one that the launch ran on.
+pub(crate) unsafe fn visit_launch<D: Device>(
+    device: &mut D,
+    tape: &Tape,
+    at: usize,
+    addresses: &[Address],
+    table: Table,
+    visit: &mut dyn FnMut(Seen),
+) -> Result<()> {
+    let (launch, kernel) = (&tape.launches[at], &tape.kernels[tape.launches[at].kernel]);
+    let rows = kernel.domain.count(table.header());
+    for (_, &arg) in
+        kernel.params.iter().zip(&launch.args).filter(|(param, _)| param.access == Access::Write && rows > 0)
+    {
+        let Some(node) = tape.buffers[arg].value else { continue };
+        let mut changed = |encoding, width, values: &mut Vec<Vec<f32>>| {
+            let before = values.clone();
+            visit(Seen { launch: Some(at), node, encoding, width, values });
+            *values != before
+        };
+        // SAFETY: the buffer has at least the launch's rows, and a cache the table's pages.
+        unsafe {
+            match tape.buffers[arg].ty {
+                Type::Rows(form) => visit_rows(device, addresses[arg.0], form, rows, &mut changed)?,
+                Type::Cache(cache) => {
+                    visit_cache(device, addresses[arg.0], &cache, tape.target.is_gpu(), table, &mut changed)?
+                }
+                _ => {}
+            }
+        }
+    }
+    Ok(())
+}
+
+type Changed<'a> = &'a mut dyn FnMut(Encoding, usize, &mut Vec<Vec<f32>>) -> bool;
+
+/// # Safety
+/// The buffer has `rows` in this form.
+unsafe fn visit_rows<D: Device>(
+    device: &mut D,
+    address: Address,
+    form: Form,
+    rows: usize,
+    changed: Changed,
+) -> Result<()> {
+    let mut bytes = vec![0; rows * form.row_bytes()];
+    // SAFETY: the caller vouches for the size.
+    unsafe { device.download(address, &mut bytes)? };
+    let mut values = bytes.chunks(form.row_bytes()).map(|row| codec::decode(form, row)).collect();
+    if changed(form.encoding, form.width, &mut values) {
+        // SAFETY: as above.
+        unsafe {
+            device
+                .upload(address, &Vec::from_iter(values.iter().take(rows).flat_map(|row| codec::encode(form, row))))?
+        };
+    }
+    Ok(())
+}
+
+/// # Safety
+/// The cache has the table's pages.
+unsafe fn visit_cache<D: Device>(
+    device: &mut D,
+    address: Address,
+    cache: &CacheShape,
+    gpu: bool,
+    table: Table,
+    changed: Changed,
+) -> Result<()> {
+    let entries = (0..table.header().rows as usize).map(|row| table.row(row)).take_while(|entry| entry.slot != NO_SLOT);
+    let slots = Vec::from_iter(entries.map(|entry| {
+        let page = table.page(&entry, entry.slot as usize / cache.page, cache.pool, cache.pools);
+        (address + (page * cache.page_bytes()) as u64, codec::slot_places(cache, gpu, entry.slot as usize % cache.page))
+    }));
+    let mut pages = BTreeMap::from_iter(slots.iter().map(|slot| (slot.0, Vec::new())));
+    for (&page, elements) in &mut pages {
+        elements.resize(cache.page_bytes() / 2, 0u16);
+        // SAFETY: the caller vouches for the page.
+        unsafe { device.download(page, bytemuck::cast_slice_mut(elements))? };
+    }
+    let mut values = slots
+        .iter()
+        .map(|(page, places)| places.iter().map(|&place| codec::from_bf16(pages[page][place])).collect())
+        .collect();
+    if !changed(Encoding::Bf16, cache.heads * (cache.key_width + cache.value_width), &mut values) {
+        return Ok(());
+    }
+    for ((page, places), values) in slots.iter().zip(values) {
+        let elements = pages.entry(*page).or_default();
+        places.iter().zip(values).for_each(|(&place, value)| elements[place] = codec::to_bf16(value));
+    }
+    // SAFETY: as above.
+    pages.iter().try_for_each(|(&page, elements)| unsafe { device.upload(page, bytemuck::cast_slice(elements)) })
+}

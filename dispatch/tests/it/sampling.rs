@@ -1,0 +1,118 @@
+//! The sampler, on logits that are given outright.
+
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
+
+use hipc_arch::Model;
+use hipc_dispatch::{DeviceKind, Feed, Finish, Limits, Sampling, Want};
+use hipc_ir::format::Format;
+
+use crate::support::*;
+
+/// A model whose logits are the same after every token.
+fn fixed(logits: Vec<f32>) -> Model {
+    let steps =
+        format!(r#"Lookup(in: "token", out: "x", weight: "table", shape: "[{0}, {0}]"), Logits()"#, logits.len());
+    plant(program(&steps, Format::BF16), "table", move |_, column| logits[column])
+}
+
+fn draws(model: &Model, device: DeviceKind, sampling: &Sampling, count: usize) -> Vec<u32> {
+    let mut engine = engine(model, &settings(device, count));
+    let (sequence, tokens) = (engine.open(sampling.clone()).unwrap(), vec![0; count]);
+    tokens
+        .chunks(16)
+        .flat_map(|tokens| {
+            engine.step(&[Feed { sequence: &sequence, tokens, want: Want::All }], false).unwrap().to_vec()
+        })
+        .collect()
+}
+
+const PROBABILITIES: [f32; 6] = [0.05, 0.4, 0.1, 0.25, 0.18, 0.02];
+const PLAIN: Sampling = Sampling {
+    repetition_penalty: 1.0,
+    banned: Vec::new(),
+    temperature: 1.0,
+    top_k: 0,
+    top_p: 1.0,
+    min_p: 0.0,
+    seed: 7,
+};
+
+#[test]
+fn an_exact_tie_gives_the_lowest_id() {
+    let model = fixed((0..2000).map(|token| if [1500, 37, 1061].contains(&token) { 2.5 } else { -1.0 }).collect());
+    for device in [DeviceKind::Reference, DeviceKind::Cpu, DeviceKind::Emulated] {
+        assert_eq!(draws(&model, device, &Sampling::GREEDY, 1), [37], "{device:?}");
+    }
+    let steps = r#"TopK(in: "[1, 3, 3, 0, 3] + token", out: "x", ids: "ids", count: 2), Logits(in: "ids")"#;
+    for device in [DeviceKind::Reference, DeviceKind::Cpu, DeviceKind::Emulated] {
+        assert_eq!(run(&program(steps, Format::BF16), device, &[0], 1), [1.0, 2.0], "{device:?}");
+    }
+}
+
+#[test]
+fn tokens_follow_the_softmax_at_the_temperature() {
+    let (count, weights) = (40_000, PROBABILITIES.map(|p| f64::from(p).powi(2)));
+    let drawn = draws(
+        &fixed(PROBABILITIES.map(f32::ln).to_vec()),
+        DeviceKind::Cpu,
+        &Sampling { temperature: 0.5, ..PLAIN },
+        count,
+    );
+    let term = |token: usize| {
+        let expected = count as f64 * weights[token] / weights.iter().sum::<f64>();
+        (drawn.iter().filter(|&&drawn| drawn as usize == token).count() as f64 - expected).powi(2) / expected
+    };
+    // The 99.9th percentile of chi-square with five degrees of freedom.
+    assert!((0..6).map(term).sum::<f64>() < 20.5);
+}
+
+#[test]
+fn filters_keep_what_they_should() {
+    let model = fixed(PROBABILITIES.map(f32::ln).to_vec());
+    let cases = [
+        (Sampling { top_k: 2, ..PLAIN }, vec![1, 3]),
+        (Sampling { top_p: 0.7, ..PLAIN }, vec![1, 3, 4]),
+        (Sampling { top_p: 0.0, ..PLAIN }, vec![1]),
+        (Sampling { min_p: 0.2, ..PLAIN }, vec![1, 2, 3, 4]),
+        (Sampling { top_k: 3, top_p: 0.7, ..PLAIN }, vec![1, 3]),
+        (Sampling { banned: vec![1, 5], top_k: 2, ..PLAIN }, vec![3, 4]),
+    ];
+    for (sampling, kept) in cases {
+        assert_eq!(
+            Vec::from_iter(BTreeSet::from_iter(draws(&model, DeviceKind::Cpu, &sampling, 500))),
+            kept,
+            "{sampling:?}"
+        );
+    }
+}
+
+#[test]
+fn a_gpu_draws_what_the_cpu_draws() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let model = fixed((0..3001).map(|_| (random.f32() * 64.0).round() / 8.0 - 5.0).collect());
+    let cases = [
+        PLAIN,
+        Sampling { top_k: 64, top_p: 0.95, temperature: 0.8, seed: u64::MAX, ..PLAIN },
+        Sampling { top_k: 2000, min_p: 0.3, banned: (0..1500).collect(), ..PLAIN },
+        Sampling { top_p: 0.1, repetition_penalty: 1.3, ..PLAIN },
+        Sampling { top_k: 5000, top_p: 0.0, ..PLAIN },
+    ];
+    for sampling in cases {
+        let [cpu, gpu] = TAPE_DEVICES.map(|device| draws(&model, device, &sampling, 32));
+        assert!(cpu == gpu && BTreeSet::from_iter(&cpu).len() > 8, "{sampling:?}: {cpu:?} and {gpu:?}");
+    }
+}
+
+#[test]
+fn the_penalty_steers_away_from_what_the_sequence_has() {
+    let model = fixed(vec![4.0, 3.0, 2.5, 0.5, -1.0]);
+    for device in TAPE_DEVICES {
+        let mut engine = engine(&model, &settings(device, 5));
+        let sequence = engine.open(Sampling { repetition_penalty: 2.0, ..Sampling::GREEDY }).unwrap();
+        let generated = engine
+            .generate(&sequence, &[1], Limits { new_tokens: 99, stop_tokens: &[] }, |_| ControlFlow::Continue(()))
+            .unwrap();
+        assert_eq!((generated.tokens, generated.finish), (vec![0, 2, 0, 0, 0], Finish::Length), "{device:?}");
+    }
+}

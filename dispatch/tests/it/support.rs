@@ -1,0 +1,119 @@
+//! Small models with random weights, and ways to run them.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use hipc_arch::{Checkpoint, Model, Random, programs};
+use hipc_dispatch::{DeviceKind, Engine, Feed, Sampling, Settings, Want};
+use hipc_ir::TensorId;
+use hipc_ir::expand::{Facts, expand};
+use hipc_ir::format::{Float, Format, Row, Weights};
+use hipc_ir::graph::Graph;
+use hipc_ir::syntax::ContainerKind;
+
+pub const CONFIGS: [&str; 4] = ["llama", "qwen3-moe", "gemma4-e", "gemma4-moe"];
+pub const TAPE_DEVICES: [DeviceKind; 2] = [DeviceKind::Cpu, DeviceKind::Emulated];
+
+pub fn built_in(config: &str) -> Model {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/it/configs/{config}.json"));
+    let checkpoint = Checkpoint::open(&path).unwrap();
+    Model::bind(&programs::choose(&checkpoint).unwrap().1, &checkpoint).unwrap()
+}
+
+/// A model from the text of its steps.
+pub fn program(steps: &str, format: Format) -> Model {
+    let text = format!(
+        r#"Program(version: 1, use: ["steps/sandwich.ron", "steps/prenorm.ron", "steps/rope.ron"], defaults: [Norm(eps: 1e-6)],
+            steps: [{steps}], safetensors: (model_types: ["test"]))"#
+    );
+    let program = programs::parse("test.ron", &text).unwrap();
+    let config = serde_json::json!({});
+    let facts = Facts { config: &config, origin: "config.json", stored: &|_| None };
+    let graph = Arc::new(expand(&program, &program.containers[&ContainerKind::Safetensors], &facts).unwrap());
+    Model { weights: Arc::new(Random::new(graph.clone(), format)), graph, summary: None }
+}
+
+struct Planted<F> {
+    model: (Arc<Graph>, Arc<dyn Weights>),
+    name: &'static str,
+    value: F,
+}
+
+impl<F: Fn(usize, usize) -> f32 + Send + Sync> Weights for Planted<F> {
+    fn format(&self, tensor: TensorId) -> Format {
+        if self.model.0.tensors[tensor].name == self.name {
+            Format::Float(Float::F32)
+        } else {
+            self.model.1.format(tensor)
+        }
+    }
+
+    fn read(&self, id: TensorId, row: usize, out: &mut Row) {
+        let tensor = &self.model.0.tensors[id];
+        if tensor.name != self.name {
+            return self.model.1.read(id, row, out);
+        }
+        out.clear();
+        out.codes.extend((0..tensor.columns()).flat_map(|column| (self.value)(row, column).to_le_bytes()));
+    }
+}
+
+/// Gives one tensor these values, by row and column.
+pub fn plant(model: Model, name: &'static str, value: impl Fn(usize, usize) -> f32 + Send + Sync + 'static) -> Model {
+    assert!(model.graph.tensors.iter().any(|tensor| tensor.name == name));
+    Model { weights: Arc::new(Planted { model: (model.graph.clone(), model.weights), name, value }), ..model }
+}
+
+/// Small pages and few splits, so that short texts cross every boundary.
+pub fn settings(device: DeviceKind, context: usize) -> Settings {
+    let mut settings = Settings::new(device, context);
+    settings.kernel_cache = Some(Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels"));
+    settings.threads = 1;
+    settings.lowering.page = 32;
+    settings.lowering.attention_splits = 2;
+    settings.lowering.expand_rows = 16;
+    settings
+}
+
+pub fn engine(model: &Model, settings: &Settings) -> Engine {
+    Engine::new(model.graph.clone(), model.weights.clone(), settings, &|_, _| {}).unwrap()
+}
+
+pub fn tokens(model: &Model, count: usize, seed: u64) -> Vec<u32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..count).map(|_| random.u32(..model.graph.token_limit() as u32)).collect()
+}
+
+/// Every position's logits, from a new sequence that is fed `rows` at a time.
+pub fn logits(engine: &mut Engine, tokens: &[u32], rows: usize) -> Vec<f32> {
+    let sequence = engine.open(Sampling::GREEDY).unwrap();
+    let step = |tokens| {
+        engine.step(&[Feed { sequence: &sequence, tokens, want: Want::All }], false).unwrap();
+        engine.logits().unwrap()
+    };
+    let logits = tokens.chunks(rows).flat_map(step).collect();
+    engine.close(sequence);
+    logits
+}
+
+pub fn run(model: &Model, device: DeviceKind, tokens: &[u32], rows: usize) -> Vec<f32> {
+    logits(&mut engine(model, &settings(device, tokens.len())), tokens, rows)
+}
+
+pub fn same_bits(a: &[f32], b: &[f32]) -> bool {
+    a.iter().map(|value| value.to_bits()).eq(b.iter().map(|value| value.to_bits()))
+}
+
+/// Each row's relative L2 distance, smallest first.
+pub fn errors(found: &[f32], expected: &[f32], rows: usize) -> Vec<f64> {
+    assert_eq!(found.len(), expected.len());
+    let norm = |values: &mut dyn Iterator<Item = f32>| values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+    let distance = |(a, b): (&[f32], &[f32])| {
+        norm(&mut a.iter().zip(b).map(|(a, b)| a - b)) / norm(&mut b.iter().copied()).max(1e-30)
+    };
+    let mut errors: Vec<_> =
+        found.chunks(found.len() / rows).zip(expected.chunks(found.len() / rows)).map(distance).collect();
+    assert!(errors.iter().all(|error| error.is_finite()));
+    errors.sort_by(f64::total_cmp);
+    errors
+}

@@ -1,0 +1,121 @@
+//! Statistics in constant memory.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+/// A number with its standard error, which takes tokens as independent.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Estimate {
+    pub value: f64,
+    pub error: f64,
+}
+
+impl std::fmt::Display for Estimate {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let digits = f.precision().unwrap_or(6);
+        write!(f, "{:.digits$} ± {:.digits$}", self.value, self.error)
+    }
+}
+
+#[derive(Default)]
+pub struct Mean {
+    count: f64,
+    mean: f64,
+    /// The sum of squared distances from the mean.
+    spread: f64,
+}
+
+impl Mean {
+    pub fn add(&mut self, value: f64) {
+        let distance = value - self.mean;
+        self.count += 1.0;
+        self.mean += distance / self.count;
+        self.spread += distance * (value - self.mean);
+    }
+
+    pub fn estimate(&self) -> Estimate {
+        Estimate { value: self.mean, error: (self.spread / (self.count - 1.0).max(1.0) / self.count).sqrt() }
+    }
+}
+
+/// Counts of values that are not negative, cut to ten bits of mantissa: a quantile is right within 0.1%.
+#[derive(Default)]
+pub struct Quantiles(BTreeMap<u32, u64>);
+
+impl Quantiles {
+    pub fn add(&mut self, value: f64) {
+        *self.0.entry((value as f32).abs().to_bits() >> 13).or_default() += 1;
+    }
+
+    /// The error is half the distance between the values one binomial deviation of rank to either side.
+    pub fn estimate(&self, share: f64) -> Estimate {
+        let count = self.0.values().sum::<u64>() as f64;
+        let at = |share: f64| {
+            let mut below = 0;
+            let reached = self.0.iter().find(|(_, count_here)| {
+                below += **count_here;
+                below as f64 >= share.min(1.0) * count
+            });
+            reached.map_or(f64::NAN, |(bits, _)| f64::from(f32::from_bits(bits << 13)))
+        };
+        let deviation = (share * (1.0 - share) / count).sqrt();
+        Estimate { value: at(share), error: (at(share + deviation) - at(share - deviation)) / 2.0 }
+    }
+}
+
+/// One row of logits as a distribution.
+pub struct Softmax<'a> {
+    logits: &'a [f32],
+    log_total: f64,
+    /// The lowest id among the best tokens.
+    pub best: usize,
+}
+
+impl<'a> Softmax<'a> {
+    pub fn new(logits: &'a [f32]) -> Self {
+        let best = (0..logits.len()).fold(0, |best, token| if logits[token] > logits[best] { token } else { best });
+        let peak = f64::from(logits[best]);
+        Self {
+            logits,
+            best,
+            log_total: peak + logits.iter().map(|&logit| (f64::from(logit) - peak).exp()).sum::<f64>().ln(),
+        }
+    }
+
+    pub fn log_probability(&self, token: usize) -> f64 {
+        f64::from(self.logits[token]) - self.log_total
+    }
+
+    /// KL(self ‖ other), in nats.
+    pub fn kl(&self, other: &Softmax) -> f64 {
+        let term =
+            |token| self.log_probability(token).exp() * (self.log_probability(token) - other.log_probability(token));
+        let sum: f64 = (0..self.logits.len()).map(term).sum();
+        if sum < 0.0 { 0.0 } else { sum }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn estimates_match_their_formulas() {
+        let (mut mean, mut quantiles) = (Mean::default(), Quantiles::default());
+        for value in (1..=10_000).map(f64::from) {
+            mean.add(value);
+            quantiles.add(value);
+        }
+        let near = |found: Estimate, value: f64, error: f64| {
+            (found.value / value - 1.0).abs() < 1e-3 && (found.error / error - 1.0).abs() < 0.25
+        };
+        assert!(
+            near(mean.estimate(), 5000.5, 28.87)
+                && near(quantiles.estimate(0.5), 5000.0, 50.0)
+                && near(quantiles.estimate(0.99), 9900.0, 9.95)
+        );
+        let (p, q) = ([0.5f32, 0.5].map(f32::ln), [0.9f32, 0.1].map(|share| share.ln() + 7.0));
+        assert!((Softmax::new(&p).kl(&Softmax::new(&q)) - (5.0f64 / 3.0).ln()).abs() < 1e-6);
+    }
+}
