@@ -113,6 +113,11 @@ impl Checkpoint {
         })
     }
 
+    /// What a message about its weights should name.
+    pub fn path(&self) -> &Path {
+        if self.kind == ContainerKind::Gguf || !self.has_weights() { &self.origin } else { &self.folder }
+    }
+
     pub fn declares_quantization(&self) -> bool {
         !matches!(self.scheme, Scheme::None)
     }

@@ -1,6 +1,6 @@
 //! Holds a checkpoint's headers against the tensors that a program's steps need, and reports every difference.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use hipc_ir::diagnostic::{Diagnostic, Report, Span};
@@ -93,13 +93,13 @@ pub(crate) fn check(
             Err(problems) => problems.iter().for_each(|problem| faults.add(graph, tensor, problem)),
         }
     }
-    let mut summary = Summary { required: binder.claimed.len(), skipped: names.skipped.clone(), ..Summary::default() };
+    let mut summary = Summary { skipped: names.skipped.clone(), ..Summary::default() };
     let mut lines: Vec<_> = catalog.faults.iter().chain(&names.faults).cloned().collect();
     for (name, file) in &names.files {
         let optional = || graph.unused.iter().any(|unused| crate::names::after(name, unused).is_some());
         match catalog.tensors.get(*file) {
             None => summary.not_checked += 1,
-            Some(_) if binder.claimed.contains(name.as_str()) => {}
+            Some(_) if binder.claimed.contains(name.as_str()) => summary.required += 1,
             Some(_) if optional() => summary.unused += 1,
             // With a shard unread, what the program asked of the checkpoint may have had the wrong answer.
             Some(_) if catalog.incomplete => {}
@@ -122,19 +122,20 @@ pub(crate) fn check(
         let first = if others.is_empty() { first } else { first.note(format!("likewise:\n{}", others.join("\n"))) };
         blocks.push(graph.sources.render(&first));
     }
-    blocks.push(format!("error: {} does not meet the program's contract: {summary}", checkpoint.folder.display()));
+    blocks.push(format!("error: {} does not meet the program's contract: {summary}", checkpoint.path().display()));
     Err(Report(blocks.join("\n\n")))
 }
 
 fn shares(bound: &[crate::bind::Bound]) -> Vec<FormatShare> {
-    let mut totals = BTreeMap::<&str, (usize, u64)>::new();
+    let mut totals = BTreeMap::<&str, (BTreeSet<&str>, u64)>::new();
     for tensor in bound {
         let total = totals.entry(&tensor.modules[0].label).or_default();
-        *total = (total.0 + 1, total.1 + tensor.bytes() as u64);
+        total.0.extend(tensor.modules.iter().map(|module| module.codes.name.as_str()));
+        total.1 += tensor.bytes() as u64;
     }
     let mut shares: Vec<_> = totals
         .into_iter()
-        .map(|(format, (tensors, bytes))| FormatShare { format: format.into(), tensors, bytes })
+        .map(|(format, (tensors, bytes))| FormatShare { format: format.into(), tensors: tensors.len(), bytes })
         .collect();
     shares.sort_by_key(|share| std::cmp::Reverse(share.bytes));
     shares

@@ -1,5 +1,7 @@
 //! A program joined with a checkpoint.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hipc_ir::expand::{Facts, expand};
@@ -25,7 +27,12 @@ impl Model {
         let container = program.containers.get(&checkpoint.kind).ok_or_else(no_container)?;
         let catalog = checkpoint.catalog.as_ref();
         let names = Names::new(&container.rules, catalog);
-        let stored = |name: &str| bind::stored_shape(&names, catalog?, name);
+        let absent = RefCell::new(BTreeSet::new());
+        let stored = |name: &str| {
+            let shape = bind::stored_shape(&names, catalog?, name);
+            absent.borrow_mut().extend(shape.is_none().then(|| name.to_owned()));
+            shape
+        };
         let facts = Facts { config: &checkpoint.config, origin: &checkpoint.origin.to_string_lossy(), stored: &stored };
         let graph = Arc::new(expand(program, container, &facts).map_err(|mut report| {
             // A shard that is not there explains more than what follows from its absence.
@@ -35,6 +42,11 @@ impl Model {
                 String::from_iter(faults),
                 facts.origin
             );
+            // A size that the program takes from a tensor is `none` if that tensor is missing.
+            let asked = Vec::from_iter(absent.borrow().iter().take(4).map(|name| format!("`{}`", names.in_file(name))));
+            report.0.extend((!asked.is_empty()).then(|| {
+                format!("\nnote: the program looked for {}, which the checkpoint lacks", asked.join(" and "))
+            }));
             report
         })?);
         let Some(catalog) = catalog else {

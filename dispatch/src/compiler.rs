@@ -11,7 +11,7 @@ use hipc_ir::tape::{Access, Kernel, Key, Place, Source, Tape, Type, Verified, Wo
 use hipc_ir::{CacheId, TensorId};
 use hipc_kernels::layout::{Layout, TILE};
 
-use crate::{Result, size};
+use crate::{Error, Result, Settings, size};
 
 #[derive(Clone)]
 pub struct Compiler {
@@ -113,6 +113,17 @@ impl Compiler {
             caches: sum(&mut (0..self.graph.caches.len()).map(|cache| self.cache_bytes(CacheId(cache), &pages))),
             scratch: tape.arena_bytes,
         })
+    }
+
+    /// Refuses a model that needs more than is `available` on a device.
+    pub(crate) fn fit(&self, settings: &Settings, usual_rows: usize, available: u64, device: &str) -> Result<()> {
+        let needed = self.footprint(settings.context, settings.step_rows.unwrap_or(usual_rows), settings.sequences)?;
+        tracing::info!("{device} will hold {needed}");
+        if needed.total() > available {
+            Err(Error::Memory { needed, available, device: device.to_owned() })
+        } else {
+            Ok(())
+        }
     }
 
     /// The bytes of weights that decoding one token reads: the chosen experts only, and one row of each table.

@@ -117,6 +117,8 @@ impl Engine {
             DeviceKind::Reference => {
                 let compiler =
                     Compiler::new(graph.clone(), &*weights, Options { target: Target::Cpu, ..settings.lowering });
+                // It reads every weight for every step, so it is no more use than the CPU where those do not fit.
+                compiler.fit(settings, REFERENCE_ROWS, crate::device::host_bytes(), "the host")?;
                 let executor = |_: &Compiler, _: &State, _: &[usize]| Ok(Box::new(Reference::new(graph, weights)) as _);
                 Self::assemble(compiler, "reference".into(), settings, REFERENCE_ROWS, executor)
             }
@@ -134,12 +136,8 @@ impl Engine {
         progress: Progress,
     ) -> Result<Engine> {
         let compiler = Compiler::new(graph, &*weights, device.options(settings.lowering));
-        let (name, rows, available) = (device.name(), compiler.step_rows(), device.available_bytes()?);
-        let needed = compiler.footprint(settings.context, settings.step_rows.unwrap_or(rows), settings.sequences)?;
-        if needed.total() > available {
-            return Err(Error::Memory { needed, available, device: name });
-        }
-        tracing::info!("{name} will hold {needed}");
+        let (name, rows) = (device.name(), compiler.step_rows());
+        compiler.fit(settings, rows, device.available_bytes()?, &name)?;
         Self::assemble(compiler, name, settings, rows, |compiler, state, pages| {
             Ok(Box::new(TapeExecutor::new(
                 device,

@@ -64,8 +64,9 @@ impl Sources {
         let mut group = annotate_snippets::Group::with_title(Level::ERROR.primary_title(&diagnostic.message));
         for (at, (span, label)) in diagnostic.labels.iter().enumerate() {
             let kind = if at == 0 { AnnotationKind::Primary } else { AnnotationKind::Context };
-            let mark = kind.span(span.start..span.end).label((!label.is_empty()).then_some(label));
             let (name, text) = &self.files[span.file];
+            let mark =
+                kind.span(span.start..text.ceil_char_boundary(span.end)).label((!label.is_empty()).then_some(label));
             group = group.element(Snippet::source(text).path(name).annotation(mark));
         }
         let notes = diagnostic.notes.iter().map(|note| Level::NOTE.message(note));
@@ -115,8 +116,9 @@ impl Diagnostic {
         }
     }
 
-    fn identity(&self) -> (Vec<Span>, &str) {
-        (self.labels.iter().map(|label| label.0).collect(), &self.message)
+    /// Layers differ in their numbers alone.
+    fn identity(&self) -> (Vec<Span>, String) {
+        (self.labels.iter().map(|label| label.0).collect(), self.message.replace(|c: char| c.is_ascii_digit(), ""))
     }
 }
 

@@ -179,7 +179,7 @@ impl Loaded {
         use hipc_dispatch::Error::{Context, Memory, NotFinite, Token};
         result.map_err(|error| match error {
             Context { .. } | Memory { .. } | NotFinite(_) | Token { .. } => {
-                anyhow::anyhow!("{}: {error}", self.checkpoint.origin.display())
+                anyhow::anyhow!("{}: {error}", self.checkpoint.path().display())
             }
             _ => error.into(),
         })

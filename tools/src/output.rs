@@ -20,6 +20,7 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
 /// A file that appears whole or not at all. It is opened early, so that a bad path fails before the work does.
 pub struct OutputFile<'a> {
     path: &'a Path,
+    target: std::path::PathBuf,
     draft: tempfile::NamedTempFile,
 }
 
@@ -29,9 +30,12 @@ impl<'a> OutputFile<'a> {
         let mut builder = tempfile::Builder::new();
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        // A link stays a link, and what it leads to is replaced.
+        let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let folder = target.parent().filter(|folder| folder.is_dir());
+        let folder = folder.with_context(|| format!("cannot write {}: its folder does not exist", path.display()))?;
         let draft = builder.tempfile_in(folder).map_err(|error| io::Error::from(error.kind()));
-        Ok(Self { path, draft: draft.with_context(|| format!("cannot write {}", path.display()))? })
+        Ok(Self { path, target, draft: draft.with_context(|| format!("cannot write {}", path.display()))? })
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
@@ -40,7 +44,7 @@ impl<'a> OutputFile<'a> {
 
     pub fn finish(self) -> Result<()> {
         self.draft
-            .persist(self.path)
+            .persist(&self.target)
             .map(drop)
             .map_err(|error| error.error)
             .with_context(|| format!("cannot write {}", self.path.display()))

@@ -35,6 +35,7 @@ pub fn read(path: Option<&Path>) -> Result<String> {
     let text = std::io::read_to_string(source.take(LARGEST_PROMPT + 1)).with_context(|| name.clone())?;
     ensure!(text.len() as u64 <= LARGEST_PROMPT, "{name}: a prompt has at most {LARGEST_PROMPT} bytes");
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    ensure!(!text.trim().is_empty(), "{name}: the prompt is empty");
     Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
 }
 
@@ -65,6 +66,12 @@ impl<'a> Conversation<'a> {
 
     pub fn take_back(&mut self) {
         self.messages.pop();
+    }
+
+    /// Forgets the oldest question and its answer, if the newest message is not one of them.
+    pub fn forget(&mut self) -> bool {
+        let first = usize::from(self.messages.first().is_some_and(|message| message.role == "system"));
+        (self.messages.len() > first + 2).then(|| self.messages.drain(first..first + 2)).is_some()
     }
 
     /// The prompt for the next reply.

@@ -158,7 +158,8 @@ pub(super) fn read(file: &Arc<Mapped>) -> Read<Header> {
         .get("general.alignment")
         .map_or(Some(32), Value::as_u64)
         .filter(|&to| to.is_power_of_two() && to <= 1 << 30);
-    let start = (cursor.at as u64).next_multiple_of(alignment.ok_or("`general.alignment` is not a power of two")?);
+    let alignment = alignment.ok_or("`general.alignment` is not a power of two")?;
+    let start = (cursor.at as u64).next_multiple_of(alignment);
     let tensors = entries.into_iter().map(|((element, shape, offset, size), name)| {
         let end = start
             .checked_add(offset)
@@ -169,7 +170,17 @@ pub(super) fn read(file: &Arc<Mapped>) -> Read<Header> {
         })?;
         Ok(Stored { name, element, shape, file: file.clone(), range: (end - size) as usize..end as usize })
     });
-    Ok(Header { tensors: tensors.collect::<Read<_>>()?, keys })
+    let mut tensors = tensors.collect::<Read<Vec<_>>>()?;
+    tensors.sort_by_key(|tensor| (tensor.range.start, tensor.range.end));
+    let mut free = 0;
+    for tensor in &tensors {
+        if tensor.range.start < std::mem::replace(&mut free, tensor.range.end)
+            || !(tensor.range.start as u64).is_multiple_of(alignment)
+        {
+            return Err(format!("damaged: tensor `{}` is misaligned, or overlaps another", shown(&tensor.name)));
+        }
+    }
+    Ok(Header { tensors, keys })
 }
 
 /// A damaged length can make a name of any bytes.

@@ -70,6 +70,12 @@ pub(crate) fn open(path: &Path, folder: &Path) -> Result<Checkpoint, Error> {
         catalog.faults.push(format!("{fault}; its tensors were not checked"));
         catalog.incomplete = true;
     }
+    let found = catalog.tensors.len();
+    if let Some(total) = number(&keys, "split.tensors.count").filter(|&total| total != found && !catalog.incomplete) {
+        catalog.faults.push(
+            Error::file(&origin, format!("`split.tensors.count` is {total}, but its parts have {found}")).to_string(),
+        );
+    }
     let architecture = keys.get("general.architecture").and_then(Value::as_str);
     let architecture = architecture.ok_or_else(|| Error::file(&origin, "it has no `general.architecture`"))?.to_owned();
     Ok(Checkpoint {

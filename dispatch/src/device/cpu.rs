@@ -44,7 +44,7 @@ impl Device for Cpu {
     type Graph = Infallible;
 
     fn name(&self) -> String {
-        format!("the CPU ({}, {} threads)", self.isa.name(), self.pool.count())
+        format!("the CPU ({}, threads: {})", self.isa.name(), self.pool.count())
     }
 
     fn options(&self, asked: Options) -> Options {

@@ -36,7 +36,7 @@ impl Memory for HostMemory {
 }
 
 /// What could be had without swapping, within a container's limit.
-pub(super) fn available_bytes() -> u64 {
+pub(crate) fn available_bytes() -> u64 {
     let system =
         System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
     system.available_memory().min(system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory))

@@ -17,6 +17,7 @@ pub(crate) use emulated::Emulated;
 use hipc_ir::lower::Options;
 use hipc_ir::table::Table;
 use hipc_ir::tape::{Geometry, Kernel, Place, STEP, Work};
+pub(crate) use host::available_bytes as host_bytes;
 
 use crate::{Result, Span};
 

@@ -17,7 +17,7 @@ use value::{Array, Data, Value};
 
 use crate::diagnostic::{Diagnostic, Report, Span};
 use crate::graph::{Graph, Op, Site};
-use crate::syntax::expr::{Expr, Form};
+use crate::syntax::expr::{Expr, Form, Infix};
 use crate::syntax::{Container, Program};
 use crate::{CacheId, NodeId, SiteId, TensorId, limits};
 
@@ -150,7 +150,18 @@ impl<'a> Expander<'a> {
             return Ok(());
         }
         let message = format!("the program cannot honour {}: this requirement is false", self.facts.origin);
-        Err(self.fail_about(condition, message))
+        let mut notes = self.explain(condition);
+        // The names in a call say less than its result. A comparison has evaluated both sides already, so neither fails here.
+        if let Form::Infix(infix, sides) = &condition.form
+            && !matches!(infix, Infix::And | Infix::Or)
+        {
+            for side in
+                sides.iter().filter(|side| matches!(side.form, Form::Call(..) | Form::Index(..) | Form::Infix(..)))
+            {
+                notes.insert(0, format!("`{}` is {}", self.program.sources.text(side.span), self.eval(side)?));
+            }
+        }
+        Err(self.fail(notes.into_iter().fold(Diagnostic::at(condition.span, message), Diagnostic::note)))
     }
 
     fn in_frame<T>(&mut self, frame: Frame<'a>, body: impl FnOnce(&mut Self) -> T) -> T {

@@ -133,6 +133,9 @@ impl<'a> Expander<'a> {
             (None, true) => {
                 Err(self.fail_at(at.span, "a norm's `bias` is named after its `weight`, which is missing".into()))
             }
+            (None, false) if offset != 0.0 && call.get("offset").is_some() => {
+                Err(self.fail_at(at.span, "a norm's `offset` is added to its `weight`, which is missing".into()))
+            }
             (None, false) => Ok(x),
         }
     }

@@ -11,7 +11,13 @@ use crate::diagnostic::Diagnostic;
 use crate::expand::Builtin;
 
 pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
-    let mut checker = Checker { program, errors: Vec::new(), called: Vec::new(), sees_config: false };
+    let mut checker = Checker {
+        program,
+        errors: Vec::new(),
+        called_steps: Vec::new(),
+        called_functions: Vec::new(),
+        sees_config: false,
+    };
     let mut definitions = Vec::new();
     for step in program.steps.values() {
         let mut bound = BTreeSet::from(["x"]);
@@ -21,14 +27,16 @@ pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
         }
         step.require.iter().for_each(|condition| checker.expr(condition, &bound));
         checker.calls(&step.body, &mut bound);
-        definitions.push((&step.name, std::mem::take(&mut checker.called)));
+        definitions.push((&step.name, std::mem::take(&mut checker.called_steps)));
     }
+    checker.cycles(&std::mem::take(&mut definitions));
+    checker.called_functions.clear();
     for function in program.functions.values() {
         let mut bound = function.params.iter().map(|param| param.text.as_str()).collect();
         function.require.iter().for_each(|condition| checker.expr(condition, &bound));
         checker.entries(&function.lets, &mut bound);
         checker.expr(&function.is, &bound);
-        definitions.push((&function.name, std::mem::take(&mut checker.called)));
+        definitions.push((&function.name, std::mem::take(&mut checker.called_functions)));
     }
     for container in program.containers.values() {
         let mut bound = BTreeSet::from(["cfg", "layer"]);
@@ -37,6 +45,14 @@ pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
     }
     checker.sees_config = true;
     for call in &program.defaults {
+        let structural =
+            |(name, argument): &&(String, Argument)| name == "in" || !matches!(argument, Argument::Expr(_));
+        for (name, _) in call.args.iter().filter(structural) {
+            checker.errors.push(Diagnostic::at(
+                call.name.span,
+                format!("`defaults` cannot give `{name}`: only values and names can have one"),
+            ));
+        }
         checker.arguments(call, &mut BTreeSet::from(["layer"]));
     }
     checker.calls(&program.body, &mut BTreeSet::from(["token", "position"]));
@@ -48,7 +64,8 @@ struct Checker<'a> {
     program: &'a Program,
     errors: Vec<Diagnostic>,
     /// The steps and functions that the current definition calls.
-    called: Vec<&'a Word>,
+    called_steps: Vec<&'a Word>,
+    called_functions: Vec<&'a Word>,
     sees_config: bool,
 }
 
@@ -81,7 +98,7 @@ impl<'a> Checker<'a> {
         if call.primitive.is_none_or(Primitive::has_result) && call.out().is_none() {
             self.errors.push(Diagnostic::at(call.name.span, "this call needs `out`, because its `in` is not a name"));
         }
-        self.called.push(&call.name);
+        self.called_steps.push(&call.name);
     }
 
     fn arguments(&mut self, call: &'a Call, bound: &mut BTreeSet<&'a str>) {
@@ -151,7 +168,7 @@ impl<'a> Checker<'a> {
             let message = format!("`{}` takes {bound} {count} argument(s), not {given}", name.text);
             self.errors.push(Diagnostic::at(name.span, message));
         }
-        self.called.push(name);
+        self.called_functions.push(name);
     }
 
     fn cycles(&mut self, definitions: &[(&Word, Vec<&Word>)]) {

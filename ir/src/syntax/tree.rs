@@ -79,7 +79,19 @@ impl<'a> Reader<'a> {
             let taken = match first {
                 '/' if rest.starts_with("//") => past("\n", 2),
                 '/' if rest.starts_with("/*") => past("*/", 2),
-                '"' => past("\"", 1),
+                'r' if rest[1..].trim_start_matches('#').starts_with('"') => {
+                    let hashes = rest[1..].len() - rest[1..].trim_start_matches('#').len();
+                    past(&format!("\"{}", "#".repeat(hashes)), hashes + 2)
+                }
+                '"' => {
+                    let mut escaped = false;
+                    let closes = |c: char| {
+                        let literal = std::mem::take(&mut escaped);
+                        escaped = !literal && c == '\\';
+                        !literal && c == '"'
+                    };
+                    rest[1..].find(closes).map_or(rest.len(), |at| at + 2)
+                }
                 _ => first.len_utf8(),
             };
             match first {

@@ -1,6 +1,6 @@
 //! `hipc run`: one reply, or a chat on a terminal.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, BufRead, IsTerminal};
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::time::Instant;
@@ -205,11 +205,16 @@ impl Runner<'_> {
         let mut engine = self.loaded.engine(&self.args.device.settings(context))?;
         let (mut sequence, mut held) = (engine.open(self.sampling.clone())?, Vec::new());
         eprint!("Chatting on {}. Ctrl-D ends it.\n> ", engine.name());
-        for line in io::stdin().lines() {
-            let line = line.context("stdin")?;
+        for line in io::stdin().lock().split(b'\n') {
+            // Erasing half of a character leaves such bytes in a terminal's line.
+            let line = String::from_utf8_lossy(&line.context("stdin")?).trim_end_matches('\r').to_owned();
             conversation.add("user", &line);
-            let prompt = conversation.tokens()?;
-            if line.trim().is_empty() || prompt.len() > context {
+            let mut prompt = if line.trim().is_empty() { Vec::new() } else { conversation.tokens()? };
+            while prompt.len() > context * 3 / 4 && conversation.forget() {
+                eprintln!("[the context is nearly full, so the oldest turn is forgotten]");
+                prompt = conversation.tokens()?;
+            }
+            if prompt.is_empty() || prompt.len() > context {
                 conversation.take_back();
                 if prompt.len() > context {
                     eprintln!("That makes {} tokens, past the context of {context}.", prompt.len());
