@@ -23,6 +23,8 @@ pub(crate) struct Bound {
     stride: usize,
     first: usize,
     experts: usize,
+    /// For a vector that is cut from a longer one, its bytes in the module's one row.
+    run: Option<Range<usize>>,
 }
 
 impl Bound {
@@ -36,7 +38,8 @@ impl Bound {
     }
 
     pub fn bytes(&self) -> usize {
-        self.modules.iter().map(|module| module.bytes() / self.stride * self.rows).sum()
+        let whole = || self.modules.iter().map(|module| module.bytes() / self.stride * self.rows).sum();
+        self.run.as_ref().map_or_else(whole, |run| self.experts * run.len())
     }
 }
 
@@ -51,6 +54,10 @@ impl Weights for Binding {
     fn read(&self, tensor: TensorId, row: usize, out: &mut Row) {
         let (module, row, rows) = self.0[tensor.0].locate(row);
         module.read(row, rows, out);
+        if let Some(run) = &self.0[tensor.0].run {
+            out.codes.truncate(run.end);
+            out.codes.drain(..run.start);
+        }
     }
 
     fn release(&self, tensor: TensorId, mut rows: Range<usize>) {
@@ -86,6 +93,15 @@ pub(crate) struct Binder<'a> {
     contract: HashMap<&'a str, &'a Tensor>,
 }
 
+/// What a `Cut` counts: one expert's rows, or a vector's elements.
+fn extent(tensor: &Tensor) -> usize {
+    if tensor.shape.len() == 1 + usize::from(tensor.stacked) {
+        tensor.columns()
+    } else {
+        tensor.rows() / tensor.experts()
+    }
+}
+
 fn squeezed(shape: &[usize]) -> Vec<usize> {
     shape.iter().copied().filter(|&size| size != 1).collect()
 }
@@ -98,14 +114,15 @@ impl<'a> Binder<'a> {
 
     pub fn bind(&mut self, tensor: &Tensor) -> Result<Bound, Vec<Problem>> {
         let (experts, rows) = (tensor.experts(), tensor.rows() / tensor.experts());
-        let own = (tensor.name.clone(), 0, rows);
+        let own = (tensor.name.clone(), 0, extent(tensor));
         let wholes = self.names.rules.iter().filter_map(|rule| self.whole(rule, tensor));
         let present = |name: &str| self.has(name) || (tensor.stacked && self.apart(name, experts).is_some());
         let (name, first, stride) =
             std::iter::once(own.clone()).chain(wholes).find(|whole| present(&whole.0)).unwrap_or(own);
         let mut shape = tensor.shape[usize::from(tensor.stacked)..].to_vec();
-        if stride != rows {
-            shape = vec![stride, tensor.columns()];
+        let (cut, vector) = (stride != extent(tensor), shape.len() == 1);
+        if cut {
+            shape = if vector { vec![stride] } else { vec![stride, tensor.columns()] };
         }
         let found: Vec<_> = match self.apart(&name, experts).filter(|_| tensor.stacked && !self.has(&name)) {
             Some(each) => each.iter().map(|name| self.module(name, &shape)).collect(),
@@ -122,7 +139,18 @@ impl<'a> Binder<'a> {
                 (Err(problem), _) => problems.push(problem),
             }
         }
-        if problems.is_empty() { Ok(Bound { modules, rows, stride, first, experts }) } else { Err(problems) }
+        match modules.first().map(|module| module.format) {
+            _ if !problems.is_empty() => Err(problems),
+            Some(Format::Float(float)) if vector => {
+                let run = cut.then_some(first * float.bytes()..(first + tensor.columns()) * float.bytes());
+                Ok(Bound { modules, rows, stride: 1, first: 0, experts, run })
+            }
+            _ if vector && cut => Err(vec![Problem::Format(format!(
+                "`{}` is quantized, so it cannot be cut along its row",
+                modules[0].codes.name
+            ))]),
+            _ => Ok(Bound { modules, rows, stride: if cut { stride } else { rows }, first, experts, run: None }),
+        }
     }
 
     /// The larger tensor that a `Cut` takes this one from: its name, the rows before this one's, and all its rows.
@@ -130,9 +158,7 @@ impl<'a> Binder<'a> {
         let Rule::Cut { from, into } = rule else { return None };
         let (at, name) =
             into.iter().enumerate().find_map(|(at, part)| Some((at, replaced(&tensor.name, part, from)?)))?;
-        let rows = |part: &String| {
-            self.contract.get(replaced(&name, from, part)?.as_str()).map(|part| part.rows() / part.experts())
-        };
+        let rows = |part: &String| self.contract.get(replaced(&name, from, part)?.as_str()).map(|part| extent(part));
         let sizes = into.iter().map(rows).collect::<Option<Vec<_>>>()?;
         Some((name, sizes[..at].iter().sum(), sizes.iter().sum()))
     }
@@ -182,7 +208,13 @@ impl<'a> Binder<'a> {
         let sides =
             sides.into_iter().map(|(suffix, file)| Ok((suffix, stored(file)?))).collect::<Result<Sides, _>>()?;
         let columns = shape.last().copied().unwrap_or(1);
-        let module = Module::new(self.scheme, codes, sides, columns).map_err(Problem::Format)?;
+        let ends_in = |end: &String| name.strip_suffix(end).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
+        let transposed =
+            self.names.rules.iter().any(|rule| matches!(rule, Rule::Transpose(names) if names.iter().any(ends_in)));
+        let module = Module::new(self.scheme, codes, sides, columns);
+        let module = module
+            .and_then(|module| if transposed { module.transposed() } else { Ok(module) })
+            .map_err(Problem::Format)?;
         // Quantized groups run along the last axis, so that one must match even if its length is 1.
         let rows_fit = matches!(module.format, Format::Float(_)) || module.shape.last() == Some(&columns);
         if squeezed(&module.shape) == squeezed(shape) && rows_fit {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use hipc_ir::format::{Code, Format, Quantized, Row, Scale};
+use hipc_ir::format::{Code, Float, Format, Quantized, Row, Scale};
 use safetensors::Dtype;
 use serde_json::{Map, Value};
 
@@ -50,6 +50,8 @@ pub(crate) struct Module {
 #[derive(Clone, Debug)]
 enum Coding {
     Floats,
+    /// Floats whose last two axes are swapped in the file.
+    Columns(Float),
     Blocks(&'static BlockType),
     /// Each row is a little-endian stream of bits. `shared` rows of a matrix use one row of scales.
     Stream {
@@ -219,6 +221,17 @@ impl Module {
         Ok(Module { global: Some((global, convention)), ..self })
     }
 
+    pub fn transposed(mut self) -> Result<Module, String> {
+        let (Format::Float(float), [.., rows, columns]) = (self.format, &mut self.shape[..]) else {
+            return Err(format!(
+                "`{}` is {} {:?}, but only a matrix of floats can be transposed",
+                self.codes.name, self.label, self.shape
+            ));
+        };
+        std::mem::swap(rows, columns);
+        Ok(Module { coding: Coding::Columns(float), ..self })
+    }
+
     pub fn bytes(&self) -> usize {
         let sides = if let Coding::Stream { scales, biases, .. } = &self.coding {
             scales.range.len() * (1 + biases.iter().len())
@@ -234,6 +247,11 @@ impl Module {
         let bytes = self.codes.row(row, rows);
         match (&self.coding, self.format) {
             (Coding::Blocks(kind), _) => kind.unpack(bytes, out),
+            (Coding::Columns(float), _) => {
+                let (each, size) = (self.codes.columns(), float.bytes());
+                let stored_rows = self.codes.row(row / each, rows / each).chunks(each * size);
+                out.codes.extend(stored_rows.flat_map(|stored| &stored[row % each * size..][..size]));
+            }
             (Coding::Stream { scales, biases, shared }, Format::Quantized(format)) => {
                 unpack_stream(bytes, format.code.bits(), &mut out.codes);
                 let each = self.codes.leading().last().copied().unwrap_or(1);

@@ -51,6 +51,8 @@ pub enum Rule {
     Rename(Vec<(String, String)>),
     /// A tensor that holds the rows of several, in this order.
     Cut { from: String, into: Vec<String> },
+    /// Matrices that are stored as `[in, out]`.
+    Transpose(Vec<String>),
     /// Experts that are stored one by one, with `#` for the number.
     Stack { from: String, into: String },
 }
@@ -82,12 +84,13 @@ impl Reader<'_> {
     }
 
     fn rule(&mut self, tree: &Tree) -> Option<Vec<Rule>> {
-        const KINDS: [&str; 5] = ["Skip", "Rename", "Cut", "Stack", "Use"];
+        const KINDS: [&str; 6] = ["Skip", "Rename", "Cut", "Stack", "Transpose", "Use"];
         let Form::Record(record) = &tree.form else {
             return self.mismatch(tree, "a tensor rule, such as `Skip([..])`");
         };
         let rule = match (record.name.text.as_str(), &record.items[..]) {
             ("Skip", [prefixes]) => Rule::Skip(self.texts(prefixes)),
+            ("Transpose", [names]) => Rule::Transpose(self.texts(names)),
             ("Rename", [names]) => {
                 let entries = self.entries(names);
                 let pair = |(from, to): (Word, &Tree)| Some((from.text, self.text(to)?.text));
