@@ -79,18 +79,20 @@ def main() -> None:
     source.add_argument("-p", "--prompt", help="text to run, without a chat template")
     source.add_argument("--tokens", help="token ids, such as 1,2,3")
     source.add_argument("-n", "--length", type=int, default=48, help="so many random tokens (default: 48)")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="bfloat16 halves the memory")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="bfloat16 saves memory")
     parser.add_argument("--layers-only", action="store_true", help="leave out each module's values")
     options = parser.parse_args()
 
     model = AutoModelForCausalLM.from_pretrained(options.weights, dtype=getattr(torch, options.dtype)).eval()
-    if options.prompt:
+    if options.prompt is not None:
         tokens = torch.tensor(AutoTokenizer.from_pretrained(options.weights)(options.prompt)["input_ids"])
-    elif options.tokens:
+    elif options.tokens is not None:
         tokens = torch.tensor([int(token) for token in options.tokens.split(",")])
     else:
         vocabulary = model.config.get_text_config().vocab_size
         tokens = torch.randint(vocabulary, (options.length,), generator=torch.Generator().manual_seed(0))
+    if len(tokens) == 0:
+        parser.error("there are no tokens to run")
     found = dump(model, tokens, not options.layers_only)
     save_file(found, options.out, metadata={"format": "hipc-logits", "version": "1"})
     print(f"{options.out}: {len(found) - 1} values for {len(tokens)} tokens")

@@ -334,8 +334,10 @@ impl<'a> Parser<'a> {
         let length = rest.char_indices().find(|&(at, c)| !continues(at, c)).map_or(rest.len(), |found| found.0);
         self.at = start + length;
         let digits = rest[..length].replace('_', "");
-        let number = digits.parse().map(Form::Int).or_else(|_| digits.parse().map(Form::Float));
-        number.map_err(|_| Diagnostic::at(self.span(start, self.at), format!("`{}` is not a number", &rest[..length])))
+        let float = || digits.parse().ok().filter(|number: &f64| number.is_finite()).map(Form::Float);
+        let number = digits.parse().ok().map(Form::Int).or_else(float);
+        number
+            .ok_or_else(|| Diagnostic::at(self.span(start, self.at), format!("`{}` is not a number", &rest[..length])))
     }
 
     /// Text up to the closing quote, or to the end if there is none to look for.

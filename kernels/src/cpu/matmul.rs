@@ -35,11 +35,8 @@ pub(super) unsafe fn run(kernel: &Kernel, matmul: &Matmul, call: &Call, rows: us
     let experts = kernel.matrix(matmul.parts[0].weight).experts;
     GROUPING.with_borrow_mut(|Grouping { pairs, blocks }| {
         // SAFETY: the ids have one float for each pair.
-        let expert = |pair| {
-            matmul
-                .routing
-                .map_or(0, |routing| index(unsafe { *call.args[routing.ids].cast::<f32>().add(pair) }, experts))
-        };
+        let id = |ids: usize, pair| unsafe { *call.args[ids].cast::<f32>().add(pair) };
+        let expert = |pair| matmul.routing.map_or(0, |routing| index(id(routing.ids, pair), experts));
         pairs.clear();
         pairs.extend((0..rows * chosen).map(|pair| (expert(pair), pair)));
         pairs.sort_unstable();

@@ -1,4 +1,4 @@
-//! Importance matrices, in the GGUF form that llama.cpp's quantizer reads.
+//! Importance matrices, in the GGUF form that GGML's quantizer reads.
 
 const ALIGNMENT: usize = 32;
 

@@ -1,6 +1,6 @@
 //! Safetensors files that are read and written a piece at a time, so that their size costs no memory.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use hipc_ir::format::Float;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
+use serde_json::json;
 
 use crate::output::OutputFile;
 
@@ -114,21 +115,24 @@ impl Reader {
 }
 
 /// The start of a file whose tensors' bytes then follow in this order.
-pub fn header(tensors: Vec<(String, Dtype, Vec<usize>)>, notes: HashMap<String, String>) -> Result<Vec<u8>> {
+pub fn header(tensors: Vec<(String, Dtype, Vec<usize>)>, notes: BTreeMap<String, String>) -> Result<Vec<u8>> {
     let mut end = 0;
     let infos = tensors.into_iter().map(|(name, dtype, shape)| {
         let start = end;
         end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
-        (name, TensorInfo { dtype, shape, data_offsets: (start, end) })
+        (name, json!(TensorInfo { dtype, shape, data_offsets: (start, end) }))
     });
-    let mut json = serde_json::to_vec(&Metadata::new(Some(notes), infos.collect())?)?;
+    // The library's own header has its notes in another order each time, and equal results should be equal files.
+    let mut json = serde_json::to_vec(&serde_json::Map::from_iter(
+        [("__metadata__".into(), json!(notes))].into_iter().chain(infos),
+    ))?;
     json.resize(json.len().next_multiple_of(8), b' ');
     Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
 }
 
 /// The notes that say which of our formats a file is in.
-pub fn notes(format: &str, version: u32) -> HashMap<String, String> {
-    HashMap::from([("format".into(), format.into()), ("version".into(), version.to_string())])
+pub fn notes(format: &str, version: u32) -> BTreeMap<String, String> {
+    BTreeMap::from([("format".into(), format.into()), ("version".into(), version.to_string())])
 }
 
 impl OutputFile<'_> {

@@ -32,7 +32,7 @@ pub struct Args {
     /// Keep only each Hessian's diagonal
     #[arg(long)]
     diagonal: bool,
-    /// Write the diagonals as an importance matrix for llama.cpp's quantizer
+    /// Write the diagonals as an importance matrix for GGML's quantizer
     #[arg(long, value_name = "FILE")]
     imatrix: Option<PathBuf>,
     /// The most memory for Hessians in one pass over the text, in MiB

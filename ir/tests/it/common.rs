@@ -1,0 +1,63 @@
+use hipc_ir::diagnostic::Report;
+use hipc_ir::expand::{Facts, expand};
+use hipc_ir::format::Format;
+use hipc_ir::graph::Graph;
+use hipc_ir::lower::{Options, lower};
+use hipc_ir::syntax::{File, Libraries, Program};
+use hipc_ir::tape::{Build, Key, Tape, Target};
+
+/// A valid program of three transformer layers, which most tests edit.
+pub const BLOCK: &str = include_str!("block.ron");
+pub const SM_90: Target = Target::Cuda(90);
+
+/// [`BLOCK`] with each text replaced wherever it stands.
+#[track_caller]
+pub fn edited(edits: &[(&str, &str)]) -> String {
+    let mut text = BLOCK.to_owned();
+    for (from, to) in edits {
+        assert!(text.contains(from), "the program has no `{from}`");
+        text = text.replace(from, to);
+    }
+    text
+}
+
+pub fn compile_with(text: &str, libraries: Libraries) -> Result<Graph, Report> {
+    let program = Program::parse(&File { name: "block.ron".into(), text: text.into() }, libraries)?;
+    let config = serde_json::json!({"hidden_size": 64, "ffn_size": 96});
+    let facts = Facts { config: &config, origin: "config.json", stored: &|_| None };
+    expand(&program, program.containers.values().next().unwrap(), &facts)
+}
+
+pub fn compile(text: &str) -> Result<Graph, Report> {
+    compile_with(text, &|_, _| Err("there are no libraries".into()))
+}
+
+#[track_caller]
+pub fn refusal(text: &str) -> String {
+    match compile(text) {
+        Ok(_) => panic!("this was accepted:\n{text}"),
+        Err(report) => report.0,
+    }
+}
+
+#[track_caller]
+pub fn says(report: &str, facts: &[&str]) {
+    for fact in facts {
+        assert!(report.contains(fact), "no `{fact}` in:\n{report}");
+    }
+}
+
+/// A step of `rows`, of which one wants logits.
+pub fn rows(rows: usize) -> Key {
+    Key { rows, logit_rows: 1, hidden: false }
+}
+
+pub fn tape_in(graph: &Graph, formats: &[Format], target: Target, key: Key) -> Tape {
+    let verified =
+        lower(graph, formats, &Options::new(target), key, &|_| Build { source: String::new(), geometry: None });
+    Tape::clone(&verified.unwrap())
+}
+
+pub fn tape(graph: &Graph, target: Target, key: Key) -> Tape {
+    tape_in(graph, &vec![Format::BF16; graph.tensors.len()], target, key)
+}

@@ -1,0 +1,109 @@
+//! The fixtures' expected values, and the distance from them.
+
+use std::fs;
+
+use safetensors::{Dtype, SafeTensors};
+
+use crate::support::{Scratch, fixture, header, hipc, list};
+
+pub const CASES: [&str; 6] = ["llama", "gemma4-e", "gemma4-moe", "qwen3-moe", "gguf-llama-q8_0", "mlx-gemma4-e-4bit"];
+
+/// The relative error of the median row and of the worst, for an executor that rounds nothing.
+pub const F32_LIMITS: (f64, f64) = (1e-4, 1e-3);
+
+/// A safetensors file.
+#[derive(PartialEq)]
+pub struct Tensors(Vec<u8>);
+
+impl Tensors {
+    pub fn read(path: &str) -> Self {
+        Self(fs::read(path).unwrap())
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        let (header, _) = header(&self.0);
+        let mut names: Vec<String> = header.as_object().unwrap().keys().cloned().collect();
+        names.retain(|name| name != "__metadata__");
+        names.sort();
+        names
+    }
+
+    pub fn rows(&self, name: &str) -> Vec<Vec<f64>> {
+        let file = SafeTensors::deserialize(&self.0).unwrap();
+        let tensor = file.tensor(name).unwrap();
+        assert_eq!((tensor.dtype(), tensor.shape().len()), (Dtype::F32, 2), "{name}");
+        let (words, _) = tensor.data().as_chunks::<4>();
+        let values: Vec<f64> = words.iter().map(|word| f64::from(f32::from_le_bytes(*word))).collect();
+        values.chunks(tensor.shape()[1]).map(<[f64]>::to_vec).collect()
+    }
+
+    pub fn ids(&self, name: &str) -> Vec<u32> {
+        let file = SafeTensors::deserialize(&self.0).unwrap();
+        let tensor = file.tensor(name).unwrap();
+        let (words, _) = tensor.data().as_chunks::<8>();
+        words.iter().map(|word| u32::try_from(i64::from_le_bytes(*word)).unwrap()).collect()
+    }
+
+    fn note(&self, key: &str) -> Option<String> {
+        header(&self.0).0["__metadata__"][key].as_str().map(str::to_owned)
+    }
+}
+
+pub struct Case {
+    pub weights: String,
+    pub golden: Tensors,
+}
+
+impl Case {
+    pub fn open(name: &str) -> Self {
+        let golden = Tensors::read(&fixture(&format!("{name}/golden.safetensors")));
+        let weights = match golden.note("weights") {
+            Some(file) => fixture(&format!("{name}/{file}")),
+            None => fixture(name),
+        };
+        Self { weights, golden }
+    }
+
+    /// What `hipc logits` writes for the golden's tokens.
+    pub fn logits(&self, program: &str, options: &[&str]) -> Tensors {
+        self.logits_of(&self.golden.ids("tokens"), program, options)
+    }
+
+    pub fn logits_of(&self, tokens: &[u32], program: &str, options: &[&str]) -> Tensors {
+        let scratch = Scratch::with(&[]);
+        let (out, tokens) = (scratch.path("out.safetensors"), list(tokens));
+        let words: &[&str] = &["logits", program, &self.weights, "--tokens", &tokens, "--out", &out];
+        assert_eq!(hipc(&[words, options].concat()).text(), "");
+        Tensors::read(&out)
+    }
+
+    pub fn limits(&self, device: &str) -> (f64, f64) {
+        if device == "reference" {
+            return F32_LIMITS;
+        }
+        let int8 = self.golden.note("limit.int8").filter(|_| device == "cpu");
+        let limits = int8.or(self.golden.note("limit.bf16")).unwrap();
+        let (median, worst) = limits.split_once(',').unwrap();
+        (median.parse().unwrap(), worst.parse().unwrap())
+    }
+}
+
+/// The relative L2 error of the median row and of the worst.
+pub fn errors(found: &[Vec<f64>], expected: &[Vec<f64>]) -> (f64, f64) {
+    assert_eq!((found.len(), found[0].len()), (expected.len(), expected[0].len()));
+    let mut errors = Vec::new();
+    for (found, expected) in found.iter().zip(expected) {
+        let distance: f64 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+        let size: f64 = expected.iter().map(|b| b.powi(2)).sum();
+        assert!(distance.is_finite());
+        errors.push((distance / size).sqrt());
+    }
+    errors.sort_by(f64::total_cmp);
+    (errors[errors.len() / 2], errors[errors.len() - 1])
+}
+
+#[track_caller]
+pub fn assert_close(found: &[Vec<f64>], expected: &[Vec<f64>], limits: (f64, f64), what: &str) {
+    let (median, worst) = errors(found, expected);
+    assert!(median <= limits.0 && worst <= limits.1, "{what} is off by ({median:e}, {worst:e}), past {limits:?}");
+}

@@ -1,0 +1,66 @@
+//! `hipc logits` against transformers.
+
+use crate::golden::{CASES, Case, assert_close, errors};
+
+fn matches_golden(name: &str, device: &str) {
+    let case = Case::open(name);
+    let found = case.logits("auto", &["--device", device, "--hidden"]);
+    // A quantized case's golden has logits alone.
+    let hidden = case.golden.names().into_iter().filter(|tensor| tensor.starts_with("hidden."));
+    for tensor in hidden.chain(["logits".to_owned()]) {
+        let what = format!("{tensor} of {name} on {device}");
+        assert_close(&found.rows(&tensor), &case.golden.rows(&tensor), case.limits(device), &what);
+    }
+}
+
+#[test]
+fn reference_matches_the_goldens() {
+    for name in CASES {
+        matches_golden(name, "reference");
+    }
+}
+
+#[test]
+fn cpu_matches_the_goldens() {
+    for name in CASES {
+        matches_golden(name, "cpu");
+    }
+}
+
+#[test]
+fn emulated_matches_a_golden() {
+    matches_golden("llama", "emulated");
+}
+
+#[test]
+fn residuals_are_written_only_on_request() {
+    let case = Case::open("llama");
+    assert_eq!(case.logits("llama", &["--device", "cpu"]).names(), ["logits", "tokens"]);
+    let tapped = case.logits("llama", &["--device", "cpu", "--hidden"]);
+    assert_eq!(tapped.names(), ["hidden.0", "hidden.1", "hidden.2", "logits", "tokens"]);
+}
+
+#[test]
+fn rows_and_threads_change_no_bit_on_the_cpu() {
+    for name in ["gemma4-moe", "gguf-llama-q8_0"] {
+        let case = Case::open(name);
+        let prefill = case.logits("auto", &["--device", "cpu"]);
+        for (rows, threads) in [("1", "1"), ("5", "3"), ("17", "2")] {
+            let stepped = case.logits("auto", &["--device", "cpu", "--rows", rows, "--threads", threads]);
+            assert!(stepped == prefill, "{name} differs at {rows} rows on {threads} threads");
+        }
+    }
+}
+
+/// A weight moves by about 0.5% of its block's spread in 8 bits and 9% in 4. Three layers multiply that a few times.
+#[test]
+fn quantizing_at_load_costs_what_the_bit_width_predicts() {
+    let case = Case::open("llama");
+    for (format, expected) in [("q8_0", 0.005..0.05), ("q4_0", 0.09..0.6)] {
+        for device in ["reference", "cpu"] {
+            let found = case.logits("auto", &["--device", device, "--quantize", format]);
+            let (median, _) = errors(&found.rows("logits"), &case.golden.rows("logits"));
+            assert!(expected.contains(&median), "{format} on {device} is off by {median}");
+        }
+    }
+}

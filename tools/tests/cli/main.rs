@@ -1,0 +1,21 @@
+//! The `hipc` command, as a user meets it.
+
+mod bad_checkpoints;
+mod bad_programs;
+mod bad_requests;
+mod bench;
+mod calibrate;
+mod check;
+mod diff;
+mod eval;
+mod generation;
+mod golden;
+mod logits;
+mod output_file;
+mod profile;
+mod programs;
+mod project;
+mod support;
+mod tape;
+mod tape_diff;
+mod text;

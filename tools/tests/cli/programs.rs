@@ -1,0 +1,48 @@
+//! Built-in programs, and a user's own.
+
+use std::fs;
+
+use crate::golden::{Case, assert_close};
+use crate::support::{Scratch, fixture, hipc, workspace};
+
+#[test]
+fn every_built_in_file_is_listed_and_printed_as_it_is() {
+    let listing = hipc(&["programs"]);
+    for (folder, prefix) in [("programs", ""), ("programs/steps", "steps/")] {
+        for entry in fs::read_dir(workspace().join(folder)).unwrap() {
+            let entry = entry.unwrap();
+            let file = format!("{prefix}{}", entry.file_name().to_str().unwrap());
+            if let Some(name) = file.strip_suffix(".ron") {
+                listing.prints(&[name]);
+                assert_eq!(hipc(&["programs", name]).text(), fs::read_to_string(entry.path()).unwrap());
+            }
+        }
+    }
+    listing.prints(&["gemma4", "steps/basic.ron"]);
+}
+
+#[test]
+fn an_unknown_name_lists_the_known_ones() {
+    hipc(&["programs", "lama"]).refuses(&["`lama`", "llama", "gemma4"]);
+    hipc(&["check", "lama"]).refuses(&["lama:", "llama", "gemma4"]);
+}
+
+#[test]
+fn a_printed_program_lowers_as_the_built_in_one() {
+    let (scratch, weights) = (Scratch::with(&[]), fixture("gemma4-e"));
+    let copy = scratch.write("copy.ron", hipc(&["programs", "gemma4"]).text());
+    assert_eq!(hipc(&["tape", &copy, &weights, "--hash"]).text(), hipc(&["tape", "auto", &weights, "--hash"]).text());
+}
+
+#[test]
+fn a_program_by_path_runs_its_own_step_and_library() {
+    let case = Case::open("llama");
+    let mut tripled = case.golden.rows("logits");
+    for logit in tripled.iter_mut().flatten() {
+        *logit *= 3.0;
+    }
+    for device in ["reference", "cpu"] {
+        let found = case.logits(&fixture("own/program.ron"), &["--device", device]);
+        assert_close(&found.rows("logits"), &tripled, case.limits(device), device);
+    }
+}

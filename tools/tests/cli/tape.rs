@@ -1,0 +1,59 @@
+//! `hipc tape`: what its hash covers.
+
+use std::collections::HashSet;
+
+use crate::support::{Scratch, fixture, hipc};
+
+fn hash(program: &str, weights: &str, options: &[&str]) -> String {
+    let words: &[&str] = &["tape", program, weights, "--hash"];
+    hipc(&[words, options].concat()).text().trim().to_owned()
+}
+
+#[test]
+fn only_a_change_of_meaning_changes_the_hash() {
+    for target in ["--target=cpu", "--target=sm_90"] {
+        let (own, weights) = (Scratch::with(&["own"]), fixture("llama"));
+        let original = hash(&fixture("own/program.ron"), &weights, &[target]);
+        let edited = || hash(&own.path("program.ron"), &weights, &[target]);
+
+        own.replace("program.ron", "Program(", "// A remark.\n\nProgram(");
+        assert_eq!(edited(), original, "after a comment");
+        own.replace("program.ron", "Sharpen", "Amplify");
+        own.replace("program.ron", "Block", "Layer2");
+        own.replace("blocks.ron", "Block", "Layer2");
+        assert_eq!(edited(), original, "after renaming steps");
+        own.replace("program.ron", "\n", "\r\n");
+        assert_eq!(edited(), original, "with Windows line ends");
+        own.replace("program.ron", "by: 3.0", "by: 5.0");
+        assert_ne!(edited(), original, "after changing a constant");
+    }
+}
+
+#[test]
+fn the_hash_tells_rows_targets_and_formats_apart() {
+    let options = ["--rows=1", "--rows=4", "--rows=512", "--target=sm_90", "--quantize=q8_0", "--quantize=q4_0"];
+    let hashes: HashSet<String> = options.iter().map(|&option| hash("auto", &fixture("llama"), &[option])).collect();
+    assert_eq!(hashes.len(), options.len());
+}
+
+#[test]
+fn a_bare_config_gives_the_tape_of_its_bf16_weights() {
+    assert_eq!(hash("auto", &fixture("llama/config.json"), &[]), hash("auto", &fixture("llama"), &[]));
+}
+
+#[test]
+fn text_and_json_carry_the_same_hash() {
+    let weights = fixture("gemma4-moe");
+    let hash = hash("auto", &weights, &[]);
+    hipc(&["tape", "auto", &weights]).prints(&["attend", "matmul", &hash]);
+    let found = hipc(&["tape", "auto", &weights, "--json"]).json();
+    assert_eq!(found["hash"], hash.as_str());
+    assert!(!found["launches"].as_array().unwrap().is_empty());
+}
+
+#[test]
+fn a_run_reports_the_family_hash() {
+    let weights = fixture("gemma4-e");
+    let run = hipc(&["run", "auto", &weights, "--tokens", "5,6", "-n", "2", "--device", "cpu", "--json"]).json();
+    assert_eq!(run["tape_hash"], hipc(&["tape", "auto", &weights, "--family-hash"]).text().trim());
+}
