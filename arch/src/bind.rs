@@ -46,6 +46,13 @@ impl Bound {
 /// A checkpoint that has met its contract.
 pub(crate) struct Binding(pub Vec<Bound>);
 
+impl Bound {
+    /// Its one row, as I64.
+    pub fn integers(&self) -> Vec<i64> {
+        self.modules[0].codes.bytes().as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect()
+    }
+}
+
 impl Weights for Binding {
     fn format(&self, tensor: TensorId) -> Format {
         self.0[tensor.0].modules[0].format
@@ -82,6 +89,20 @@ pub(crate) enum Problem {
         expected: Vec<usize>,
     },
     Format(String),
+}
+
+impl Problem {
+    /// What is not checked is no fault of the tensor's.
+    pub fn message(&self) -> Option<String> {
+        match self {
+            Problem::Unchecked => None,
+            Problem::Missing(name) => Some(format!("`{name}` is missing")),
+            Problem::Shape { name, found, expected } => {
+                Some(format!("`{name}` has the shape {found:?}, but the program expects {expected:?}"))
+            }
+            Problem::Format(message) => Some(message.clone()),
+        }
+    }
 }
 
 pub(crate) struct Binder<'a> {
@@ -125,8 +146,12 @@ impl<'a> Binder<'a> {
             shape = if vector { vec![stride] } else { vec![stride, tensor.columns()] };
         }
         let found: Vec<_> = match self.apart(&name, experts).filter(|_| tensor.stacked && !self.has(&name)) {
-            Some(each) => each.iter().map(|name| self.module(name, &shape)).collect(),
-            None => vec![self.module(&name, &[&tensor.shape[..usize::from(tensor.stacked)], &shape].concat())],
+            Some(each) => each.iter().map(|name| self.module(name, &shape, false)).collect(),
+            None => vec![self.module(
+                &name,
+                &[&tensor.shape[..usize::from(tensor.stacked)], &shape].concat(),
+                tensor.integers,
+            )],
         };
         let (mut modules, mut problems) = (Vec::<Module>::new(), Vec::new());
         for result in found {
@@ -184,7 +209,7 @@ impl<'a> Binder<'a> {
         Some(file)
     }
 
-    fn module(&mut self, name: &str, shape: &[usize]) -> Result<Module, Problem> {
+    fn module(&mut self, name: &str, shape: &[usize], integers: bool) -> Result<Module, Problem> {
         let codes = CODES.iter().find_map(|suffix| self.claim(name, suffix));
         // A program may use such a name for a tensor of its own.
         let free: Vec<_> = SIDES
@@ -211,7 +236,7 @@ impl<'a> Binder<'a> {
         let ends_in = |end: &String| name.strip_suffix(end).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
         let transposed =
             self.names.rules.iter().any(|rule| matches!(rule, Rule::Transpose(names) if names.iter().any(ends_in)));
-        let module = Module::new(self.scheme, codes, sides, columns);
+        let module = if integers { Module::integers(codes) } else { Module::new(self.scheme, codes, sides, columns) };
         let module = module
             .and_then(|module| if transposed { module.transposed() } else { Ok(module) })
             .map_err(Problem::Format)?;

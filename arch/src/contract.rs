@@ -7,7 +7,7 @@ use hipc_ir::diagnostic::{Diagnostic, Report, Span};
 use hipc_ir::graph::{Graph, Tensor};
 use serde::Serialize;
 
-use crate::bind::{Binder, Binding, Problem};
+use crate::bind::{Binder, Binding, Bound, Problem};
 use crate::checkpoint::{Catalog, Checkpoint};
 use crate::names::Names;
 
@@ -59,14 +59,7 @@ type Kind = (std::mem::Discriminant<Problem>, Vec<Span>);
 
 impl Faults {
     fn add(&mut self, graph: &Graph, tensor: &Tensor, problem: &Problem) {
-        let message = match problem {
-            Problem::Unchecked => return,
-            Problem::Missing(name) => format!("`{name}` is missing"),
-            Problem::Shape { name, found, expected } => {
-                format!("`{name}` has the shape {found:?}, but the program expects {expected:?}")
-            }
-            Problem::Format(message) => message.clone(),
-        };
+        let Some(message) = problem.message() else { return };
         let kind = (std::mem::discriminant(problem), graph.chain(tensor.site).map(|site| site.span).collect());
         if let Some(known) = self.0.iter_mut().find(|known| known.0 == kind) {
             return known.2.push(message);
@@ -86,13 +79,21 @@ pub(crate) fn check(
     names: &Names,
 ) -> Result<(Binding, Summary), Report> {
     let mut binder = Binder::new(graph, names, catalog, &checkpoint.scheme);
-    let (mut bound, mut faults) = (Vec::new(), Faults::default());
-    for tensor in &graph.tensors {
-        match binder.bind(tensor) {
-            Ok(found) => bound.push(found),
-            Err(problems) => problems.iter().for_each(|problem| faults.add(graph, tensor, problem)),
+    let mut faults = Faults::default();
+    let bound = Vec::from_iter(graph.tensors.iter().map(|tensor| {
+        binder
+            .bind(tensor)
+            .map_err(|problems| problems.iter().for_each(|problem| faults.add(graph, tensor, problem)))
+            .ok()
+    }));
+    for ngram in &graph.ngrams {
+        if let (Some(sizes), Some(offsets)) = (&bound[ngram.sizes.0], &bound[ngram.offsets.0])
+            && let Err(fault) = check_partition(sizes, offsets, graph.tensors[ngram.table].rows())
+        {
+            faults.add(graph, &graph.tensors[ngram.offsets], &Problem::Format(fault));
         }
     }
+    let bound: Vec<_> = bound.into_iter().flatten().collect();
     let mut summary = Summary { skipped: names.skipped.clone(), ..Summary::default() };
     let mut lines: Vec<_> = catalog.faults.iter().chain(&names.faults).cloned().collect();
     for (name, file) in &names.files {
@@ -126,7 +127,28 @@ pub(crate) fn check(
     Err(Report(blocks.join("\n\n")))
 }
 
-fn shares(bound: &[crate::bind::Bound]) -> Vec<FormatShare> {
+/// The heads of an n-gram table must lie one after another inside it.
+fn check_partition(sizes: &Bound, offsets: &Bound, rows: usize) -> Result<(), String> {
+    let ([sizes_name, offsets_name], mut total) = ([sizes, offsets].map(|bound| &bound.modules[0].codes.name), 0i64);
+    for (head, (size, offset)) in sizes.integers().into_iter().zip(offsets.integers()).enumerate() {
+        if size < 1 {
+            return Err(format!("`{sizes_name}` gives head {head} a size of {size}"));
+        }
+        if offset != total {
+            return Err(format!(
+                "`{offsets_name}` starts head {head} at {offset}, but the sizes before it add up to {total}"
+            ));
+        }
+        total = total.saturating_add(size);
+    }
+    if total as u64 > rows as u64 {
+        Err(format!("`{sizes_name}` adds up to {total} rows, but the table has {rows}"))
+    } else {
+        Ok(())
+    }
+}
+
+fn shares(bound: &[Bound]) -> Vec<FormatShare> {
     let mut totals = BTreeMap::<&str, (BTreeSet<&str>, u64)>::new();
     for tensor in bound {
         let total = totals.entry(&tensor.modules[0].label).or_default();

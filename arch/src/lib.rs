@@ -15,6 +15,7 @@ mod quantize;
 mod random;
 mod safetensors;
 mod scheme;
+mod survey;
 
 pub use checkpoint::Checkpoint;
 pub use contract::{FormatShare, Summary};
@@ -24,6 +25,7 @@ use hipc_ir::diagnostic::Report;
 pub use model::Model;
 pub use quantize::Quantization;
 pub use random::{RANDOM_FORMATS, Random};
+pub use survey::Survey;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -4,10 +4,11 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use hipc_ir::diagnostic::Report;
 use hipc_ir::expand::{Facts, expand};
 use hipc_ir::format::{Float, Format, Weights};
 use hipc_ir::graph::Graph;
-use hipc_ir::syntax::Program;
+use hipc_ir::syntax::{Container, Program};
 
 use crate::names::Names;
 use crate::{Checkpoint, Error, Random, Summary, bind, contract};
@@ -27,28 +28,7 @@ impl Model {
         let container = program.containers.get(&checkpoint.kind).ok_or_else(no_container)?;
         let catalog = checkpoint.catalog.as_ref();
         let names = Names::new(&container.rules, catalog);
-        let absent = RefCell::new(BTreeSet::new());
-        let stored = |name: &str| {
-            let shape = bind::stored_shape(&names, catalog?, name);
-            absent.borrow_mut().extend(shape.is_none().then(|| name.to_owned()));
-            shape
-        };
-        let facts = Facts { config: &checkpoint.config, origin: &checkpoint.origin.to_string_lossy(), stored: &stored };
-        let graph = Arc::new(expand(program, container, &facts).map_err(|mut report| {
-            // A shard that is not there explains more than what follows from its absence.
-            let faults = catalog.iter().flat_map(|catalog| &catalog.faults).map(|fault| format!("error: {fault}\n\n"));
-            report.0 = format!(
-                "{}{report}\n\nerror: the program cannot be expanded for {}",
-                String::from_iter(faults),
-                facts.origin
-            );
-            // A size that the program takes from a tensor is `none` if that tensor is missing.
-            let asked = Vec::from_iter(absent.borrow().iter().take(4).map(|name| format!("`{}`", names.in_file(name))));
-            report.0.extend((!asked.is_empty()).then(|| {
-                format!("\nnote: the program looked for {}, which the checkpoint lacks", asked.join(" and "))
-            }));
-            report
-        })?);
+        let graph = Arc::new(expand_for(program, container, checkpoint, &names)?);
         let Some(catalog) = catalog else {
             let float = match ["dtype", "torch_dtype"].iter().find_map(|key| checkpoint.config[key].as_str()) {
                 Some("float32") => Float::F32,
@@ -64,4 +44,37 @@ impl Model {
         let (binding, summary) = contract::check(&graph, checkpoint, catalog, &names)?;
         Ok(Model { graph, weights: Arc::new(binding), summary: Some(summary) })
     }
+}
+
+pub(crate) fn expand_for(
+    program: &Program,
+    container: &Container,
+    checkpoint: &Checkpoint,
+    names: &Names,
+) -> Result<Graph, Report> {
+    let catalog = checkpoint.catalog.as_ref();
+    let absent = RefCell::new(BTreeSet::new());
+    let stored = |name: &str| {
+        let shape = bind::stored_shape(names, catalog?, name);
+        absent.borrow_mut().extend(shape.is_none().then(|| name.to_owned()));
+        shape
+    };
+    let facts = Facts { config: &checkpoint.config, origin: &checkpoint.origin.to_string_lossy(), stored: &stored };
+    expand(program, container, &facts).map_err(|mut report| {
+        // A shard that is not there explains more than what follows from its absence.
+        let faults = catalog.iter().flat_map(|catalog| &catalog.faults).map(|fault| format!("error: {fault}\n\n"));
+        report.0 = format!(
+            "{}{report}\n\nerror: the program cannot be expanded for {}",
+            String::from_iter(faults),
+            facts.origin
+        );
+        // A size that the program takes from a tensor is `none` if that tensor is missing.
+        let asked = Vec::from_iter(absent.borrow().iter().take(4).map(|name| format!("`{}`", names.in_file(name))));
+        report
+            .0
+            .extend((!asked.is_empty()).then(|| {
+                format!("\nnote: the program looked for {}, which the checkpoint lacks", asked.join(" and "))
+            }));
+        report
+    })
 }

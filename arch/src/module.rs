@@ -121,6 +121,21 @@ impl Module {
         }
     }
 
+    /// Its rows are read as bytes, so its format is never used.
+    pub fn integers(codes: &Stored) -> Result<Module, String> {
+        if codes.element != Element::Plain(Dtype::I64) {
+            return Err(format!("`{}` has the dtype {}: expected I64", codes.name, codes.element));
+        }
+        Ok(Module {
+            label: "I64".into(),
+            format: Format::Float(Float::F32),
+            shape: codes.shape.clone(),
+            codes: codes.clone(),
+            coding: Coding::Floats,
+            global: None,
+        })
+    }
+
     fn mlx(table: &Map<String, Value>, codes: &Stored, sides: &mut Sides, columns: usize) -> Result<Module, String> {
         let name = &codes.name;
         // An override stands alone: without `mode` it is affine, whatever the model's mode is.

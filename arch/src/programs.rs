@@ -1,6 +1,7 @@
 //! Finding programs: by path, by built-in name, or by a checkpoint's model type.
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use hipc_ir::diagnostic::closest;
 use hipc_ir::limits;
@@ -19,11 +20,14 @@ fn on_disk(path: &Path) -> Result<File, Error> {
     Ok(File { name: path.display().to_string(), text: file::read_text(path, limits::FILE_BYTES as u64)? })
 }
 
-/// A library beside the file that uses it comes before a built-in one of the same name.
-fn library(user: &str, name: &str) -> Result<File, String> {
-    let beside = Path::new(user).with_file_name(name);
-    if !user.starts_with(BUILT_IN) && beside.exists() {
-        let path = beside.canonicalize().map_err(|error| error.to_string())?;
+/// A library beside the file that uses it, or beside the `program`, comes before a built-in one of the same name.
+fn library(program: &str, user: &str, name: &str) -> Result<File, String> {
+    let mut beside = [user, program]
+        .into_iter()
+        .filter(|_| !user.starts_with(BUILT_IN))
+        .map(|file| Path::new(file).with_file_name(name));
+    if let Some(path) = beside.find(|path| path.exists()) {
+        let path = path.canonicalize().map_err(|error| error.to_string())?;
         return on_disk(&path).map_err(|error| error.to_string());
     }
     built_in(name).ok_or_else(|| {
@@ -33,7 +37,8 @@ fn library(user: &str, name: &str) -> Result<File, String> {
 }
 
 pub fn parse(name: &str, text: &str) -> Result<Program, Error> {
-    Ok(Program::parse(&File { name: name.to_owned(), text: text.to_owned() }, &library)?)
+    let file = File { name: name.to_owned(), text: text.to_owned() };
+    Ok(Program::parse(&file, &|user, used| library(name, user, used))?)
 }
 
 /// Loads a built-in program by name, or else a file.
@@ -50,29 +55,58 @@ pub fn load(name: &str) -> Result<Program, Error> {
             return Err(Error::file(path, format!("this is no file, and no built-in program ({known}){hint}")));
         }
     };
-    Ok(Program::parse(&file, &library)?)
+    parse(&file.name, &file.text)
 }
 
-/// The built-in program that lists the checkpoint's model type, with its name.
-pub fn choose(checkpoint: &Checkpoint) -> Result<(&'static str, Program), Error> {
-    let mut known = Vec::new();
-    for name in hipc_programs::names() {
-        let program = load(name)?;
-        let types =
-            program.containers.get(&checkpoint.kind).map(|container| container.model_types.clone()).unwrap_or_default();
-        // The outer type decides: a drafter's config wraps that of the family it drafts for.
-        if checkpoint.model_types.first().is_some_and(|found| types.contains(found)) {
-            return Ok((name, program));
+/// The programs in a folder, by name. Libraries may lie among them.
+fn in_folder(folder: &Path) -> Result<Vec<(String, File)>, Error> {
+    let entries = std::fs::read_dir(folder).map_err(|error| Error::file(folder, error))?;
+    let paths = BTreeSet::from_iter(
+        entries
+            .flatten()
+            .map(|entry| entry.path())
+            .filter(|path| path.extension().is_some_and(|extension| extension == "ron")),
+    );
+    let files = paths.iter().map(|path| on_disk(path)).collect::<Result<Vec<_>, _>>()?;
+    Ok(files.into_iter().filter(|file| !file.is_library()).map(|file| (file.name.clone(), file)).collect())
+}
+
+/// The first program that lists the checkpoint's model type, with its name: those in `folders`, and then the built-in ones.
+pub fn choose(checkpoint: &Checkpoint, folders: &[PathBuf]) -> Result<(String, Program), Error> {
+    let mut files = folders.iter().map(|folder| in_folder(folder)).collect::<Result<Vec<_>, _>>()?.concat();
+    files.extend(hipc_programs::names().filter_map(|name| Some((name.to_owned(), built_in(&format!("{name}.ron"))?))));
+    // The outer type decides: a drafter's config wraps that of the family it drafts for.
+    let wanted = checkpoint.model_types.first();
+    let types = |program: &Program| {
+        program.containers.get(&checkpoint.kind).map(|container| container.model_types.clone()).unwrap_or_default()
+    };
+    // A file that never spells the type need not be read, and so cannot fail.
+    for (name, file) in files.iter().filter(|(_, file)| wanted.is_some_and(|wanted| file.text.contains(wanted))) {
+        let program = parse(&file.name, &file.text)?;
+        if wanted.is_some_and(|wanted| types(&program).contains(wanted)) {
+            return Ok((name.clone(), program));
         }
-        known.extend(types);
     }
-    let found = checkpoint
-        .model_types
-        .first()
-        .map_or("no `model_type`".into(), |name| format!("the unknown model type `{name}`"));
-    let known = format!("the known ones for {} are {}", checkpoint.kind, known.join(", "));
+    let known = Vec::from_iter(
+        files.iter().filter_map(|(_, file)| parse(&file.name, &file.text).ok()).flat_map(|program| types(&program)),
+    )
+    .join(", ");
+    let found = wanted.map_or("no `model_type`".into(), |name| format!("the unknown model type `{name}`"));
+    let advice = "`hipc new` starts a program for another, whose path then stands in place of `auto`";
     Err(Error::file(
         &checkpoint.origin,
-        format!("it has {found}; {known}. To run another, give the path of a program in place of `auto`"),
+        format!("it has {found}; the known ones for {} are {known}. {advice}", checkpoint.kind),
     ))
+}
+
+/// The manual's reference of the primitives and the step library.
+pub fn reference() -> Result<String, Error> {
+    let libraries = Vec::from_iter(hipc_programs::FILES.iter().map(|file| file.0).filter(|path| path.contains('/')));
+    let all = parse(
+        BUILT_IN,
+        &format!("Program(version: 1, use: {libraries:?}, steps: [], safetensors: (model_types: []))"),
+    )?;
+    let about = "`hipc programs --reference` writes this page from the definitions. Every call also takes `in`, `out` and `scope`, \
+                 where those apply.\nA `?` marks a parameter that may be left out. [The language](language.md) has the rules.";
+    Ok(format!("# Primitives and steps\n\n{about}\n\n{}", hipc_ir::syntax::reference(&all, BUILT_IN)))
 }

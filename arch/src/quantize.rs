@@ -67,6 +67,7 @@ pub(crate) fn quantizable(graph: &Graph, group: usize) -> Vec<bool> {
             Op::Row(ref op) if routes[id.0] || matches!(op, RowOp::TopK { .. }) => {
                 graph[id].inputs.iter().for_each(|input| routes[input.0] = true)
             }
+            Op::ChooseKeys { .. } => routes[graph[id].inputs[0].0] = true,
             Op::Linear(tensor) | Op::Lookup(tensor) => {
                 chosen[tensor.0] = !routes[id.0] && graph.tensors[tensor].columns().is_multiple_of(group)
             }

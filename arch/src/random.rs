@@ -59,6 +59,7 @@ impl Random {
                 matrices[tensor.0] = true;
             }
         }
+        graph.ngrams.iter().for_each(|ngram| matrices[ngram.table.0] = true);
         Self { graph, formats: vec![format; matrices.len()], matrices }
     }
 }
@@ -99,6 +100,9 @@ impl Weights for Random {
         // Uniform weights of this reach keep a product as large as its input.
         let (middle, reach) = if self.matrices[tensor.0] { (0.0, (3.0 / columns as f32).sqrt()) } else { (0.75, 0.25) };
         out.clear();
+        if self.graph.tensors[tensor].integers {
+            return out.codes.extend((0..columns).flat_map(|_| random.i64(1..1 << 20).to_le_bytes()));
+        }
         let format = match self.formats[tensor.0] {
             Format::Quantized(format) => format,
             Format::Float(float) => {

@@ -5,7 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use hipc_ir::format::{Format, Weights};
-use hipc_ir::graph::Graph;
+use hipc_ir::graph::{Graph, State};
+use hipc_ir::limits::TENTATIVE;
 use hipc_ir::lower::{Options, lower};
 use hipc_ir::tape::{Access, Kernel, Key, Place, Source, Tape, Type, Verified, Work, digest};
 use hipc_ir::{CacheId, TensorId};
@@ -89,11 +90,12 @@ impl Compiler {
         packed
     }
 
-    /// Pages in each pool. A windowed one holds its window, the key before it, and the rows of a step.
+    /// Pages in each pool. A windowed one holds its window, the key before it, tentative rows, and the rows of a step.
     pub(crate) fn pool_pages(&self, context: usize, step_rows: usize, sequences: usize) -> Vec<usize> {
         let (page, all) = (self.options.page, context.div_ceil(self.options.page));
-        let pages =
-            |window: Option<usize>| window.map_or(all, |window| all.min((window + step_rows).div_ceil(page) + 1));
+        let pages = |window: Option<usize>| {
+            window.map_or(all, |window| all.min((window + TENTATIVE + step_rows).div_ceil(page) + 1))
+        };
         Options::pools(&self.graph).into_iter().map(|window| sequences * pages(window)).collect()
     }
 
@@ -110,7 +112,9 @@ impl Compiler {
             |sizes: &mut dyn Iterator<Item = usize>| sizes.fold(0u64, |sum, bytes| sum.saturating_add(bytes as u64));
         Ok(Footprint {
             weights: sum(&mut self.packed(&tape).values().map(Layout::bytes)),
-            caches: sum(&mut (0..self.graph.caches.len()).map(|cache| self.cache_bytes(CacheId(cache), &pages))),
+            caches: sum(&mut (0..self.graph.caches.len())
+                .map(|cache| self.cache_bytes(CacheId(cache), &pages))
+                .chain(self.graph.states.iter().map(|state| 4 * state.floats() * sequences))),
             scratch: tape.arena_bytes,
         })
     }
@@ -158,11 +162,19 @@ impl Compiler {
 
     /// The bytes that a kernel must move, each counted once, for `rows` of one sequence that then has `length` tokens.
     pub fn traffic(&self, kernel: &Kernel, rows: usize, length: usize) -> u64 {
-        let window = if let Work::Attend(attend) = kernel.work { attend.window } else { None };
+        let window = if let Work::Attend(attend) = kernel.work {
+            attend.window.or(attend.only.map(|only| kernel.form(only).width))
+        } else {
+            None
+        };
         let others = kernel.params.iter().map(|param| match (param.ty, param.access) {
             (_, Access::Scratch | Access::ReadPart) | (Type::Matrix(_) | Type::Expanded { .. }, _) => 0,
             (Type::Rows(form), _) => rows * form.row_bytes(),
             (Type::Constant(words) | Type::Words(words), _) => 4 * words,
+            (Type::State(State::History { width, taps, .. }), _) => 4 * width * taps,
+            (Type::State(State::Matrices { heads, key_width, value_width }), _) => {
+                2 * 4 * heads * key_width * value_width
+            }
             (Type::Cache(cache), Access::Write) => rows * cache.page_bytes() / cache.page,
             (Type::Cache(cache), _) => {
                 window.map_or(length, |window| length.min(window + rows - 1)) * cache.page_bytes() / cache.page

@@ -7,13 +7,14 @@ use hipc_ir::format::Weights;
 use hipc_ir::graph::Graph;
 use hipc_ir::limits;
 use hipc_ir::lower::Options;
-use hipc_ir::table::{Header, NOT_FINITE, Row, Table};
+use hipc_ir::table::{NOT_FINITE, Row, Table};
 use hipc_ir::tape::{Key, STEP, Target};
 
 use crate::device::{Cpu, Cuda, Device, Emulated};
 use crate::executor::TapeExecutor;
+use crate::ngram::Ngrams;
 use crate::reference::Reference;
-use crate::state::{Shape, State};
+use crate::state::{Fork, Shape, State};
 use crate::{Compiler, DeviceKind, Error, Probe, Result, Sampling, Settings};
 
 /// Told the bytes of weights that have been loaded, and the bytes in all.
@@ -26,8 +27,8 @@ const REFERENCE_ROWS: usize = 64;
 
 pub(crate) struct Step<'a> {
     pub table: Table<'a>,
-    /// The words after the rows that differ from the last step's.
-    pub changed: Range<usize>,
+    /// The words that may differ from the last step's.
+    pub changed: [Range<usize>; 3],
     /// (pool, page) for each page that a sequence has just taken.
     pub fresh: &'a [(usize, usize)],
     pub key: Key,
@@ -42,6 +43,9 @@ pub(crate) enum Output {
 
 pub(crate) trait Executor {
     fn run(&mut self, step: &Step, probe: Probe) -> Result<()>;
+
+    /// Copies what a new sequence cannot share with the one that it starts from.
+    fn fork(&mut self, fork: &Fork) -> Result<()>;
 
     /// Fills `out` from the last step's output, from the table's first row on.
     fn read(&mut self, output: Output, out: &mut [u32]) -> Result<()>;
@@ -76,6 +80,15 @@ impl Feed<'_> {
     }
 }
 
+/// Whether a step's rows stay for good.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Keep {
+    /// They stay, and so do any tentative rows before them.
+    All,
+    /// [`Engine::commit`] will say how many stay.
+    Tentatively,
+}
+
 pub struct Engine {
     executor: Box<dyn Executor>,
     compiler: Compiler,
@@ -83,6 +96,7 @@ pub struct Engine {
     state: State,
     shape: Shape,
     token_limit: usize,
+    ngrams: Ngrams,
     /// From the last step: each fed token's row in the table, whether it had taps, and the sampled tokens.
     places: Vec<usize>,
     tapped: bool,
@@ -119,8 +133,9 @@ impl Engine {
                     Compiler::new(graph.clone(), &*weights, Options { target: Target::Cpu, ..settings.lowering });
                 // It reads every weight for every step, so it is no more use than the CPU where those do not fit.
                 compiler.fit(settings, REFERENCE_ROWS, crate::device::host_bytes(), "the host")?;
-                let executor = |_: &Compiler, _: &State, _: &[usize]| Ok(Box::new(Reference::new(graph, weights)) as _);
-                Self::assemble(compiler, "reference".into(), settings, REFERENCE_ROWS, executor)
+                let executor =
+                    |_: &Compiler, _: &State, _: &[usize]| Ok(Box::new(Reference::new(graph, weights.clone())) as _);
+                Self::assemble(compiler, "reference".into(), weights.clone(), settings, REFERENCE_ROWS, executor)
             }
             DeviceKind::Cpu => Self::on(Cpu::new(settings, weights.clone()), graph, weights, settings, progress),
             DeviceKind::Cuda => Self::on(Cuda::open(settings)?, graph, weights, settings, progress),
@@ -138,7 +153,7 @@ impl Engine {
         let compiler = Compiler::new(graph, &*weights, device.options(settings.lowering));
         let (name, rows) = (device.name(), compiler.step_rows());
         compiler.fit(settings, rows, device.available_bytes()?, &name)?;
-        Self::assemble(compiler, name, settings, rows, |compiler, state, pages| {
+        Self::assemble(compiler, name, weights.clone(), settings, rows, |compiler, state, pages| {
             Ok(Box::new(TapeExecutor::new(
                 device,
                 compiler.clone(),
@@ -154,19 +169,28 @@ impl Engine {
     fn assemble(
         compiler: Compiler,
         name: String,
+        weights: Arc<dyn Weights>,
         settings: &Settings,
         usual_rows: usize,
         executor: impl FnOnce(&Compiler, &State, &[usize]) -> Result<Box<dyn Executor>>,
     ) -> Result<Engine> {
         let (graph, &Settings { context, sequences, .. }) = (&compiler.graph, settings);
         let step_rows = settings.step_rows.unwrap_or(usual_rows).min(context * sequences);
-        let shape =
-            Shape { step_rows, context, sequences, vocabulary: graph.vocabulary(), page: compiler.options.page };
+        let shape = Shape {
+            step_rows,
+            context,
+            sequences,
+            vocabulary: graph.vocabulary(),
+            page: compiler.options.page,
+            fetched: graph.fetched(),
+        };
         let pages = compiler.pool_pages(context, step_rows, sequences);
         let state = State::new(&shape, Options::pools(graph).into_iter().zip(pages.iter().copied()));
         let (executor, token_limit) = (executor(&compiler, &state, &pages)?, graph.token_limit());
+        let ngrams = Ngrams::new(graph, weights);
         Ok(Engine {
             executor,
+            ngrams,
             compiler,
             name,
             state,
@@ -197,10 +221,7 @@ impl Engine {
 
     pub fn open(&mut self, sampling: Sampling) -> Result<Sequence> {
         sampling.check()?;
-        self.state
-            .open(sampling)
-            .map(Sequence)
-            .ok_or_else(|| Error::Usage(format!("all {} sequences are open", self.shape.sequences)))
+        self.state.open(sampling).map(Sequence).ok_or_else(|| self.all_open())
     }
 
     /// Gives the sequence's pages back.
@@ -208,6 +229,35 @@ impl Engine {
         self.state.close(sequence.0);
     }
 
+    /// A second sequence with all that this one has, which is how a point is saved and later resumed from. The two share
+    /// their whole pages.
+    pub fn snapshot(&mut self, sequence: &Sequence) -> Result<Sequence> {
+        self.admit(sequence, &[])?;
+        if self.state.tentative(sequence.0) > 0 {
+            return Err(Error::Usage("a snapshot cannot hold tentative rows".into()));
+        }
+        let fork = self.state.fork(sequence.0).ok_or_else(|| self.all_open())?;
+        self.executor.fork(&fork).map(|()| Sequence(fork.to))
+    }
+
+    fn all_open(&self) -> Error {
+        Error::Usage(format!("all {} sequences are open", self.shape.sequences))
+    }
+
+    /// Keeps the first `rows` of a sequence's tentative rows, and drops the others. Nothing runs: a delta rule takes the kept
+    /// rows in from its log at the next step.
+    pub fn commit(&mut self, sequence: &Sequence, rows: usize) -> Result<()> {
+        self.admit(sequence, &[])?;
+        match self.state.tentative(sequence.0) {
+            tentative if rows > tentative => {
+                return Err(Error::Usage(format!("{rows} rows cannot be kept of {tentative}")));
+            }
+            _ => self.state.commit(sequence.0, rows),
+        }
+        Ok(())
+    }
+
+    /// With its tentative rows.
     pub fn length(&self, sequence: &Sequence) -> usize {
         self.state.length(sequence.0).unwrap_or(0)
     }
@@ -227,11 +277,20 @@ impl Engine {
     /// Appends tokens to sequences in one pass, and gives the token sampled for each wanted row, in the order fed. With
     /// `hidden`, the residual after each layer is kept too.
     pub fn step(&mut self, feeds: &[Feed], hidden: bool) -> Result<&[u32]> {
-        self.probed_step(feeds, hidden, Probe::None)
+        self.run(feeds, Keep::All, hidden, Probe::None)
     }
 
     /// As [`Self::step`]. With a probe, launches run one by one.
     pub fn probed_step(&mut self, feeds: &[Feed], hidden: bool, probe: Probe) -> Result<&[u32]> {
+        self.run(feeds, Keep::All, hidden, probe)
+    }
+
+    /// As [`Self::step`], for rows that may be taken back.
+    pub fn tentative_step(&mut self, feeds: &[Feed]) -> Result<&[u32]> {
+        self.run(feeds, Keep::Tentatively, false, Probe::None)
+    }
+
+    fn run(&mut self, feeds: &[Feed], keep: Keep, hidden: bool, probe: Probe) -> Result<&[u32]> {
         let (rows, wanted) =
             feeds.iter().fold((0, 0), |(rows, wanted), feed| (rows + feed.tokens.len(), wanted + feed.wanted()));
         let repeats =
@@ -244,24 +303,42 @@ impl Engine {
         }
         feeds.iter().try_for_each(|feed| self.admit(feed.sequence, feed.tokens))?;
 
+        let too_many = |feed: &Feed| self.state.tentative(feed.sequence.0) + feed.tokens.len() > limits::TENTATIVE;
+        if keep == Keep::Tentatively && feeds.iter().any(too_many) {
+            return Err(Error::Usage(format!("at most {} rows of a sequence can be tentative", limits::TENTATIVE)));
+        }
+
         self.places.clear();
         self.state.fresh.clear();
-        self.state.set_header(Header { rows: rows as u32, wanted: wanted as u32 });
-        let mut next = [wanted, 0];
-        for feed in feeds {
-            let first = self.state.extend(feed.sequence.0, feed.tokens);
-            for (at, &token) in feed.tokens.iter().enumerate() {
-                let (position, place) =
-                    (first.position + at as u32, &mut next[usize::from(at + feed.wanted() >= feed.tokens.len())]);
-                self.state.set_row(
-                    *place,
-                    &Row { token, position, rope_position: position, slot: position, keys_end: position + 1, ..first },
-                );
-                self.places.push(*place);
-                *place += 1;
+        // The next free row that wants no logits, and the next that does.
+        let (mut plain, mut scored) = (wanted, 0);
+        for feed in feeds.iter().filter(|feed| !feed.tokens.is_empty()) {
+            let (length, own) = (feed.tokens.len(), feed.wanted());
+            let run_first = if own == length { scored } else { plain };
+            (plain, scored) = (plain + length - own, scored + own);
+            let (run_length, run_last) = (length as u32, if own > 0 { scored - 1 } else { plain - 1 } as u32);
+            let first = Row {
+                run_length,
+                run_first: run_first as u32,
+                run_last,
+                ..self.state.extend(feed.sequence.0, feed.tokens, keep)
+            };
+            for (index, &token) in feed.tokens.iter().enumerate() {
+                let (position, place) = (first.position + index as u32, first.in_run(index));
+                let row = Row {
+                    token,
+                    position,
+                    rope_position: position,
+                    slot: position,
+                    keys_end: position + 1,
+                    run_index: index as u32,
+                    ..first
+                };
+                self.state.set_row(place, row, |tokens, out| self.ngrams.fetch(&self.compiler.graph, tokens, out));
+                self.places.push(place);
             }
         }
-        let changed = self.state.take_changed();
+        let changed = self.state.finish(rows, wanted);
         let table = Table(self.state.words());
         self.tapped = hidden;
         self.executor

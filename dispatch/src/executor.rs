@@ -6,14 +6,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use hipc_ir::format::Weights;
-use hipc_ir::table::Table;
+
 use hipc_ir::tape::{ALIGNMENT, Kernel, Key, Place, Tape, Type, Verified, Work};
-use hipc_ir::{BufferId, CacheId, TensorId};
+use hipc_ir::{BufferId, CacheId, StateId, TensorId};
 use hipc_kernels::layout::Layout;
 use rayon::prelude::*;
 
 use crate::device::{Address, Bound, Device, Memory};
 use crate::engine::{Executor, Output, Progress, Step};
+use crate::state::Fork;
 use crate::{Compiler, Error, Probe, Result, Settings, probe, size};
 
 /// Weights are packed in pieces of about this size, and go to a GPU in batches of about that.
@@ -32,6 +33,8 @@ pub(crate) struct TapeExecutor<D: Device> {
     table_words: usize,
     /// For each pool, the address and page size of its caches.
     pools: Vec<Vec<(Address, usize)>>,
+    /// The address of each state, and its bytes for one sequence.
+    states: Vec<(Address, usize)>,
     compiler: Compiler,
     weights: Arc<dyn Weights>,
     settings: Settings,
@@ -66,6 +69,7 @@ impl<D: Device> TapeExecutor<D> {
             table: device.allocate(4 * table_words)?,
             table_words,
             pools: vec![Vec::new(); pool_pages.len()],
+            states: Vec::new(),
             compiler,
             weights,
             settings: settings.clone(),
@@ -80,6 +84,11 @@ impl<D: Device> TapeExecutor<D> {
             let shape = executor.compiler.options.cache_shape(&executor.compiler.graph, cache);
             executor.pools[shape.pool].push((address, shape.page_bytes()));
             executor.places.insert((Place::Cache(cache), 0), address);
+        }
+        for (id, state) in executor.compiler.graph.clone().states.iter().enumerate() {
+            let address = executor.allocate(4 * state.floats() * settings.sequences)?;
+            executor.states.push((address, 4 * state.floats()));
+            executor.places.insert((Place::State(StateId(id)), 0), address);
         }
         Ok(executor)
     }
@@ -215,10 +224,7 @@ impl<D: Device> Executor for TapeExecutor<D> {
                 && header.rows as usize <= step.key.rows
                 && header.wanted as usize <= step.key.logit_rows
         );
-        for range in [0..Table::row_offset(header.rows as usize), step.changed.clone()]
-            .into_iter()
-            .filter(|range| !range.is_empty())
-        {
+        for range in step.changed.iter().cloned().filter(|range| !range.is_empty()) {
             // SAFETY: the device's table is as long as the host's.
             unsafe {
                 self.device
@@ -259,6 +265,18 @@ impl<D: Device> Executor for TapeExecutor<D> {
                     }
                 }
             }
+        }
+        Ok(())
+    }
+
+    fn fork(&mut self, fork: &Fork) -> Result<()> {
+        let pages = fork
+            .pages
+            .iter()
+            .flat_map(|&(pool, from, to)| self.pools[pool].iter().map(move |&cache| (cache, from, to)));
+        for ((address, bytes), from, to) in pages.chain(self.states.iter().map(|&state| (state, fork.from, fork.to))) {
+            // SAFETY: these are two different pages of a cache, or two different sequences' parts of a state.
+            unsafe { self.device.copy(address + (from * bytes) as u64, address + (to * bytes) as u64, bytes)? };
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ mod device;
 mod engine;
 mod executor;
 mod generate;
+mod ngram;
 pub mod noise;
 mod probe;
 mod reference;

@@ -1,28 +1,34 @@
 //! The oracle for every pass and kernel: the unfused graph, node by node, in plain loops that round nothing to bf16.
 
-use std::collections::{BTreeSet, HashMap};
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use hipc_ir::format::{Row, Weights};
-use hipc_ir::graph::{Graph, Op};
-use hipc_ir::op::index;
-use hipc_ir::table::{Header, NO_SLOT, Table};
+use hipc_ir::graph::{Graph, Op, State};
+use hipc_ir::op::{index, rank};
+use hipc_ir::table::{self, Header, NO_SLOT, Table};
 use hipc_ir::tape::Encoding;
-use hipc_ir::{CacheId, NodeId, TensorId};
+use hipc_ir::{CacheId, NodeId, StateId, TensorId};
 use hipc_kernels::cpu::sample::sample;
 use rayon::prelude::*;
 
 use crate::engine::{Executor, Output, Step};
+use crate::state::Fork;
 use crate::{Probe, Result, Seen};
 
 /// One array for each row, or a single one for a constant.
 type Value = Vec<Vec<f32>>;
+type Matrices = (usize, Vec<f32>);
 
 pub(crate) struct Reference {
     graph: Arc<Graph>,
     weights: Arc<dyn Weights>,
     /// Keys and then values, by cache, sequence and position.
     caches: HashMap<(CacheId, u32, usize), Vec<f32>>,
+    /// Every input of each convolution and delta rule, by state, sequence and position.
+    history: HashMap<(StateId, u32, usize), Value>,
+    /// A delta rule's matrices after some number of positions, to save starting over.
+    matrices: Mutex<HashMap<(StateId, u32), Matrices>>,
     values: Vec<Value>,
     tokens: Vec<u32>,
 }
@@ -37,7 +43,15 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
 
 impl Reference {
     pub fn new(graph: Arc<Graph>, weights: Arc<dyn Weights>) -> Self {
-        Self { graph, weights, caches: HashMap::new(), values: Vec::new(), tokens: Vec::new() }
+        Self {
+            graph,
+            weights,
+            caches: HashMap::new(),
+            history: HashMap::new(),
+            matrices: Mutex::default(),
+            values: Vec::new(),
+            tokens: Vec::new(),
+        }
     }
 
     fn value(&self, id: NodeId, row: usize) -> &[f32] {
@@ -84,13 +98,50 @@ impl Reference {
                     .flat_map(|(&id, x)| self.products(tensor, index(id, experts), &[x]).concat())
                     .collect()
             }),
+            Op::Ngram(nth) => each(&|row| {
+                table.0[table.row(row).fetched as usize + self.graph.ngrams[nth].at..][..node.len]
+                    .iter()
+                    .map(|&word| f32::from_bits(word))
+                    .collect()
+            }),
+            Op::Conv(state) => each(&|row| self.conv(state, &table.row(row), input(1, row))),
+            Op::DeltaRule(state) => {
+                let mut order: Vec<_> = (0..rows).collect();
+                order.sort_by_key(|&row| table.row(row).position);
+                let results =
+                    BTreeMap::from_iter(order.into_iter().map(|row| (row, self.delta_rule(state, &table.row(row)))));
+                results.into_values().collect()
+            }
+            Op::ChooseKeys { cache, group, count } => each(&|row| {
+                let (entry, width) = (table.row(row), self.graph.caches[cache].key_width);
+                let key = |nth: usize| &self.caches[&(cache, entry.sequence, nth * group + group - 1)][..width];
+                let score =
+                    |nth: usize| input(0, row).chunks(width).map(|query| dot(query, key(nth)).max(0.0)).sum::<f32>();
+                let (end, mut groups) = (entry.keys_end as usize, Vec::from_iter(0..entry.keys_end as usize / group));
+                groups.sort_by_cached_key(|&nth| std::cmp::Reverse(rank(score(nth))));
+                let positions = groups
+                    .into_iter()
+                    .take(count)
+                    .flat_map(|nth| nth * group..(nth + 1) * group)
+                    .chain(end / group * group..end);
+                let positions = BTreeSet::from_iter(positions);
+                std::iter::once(positions.len())
+                    .chain(positions)
+                    .chain(std::iter::repeat(0))
+                    .take(node.len)
+                    .map(|number| number as f32)
+                    .collect()
+            }),
             Op::CacheWrite(_) => each(&|row| [input(0, row), input(1, row)].concat()),
             Op::Attend { cache, heads, scale, window } => each(&|row| {
                 let (entry, shape) = (table.row(row), &self.graph.caches[cache]);
-                let seen: Vec<_> = entry
-                    .keys(window)
+                let only = node.inputs.get(2).map(|_| &input(2, row)[1..=input(2, row)[0] as usize]);
+                let visible = entry.keys(window).filter(|&position| {
+                    only.is_none_or(|only| only.binary_search_by(|key| key.total_cmp(&(position as f32))).is_ok())
+                });
+                let seen: Vec<_> = visible
                     .map(|position| {
-                        self.caches[&(cache, entry.pages, position)].split_at(shape.heads * shape.key_width)
+                        self.caches[&(cache, entry.sequence, position)].split_at(shape.heads * shape.key_width)
                     })
                     .collect();
 
@@ -116,6 +167,55 @@ impl Reference {
         }
     }
 
+    fn conv(&self, state: StateId, row: &table::Row, weights: &[f32]) -> Vec<f32> {
+        let State::History { width, taps, dilation } = self.graph.states[state] else {
+            unreachable!("a convolution has a history")
+        };
+        let earlier = |tap: usize| {
+            Some(
+                &self.history
+                    [&(state, row.sequence, (row.position as usize).checked_sub((taps - 1 - tap) * dilation)?)][0],
+            )
+        };
+        let inputs: Vec<_> = (0..taps).filter_map(|tap| Some((tap, earlier(tap)?))).collect();
+        (0..width).map(|at| inputs.iter().map(|(tap, input)| weights[tap * width + at] * input[at]).sum()).collect()
+    }
+
+    fn delta_rule(&self, state: StateId, row: &table::Row) -> Vec<f32> {
+        let State::Matrices { heads, key_width, value_width } = self.graph.states[state] else {
+            unreachable!("a delta rule has matrices")
+        };
+        let (mut saved, position) =
+            (self.matrices.lock().unwrap_or_else(PoisonError::into_inner), row.position as usize);
+        let usable = saved.remove(&(state, row.sequence)).filter(|(taken, _)| *taken <= position);
+        let (taken, mut matrices) = usable.unwrap_or((0, vec![0.0; heads * key_width * value_width]));
+        let read = |matrix: &[f32], by: &[f32]| {
+            Vec::from_iter(
+                (0..value_width)
+                    .map(|at| matrix.chunks(value_width).zip(by).map(|(line, by)| line[at] * by).sum::<f32>()),
+            )
+        };
+        let mut result = Vec::new();
+        for inputs in (taken..=position).map(|position| &self.history[&(state, row.sequence, position)]) {
+            result.clear();
+            for (head, matrix) in matrices.chunks_mut(key_width * value_width).enumerate() {
+                let [query, key, value, beta, log_decay] = std::array::from_fn(|nth| {
+                    &inputs[nth][head * inputs[nth].len() / heads..][..inputs[nth].len() / heads]
+                });
+                matrix.iter_mut().for_each(|element| *element *= log_decay[0].exp());
+                let change =
+                    Vec::from_iter(value.iter().zip(read(matrix, key)).map(|(value, known)| beta[0] * (value - known)));
+                matrix
+                    .iter_mut()
+                    .enumerate()
+                    .for_each(|(at, element)| *element += key[at / value_width] * change[at % value_width]);
+                result.extend(read(matrix, query));
+            }
+        }
+        saved.insert((state, row.sequence), (position + 1, matrices));
+        result
+    }
+
     /// Each vector times one expert's matrix.
     fn products(&self, tensor: TensorId, expert: usize, vectors: &[&[f32]]) -> Value {
         let outputs = self.graph.tensors[tensor].rows() / self.graph.tensors[tensor].experts();
@@ -131,7 +231,7 @@ impl Reference {
 /// The logits that a model would give if each of `residuals` were what its last layer left. Gives nothing if the logits
 /// depend on more than that.
 pub fn lens(graph: Arc<Graph>, weights: Arc<dyn Weights>, residuals: Vec<Vec<f32>>) -> Option<Vec<Vec<f32>>> {
-    let (last, header) = (*graph.hidden.last()?, Header { rows: residuals.len() as u32, wanted: 0 });
+    let (last, header) = (*graph.hidden.last()?, Header { rows: residuals.len() as u32, ..Header::default() });
     let (mut after, mut open) = (BTreeSet::new(), vec![graph.logits()]);
     while let Some(id) = open.pop() {
         if id != last && after.insert(id) {
@@ -142,7 +242,7 @@ pub fn lens(graph: Arc<Graph>, weights: Arc<dyn Weights>, residuals: Vec<Vec<f32
     reference.values = vec![Value::new(); graph.node_count()];
     reference.values[last.0] = residuals;
     for id in after {
-        if matches!(graph[id].op, Op::Token | Op::Position | Op::Attend { .. } | Op::CacheWrite(_)) {
+        if matches!(graph[id].op, Op::Token | Op::Position | Op::Ngram(_)) || graph[id].op.writes_state() {
             return None;
         }
         reference.values[id.0] = reference.evaluate(id, Table(&header.words()), None);
@@ -163,7 +263,7 @@ impl Executor for Reference {
         for id in graph.ids() {
             let node = &graph[id];
             // A probe sees a value again wherever a tape would round it, and may round it.
-            let read = (probing && node.op.is_heavy() && !graph[node.inputs[0]].constant).then(|| {
+            let read = (probing && node.op.rounds_input() && !graph[node.inputs[0]].constant).then(|| {
                 let (encoding, width) = match node.op {
                     Op::Linear(tensor) if self.weights.format(tensor).is_integer() => {
                         (Encoding::Int8, graph.tensors[tensor].columns())
@@ -174,13 +274,20 @@ impl Executor for Reference {
                 show(node.inputs[0], encoding, width, &mut read);
                 read
             });
+            if let Op::Conv(state) | Op::DeltaRule(state) = node.op {
+                for (row, entry) in (0..header.rows as usize).map(|row| (row, step.table.row(row))) {
+                    let inputs = node.inputs.iter().map(|&input| self.value(input, row).to_vec());
+                    let inputs = inputs.take(if node.op == Op::Conv(state) { 1 } else { 5 }).collect();
+                    self.history.insert((state, entry.sequence, entry.position as usize), inputs);
+                }
+            }
             let mut value = self.evaluate(id, step.table, read.as_ref());
             if let Op::CacheWrite(cache) = node.op {
                 let width = graph[node.inputs[0]].len + graph[node.inputs[1]].len;
                 show(id, Encoding::Bf16, width, &mut value);
                 let entries = (0..).map(|row| step.table.row(row));
                 let written = value.drain(..).zip(entries).filter(|(_, entry)| entry.slot != NO_SLOT);
-                self.caches.extend(written.map(|(both, entry)| ((cache, entry.pages, entry.slot as usize), both)));
+                self.caches.extend(written.map(|(both, entry)| ((cache, entry.sequence, entry.slot as usize), both)));
             } else if !node.constant {
                 show(id, Encoding::F32, node.len, &mut value);
             }
@@ -194,6 +301,20 @@ impl Executor for Reference {
         }
         self.tokens =
             (0..header.wanted as usize).map(|row| sample(self.value(graph.logits(), row), step.table, row)).collect();
+        Ok(())
+    }
+
+    fn fork(&mut self, fork: &Fork) -> Result<()> {
+        fn copy<K: Copy + Eq + std::hash::Hash, V: Clone>(all: &mut HashMap<(K, u32, usize), V>, fork: &Fork) {
+            let own = all
+                .iter()
+                .filter(|(key, _)| key.1 as usize == fork.from)
+                .map(|(key, value)| ((key.0, fork.to as u32, key.2), value.clone()));
+            all.extend(own.collect::<Vec<_>>());
+        }
+        copy(&mut self.caches, fork);
+        copy(&mut self.history, fork);
+        self.matrices = Mutex::default();
         Ok(())
     }
 

@@ -220,6 +220,13 @@ pub trait Weights: Send + Sync {
         self.format(tensor).dequantize(scratch, out);
     }
 
+    /// A vector of I64, whose row is their bytes.
+    fn integers(&self, tensor: TensorId) -> Vec<i64> {
+        let mut row = Row::default();
+        self.read(tensor, 0, &mut row);
+        row.codes.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect()
+    }
+
     /// All values of a small tensor.
     fn values(&self, id: TensorId, tensor: &crate::graph::Tensor) -> Vec<f32> {
         let (mut values, mut scratch) = (vec![0.0; tensor.rows() * tensor.columns()], Row::default());

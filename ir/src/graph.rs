@@ -10,8 +10,9 @@ use petgraph::visit::{Dfs, Reversed};
 use serde::Serialize;
 
 use crate::diagnostic::{Diagnostic, Sources, Span};
+use crate::limits::TENTATIVE;
 use crate::op::{Real, RowOp};
-use crate::{CacheId, NodeId, SiteId, TensorId};
+use crate::{CacheId, NodeId, SiteId, StateId, TensorId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Op {
@@ -29,19 +30,90 @@ pub enum Op {
     Linear(TensorId),
     /// Stores keys and values at the row's position. It has no elements.
     CacheWrite(CacheId),
-    /// Takes queries, and the write that it must follow.
+    /// Takes queries, the write that it must follow, and perhaps a [`Op::ChooseKeys`] that limits what it sees.
     Attend {
         cache: CacheId,
         heads: usize,
         scale: Real,
         window: Option<usize>,
     },
+    /// Takes queries and a write. A group of `group` positions has the key of its last one, and scores the sum over the
+    /// heads of `relu(query . key)`. Gives a count, and then in order the positions of the `count` best whole groups and
+    /// of the unfinished one.
+    ChooseKeys {
+        cache: CacheId,
+        group: usize,
+        count: usize,
+    },
+    /// Takes a row and constant weights `[taps, width]`. The last tap is the row itself, and there are zeros before the start.
+    Conv(StateId),
+    /// Takes queries, keys, values, and for each head `beta` and the log of its decay.
+    DeltaRule(StateId),
+    /// What the host has looked up for one of [`Graph::ngrams`].
+    Ngram(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum State {
+    /// The newest inputs, in a ring by position.
+    History { width: usize, taps: usize, dilation: usize },
+    /// For each head a matrix, and a ring of the inputs that it has not yet taken in.
+    Matrices { heads: usize, key_width: usize, value_width: usize },
+}
+
+impl State {
+    /// Rows in the ring. A history has those that rolling back brings into reach again. A step reads the log of the last
+    /// one's tentative rows while it writes its own.
+    pub fn ring(self) -> usize {
+        match self {
+            State::History { taps, dilation, .. } => (taps - 1) * dilation + TENTATIVE,
+            State::Matrices { .. } => 2 * TENTATIVE,
+        }
+    }
+
+    /// For one sequence.
+    pub fn floats(self) -> usize {
+        match self {
+            State::History { width, .. } => self.ring() * width,
+            State::Matrices { heads, key_width, value_width } => {
+                heads * (key_width * value_width + self.ring() * (key_width + value_width + 2))
+            }
+        }
+    }
+}
+
+/// Rows of a table, by hashes of the newest tokens. The table is far too large for a device, and the hash needs 64-bit
+/// integers and nothing but tokens, so the host does both and puts the result in the row table.
+#[derive(Clone, Debug)]
+pub struct Ngram {
+    /// `[shards, rows, width]`.
+    pub table: TensorId,
+    /// One for each token of the longest n-gram, newest first.
+    pub multipliers: TensorId,
+    /// Each head's part of the table. Heads are shared equally among the lengths from 2 up.
+    pub sizes: TensorId,
+    pub offsets: TensorId,
+    /// Stands for every token before the start, or before its own last appearance.
+    pub boundary: u32,
+    /// Where its result stands among a row's fetched floats, and how many it has.
+    pub at: usize,
+    pub len: usize,
 }
 
 impl Op {
-    /// Whether it has a kernel of its own, which reads its first input rounded.
+    /// Whether it has a kernel of its own.
     pub fn is_heavy(&self) -> bool {
-        matches!(self, Op::Linear(_) | Op::Attend { .. })
+        self.rounds_input() || matches!(self, Op::Conv(_) | Op::DeltaRule(_))
+    }
+
+    /// Whether a tape rounds its first input.
+    pub fn rounds_input(&self) -> bool {
+        matches!(self, Op::Linear(_) | Op::Attend { .. } | Op::ChooseKeys { .. })
+    }
+
+    /// Whether later rows depend on its having run.
+    pub fn writes_state(&self) -> bool {
+        matches!(self, Op::CacheWrite(_) | Op::Conv(_) | Op::DeltaRule(_))
     }
 }
 
@@ -63,6 +135,8 @@ pub struct Tensor {
     pub shape: Vec<usize>,
     /// Whether the first axis counts experts.
     pub stacked: bool,
+    /// Whether it holds I64.
+    pub integers: bool,
     pub site: SiteId,
     /// The values that gave the shape, in words.
     pub because: String,
@@ -110,6 +184,8 @@ pub struct Graph {
     /// Tensors that a checkpoint may hold or leave out.
     pub unused: Vec<String>,
     pub caches: Vec<Cache>,
+    pub states: Vec<State>,
+    pub ngrams: Vec<Ngram>,
     pub sites: Vec<Site>,
     pub sources: Sources,
     /// The values that a run with taps keeps: the residual after each layer, unless [`Graph::tapping`] chose others.
@@ -186,17 +262,31 @@ impl Graph {
         self.logits.expect("expansion refuses a program without `Logits`")
     }
 
+    /// Floats that the host fetches for each row.
+    pub fn fetched(&self) -> usize {
+        self.ngrams.iter().map(|ngram| ngram.len).sum()
+    }
+
     pub fn vocabulary(&self) -> usize {
         self[self.logits()].len
     }
 
     /// One more than the largest token id that every table has a row for.
     pub fn token_limit(&self) -> usize {
+        self.fewest_rows(&Op::Token).unwrap_or(self.vocabulary())
+    }
+
+    /// The positions that every table has a row for, if any table is by position.
+    pub fn position_limit(&self) -> Option<usize> {
+        self.fewest_rows(&Op::Position)
+    }
+
+    fn fewest_rows(&self, indexed_by: &Op) -> Option<usize> {
         let tables = self.ids().filter_map(|id| match self[id].op {
-            Op::Lookup(table) if self[self[id].inputs[0]].op == Op::Token => Some(self.tensors[table].rows()),
+            Op::Lookup(table) if self[self[id].inputs[0]].op == *indexed_by => Some(self.tensors[table].rows()),
             _ => None,
         });
-        tables.min().unwrap_or(self.vocabulary())
+        tables.min()
     }
 
     /// The value of a constant node. `tensor` gives a small tensor's values.

@@ -26,7 +26,9 @@ ids! {
     TensorId indexes crate::graph::Tensor;
     /// A K/V cache.
     CacheId indexes crate::graph::Cache;
-    /// A call in the program's source, as one layer reached it.
+    /// What a convolution or a delta rule keeps for each sequence.
+StateId indexes crate::graph::State;
+/// A call in the program's source, as one layer reached it.
     SiteId indexes crate::graph::Site;
     /// A buffer of a tape.
     BufferId indexes crate::tape::Buffer;

@@ -14,4 +14,4 @@ pub mod syntax;
 pub mod table;
 pub mod tape;
 
-pub use id::{BufferId, CacheId, KernelId, NodeId, SiteId, TensorId};
+pub use id::{BufferId, CacheId, KernelId, NodeId, SiteId, StateId, TensorId};

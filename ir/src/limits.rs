@@ -24,5 +24,14 @@ pub const RANK: usize = 8;
 pub const TOP_K: usize = 256;
 /// Width of an attention head.
 pub const HEAD_WIDTH: usize = 1024;
+/// Width of a delta rule's keys.
+pub const DELTA_WIDTH: usize = 256;
+/// How far back a convolution or an n-gram reaches.
+pub const REACH: usize = 256;
+/// Groups of keys that a query may choose, and the elements of all its heads.
+pub const CHOSEN_GROUPS: usize = 2048;
+pub const CHOOSING_WIDTH: usize = 8192;
+/// Rows of a sequence that may be tentative at once.
+pub const TENTATIVE: usize = 16;
 /// Positions in a sequence.
 pub const CONTEXT: usize = 1 << 24;

@@ -32,6 +32,8 @@ words! {
         rows: u32,
         /// How many of the first rows want logits.
         wanted: u32,
+        /// How many sequences have rows. The rows of one are a *run*.
+        runs: u32,
     }
 }
 
@@ -46,6 +48,20 @@ words! {
         slot: u32,
         /// It sees the keys before this position, as far back as a window allows.
         keys_end: u32,
+        /// Which sequence's states are its own.
+        sequence: u32,
+        /// Its place in its run, and the run's length. A run's rows follow each other from `run_first`, but for the last.
+        run_index: u32,
+        run_length: u32,
+        run_first: u32,
+        run_last: u32,
+        /// In row `n` of the table, the first row of run `n`.
+        nth_run: u32,
+        /// How many positions a delta rule's matrices have taken in before the step, and after it. Later ones are logged.
+        folded: u32,
+        settled: u32,
+        /// Where the floats that the host has fetched for it start.
+        fetched: u32,
         temperature: f32,
         /// 0 keeps every token.
         top_k: u32,
@@ -89,6 +105,11 @@ impl Table<'_> {
 }
 
 impl Row {
+    /// The table's row for a place in this row's run.
+    pub fn in_run(&self, index: usize) -> usize {
+        if index + 1 == self.run_length as usize { self.run_last as usize } else { self.run_first as usize + index }
+    }
+
     /// The positions of the keys that it sees.
     pub fn keys(&self, window: Option<usize>) -> std::ops::Range<usize> {
         let end = self.keys_end as usize;

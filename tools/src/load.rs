@@ -42,14 +42,24 @@ pub struct ModelArgs {
     /// A folder, a `.safetensors` or `.gguf` file, or a Hugging Face id, with `:Q4_K_M` to pick a GGUF file
     pub weights: String,
     #[command(flatten)]
-    pub quantize: QuantizeArgs,
+    pub binding: BindArgs,
 }
 
-#[derive(clap::Args, Default)]
-pub struct QuantizeArgs {
+#[derive(clap::Args)]
+pub struct BindArgs {
+    /// A folder of programs that `auto` tries before the built-in ones; may be repeated
+    #[arg(long, value_name = "DIR")]
+    programs: Vec<PathBuf>,
     /// Quantize floating-point matrices while they load
     #[arg(long, value_name = "FORMAT", ignore_case = true, value_parser = one_of(&[("q8_0", Quantization::Q8_0), ("q4_0", Quantization::Q4_0)]))]
     quantize: Option<Quantization>,
+}
+
+impl BindArgs {
+    /// For weights that serve as a reference.
+    pub fn unquantized(&self) -> Self {
+        Self { programs: self.programs.clone(), quantize: None }
+    }
 }
 
 #[derive(clap::Args)]
@@ -66,7 +76,7 @@ pub struct Loaded {
     pub model: Model,
 }
 
-fn locate(weights: &str) -> Result<PathBuf> {
+pub fn locate(weights: &str) -> Result<PathBuf> {
     match hub::Id::parse(weights).filter(|_| !Path::new(weights).exists()) {
         Some(id) => id.fetch().with_context(|| format!("{weights} is not a path here, and as a Hugging Face id")),
         None => Ok(weights.into()),
@@ -74,27 +84,27 @@ fn locate(weights: &str) -> Result<PathBuf> {
 }
 
 /// Reads headers alone. A broken program is reported before anything is downloaded.
-pub fn bind(program: &str, weights: &str, quantize: &QuantizeArgs) -> Result<Loaded> {
+pub fn bind(program: &str, weights: &str, binding: &BindArgs) -> Result<Loaded> {
     let named = (program != "auto").then(|| programs::load(program)).transpose()?;
     let checkpoint = Checkpoint::open(&locate(weights)?)?;
     let (name, program) = match named {
-        Some(named) => (program, named),
-        None => programs::choose(&checkpoint)?,
+        Some(named) => (program.to_owned(), named),
+        None => programs::choose(&checkpoint, &binding.programs)?,
     };
     let mut model = Model::bind(&program, &checkpoint)?;
-    if let Some(format) = quantize.quantize {
+    if let Some(format) = binding.quantize {
         ensure!(
             format.apply(&mut model),
             "{weights}: --quantize needs floating-point matrices whose rows are whole groups of 32, and it has none"
         );
     }
-    Ok(Loaded { program: name.to_owned(), definition: program, checkpoint, model })
+    Ok(Loaded { program: name, definition: program, checkpoint, model })
 }
 
 impl ModelArgs {
     /// Accepts a bare config.
     pub fn describe(&self, random: Option<Format>) -> Result<Loaded> {
-        let loaded = bind(&self.program, &self.weights, &self.quantize)?;
+        let loaded = bind(&self.program, &self.weights, &self.binding)?;
         loaded.warn_of_unknown_formats(random);
         Ok(loaded.randomized(random))
     }
@@ -145,8 +155,13 @@ impl Loaded {
 
     /// The context to make room for: `asked`, or else `needed` and as much of `spare` as the model allows.
     pub fn context(&self, asked: Option<usize>, needed: usize, spare: usize) -> Result<usize> {
-        let own = self.model.graph.context.unwrap_or(usize::MAX).min(limits::CONTEXT);
+        let hard = self.model.graph.position_limit().unwrap_or(limits::CONTEXT);
+        let own = self.model.graph.context.unwrap_or(hard).min(hard);
         match asked {
+            Some(asked) if asked > hard => bail!(
+                "{}: --context {asked} is past the model's table of {hard} positions",
+                self.checkpoint.origin.display()
+            ),
             Some(asked) if needed > asked => bail!("{needed} tokens are past the --context of {asked}"),
             None if needed > own => {
                 bail!("{}: {needed} tokens are past the model's context of {own}", self.checkpoint.origin.display())

@@ -47,6 +47,8 @@ enum Command {
     Eval(commands::eval::Args),
     /// Collect each linear's Hessian on a text
     Calibrate(commands::calibrate::Args),
+    /// Write a starting program for a checkpoint, from the nearest built-in one
+    New(commands::new::Args),
     /// List the built-in programs and libraries, or print one
     Programs(commands::programs::Args),
 }
@@ -70,6 +72,7 @@ fn main() -> ExitCode {
         Command::Profile(args) => commands::profile::main(&args),
         Command::Eval(args) => commands::eval::main(&args),
         Command::Calibrate(args) => commands::calibrate::main(&args),
+        Command::New(args) => commands::new::main(&args),
         Command::Programs(args) => commands::programs::main(&args),
     };
     match result {

@@ -61,7 +61,7 @@ const KEYS: &str = r#"{"general.architecture": "gemma4",
 fn auto(config: &Value, tensors: &[Tensor]) -> Result<Summary, Error> {
     let folder = checkpoint(config, tensors);
     let opened = Checkpoint::open(folder.path())?;
-    Ok(Model::bind(&programs::choose(&opened)?.1, &opened)?.summary.unwrap())
+    Ok(Model::bind(&programs::choose(&opened, &[])?.1, &opened)?.summary.unwrap())
 }
 
 fn check(gguf: bool, tensors: &[Tensor]) -> Result<Summary, Error> {

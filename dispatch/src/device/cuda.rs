@@ -249,6 +249,11 @@ impl Device for Cuda {
         Ok(self.stream.synchronize()?)
     }
 
+    unsafe fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges.
+        Ok(unsafe { result::memcpy_dtod_async(to, from, bytes, self.stream.cu_stream()) }?)
+    }
+
     unsafe fn fill(&mut self, at: Address, bytes: usize, value: u8) -> Result<()> {
         // SAFETY: the caller vouches for the range.
         Ok(unsafe { result::memset_d8_async(at, value, bytes, self.stream.cu_stream()) }?)

@@ -91,6 +91,13 @@ pub(crate) trait Device {
         Ok(())
     }
 
+    /// The two ranges do not overlap.
+    unsafe fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: as for `upload`.
+        unsafe { (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes) };
+        Ok(())
+    }
+
     unsafe fn fill(&mut self, at: Address, bytes: usize, value: u8) -> Result<()> {
         // SAFETY: as for `upload`.
         unsafe { (at as *mut u8).write_bytes(value, bytes) };

@@ -6,5 +6,6 @@ mod numerics;
 mod rows;
 mod sampling;
 mod shadow;
+mod state;
 mod support;
 mod tapes;

@@ -22,7 +22,7 @@ fn the_cpu_gives_the_same_bits_for_any_rows_threads_and_instruction_set() {
 
 #[test]
 fn a_gpu_gives_the_same_bits_up_to_sixteen_rows_and_beyond_if_exact() {
-    for config in ["llama", "gemma4-moe"] {
+    for config in ["llama", "gemma4-moe", "qwen4"] {
         let model = built_in(config);
         let (tokens, mut settings) = (tokens(&model, 34, 2), settings(DeviceKind::Emulated, 34));
         settings.lowering.exact = true;

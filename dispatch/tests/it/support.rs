@@ -11,19 +11,19 @@ use hipc_ir::format::{Float, Format, Row, Weights};
 use hipc_ir::graph::Graph;
 use hipc_ir::syntax::ContainerKind;
 
-pub const CONFIGS: [&str; 4] = ["llama", "qwen3-moe", "gemma4-e", "gemma4-moe"];
+pub const CONFIGS: [&str; 6] = ["llama", "qwen3-moe", "gemma4-e", "gemma4-moe", "qwen35", "qwen4"];
 pub const TAPE_DEVICES: [DeviceKind; 2] = [DeviceKind::Cpu, DeviceKind::Emulated];
 
 pub fn built_in(config: &str) -> Model {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/it/configs/{config}.json"));
     let checkpoint = Checkpoint::open(&path).unwrap();
-    Model::bind(&programs::choose(&checkpoint).unwrap().1, &checkpoint).unwrap()
+    Model::bind(&programs::choose(&checkpoint, &[]).unwrap().1, &checkpoint).unwrap()
 }
 
 /// A model from the text of its steps.
 pub fn program(steps: &str, format: Format) -> Model {
     let text = format!(
-        r#"Program(version: 1, use: ["steps/sandwich.ron", "steps/prenorm.ron", "steps/rope.ron"], defaults: [Norm(eps: 1e-6)],
+        r#"Program(version: 1, use: ["steps/sandwich.ron", "steps/prenorm.ron", "steps/hybrid.ron"], defaults: [Norm(eps: 1e-6)],
             steps: [{steps}], safetensors: (model_types: ["test"]))"#
     );
     let program = programs::parse("test.ron", &text).unwrap();

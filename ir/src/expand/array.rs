@@ -65,7 +65,14 @@ impl<'a> Expander<'a> {
         self.emit(span, Op::Row(op), inputs, shape, operands[0].copies)
     }
 
-    fn view(&mut self, span: Span, array: &Array, view: View, shape: Vec<usize>, copies: usize) -> Outcome<Array> {
+    pub(super) fn view(
+        &mut self,
+        span: Span,
+        array: &Array,
+        view: View,
+        shape: Vec<usize>,
+        copies: usize,
+    ) -> Outcome<Array> {
         let len = self.measure(span, &shape, copies)?;
         let data = match &array.data {
             same if view.is_contiguous() && len == array.len() * array.copies => same.clone(),
@@ -145,7 +152,16 @@ impl<'a> Expander<'a> {
     pub(super) fn reduce(&mut self, span: Span, fold: Binary, array: &Array, axis: usize) -> Outcome<Array> {
         let mut shape = array.shape.clone();
         let Some(count) = shape.get_mut(axis).map(|size| std::mem::replace(size, 1)) else { return Ok(array.clone()) };
-        let inner = shape[axis..].iter().product();
+        let inner: usize = shape[axis..].iter().product();
+        if let Data::Known(items) = &array.data {
+            self.spend(span, items.len())?;
+            let folded = |at: usize| {
+                (0..count)
+                    .map(|nth| items[(at / inner * count + nth) * inner + at % inner])
+                    .reduce(|a, b| fold.apply(a, b))
+            };
+            return Ok(Array::known(shape, (0..items.len() / count).filter_map(folded)));
+        }
         self.row(span, RowOp::Reduce { fold, count, inner }, &[array], shape)
     }
 

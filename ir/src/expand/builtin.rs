@@ -18,13 +18,14 @@ pub(crate) enum Builtin {
     Flat,
     Shape,
     Range,
+    Primes,
     First,
     At,
     Weight,
     Stored,
 }
 
-const NAMED: [(&str, Builtin); 14] = [
+const NAMED: [(&str, Builtin); 15] = [
     ("min", Builtin::Binary(Binary::Min)),
     ("max", Builtin::Binary(Binary::Max)),
     ("sum", Builtin::Fold(Binary::Add)),
@@ -35,6 +36,7 @@ const NAMED: [(&str, Builtin); 14] = [
     ("flat", Builtin::Flat),
     ("shape", Builtin::Shape),
     ("range", Builtin::Range),
+    ("primes", Builtin::Primes),
     ("first", Builtin::First),
     ("at", Builtin::At),
     ("weight", Builtin::Weight),
@@ -58,7 +60,7 @@ impl Builtin {
     pub fn arity(self) -> RangeInclusive<usize> {
         match self {
             Self::Unary(_) | Self::Softmax | Self::Flat | Self::Shape | Self::Range | Self::Stored => 1..=1,
-            Self::Binary(_) | Self::Reshape | Self::At | Self::Weight => 2..=2,
+            Self::Binary(_) | Self::Primes | Self::Reshape | Self::At | Self::Weight => 2..=2,
             Self::Fold(_) => 1..=2,
             Self::Concat | Self::First => 1..=64,
         }
@@ -93,6 +95,16 @@ impl<'a> Expander<'a> {
             Builtin::Weight => {
                 let (name, shape) = (self.typed(&args[0], "a tensor's name", Value::as_text)?, self.shape(&args[1])?);
                 Ok(self.small_tensor(&args[1], &name, shape)?.into())
+            }
+            Builtin::Primes => {
+                let from = self.typed(&args[0], "a whole number from 1 to 2^32", |value| {
+                    value.as_size().filter(|&from| from <= 1 << 32)
+                })?;
+                let count = self.typed(&args[1], "a whole number above 0", Value::as_size)?;
+                self.spend(expr.span, count.saturating_mul(1 + from.isqrt()).saturating_mul(1 + count.isqrt()))?;
+                let is_prime =
+                    |number: &usize| *number > 1 && (2..=number.isqrt()).all(|factor| !number.is_multiple_of(factor));
+                Ok(Array::known(vec![count], (from..).filter(is_prime).take(count).map(|prime| prime as f64)).into())
             }
             Builtin::Range => {
                 let count = self.typed(&args[0], "a whole number above 0", Value::as_size)?;

@@ -8,6 +8,7 @@ mod builtin;
 mod calls;
 mod eval;
 mod primitives;
+mod sequence;
 mod value;
 
 use std::collections::HashMap;

@@ -2,20 +2,20 @@
 
 use super::value::{Array, Data, Value};
 use super::{Expander, Outcome, Reported, Routing};
-use crate::graph::{Cache, Op, Tensor};
+use crate::graph::{Op, Tensor};
 use crate::op::{Binary, Real, RowOp, Unary};
 use crate::syntax::expr::Expr;
 use crate::syntax::{Argument, Call, Primitive};
-use crate::{CacheId, TensorId, limits};
+use crate::{TensorId, limits};
 
-const ARRAY: &str = "a number or an array";
-const SIZE: &str = "a whole number above 0";
-const SHAPE: &str = "a list of whole numbers above 0";
+pub(super) const ARRAY: &str = "a number or an array";
+pub(super) const SIZE: &str = "a whole number above 0";
+pub(super) const SHAPE: &str = "a list of whole numbers above 0";
 
 impl<'a> Expander<'a> {
     pub(super) fn primitive(&mut self, call: &'a Call, primitive: Primitive) -> Outcome<Option<Array>> {
         use Primitive::*;
-        if self.frame.routing.is_some() && matches!(primitive, Lookup | CacheWrite | Attend | Experts | Logits) {
+        if self.frame.routing.is_some() && !matches!(primitive, Map | Linear | Norm | Rope | TopK | Unused) {
             return Err(self.fail_at(call.name.span, format!("`{}` cannot stand inside `Experts`", call.name.text)));
         }
         // Where a fault that belongs to the call as a whole is shown.
@@ -27,6 +27,10 @@ impl<'a> Expander<'a> {
             Norm => self.norm(call, at).map(Some),
             Rope => self.rope(call, at).map(Some),
             Attend => self.attend(call, at).map(Some),
+            ChooseKeys => self.choose_keys(call, at).map(Some),
+            Conv => self.conv(call, at).map(Some),
+            DeltaRule => self.delta_rule(call, at).map(Some),
+            NgramLookup => self.ngram_lookup(call, at).map(Some),
             TopK => self.top_k(call, at).map(Some),
             Experts => self.experts(call, at).map(Some),
             CacheWrite => self.cache_write(call, at).map(|()| None),
@@ -37,13 +41,13 @@ impl<'a> Expander<'a> {
     }
 
     /// Adds a tensor to the contract. Inside `Experts` it gains a first axis. `from` is where its shape was written.
-    fn tensor(&mut self, from: &Expr, name: &str, shape: &[usize]) -> Outcome<TensorId> {
+    pub(super) fn tensor(&mut self, from: &Expr, name: &str, shape: &[usize]) -> Outcome<TensorId> {
         let (name, stacked) = (format!("{}{name}", self.frame.scope), self.frame.routing.is_some());
         let shape: Vec<_> =
             self.frame.routing.iter().map(|routing| routing.count).chain(shape.iter().copied()).collect();
         if let Some(&known) = self.tensors.get(&name) {
             let first = &self.graph.tensors[known];
-            if (&first.shape, first.stacked) == (&shape, stacked) {
+            if (&first.shape, first.stacked, first.integers) == (&shape, stacked, false) {
                 return Ok(known);
             }
             let error =
@@ -52,8 +56,14 @@ impl<'a> Expander<'a> {
                 self.fail(error.label(self.graph.sites[first.site].span, format!("but here with {:?}", first.shape)))
             );
         }
-        let tensor =
-            Tensor { name: name.clone(), shape, stacked, site: self.site, because: self.explain(from).join(", ") };
+        let tensor = Tensor {
+            name: name.clone(),
+            shape,
+            stacked,
+            integers: false,
+            site: self.site,
+            because: self.explain(from).join(", "),
+        };
         self.measure(from.span, &tensor.shape[..tensor.shape.len().saturating_sub(1)], 1)?;
         self.measure(from.span, &[tensor.columns()], 1)?;
         self.graph.tensors.push(tensor);
@@ -152,63 +162,11 @@ impl<'a> Expander<'a> {
             ));
         }
         let position = self.emit(at.span, Op::Position, Vec::new(), Vec::new(), 1)?;
+        let shift = self.given(call, "shift", "a whole number", Value::as_int)?.unwrap_or(0);
+        let position = self.binary(at, Binary::Add, position, Array::scalar(shift as f64))?;
         let angles = self.binary(at, Binary::Mul, position, freq)?;
         let (cos, sin) = (self.unary(at, Unary::Cos, angles.clone())?, self.unary(at, Unary::Sin, angles)?);
         self.row(at.span, RowOp::Rope { width, pairs, adjacent }, &[&x, &cos, &sin], x.shape.clone())
-    }
-
-    fn cache_write(&mut self, call: &'a Call, at: &Expr) -> Outcome<()> {
-        let name = self.needed(call, "cache", "text", Value::as_text)?;
-        self.caches.insert(name.clone(), Err(Reported));
-        let expected = format!("[heads, width], with a width of at most {}", limits::HEAD_WIDTH);
-        let heads = |value: &Value| {
-            value.as_array().filter(|heads| heads.shape.len() == 2 && heads.width() <= limits::HEAD_WIDTH)
-        };
-        let (keys, values) =
-            (self.needed(call, "keys", &expected, heads), self.needed(call, "values", &expected, heads));
-        let (keys, values) = (keys?, values?);
-        if keys.shape[0] != values.shape[0] {
-            return Err(
-                self.fail_at(at.span, format!("{} heads of keys, but {} of values", keys.shape[0], values.shape[0]))
-            );
-        }
-        let cache = CacheId(self.graph.caches.len());
-        self.graph.caches.push(Cache {
-            heads: keys.shape[0],
-            key_width: keys.width(),
-            value_width: values.width(),
-            window: Some(1),
-        });
-        let inputs = vec![self.node(&keys), self.node(&values)];
-        self.caches.insert(name, Ok((cache, self.graph.add(Op::CacheWrite(cache), inputs, 0, self.site))));
-        Ok(())
-    }
-
-    fn attend(&mut self, call: &'a Call, at: &Expr) -> Outcome<Array> {
-        let name = self.needed(call, "cache", "text", Value::as_text)?;
-        let (queries, scale) = (self.input(call), self.needed(call, "scale", "a number", Value::as_number));
-        let window = self.given(call, "window", SIZE, Value::as_size)?.filter(|&window| window < limits::CONTEXT);
-        let (queries, scale) = (queries?, Real::new(scale? as f32));
-        let Some(&written) = self.caches.get(&name) else {
-            let unknown = crate::diagnostic::Diagnostic::at(at.span, format!("no step has written the cache `{name}`"));
-            return Err(self.fail(unknown.suggest(&name, self.caches.keys())));
-        };
-        let (id, write) = written?;
-        let cache = &mut self.graph.caches[id];
-        cache.window = cache.window.zip(window).map(|(kept, read)| kept.max(read));
-        let Cache { heads: kv_heads, key_width, value_width, .. } = *cache;
-        let heads = match queries.shape[..] {
-            [heads, width] if width == key_width && heads.is_multiple_of(kv_heads) => heads,
-            ref shape => {
-                let wanted = format!("a multiple of {kv_heads} heads of width {key_width}");
-                return Err(self.fail_at(
-                    at.span,
-                    format!("queries have the shape {shape:?}, but the cache `{name}` needs {wanted}"),
-                ));
-            }
-        };
-        let inputs = vec![self.node(&queries), write];
-        self.emit(at.span, Op::Attend { cache: id, heads, scale, window }, inputs, vec![heads * value_width], 1)
     }
 
     fn top_k(&mut self, call: &'a Call, at: &Expr) -> Outcome<Array> {

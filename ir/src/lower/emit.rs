@@ -14,6 +14,7 @@ use crate::{BufferId, CacheId, KernelId, NodeId};
 /// Blocks that one row's attention should spread over to fill a GPU, and the keys that a block takes at a time.
 const ATTENTION_BLOCKS: usize = 256;
 const ATTENTION_KEYS: usize = 64;
+const DELTA_CHUNK: usize = 16;
 
 pub(super) fn tape(context: &Context, units: &[Unit], build: &dyn Fn(&Kernel) -> Build) -> Tape {
     let mut emitter = Emitter {
@@ -40,7 +41,7 @@ pub(super) fn tape(context: &Context, units: &[Unit], build: &dyn Fn(&Kernel) ->
                 products.parts.iter().for_each(|&part| emitter.gemm(part))
             }
             Unit::Products(products) => emitter.matmul(products, unit.nodes()),
-            Unit::Attend(node) => emitter.attend(*node),
+            Unit::Single(node) => emitter.single(*node),
         }
     }
     let mut outputs: Vec<_> = context.outputs().map(|id| emitter.values[&(id, emitter.f32(id))]).collect();
@@ -246,6 +247,7 @@ impl Emitter<'_> {
         let source = match &node.op {
             Op::Token => Source::Token,
             Op::Position => Source::Position,
+            Op::Ngram(nth) => Source::Fetched(self.context.graph.ngrams[*nth].at),
             Op::Lookup(_) => Source::Lookup(self.weight(id, Access::Read)),
             Op::Row(op) => Source::Op(op.clone()),
             Op::CacheWrite(cache) => {
@@ -348,7 +350,40 @@ impl Emitter<'_> {
         );
     }
 
-    fn attend(&mut self, id: NodeId) {
+    fn single(&mut self, id: NodeId) {
+        let (context, node) = (self.context, &self.context.graph[id]);
+        let reads = Vec::from_iter(context.reads(id).into_iter().map(|value| self.read(value)));
+        let output = self.write(id, context.writes(id));
+        let mut state =
+            |state| self.fixed(Place::State(state), Type::State(context.graph.states[state]), Access::Update);
+        let work = match node.op {
+            Op::Conv(history) => {
+                let (state, weights) = (state(history), node.inputs[1]);
+                Work::Conv {
+                    input: reads[0],
+                    weights: self.fixed(
+                        Place::Constant(weights),
+                        Type::Constant(context.graph[weights].len),
+                        Access::Read,
+                    ),
+                    state,
+                    output,
+                }
+            }
+            Op::DeltaRule(matrices) => {
+                let chunk =
+                    if context.options.target.is_gpu() && !context.uses_few_row_kernels(id) { DELTA_CHUNK } else { 1 };
+                Work::DeltaRule { inputs: std::array::from_fn(|nth| reads[nth]), state: state(matrices), output, chunk }
+            }
+            Op::ChooseKeys { cache, group, count } => {
+                Work::ChooseKeys { queries: reads[0], cache: self.cache(cache, Access::Read), output, group, count }
+            }
+            _ => self.attend(id, &reads, output),
+        };
+        self.launch(work, context.domain(id), vec![id], Some(&id));
+    }
+
+    fn attend(&mut self, id: NodeId, reads: &[usize], output: usize) -> Work {
         let (context, domain) = (self.context, self.context.domain(id));
         let Op::Attend { cache, heads, scale, window } = context.graph[id].op else {
             unreachable!("the unit holds an attention")
@@ -361,8 +396,7 @@ impl Emitter<'_> {
         } else {
             1
         };
-        let (queries, cache, output) =
-            (self.read(context.reads(id)[0]), self.cache(cache, Access::Read), self.write(id, context.writes(id)));
+        let cache = self.cache(cache, Access::Read);
         let partials = split.then(|| {
             let sums =
                 self.scratch(Type::Rows(Form::f32(heads * splits * (shape.padded_value_width() + 2))), domain, None);
@@ -371,11 +405,15 @@ impl Emitter<'_> {
                 self.fixed(Place::Counters, Type::Words(context.rows(id) * heads), Access::Scratch),
             )
         });
-        self.launch(
-            Work::Attend(Attend { queries, cache, output, scale, window, splits, partials }),
-            domain,
-            vec![id],
-            Some(&id),
-        );
+        Work::Attend(Attend {
+            queries: reads[0],
+            cache,
+            output,
+            scale,
+            window,
+            only: reads.get(1).copied(),
+            splits,
+            partials,
+        })
     }
 }

@@ -14,13 +14,13 @@ const MOST_EPILOGUE: usize = 48;
 /// Elements of a prologue's result, for all rows: it must fit in shared memory beside the weights.
 const MOST_PROLOGUE: usize = 12 << 10;
 
-/// One unit for each attention, and one for all `Linear`s of one input. Each matrix keeps its own memory and order of
+/// One unit for all `Linear`s of one input, and one for each other heavy node. Each matrix keeps its own memory and order of
 /// sums, so merging changes no bit.
 pub(super) fn merge(context: &Context) -> Vec<Unit> {
     let (mut units, mut open) = (Vec::new(), HashMap::new());
     for id in context.graph.ids().filter(|&id| context.class(id) == Class::Heavy) {
-        if matches!(context.graph[id].op, Op::Attend { .. }) {
-            units.push(Unit::Attend(id));
+        if !matches!(context.graph[id].op, Op::Linear(_)) {
+            units.push(Unit::Single(id));
             continue;
         }
         let matrix = context.matrix(id);

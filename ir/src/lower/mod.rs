@@ -78,7 +78,7 @@ pub fn lower(
 
 /// The rows that each node runs on: none if it is dead, and only the wanted ones if it feeds nothing but logits.
 fn prune(graph: &Graph, key: Key) -> Vec<Option<Domain>> {
-    let writes = graph.ids().filter(|&id| matches!(graph[id].op, Op::CacheWrite(_)));
+    let writes = graph.ids().filter(|&id| graph[id].op.writes_state());
     let all = graph.needed_by(writes.chain(graph.hidden.iter().copied().filter(|_| key.hidden)));
     // With as many of one as of the other, a single domain lets more fuse.
     let logit_rows = if key.rows == key.logit_rows { Domain::All } else { Domain::Wanted };
@@ -94,7 +94,8 @@ fn prune(graph: &Graph, key: Key) -> Vec<Option<Domain>> {
 enum Unit {
     Rows(Rows),
     Products(Products),
-    Attend(NodeId),
+    /// Any other node with a kernel of its own.
+    Single(NodeId),
 }
 
 #[derive(Debug)]
@@ -121,7 +122,7 @@ impl Unit {
                 let before = products.prologue.iter().flat_map(|rows| &rows.members);
                 before.chain(&products.parts).chain(&products.epilogue).copied().collect()
             }
-            Unit::Attend(node) => vec![*node],
+            Unit::Single(node) => vec![*node],
         }
     }
 }
@@ -151,7 +152,7 @@ impl Context<'_> {
         match self.graph[id].op {
             _ if self.domains[id.0].is_none() => Class::Dead,
             _ if self.graph[id].constant => Class::Constant,
-            Op::Token | Op::Position | Op::Row(RowOp::View(_)) => Class::Floating,
+            Op::Token | Op::Position | Op::Ngram(_) | Op::Row(RowOp::View(_)) => Class::Floating,
             ref op if op.is_heavy() => Class::Heavy,
             _ => Class::Row,
         }
@@ -192,16 +193,21 @@ impl Context<'_> {
     /// The inputs of a heavy node, in the forms that it reads. These are the rounding points; fusion moves none.
     fn reads(&self, id: NodeId) -> Vec<(NodeId, Form)> {
         let node = &self.graph[id];
+        let exact = |&input: &NodeId| (input, Form::f32(self.graph[input].len));
         let (encoding, width) = match node.op {
-            Op::Attend { cache, .. } => (Encoding::Bf16, self.graph.caches[cache].key_width),
+            Op::Conv(_) => return vec![exact(&node.inputs[0])],
+            Op::DeltaRule(_) => return node.inputs.iter().map(exact).collect(),
+            Op::Attend { cache, .. } | Op::ChooseKeys { cache, .. } => {
+                (Encoding::Bf16, self.graph.caches[cache].key_width)
+            }
             _ if self.matrix(id).format.is_integer() && !self.options.target.is_gpu() => {
                 (Encoding::Int8, self.matrix(id).columns)
             }
             _ => (Encoding::Bf16, self.matrix(id).columns),
         };
         let first = (node.inputs[0], Form { encoding, vectors: self.graph[node.inputs[0]].len / width, width });
-        let ids = node.inputs.get(1).filter(|_| matches!(node.op, Op::Linear(_)));
-        std::iter::once(first).chain(ids.map(|&ids| (ids, Form::f32(self.graph[ids].len)))).collect()
+        let ids = node.inputs[1..].iter().filter(|&&input| !matches!(self.graph[input].op, Op::CacheWrite(_)));
+        std::iter::once(first).chain(ids.map(exact)).collect()
     }
 
     /// The form that a heavy node writes. A GPU's attention rounds for the matmuls after it, if they are its only users.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::Word;
-use super::expr::Expr;
+use super::expr::{self, Expr};
 use super::read::Reader;
 use super::tree::{Form, Tree};
 use crate::diagnostic::{Diagnostic, Span};
@@ -38,8 +38,33 @@ pub struct Container {
     pub model_types: Vec<String>,
     pub rules: Vec<Rule>,
     pub(crate) span: Span,
+    pub(crate) types_span: Span,
     pub(crate) config: Vec<(Word, Expr)>,
     pub(crate) require: Vec<Expr>,
+}
+
+impl Container {
+    /// The bytes of the program's own file that list its model types.
+    pub fn types_range(&self) -> std::ops::Range<usize> {
+        self.types_span.start..self.types_span.end
+    }
+
+    /// The dotted paths under `cfg` that it mentions.
+    pub fn keys(&self) -> std::collections::BTreeSet<String> {
+        fn path(expr: &Expr) -> Option<String> {
+            match &expr.form {
+                expr::Form::Name(name) if name == "cfg" => Some(String::new()),
+                expr::Form::Field(table, key) => {
+                    path(table).map(|path| if path.is_empty() { key.clone() } else { format!("{path}.{key}") })
+                }
+                _ => None,
+            }
+        }
+        fn paths(expr: &Expr) -> Vec<String> {
+            path(expr).map_or_else(|| expr.children().into_iter().flat_map(paths).collect(), |path| vec![path])
+        }
+        self.config.iter().map(|entry| &entry.1).chain(&self.require).flat_map(paths).collect()
+    }
 }
 
 /// One step from the file's tensors to the program's. Names match whole dotted segments.
@@ -58,17 +83,22 @@ pub enum Rule {
 }
 
 impl Reader<'_> {
-    /// `base` gives what the container leaves out.
+    /// `base` gives the fields and config entries that the container leaves out.
     pub(super) fn container(&mut self, tree: &Tree, base: Option<Container>) -> Option<Container> {
         let optional = ["model_types", "config", "require", "tensors"];
         let required = if base.is_some() { &[][..] } else { &["model_types"] };
         let fields = self.fields(tree, required, &optional)?;
         let mut container = Container { span: tree.span.first_byte(), ..base.unwrap_or_default() };
         if let Some(types) = fields.get("model_types") {
-            container.model_types = self.texts(types);
+            (container.model_types, container.types_span) = (self.texts(types), types.span);
         }
         if let Some(config) = fields.get("config") {
-            container.config = self.named_expressions(config);
+            for (name, value) in self.named_expressions(config) {
+                match container.config.iter_mut().find(|inherited| inherited.0.text == name.text) {
+                    Some(inherited) => *inherited = (name, value),
+                    None => container.config.push((name, value)),
+                }
+            }
         }
         if let Some(require) = fields.get("require") {
             container.require = self.expressions(require);
@@ -103,8 +133,8 @@ impl Reader<'_> {
             ("Stack", _) => {
                 let fields = self.fields(tree, &["from", "into"], &[])?;
                 let from = self.text(fields["from"])?;
-                if from.text.split('.').filter(|segment| *segment == "#").count() != 1 {
-                    return self.fail(Diagnostic::at(from.span, "this needs one segment `#`, for the expert's number"));
+                if from.text.matches('#').count() != 1 {
+                    return self.fail(Diagnostic::at(from.span, "this needs one `#`, for the number"));
                 }
                 Rule::Stack { from: from.text, into: self.text(fields["into"])?.text }
             }

@@ -61,7 +61,8 @@ impl Reader<'_> {
         let params = params.into_iter().collect::<Option<_>>()?;
         let require = fields.get("require").map(|list| self.expressions(list)).unwrap_or_default();
         self.bodies.push((name.text.clone(), fields["steps"].clone()));
-        self.program.steps.insert(name.text.clone(), Step { name, params, require, body: Vec::new() });
+        let doc = self.doc(fields);
+        self.program.steps.insert(name.text.clone(), Step { name, doc, params, require, body: Vec::new() });
         Some(())
     }
 
@@ -93,6 +94,7 @@ impl Reader<'_> {
             require: fields.get("require").map(|list| self.expressions(list)).unwrap_or_default(),
             lets: fields.get("let").map(|map| self.named_expressions(map)).unwrap_or_default(),
             is: self.expression(fields["is"])?,
+            doc: self.doc(fields),
             name,
         };
         self.program.functions.insert(function.name.text.clone(), function);

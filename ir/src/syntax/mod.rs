@@ -9,6 +9,7 @@ pub(crate) mod expr;
 mod names;
 mod primitive;
 mod read;
+mod reference;
 mod tree;
 
 use std::collections::BTreeMap;
@@ -16,6 +17,7 @@ use std::collections::BTreeMap;
 pub use container::{Container, ContainerKind, Rule};
 use expr::Expr;
 pub(crate) use primitive::Primitive;
+pub use reference::reference;
 pub use tree::Word;
 
 use crate::diagnostic::{Report, Sources, Span};
@@ -28,6 +30,12 @@ pub const VERSION: i64 = 1;
 pub struct File {
     pub name: String,
     pub text: String,
+}
+
+impl File {
+    pub fn is_library(&self) -> bool {
+        matches!(tree::Tree::parse(0, &self.text), Ok(tree::Tree { form: tree::Form::Record(record), .. }) if record.name.text == "Library")
+    }
 }
 
 /// Finds the library that the file named first asks for in `use`, or says why it cannot.
@@ -91,6 +99,7 @@ pub(crate) struct Param {
 #[derive(Debug)]
 pub(crate) struct Step {
     pub name: Word,
+    pub doc: String,
     pub params: Vec<Param>,
     pub require: Vec<Expr>,
     pub body: Vec<Call>,
@@ -99,6 +108,7 @@ pub(crate) struct Step {
 #[derive(Debug)]
 pub(crate) struct Function {
     pub name: Word,
+    pub doc: String,
     pub params: Vec<Word>,
     pub require: Vec<Expr>,
     pub lets: Vec<(Word, Expr)>,

@@ -11,6 +11,10 @@ pub(crate) enum Primitive {
     Rope,
     CacheWrite,
     Attend,
+    ChooseKeys,
+    Conv,
+    DeltaRule,
+    NgramLookup,
     TopK,
     Experts,
     Logits,
@@ -20,7 +24,7 @@ pub(crate) enum Primitive {
 }
 
 impl Primitive {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 17] = [
         Self::Map,
         Self::Lookup,
         Self::Linear,
@@ -28,6 +32,10 @@ impl Primitive {
         Self::Rope,
         Self::CacheWrite,
         Self::Attend,
+        Self::ChooseKeys,
+        Self::Conv,
+        Self::DeltaRule,
+        Self::NgramLookup,
         Self::TopK,
         Self::Experts,
         Self::Logits,
@@ -45,7 +53,7 @@ impl Primitive {
     }
 
     pub fn reads_input(self) -> bool {
-        !matches!(self, Self::Map | Self::CacheWrite | Self::If | Self::Layers | Self::Unused)
+        !matches!(self, Self::Map | Self::NgramLookup | Self::CacheWrite | Self::If | Self::Layers | Self::Unused)
     }
 
     pub fn has_result(self) -> bool {
@@ -60,15 +68,66 @@ impl Primitive {
             Self::Lookup => &[("weight", Name), ("shape", Shape)],
             Self::Linear => &[("weight", Name), ("shape", Shape), ("bias?", Bool)],
             Self::Norm => &[("eps", Float), ("weight?", Name), ("offset?", Float), ("center?", Bool), ("bias?", Bool)],
-            Self::Rope => &[("freq", Value), ("adjacent?", Bool)],
+            Self::Rope => &[("freq", Value), ("adjacent?", Bool), ("shift?", Int)],
             Self::CacheWrite => &[("cache", Name), ("keys", Value), ("values", Value)],
-            Self::Attend => &[("cache", Name), ("scale", Float), ("window?", Int)],
+            Self::Attend => &[("cache", Name), ("scale", Float), ("window?", Int), ("only?", Value)],
+            Self::ChooseKeys => &[("cache", Name), ("group", Int), ("count", Int)],
+            Self::Conv => &[("taps", Value), ("dilation?", Int)],
+            Self::DeltaRule => &[("keys", Value), ("values", Value), ("beta", Value), ("log_decay", Value)],
+            Self::NgramLookup => &[
+                ("weight", Name),
+                ("shape", Shape),
+                ("longest", Int),
+                ("heads", Int),
+                ("boundary", Int),
+                ("multipliers", Name),
+                ("sizes", Name),
+                ("offsets", Name),
+            ],
             Self::TopK => &[("count", Int), ("ids", Binding)],
             Self::Experts => &[("count", Int), ("ids", Value), ("mix", Value), ("steps", Steps)],
             Self::Logits => &[],
             Self::If => &[("when", Bool), ("then", Steps), ("else?", Steps)],
             Self::Layers => &[("count", Int), ("steps", Steps)],
             Self::Unused => &[("weights", Names)],
+        }
+    }
+
+    pub fn doc(self) -> &'static str {
+        match self {
+            Self::Map => "The value of an expression.",
+            Self::Lookup => "The rows of a table `[rows, width]` at the ids in the input.",
+            Self::Linear => "A vector times a matrix, in the given shape. With `bias`, plus `<weight>.bias`.",
+            Self::Norm => {
+                "RMS norm over the last axis, or layer norm with `center`; times `offset + weight`, plus `<weight>.bias`."
+            }
+            Self::Rope => {
+                "Rotates the first `2 * len(freq)` elements of the last axis by `(position + shift) * freq`. Pairs are `(i, i + len(freq))`, or neighbours with `adjacent`."
+            }
+            Self::CacheWrite => "Stores keys and values, each `[heads, width]`, in a new cache of that name.",
+            Self::Attend => {
+                "Causal attention of queries `[heads, width]` over the newest cache of that name, as one flat vector. It sees the newest `window` keys, or `only` those that a `ChooseKeys` gave."
+            }
+            Self::ChooseKeys => {
+                "For `Attend`: the best `count` groups of `group` positions, and the unfinished group. A group has its last position's key in a cache of one head, and scores `sum(max(query . key, 0))` over the input's heads."
+            }
+            Self::Conv => {
+                "Causal depthwise convolution. `taps` is a constant `[elements, taps]`, whose last tap meets the current row. Rows before the start are zero."
+            }
+            Self::DeltaRule => {
+                "For each head of the queries: `S *= exp(log_decay)`, then `S += outer(key, beta * (value - key . S))`, giving `query . S`."
+            }
+            Self::NgramLookup => {
+                "Rows of a table `[shards, rows, width]`, which stays on the host: `heads` for each n-gram from 2 to `longest` tokens. A head reads `hash % size + offset`, where the hash is the xor of each token times its multiplier. A token counts as `boundary` from the latest earlier one on back. The last three name I64 tensors."
+            }
+            Self::TopK => "The `count` largest values of the last axis, largest first. Binds their indices to `ids`.",
+            Self::Experts => {
+                "Runs `steps` for each of `ids`, with weights that gain a first axis of `count`, and sums the results weighted by `mix`."
+            }
+            Self::Logits => "Ends the program with a vector of scores.",
+            Self::If => "Runs one branch, chosen at compile time.",
+            Self::Layers => "Runs `steps` `count` times, with `layer` bound.",
+            Self::Unused => "Tensors, or prefixes of them, that a checkpoint may have or lack.",
         }
     }
 

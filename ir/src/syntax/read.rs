@@ -39,7 +39,7 @@ impl Reader<'_> {
         let optional = ["doc", "use", "define", "defaults", "safetensors", "mlx", "gguf"];
         let fields = self.fields(&tree, &["version", "steps"], &optional)?;
         self.program.span = tree.span.first_byte();
-        self.program.doc = fields.get("doc").and_then(|doc| self.text(doc)).unwrap_or_default().text;
+        self.program.doc = self.doc(&fields);
         self.preamble(&fields)?;
         for (name, body) in std::mem::take(&mut self.bodies) {
             self.program.steps.get_mut(&name)?.body = self.calls(&body);
@@ -185,6 +185,10 @@ impl Reader<'_> {
         let (first, last) = (written.find('"')?, written.rfind('"')?);
         let span = Span { start: tree.span.start + first + 1, end: tree.span.start + last, ..tree.span };
         Some(Word { text: text.clone(), span })
+    }
+
+    pub fn doc(&mut self, fields: &Fields) -> String {
+        fields.get("doc").and_then(|doc| self.text(doc)).unwrap_or_default().text
     }
 
     pub fn texts(&mut self, tree: &Tree) -> Vec<String> {

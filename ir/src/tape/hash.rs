@@ -35,6 +35,7 @@ impl Tape {
             Place::Weight(tensor) => graph.tensors[tensor].name.clone(),
             Place::Constant(node) => constant(graph, node),
             Place::Cache(cache) => cache.0.to_string(),
+            Place::State(state) => state.0.to_string(),
         };
         self.buffers.iter().map(|buffer| (buffer.ty, buffer.rows, contents(buffer.place))).collect()
     }
@@ -43,7 +44,22 @@ impl Tape {
         let launches: Vec<_> =
             self.launches.iter().map(|launch| (launch.kernel, &launch.args, &launch.starts, launch.overlaps)).collect();
         let outputs: Vec<_> = self.outputs().collect();
-        digest(&(VERSION, self.target, self.key, &self.kernels, &self.builds, self.contents(graph), launches, outputs))
+        let fetched = Vec::from_iter(graph.ngrams.iter().map(|ngram| {
+            let tensors =
+                [ngram.table, ngram.multipliers, ngram.sizes, ngram.offsets].map(|tensor| &graph.tensors[tensor]);
+            (tensors.map(|tensor| (&tensor.name, &tensor.shape)), ngram.boundary)
+        }));
+        digest(&(
+            VERSION,
+            self.target,
+            self.key,
+            &self.kernels,
+            &self.builds,
+            self.contents(graph),
+            launches,
+            outputs,
+            fetched,
+        ))
     }
 
     /// A hash of each launch by itself. It leaves out which scratch buffers it has, since adding a launch renumbers those.

@@ -31,6 +31,8 @@ pub enum Access {
     Write,
     /// Written and read by the launch alone.
     Scratch,
+    /// Read as the last step left it, and written.
+    Update,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -56,6 +58,26 @@ pub enum Work {
         batch: usize,
     },
     Attend(Attend),
+    ChooseKeys {
+        queries: usize,
+        cache: usize,
+        output: usize,
+        group: usize,
+        count: usize,
+    },
+    Conv {
+        input: usize,
+        weights: usize,
+        state: usize,
+        output: usize,
+    },
+    /// `inputs` are as the graph's. It takes `chunk` rows at a time, and only a chunk of 1 gives any rows the same bits.
+    DeltaRule {
+        inputs: [usize; 5],
+        state: usize,
+        output: usize,
+        chunk: usize,
+    },
     Sample {
         logits: usize,
         tokens: usize,
@@ -83,6 +105,9 @@ pub enum Source {
     Load(usize),
     Token,
     Position,
+    /// The row's fetched floats, from this one on.
+    Fetched(usize),
+
     /// Rows of the table in this parameter.
     Lookup(usize),
     /// In an epilogue, the product with this part.
@@ -149,6 +174,8 @@ pub struct Attend {
     pub output: usize,
     pub scale: Real,
     pub window: Option<usize>,
+    /// What [`Work::ChooseKeys`] gave.
+    pub only: Option<usize>,
     /// Blocks that share one row's keys. With more than one, a block serves a single row.
     pub splits: usize,
     /// The parameters for the blocks' partial results and arrival counts.
@@ -180,6 +207,9 @@ impl Work {
             Work::Expand { .. } => "expand",
             Work::Group { .. } => "group",
             Work::Attend(_) => "attend",
+            Work::ChooseKeys { .. } => "choose",
+            Work::Conv { .. } => "conv",
+            Work::DeltaRule { .. } => "delta",
             Work::Sample { .. } => "sample",
         }
     }
@@ -224,6 +254,13 @@ impl Kernel {
                 Matrix { format: crate::format::Format::BF16, experts: 1, rows, columns }
             }
             other => panic!("parameter {param} is {other}, not a matrix"),
+        }
+    }
+
+    pub fn state(&self, param: usize) -> crate::graph::State {
+        match self.params[param].ty {
+            Type::State(state) => state,
+            other => panic!("parameter {param} is {other}, not a state"),
         }
     }
 

@@ -19,7 +19,7 @@ use serde::Serialize;
 pub use types::{CacheShape, Encoding, Form, INT8_BLOCK_BYTES, Matrix, STEP, Type};
 pub use verify::{Fault, Rule, Verified};
 
-use crate::{BufferId, CacheId, KernelId, NodeId, TensorId};
+use crate::{BufferId, CacheId, KernelId, NodeId, StateId, TensorId};
 
 /// The version of the tape's JSON and of what its hash covers.
 pub const VERSION: u32 = 1;
@@ -155,6 +155,7 @@ pub enum Place {
     /// A value that was folded at load.
     Constant(NodeId),
     Cache(CacheId),
+    State(StateId),
     /// Words that are zero between launches.
     Counters,
 }

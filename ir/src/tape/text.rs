@@ -52,8 +52,10 @@ impl Tape {
                 .collect::<Vec<_>>()
                 .join(", ")
         };
-        let (writes, reads) =
-            (args(&[Access::Write], true), args(&[Access::Read, Access::ReadEarly, Access::ReadPart], false));
+        let (writes, reads) = (
+            args(&[Access::Write, Access::Update], true),
+            args(&[Access::Read, Access::ReadEarly, Access::ReadPart], false),
+        );
         let mut details = Vec::new();
         if kernel.domain == Domain::Wanted && self.key.logit_rows < self.key.rows {
             details.push("logit rows".to_owned());
@@ -66,6 +68,7 @@ impl Tape {
                 }
                 details.extend(matmul.epilogue.as_ref().map(|program| format!("then {}", summary(program))));
             }
+            Work::DeltaRule { chunk: chunk @ 2.., .. } => details.push(format!("chunks of {chunk}")),
             Work::Attend(attend) => details.extend(attend.window.map(|window| format!("window {window}"))),
             _ => {}
         }
@@ -91,6 +94,7 @@ impl Tape {
             Place::Arena(_) if typed => format!("t{}:{}", id.0, buffer.ty),
             Place::Arena(_) | Place::Counters => format!("t{}", id.0),
             Place::Weight(weight) => format!("{}:{}", tensor(weight), buffer.ty),
+            Place::State(state) => format!("state{}:{}", state.0, buffer.ty),
             Place::Cache(cache) if typed => format!("cache{}:{}", cache.0, buffer.ty),
             Place::Cache(cache) => format!("cache{}", cache.0),
             Place::Constant(node) => {
@@ -109,6 +113,7 @@ fn summary(program: &RowProgram) -> String {
         Source::Op(RowOp::Scalar(_)) => None,
         Source::Op(op) => Some(op.name()),
         Source::Lookup(_) => Some("lookup".into()),
+        Source::Fetched(_) => Some("fetched".into()),
         _ => None,
     });
     let writes = program.stores.iter().filter(|store| matches!(store, Store::Cache { .. })).map(|_| "cache".into());

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::format::Format;
+use crate::graph::State;
 
 /// Columns that a matmul takes at a time. Its inputs are padded with zeros to a multiple of this.
 pub const STEP: usize = 32;
@@ -105,6 +106,8 @@ pub enum Type {
         columns: usize,
     },
     Cache(CacheShape),
+    /// One for each sequence.
+    State(State),
     /// So many 32-bit words, whose meaning is the kernel's own.
     Words(usize),
 }
@@ -116,7 +119,7 @@ impl Type {
             Type::Rows(form) => Some(form.row_bytes() as u64),
             Type::Expanded { rows, columns } => (rows as u64).checked_mul(2 * columns.next_multiple_of(STEP) as u64),
             Type::Words(words) => (words as u64).checked_mul(4),
-            Type::Constant(_) | Type::Matrix(_) | Type::Cache(_) => None,
+            Type::Constant(_) | Type::Matrix(_) | Type::Cache(_) | Type::State(_) => None,
         }
     }
 }
@@ -134,6 +137,7 @@ impl fmt::Display for Type {
             }
             Type::Expanded { rows, columns } => write!(f, "bf16[{rows}x{columns}]"),
             Type::Cache(cache) => write!(f, "kv[{}({}+{})]", times(cache.heads), cache.key_width, cache.value_width),
+            Type::State(state) => write!(f, "f32[{}]", state.floats()),
             Type::Words(words) => write!(f, "words[{words}]"),
         }
     }

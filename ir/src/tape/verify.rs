@@ -16,6 +16,7 @@ use super::{
     Store, Tape, Target, Type, Work,
 };
 use crate::format::Format;
+use crate::graph::State;
 use crate::op::RowOp;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,6 +108,10 @@ impl Tape {
                 (Place::Weight(_), Type::Matrix(_)) | (Place::Constant(_), Type::Constant(_)) if reads => true,
                 (Place::Arena(_), Type::Rows(_) | Type::Expanded { .. } | Type::Words(_)) => false,
                 (Place::Cache(_), Type::Cache(_)) => false,
+                // Every row must pass through a state, whether or not it wants logits.
+                (Place::State(_), Type::State(_)) if (param.access, kernel.domain) == (Access::Update, Domain::All) => {
+                    false
+                }
                 (Place::Counters, Type::Words(_)) if param.access == Access::Scratch => false,
                 _ => return fault(Rule::Signature, "cannot be used so in its place"),
             };
@@ -206,6 +211,36 @@ impl Accepts<'_> {
             Work::Rows(ref program) => self.program(program, &[]),
             Work::Matmul(ref matmul) => self.matmul(matmul),
             Work::Attend(ref attend) => self.attend(attend),
+            Work::ChooseKeys { queries, cache, output, group, count } => {
+                let (Type::Cache(cache), queries) = (self.ty(cache, Access::Read)?, self.form(queries, Access::Read)?)
+                else {
+                    return None;
+                };
+                holds(
+                    (queries.encoding, queries.width, cache.heads, cache.window)
+                        == (Encoding::Bf16, cache.key_width, 1, None),
+                )?;
+                holds(group > 0 && count > 0 && self.form(output, Access::Write)? == Form::f32((count + 1) * group))
+            }
+            Work::Conv { input, weights, state, output } => {
+                let Type::State(State::History { width, taps, .. }) = self.ty(state, Access::Update)? else {
+                    return None;
+                };
+                holds([self.form(input, Access::Read)?, self.form(output, Access::Write)?] == [Form::f32(width); 2])?;
+                holds(self.ty(weights, Access::Read)? == Type::Constant(taps * width))
+            }
+            Work::DeltaRule { inputs, state, output, chunk } => {
+                let Type::State(State::Matrices { heads, key_width, value_width }) = self.ty(state, Access::Update)?
+                else {
+                    return None;
+                };
+                let expected = [key_width, key_width, value_width, 1, 1].map(|width| Some(Form::f32(heads * width)));
+                holds(
+                    inputs.map(|input| self.form(input, Access::Read)) == expected
+                        && self.form(output, Access::Write) == expected[2],
+                )?;
+                holds(chunk == 1 || (chunk == 16 && self.target.is_gpu()))
+            }
             Work::Sample { logits, tokens } => {
                 let (logits, tokens) = (self.form(logits, Access::Read)?, self.form(tokens, Access::Write)?);
                 holds(
@@ -254,6 +289,7 @@ impl Accepts<'_> {
                 }
                 (Source::Load(param), []) => [Type::Rows(Form::f32(value.len)), Type::Constant(value.len)]
                     .contains(&self.ty(*param, Access::Read)?),
+                (Source::Fetched(_), []) => true,
                 (Source::Token | Source::Position, []) => value.len == 1,
                 (Source::Lookup(table), &[ids]) => {
                     self.matrix(*table).is_some_and(|table| table.experts == 1 && ids * table.columns == value.len)
@@ -337,6 +373,9 @@ impl Accepts<'_> {
         )?;
         holds(cache.page.is_power_of_two() && cache.page >= STEP && cache.pool < cache.pools)?;
         holds(cache.window.is_none_or(|kept| attend.window.is_some_and(|window| window <= kept)))?;
+        holds(attend.only.is_none_or(|only| {
+            attend.window.is_none() && self.form(only, Access::Read).is_some_and(|form| form == Form::f32(form.width))
+        }))?;
         let direct = self.target.is_gpu()
             && len.is_multiple_of(STEP)
             && output == Form { encoding: Encoding::Bf16, vectors: 1, width: len };

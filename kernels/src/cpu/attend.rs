@@ -156,7 +156,14 @@ impl Vectorized for Pass<'_> {
 
             for &at in active.iter() {
                 let (scores, weights) = (&mut scores[at * page..][..count], &mut weights[at * page..][..count]);
-                queries[at].absorb(base, attend.scale.get(), scores, weights, &mut sums[at * width..][..width]);
+                let row = queries[at].at / form.vectors;
+                let only = attend.only.map(|only| {
+                    let len = kernel.form(only).width;
+                    // SAFETY: the buffer has a count and then positions, for each row.
+                    let list = unsafe { std::slice::from_raw_parts(call.args[only].cast::<f32>().add(row * len), len) };
+                    &list[1..=(list[0] as usize).min(len - 1)]
+                });
+                queries[at].absorb(base, only, attend.scale.get(), scores, weights, &mut sums[at * width..][..width]);
             }
 
             inputs[1].clear();
@@ -200,10 +207,25 @@ fn pointers(list: &mut Vec<*mut f32>, active: &[usize], all: *mut f32, each: usi
 impl Query {
     /// Turns a page's scores into weights, and rescales the sums so far if the largest score has grown.
     #[inline(always)]
-    fn absorb(&mut self, base: usize, scale: f32, scores: &mut [f32], weights: &mut [u16], sums: &mut [f32]) {
+    fn absorb(
+        &mut self,
+        base: usize,
+        only: Option<&[f32]>,
+        scale: f32,
+        scores: &mut [f32],
+        weights: &mut [u16],
+        sums: &mut [f32],
+    ) {
         let (from, to) = (self.keys.start.saturating_sub(base) as u32, (self.keys.end - base) as u32);
         for (key, score) in (0u32..).zip(scores.iter_mut()) {
             *score = if key >= from && key < to { *score * scale } else { f32::NEG_INFINITY };
+        }
+        if let Some(only) = only {
+            let mut chosen =
+                only[only.partition_point(|&key| key < base as f32)..].iter().map(|&key| key as usize).peekable();
+            for (key, score) in (base..).zip(scores.iter_mut()) {
+                *score = chosen.next_if_eq(&key).map_or(f32::NEG_INFINITY, |_| *score);
+            }
         }
         // A NaN is passed over here, and comes back as a weight.
         let largest = math::fold(scores, self.largest, |score| score, |a, b| if b > a { b } else { a });

@@ -1,10 +1,12 @@
 //! Kernels for the CPU. Each gives a row the same bits for any number of rows and threads.
 
 pub(crate) mod attend;
+mod choose;
 mod dot;
 pub(crate) mod math;
 mod matmul;
 mod panel;
+mod recurrent;
 mod rows;
 pub mod sample;
 mod simd;
@@ -32,7 +34,8 @@ static SOURCE: LazyLock<String> = LazyLock::new(|| {
         "sample.rs",
         "store.rs"
     ];
-    let texts = [&texts[..], &texts!["simd/mod.rs", "simd/portable.rs", "simd/x86.rs"]].concat();
+    let texts =
+        [&texts[..], &texts!["choose.rs", "recurrent.rs", "simd/mod.rs", "simd/portable.rs", "simd/x86.rs"]].concat();
     digest(&texts.into_iter().map(crate::without_comments).collect::<Vec<_>>())
 });
 
@@ -89,6 +92,15 @@ impl Prepared {
                 Work::Rows(program) => rows::run(kernel, program, &self.rows, call, rows),
                 Work::Matmul(matmul) => matmul::run(kernel, matmul, call, rows),
                 Work::Attend(attend) => attend::run(kernel, attend, call, rows),
+                &Work::ChooseKeys { queries, cache, output, group, count } => {
+                    choose::run(kernel, [queries, cache, output], group, count, call, rows)
+                }
+                &Work::Conv { input, weights, state, output } => {
+                    recurrent::conv(kernel.state(state), [input, weights, state, output], call)
+                }
+                &Work::DeltaRule { inputs, state, output, .. } => {
+                    recurrent::delta_rule(kernel.state(state), inputs, [state, output], call)
+                }
                 &Work::Sample { logits, tokens } => call.threads.run(rows, &|row| {
                     let width = kernel.form(logits).width;
                     let logits = std::slice::from_raw_parts(call.args[logits].cast::<f32>().add(row * width), width);

@@ -120,6 +120,10 @@ impl Vectorized for Rows<'_> {
                 match &instruction.source {
                     Source::Token => out[0] = entry.token as f32,
                     Source::Position => out[0] = entry.rope_position as f32,
+                    Source::Fetched(at) => out
+                        .iter_mut()
+                        .zip(&call.table.0[entry.fetched as usize + at..])
+                        .for_each(|(out, &word)| *out = f32::from_bits(word)),
                     &Source::Lookup(param) => {
                         let table = kernel.matrix(param);
                         out.chunks_mut(table.columns)

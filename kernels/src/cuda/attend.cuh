@@ -6,6 +6,7 @@
 //           block to arrive adds the splits in order, so a row's bits follow from its position alone.
 // Shape     Both products run on tensor cores, with each key and value loaded once for all of the block's queries.
 //           Warps share out the keys for the scores, and the columns for the result.
+// Chosen    With a list of positions, a block serves one row, and a "key" below is a place in that list.
 // Oracle    The reference executor.
 
 template <class S> struct Attend {
@@ -38,6 +39,11 @@ template <class S> struct Attend {
   }
   DEVICE static u32 window_start(u32 keys_end) { return keys_end - lesser(keys_end, u32(S::WINDOW)); }
 
+  DEVICE const float* list(u32 row) const { return S::chosen(args) + u64(row) * S::LIST; }
+  DEVICE u32 keys_end(u32 row) const { return S::LIST ? to_index(list(row)[0], S::LIST) : row_at(args, row).keys_end; }
+  DEVICE u32 position(u32 key) const { return S::LIST ? to_index(list(first_row)[1 + key], row_at(args, first_row).keys_end) : key; }
+  DEVICE const u16* page(u32 position) const { return cache_page<C>(args, S::cache(args), pages, position, head); }
+
   DEVICE void start() {
     for (u32 at = thread_id(); at < S::SLOTS * C::KEY_PITCH / 8; at += THREADS) {
       const u32 slot = at / (C::KEY_PITCH / 8), column = at % (C::KEY_PITCH / 8) * 8;
@@ -45,7 +51,7 @@ template <class S> struct Attend {
           slot < slots ? *(const uint4*)(S::queries(args) + query_at(slot) * S::PITCH + 2 * column) : uint4{0, 0, 0, 0};
     }
     if (const u32 slot = thread_id(); slot < slots) {
-      shared.end[slot] = row_at(args, first_row + slot / queries).keys_end;
+      shared.end[slot] = keys_end(first_row + slot / queries);
       shared.begin[slot] = window_start(shared.end[slot]);
       shared.largest[slot] = -3e38f, shared.total[slot] = 0;
     }
@@ -57,7 +63,8 @@ template <class S> struct Attend {
   DEVICE void score(u32 base) {
     const u32 key = base + warp * 8 + group;
     const bool seen = key >= begin && key < end;
-    const u16* from = cache_page<C>(args, S::cache(args), pages, seen ? key : begin, head) + key % C::PAGE * C::KEY_PITCH;
+    const u32 at = position(seen ? key : begin);
+    const u16* from = page(at) + at % C::PAGE * C::KEY_PITCH;
     float dots[M][4] = {};
 #pragma unroll 8
     for (u32 column = quad * 8; column < quad * 8 + C::KEY_PITCH; column += STEP) {
@@ -102,14 +109,26 @@ template <class S> struct Attend {
     for (u32 along = quad * 8; along < quad * 8 + CHUNK; along += STEP) {
       const u32 key = base + along;
       const bool any = key + 8 > begin && key < end;
-      const u16* values = cache_page<C>(args, S::cache(args), pages, any ? key : begin, head) + C::PAGE * C::KEY_PITCH + key % C::PAGE;
+      // Eight keys lie side by side, unless they were chosen.
+      const u16* values[S::LIST ? 8 : 1];
+#pragma unroll
+      for (u32 i = 0; i < (S::LIST ? 8 : 1); i++) {
+        const u32 at = position(any && key + i < end ? key + i : begin);
+        values[i] = page(at) + C::PAGE * C::KEY_PITCH + at % C::PAGE;
+      }
       // Slots past the end may hold anything, and a weight of 0 would not hide a NaN.
       auto mask = [&](u32 word) { return key + 2 * word + 1 < end ? ~0u : key + 2 * word < end ? 0xffffu : 0u; };
 #pragma unroll
       for (u32 c = 0; c < COLUMNS; c++) {
         const u32 column = (c * WARPS + warp) * 8 + group;
         if (column >= C::VALUE_PITCH) break;
-        uint4 v = any ? *(const uint4*)(values + column * C::PAGE) : uint4{0, 0, 0, 0};
+        uint4 v{0, 0, 0, 0};
+        if constexpr (S::LIST > 0) {
+          auto pair = [&](u32 i) { return values[i][column * C::PAGE] | u32(values[i + 1][column * C::PAGE]) << 16; };
+          v = {pair(0), pair(2), pair(4), pair(6)};
+        } else if (any) {
+          v = *(const uint4*)(values[0] + column * C::PAGE);
+        }
         v = {v.x & mask(0), v.y & mask(1), v.z & mask(2), v.w & mask(3)};
 #pragma unroll
         for (u32 m = 0; m < M; m++) multiply(sums[m][c], shared.weights[m * 16 + group], shared.weights[m * 16 + group + 8], along, v);
@@ -167,7 +186,7 @@ template <class S> struct Attend {
     for (u32 row = block_z() * S::TILE_ROWS; row < end_row;) {
       first_row = row, pages = row_at(args, row).pages, begin = ~0u, end = 0;
       for (; row < end_row && row_at(args, row).pages == pages; row++)
-        begin = lesser(begin, window_start(row_at(args, row).keys_end)), end = greater(end, row_at(args, row).keys_end);
+        begin = lesser(begin, window_start(keys_end(row))), end = greater(end, keys_end(row));
       slots = (row - first_row) * queries;
       const u32 first_chunk = begin / CHUNK, chunks = (end + CHUNK - 1) / CHUNK - first_chunk;
       const u32 splits = lesser(greater(chunks, 1u), u32(S::SPLITS));

@@ -69,3 +69,6 @@ template <class C> DEVICE u16* cache_page(const Args& args, u8* cache, u32 pages
   const u64 page = args.table[pages + position / C::PAGE * C::POOLS + C::POOL];
   return (u16*)cache + (page * C::HEADS + head) * (C::PAGE * (C::KEY_PITCH + C::VALUE_PITCH));
 }
+
+// The table's row for a place in a row's run.
+DEVICE u32 in_run(const Row& row, u32 index) { return index + 1 == row.run_length ? row.run_last : row.run_first + index; }

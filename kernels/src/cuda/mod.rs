@@ -5,6 +5,7 @@
 
 mod constants;
 mod matmul;
+mod recurrent;
 mod rows;
 
 use std::fmt::Write;
@@ -78,6 +79,23 @@ pub fn specialize(kernel: &Kernel) -> Option<Specialized> {
         Work::Rows(program) => rows::kernel(kernel, program),
         Work::Matmul(matmul) => matmul::kernel(kernel, matmul),
         Work::Attend(work) => attend(kernel, work),
+        &Work::ChooseKeys { queries, cache, output, group, count } => {
+            let (form, width) = (kernel.form(queries), kernel.cache(cache).padded_key_width());
+            let call = format!(
+                "if (block_x() < row_count(args)) choose_keys<Cache{cache}, {}, {}, {group}, {count}>(args, args.p[{queries}], args.p[{cache}], (float*)args.p[{output}]);",
+                form.vectors,
+                form.pitch()
+            );
+            let shared_bytes = 8 * (2 * count + THREADS) + 4 * form.vectors * width;
+            (
+                include_str!("choose.cuh").to_owned() + &entry(THREADS, &call),
+                Geometry { grid: [kernel.rows, 1, 1], threads: THREADS, shared_bytes },
+            )
+        }
+        &Work::Conv { input, weights, state, output } => recurrent::conv(kernel, [input, weights, state, output]),
+        &Work::DeltaRule { inputs, state, output, chunk } => {
+            recurrent::delta_rule(kernel, inputs, [state, output], chunk)
+        }
         &Work::Expand { weight, output } => expand(kernel, weight, output),
         &Work::Group { ids, output, experts, batch } => {
             let chosen = kernel.form(ids).width;
@@ -132,10 +150,11 @@ fn expand(kernel: &Kernel, weight: usize, output: usize) -> (String, Geometry) {
 fn attend(kernel: &Kernel, attend: &Attend) -> (String, Geometry) {
     let (cache, queries) = (kernel.cache(attend.cache), kernel.form(attend.queries));
     let (group, widest) = (queries.vectors / cache.heads, cache.padded_key_width().max(cache.padded_value_width()));
+    let single = attend.partials.is_some() || attend.only.is_some();
     // As many queries as keep their sums in 64 registers.
-    let slots = if attend.partials.is_some() { 16 } else { (16 * 1024 / widest / 16 * 16).clamp(16, 64) };
+    let slots = if single { 16 } else { (16 * 1024 / widest / 16 * 16).clamp(16, 64) };
     let slice = group.min(slots);
-    let (slices, tile_rows) = (group.div_ceil(slice), if attend.partials.is_some() { 1 } else { slots / slice });
+    let (slices, tile_rows) = (group.div_ceil(slice), if single { 1 } else { slots / slice });
     let shared_bytes = slots * (2 * ((cache.padded_key_width() | 32) + 96) + 4 * (72 + 5)) + 16;
     // With one split these are never used, and any parameter will do.
     let (partials, counters) = attend.partials.unwrap_or_default();
@@ -148,7 +167,9 @@ fn attend(kernel: &Kernel, attend: &Attend) -> (String, Geometry) {
         .numbers(&[("GROUP", group), ("SLOTS", slots), ("SLICE", slice), ("SLICES", slices), ("TILE_ROWS", tile_rows), ("SPLITS", attend.splits)])
         .numbers(&[("WINDOW", attend.window.unwrap_or(u32::MAX as usize)), ("PITCH", queries.pitch()), ("SHARED_BYTES", shared_bytes)])
         .line(format!("using Cache = Cache{};", attend.cache))
-        .getter("u32 rows", "row_count(args)")
+        .numbers(&[("LIST", attend.only.map_or(0, |only| kernel.form(only).width))])
+.getter("const float* chosen", format!("(const float*)args.p[{}]", attend.only.unwrap_or_default()))
+.getter("u32 rows", "row_count(args)")
         .getter("u8* queries", format!("args.p[{}]", attend.queries))
         .getter("u8* cache", format!("args.p[{}]", attend.cache))
         .getter("float* partials", format!("(float*)args.p[{partials}]"))

@@ -258,6 +258,7 @@ impl<'a> Generator<'a> {
             }
             Source::Token => "float(row_at(args, row).token)".into(),
             Source::Position => "float(row_at(args, row).rope_position)".into(),
+            Source::Fetched(at) => format!("__uint_as_float(args.table[row_at(args, row).fetched + {at} + {i}])"),
             Source::Product(part) => format!("products[{part}]"),
             &Source::Lookup(param) => {
                 let table = self.kernel.matrix(param);

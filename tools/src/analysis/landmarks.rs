@@ -41,7 +41,13 @@ fn module(graph: &Graph, id: NodeId) -> Option<(&str, NodeId)> {
         {
             let input = graph[normed].inputs[0];
             // A layer norm first takes away the mean, which is its own work.
-            let centred = graph[input].op == Op::Row(RowOp::Binary(Binary::Sub)) && graph[input].site == graph[id].site;
+            let mean_of = |x: NodeId, mean: NodeId| {
+                std::iter::successors(Some(mean), |&id| graph[id].inputs.first().copied())
+                    .take(4)
+                    .any(|id| matches!(graph[id].op, Op::Row(RowOp::Reduce { .. })) && graph[id].inputs == [x])
+            };
+            let centred = graph[input].op == Op::Row(RowOp::Binary(Binary::Sub))
+                && mean_of(graph[input].inputs[0], graph[input].inputs[1]);
             Some((made_of(graph, gain)?, if centred { graph[input].inputs[0] } else { input }))
         }
         _ => None,

@@ -47,7 +47,8 @@ impl Reader {
 
     /// Whether a path holds recorded logits, and not weights.
     pub fn is_record(path: &Path) -> Result<bool> {
-        let safetensors = path.is_file() && path.extension().is_some_and(|extension| extension == "safetensors");
+        let safetensors =
+            path.is_file() && path.extension().is_none_or(|extension| extension != "gguf" && extension != "json");
         let file = safetensors.then(|| Self::open(path)).transpose()?;
         Ok(file
             .is_some_and(|file| ["logits", "tokens", "hidden.0"].iter().any(|name| file.header.info(name).is_some())))

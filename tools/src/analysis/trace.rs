@@ -95,7 +95,9 @@ impl Trace {
                 (found, _) if main && found != rows => {
                     anyhow::bail!("{path} is of another length: `{stored}` has {found} rows for {rows} tokens")
                 }
-                (_, found) if main => {
+                (_, found)
+                    if main || graph.tensors.iter().any(|tensor| tensor.name == *name && tensor.shape.len() == 2) =>
+                {
                     anyhow::bail!("{path} is of another model: `{stored}` is {found} wide, and this model's is {width}")
                 }
                 found => tracing::warn!(
@@ -104,6 +106,15 @@ impl Trace {
                 ),
             }
         }
+        // A dump of residuals alone may keep a sample of the layers. One with modules has them all.
+        let (modules, last) = (
+            trace.values.keys().any(|name| name.ends_with(".input")),
+            format!("hidden.{}", graph.hidden.len().saturating_sub(1)),
+        );
+        ensure!(
+            !modules || graph.hidden.is_empty() || trace.values.contains_key(&last),
+            "{path} is of another model: it has no `{last}`"
+        );
         Ok(trace)
     }
 
@@ -123,12 +134,13 @@ impl Trace {
     }
 }
 
-/// The noise at each node: that of the noisiest path to it, along which each matmul and attention adds `added`.
+/// The noise at each node: that of the noisiest path to it, along which each weight, matmul and attention adds `added`.
 pub fn accumulated_noise(graph: &Graph, added: impl Fn(NodeId) -> f64) -> Vec<f64> {
     let mut noises = vec![noise::F32; graph.node_count()];
     for id in graph.ids() {
         let inherited = graph[id].inputs.iter().map(|input| noises[input.0]).fold(noise::F32, f64::max);
-        let rounds = graph[id].op.is_heavy() || matches!(graph[id].op, Op::CacheWrite(_));
+        let rounds = graph[id].op.rounds_input()
+            || matches!(graph[id].op, Op::CacheWrite(_) | Op::Lookup(_) | Op::Tensor(_) | Op::Ngram(_));
         noises[id.0] = if rounds { noise::together([inherited, noise::F32, added(id)]) } else { inherited };
     }
     noises

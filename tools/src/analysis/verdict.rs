@@ -134,7 +134,7 @@ impl First {
     fn new(graph: &Graph, against: &str, finding: &Finding, (mut suspects, notes): (Vec<NodeId>, Vec<String>)) -> Self {
         let (layer, site) = (graph.layer_of(finding.node), graph[finding.node].site);
         suspects.sort();
-        suspects.retain(|&id| graph.layer_of(id) == layer && !graph[id].constant);
+        suspects.retain(|&id| graph.layer_of(id) == layer && !graph[id].constant && !graph[id].inputs.is_empty());
         let mut steps = Vec::new();
         for step in suspects.iter().chain([&finding.node]).map(|&id| &graph.step_of(id).step) {
             steps.extend((!steps.contains(step)).then(|| step.clone()));

@@ -99,6 +99,7 @@ fn gather(args: &Args, loaded: &Loaded, corpus: &Corpus, sums: &mut [Sum], bar: 
 }
 
 pub fn main(args: &Args) -> Result<()> {
+    ensure!(args.out != args.imatrix, "--out and --imatrix must be different files");
     let loaded = args.model.load(None)?;
     let (corpus, graph) = (Corpus::open(&args.corpus, &loaded, &args.device)?, &loaded.model.graph);
     ensure!(corpus.tokens > 0, "{}: it has no tokens", corpus.name);

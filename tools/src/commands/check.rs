@@ -6,7 +6,7 @@ use hipc_ir::limits;
 use hipc_ir::lower::Options;
 use hipc_ir::tape::Target;
 
-use crate::load::{self, QuantizeArgs, count};
+use crate::load::{self, BindArgs, count};
 use crate::output::{print, print_json};
 
 const USUAL_CONTEXT: usize = 8192;
@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(required_if_eq("program", "auto"))]
     weights: Option<String>,
     #[command(flatten)]
-    quantize: QuantizeArgs,
+    binding: BindArgs,
     /// The context to report the memory for [default: 8192, or the model's if that is less]
     #[arg(long, value_name = "N", value_parser = count(1..=limits::CONTEXT))]
     context: Option<usize>,
@@ -37,7 +37,7 @@ pub fn main(args: &Args) -> Result<()> {
         let verdict = format!("ok: {} is well formed; give weights or a config to check its shapes\n", args.program);
         return if args.json { print_json(&serde_json::json!({"program": args.program})) } else { Ok(print(verdict)?) };
     };
-    let loaded = load::bind(&args.program, weights, &args.quantize)?;
+    let loaded = load::bind(&args.program, weights, &args.binding)?;
     loaded.warn_of_unknown_formats(None);
     let (model, context) = (&loaded.model, loaded.context(args.context, 0, USUAL_CONTEXT)?);
     let compiler = Compiler::new(model.graph.clone(), &*model.weights, Options::new(args.target));

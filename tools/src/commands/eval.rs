@@ -12,7 +12,7 @@ use super::logits::{FORMAT, VERSION};
 use crate::analysis::corpus::{Corpus, CorpusArgs};
 use crate::analysis::stats::{Estimate, Mean, Quantiles, Softmax};
 use crate::analysis::tensor_file::{self, Reader};
-use crate::load::{self, DeviceArgs, Loaded, ModelArgs, QuantizeArgs};
+use crate::load::{self, DeviceArgs, Loaded, ModelArgs};
 use crate::output::{OutputFile, print, print_json, token_progress};
 
 #[derive(clap::Args)]
@@ -166,7 +166,7 @@ pub fn main(args: &Args) -> Result<()> {
             Some(Predictor::stored(Path::new(path), &corpus, vocabulary)?)
         }
         Some(weights) => {
-            other = load::bind(&args.model.program, weights, &QuantizeArgs::default())?;
+            other = load::bind(&args.model.program, weights, &args.model.binding.unquantized())?;
             ensure!(other.checkpoint.has_weights(), "{weights}: there is a config, but no weights");
             ensure!(
                 other.model.graph.vocabulary() == vocabulary,

@@ -4,6 +4,7 @@ pub mod check;
 pub mod diff;
 pub mod eval;
 pub mod logits;
+pub mod new;
 pub mod profile;
 pub mod programs;
 pub mod run;

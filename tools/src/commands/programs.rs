@@ -9,10 +9,16 @@ use crate::output::print;
 pub struct Args {
     /// A program's name or a library's path, to print that file
     name: Option<String>,
+    /// Print the reference of primitives, steps and functions, as Markdown
+    #[arg(long, conflicts_with = "name")]
+    reference: bool,
 }
 
 pub fn main(args: &Args) -> Result<()> {
     let libraries = || FILES.iter().map(|file| file.0).filter(|path| path.contains('/'));
+    if args.reference {
+        return Ok(print(hipc_arch::programs::reference()?)?);
+    }
     if let Some(name) = &args.name {
         let unknown = || {
             format!(

@@ -136,7 +136,7 @@ pub fn main(args: &Args) -> Result<()> {
             Saved::read(Path::new(other))?
         } else {
             let model =
-                load::bind(other, &args.model.weights, &args.model.quantize)?.randomized(args.random.random).model;
+                load::bind(other, &args.model.weights, &args.model.binding)?.randomized(args.random.random).model;
             Saved::new(&model, &args.lower(&model)?.1)
         };
         let (same, (text, changes)) = (other.hash == hash, changes(&other, &Saved::new(&model, &tape)));

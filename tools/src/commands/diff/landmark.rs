@@ -31,7 +31,7 @@ struct Comparison<'a> {
     args: &'a Args,
     ours: Run<'a>,
     landmarks: Vec<Landmark>,
-    /// What each matmul or attention adds to the noise, besides our device's rounding. Without it, bits must be equal.
+    /// What each weight, matmul or attention adds to the noise, besides our device's rounding. Without it, bits must be equal.
     theirs: Option<&'a dyn Fn(NodeId) -> f64>,
 }
 
@@ -43,16 +43,20 @@ fn all_landmarks(loaded: &Loaded) -> Vec<Landmark> {
     landmarks::all(&loaded.model.graph, loaded.checkpoint.kind == ContainerKind::Gguf)
 }
 
+/// The tensor that a node reads, and its format.
 fn format_of(loaded: &Loaded, node: NodeId) -> Option<(TensorId, Format)> {
-    if let Op::Linear(tensor) = loaded.model.graph[node].op {
-        Some((tensor, loaded.model.weights.format(tensor)))
-    } else {
-        None
-    }
+    let tensor = match loaded.model.graph[node].op {
+        Op::Linear(tensor) | Op::Lookup(tensor) | Op::Tensor(tensor) => tensor,
+        Op::Ngram(nth) => loaded.model.graph.ngrams[nth].table,
+        _ => return None,
+    };
+    Some((tensor, loaded.model.weights.format(tensor)))
 }
 
-fn rounding(device: DeviceKind, format: Option<Format>) -> f64 {
+/// What a device adds at a node whose weights have this format.
+fn rounding(device: DeviceKind, op: &Op, format: Option<Format>) -> f64 {
     match device {
+        _ if !op.rounds_input() && !matches!(op, Op::CacheWrite(_)) => 0.0,
         DeviceKind::Reference => 0.0,
         DeviceKind::Cpu if format.is_some_and(Format::is_integer) => noise::INT8,
         _ => noise::BF16,
@@ -104,10 +108,15 @@ impl Comparison<'_> {
         let (loaded, device, rows) = (self.ours.loaded, self.ours.settings.device, self.ours.steps.concat().len());
         let graph = &loaded.model.graph;
         let added = |theirs: &dyn Fn(NodeId) -> f64, node| {
-            noise::together([rounding(device, format_of(loaded, node).map(|found| found.1)), theirs(node)])
+            noise::together([
+                rounding(device, &graph[node].op, format_of(loaded, node).map(|found| found.1)),
+                theirs(node),
+            ])
         };
         let noises = self.theirs.map(|theirs| accumulated_noise(graph, |node| added(theirs, node)));
-        let first_router = graph.ids().find(|&id| matches!(graph[id].op, Op::Row(hipc_ir::op::RowOp::TopK { .. })));
+        let first_router = graph
+            .ids()
+            .find(|&id| matches!(graph[id].op, Op::Row(hipc_ir::op::RowOp::TopK { .. }) | Op::ChooseKeys { .. }));
         let finding = |landmark: &Landmark| {
             let mut noise = noises.as_ref().map_or(0.0, |noises| noises[landmark.node.0]);
             // Rounding can tip a close choice of experts, which changes that row outright.
@@ -198,7 +207,11 @@ pub(super) fn model(args: &Args, loaded: &Loaded, tokens: &[u32], other: &Loaded
         let pair = format_of(loaded, node)
             .and_then(|(tensor, own)| Some([own, *formats.get(&loaded.model.graph.tensors[tensor].name)?]));
         let stored = pair.filter(|pair| pair[0] != pair[1]).map_or([0.0; 2], |pair| pair.map(noise::of_format));
-        noise::together([rounding(device, pair.map(|pair| pair[1])), stored[0], stored[1]])
+        noise::together([
+            rounding(device, &loaded.model.graph[node].op, pair.map(|pair| pair[1])),
+            stored[0],
+            stored[1],
+        ])
     };
     let mut verdict =
         Comparison { args, ours, landmarks, theirs: Some(&theirs) }.judge(&found, &expected, args.against.clone())?;

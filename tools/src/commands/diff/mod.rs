@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use hipc_dispatch::{DeviceKind, Settings};
 
 use crate::analysis::tensor_file::Reader;
-use crate::load::{self, DEVICES, DeviceArgs, Loaded, ModelArgs, QuantizeArgs, TokenList, count};
+use crate::load::{self, BindArgs, DEVICES, DeviceArgs, Loaded, ModelArgs, TokenList, count};
 use crate::output::{print, print_json};
 use crate::prompt::{self, Conversation};
 
@@ -56,8 +56,8 @@ enum Against {
 impl Args {
     fn against(&self) -> Result<Against> {
         let (text, path) = (self.against.as_str(), Path::new(&self.against));
-        let other = |program: &str, weights: &str, quantize: &QuantizeArgs| -> Result<Against> {
-            let loaded = load::bind(program, weights, quantize)?;
+        let other = |program: &str, weights: &str, binding: &BindArgs| -> Result<Against> {
+            let loaded = load::bind(program, weights, binding)?;
             ensure!(loaded.checkpoint.has_weights(), "{weights}: there is a config, but no weights");
             Ok(Against::Model(loaded.into()))
         };
@@ -70,12 +70,12 @@ impl Args {
                 .map(Against::Rows)
                 .with_context(|| format!("--against {text}: R is from 1 to 8192")),
             _ if text == "direct" => Ok(Against::Direct),
-            _ if text.ends_with(".ron") => other(text, &self.model.weights, &self.model.quantize),
+            _ if text.ends_with(".ron") => other(text, &self.model.weights, &self.model.binding),
             _ if Reader::is_record(path)? => Ok(Against::Dump(Reader::open(path)?)),
             _ if !path.exists() && !text.contains(['/', '.']) => {
                 anyhow::bail!("--against {text}: expected reference, cpu, cuda, emulated, direct, rows=R, or a path")
             }
-            _ => other(&self.model.program, text, &QuantizeArgs::default()),
+            _ => other(&self.model.program, text, &self.model.binding.unquantized()),
         }
     }
 
