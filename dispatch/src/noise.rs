@@ -38,13 +38,35 @@ pub fn together(units: impl IntoIterator<Item = f64>) -> f64 {
     units.into_iter().map(|unit| unit * unit).sum::<f64>().sqrt()
 }
 
-/// Infinite if either row has a value that is not finite.
-pub fn error(found: &[f32], expected: &[f32]) -> f64 {
-    let apart = together(found.iter().zip(expected).map(|(&found, &expected)| f64::from(found) - f64::from(expected)));
-    match apart {
-        0.0 => 0.0,
-        _ if apart.is_finite() => apart / together(expected.iter().map(|&value| f64::from(value))),
-        _ => f64::INFINITY,
+/// One row against the expected one.
+#[derive(Clone, Copy)]
+pub struct Distance {
+    apart: f64,
+    size: f64,
+}
+
+impl Distance {
+    pub fn new(found: &[f32], expected: &[f32]) -> Self {
+        let apart =
+            together(found.iter().zip(expected).map(|(&found, &expected)| f64::from(found) - f64::from(expected)));
+        Self { apart, size: together(expected.iter().map(|&value| f64::from(value))) }
+    }
+
+    /// The size of a value's median row.
+    pub fn usual_size(rows: &[Distance]) -> f64 {
+        let mut sizes: Vec<_> = rows.iter().map(|row| row.size).collect();
+        sizes.sort_by(f64::total_cmp);
+        sizes.get(sizes.len() / 2).copied().unwrap_or(0.0)
+    }
+
+    /// A row of a few numbers can cancel to almost nothing while its rounding does not, so no row counts as smaller than
+    /// the usual one. Infinite if either row has a value that is not finite.
+    pub fn error(self, usual_size: f64) -> f64 {
+        match self.apart {
+            0.0 => 0.0,
+            apart if apart.is_finite() => apart / self.size.max(usual_size),
+            _ => f64::INFINITY,
+        }
     }
 }
 

@@ -8,7 +8,11 @@ use hipc_ir::NodeId;
 use hipc_ir::graph::Op;
 use hipc_ir::tape::{Encoding, Input, Kernel, Key, Matmul, Type, Work};
 
+use crate::noise::Distance;
 use crate::{Engine, Error, Feed, Probe, Result, Sampling, Seen, Want, noise};
+
+/// Earlier rows that tell a value's usual size.
+const USUAL_ROWS: usize = 64;
 
 /// One value that one launch stored.
 #[derive(Clone, Debug)]
@@ -30,8 +34,8 @@ struct Record {
     launch: usize,
     encoding: Encoding,
     values: Vec<Vec<f32>>,
-    /// The error against the shadow, and the encoding that the shadow had.
-    against: Option<(f64, Encoding)>,
+    /// Each row against the shadow's, and the encoding that the shadow had.
+    against: Option<(Vec<Distance>, Encoding)>,
 }
 
 /// Roundings inside a launch that leave no buffer behind.
@@ -63,7 +67,7 @@ pub fn shadow(
     // Two tapes differ in what they fuse and in how they round a matmul's input.
     let integers =
         (0..graph.tensors.len()).any(|tensor| engine.compiler().format(hipc_ir::TensorId(tensor)).is_integer());
-    let (mut compared, mut position) = (Vec::new(), 0);
+    let (mut compared, mut position, mut earlier) = (Vec::new(), 0, HashMap::<NodeId, Vec<Distance>>::new());
     for &(tokens, want) in steps {
         let (mut records, mut taped) = (HashMap::<NodeId, Vec<Record>>::new(), [false; 2]);
         step(
@@ -85,16 +89,10 @@ pub fn shadow(
             &mut |Seen { launch, node, encoding, values, .. }| {
                 taped[1] = launch.is_some();
                 let Some(records) = records.get_mut(&node) else { return };
-                for record in records.iter_mut() {
-                    let worst = || {
-                        record
-                            .values
-                            .iter()
-                            .zip(values.iter())
-                            .map(|(found, expected)| noise::error(found, expected))
-                            .fold(0.0, f64::max)
-                    };
-                    record.against = record.against.or_else(|| Some((worst(), encoding)));
+                for record in records.iter_mut().filter(|record| record.against.is_none()) {
+                    let rows =
+                        record.values.iter().zip(values.iter()).map(|(found, expected)| Distance::new(found, expected));
+                    record.against = Some((rows.collect(), encoding));
                 }
                 // What was rounded for a matmul must not replace the exact value that row-wise steps go on with.
                 let usable =
@@ -118,7 +116,11 @@ pub fn shadow(
         for (node, record) in
             records.into_iter().flat_map(|(node, records)| records.into_iter().map(move |record| (node, record)))
         {
-            let Some((error, encoding)) = record.against else { continue };
+            let Some((rows, encoding)) = record.against else { continue };
+            let known = earlier.entry(node).or_default();
+            known.extend(&rows);
+            let usual_size = Distance::usual_size(&known[known.len().saturating_sub(rows.len() + USUAL_ROWS)..]);
+            let error = rows.iter().map(|row| row.error(usual_size)).fold(0.0, f64::max);
             let inside =
                 if taped[0] { hidden_roundings(&tape.kernels[tape.launches[record.launch].kernel]) } else { 0.0 };
             let noise = noise::together([

@@ -17,9 +17,12 @@ pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
         called_steps: Vec::new(),
         called_functions: Vec::new(),
         sees_config: false,
+        is_called: false,
     };
-    let mut definitions = Vec::new();
+    let (mut definitions, reachable) = (Vec::new(), reachable(program));
     for step in program.steps.values() {
+        // `defaults` need not serve a library's step that the program never calls.
+        checker.is_called = reachable.contains(step.name.text.as_str());
         let mut bound = BTreeSet::from(["x"]);
         for param in &step.params {
             param.default.iter().for_each(|default| checker.expr(default, &bound));
@@ -43,7 +46,7 @@ pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
         checker.entries(&container.config, &mut bound);
         container.require.iter().for_each(|condition| checker.expr(condition, &bound));
     }
-    checker.sees_config = true;
+    (checker.sees_config, checker.is_called) = (true, true);
     for call in &program.defaults {
         let structural =
             |(name, argument): &&(String, Argument)| name == "in" || !matches!(argument, Argument::Expr(_));
@@ -60,6 +63,23 @@ pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
     checker.errors
 }
 
+/// The steps that the program's own can lead to, through any branch.
+fn reachable(program: &Program) -> BTreeSet<&str> {
+    let (mut found, mut open) = (BTreeSet::new(), Vec::from_iter(&program.body));
+    while let Some(call) = open.pop() {
+        open.extend(call.args.iter().flat_map(|(name, _)| call.steps(name)));
+        open.extend(
+            program
+                .steps
+                .get(&call.name.text)
+                .filter(|_| found.insert(call.name.text.as_str()))
+                .into_iter()
+                .flat_map(|step| &step.body),
+        );
+    }
+    found
+}
+
 struct Checker<'a> {
     program: &'a Program,
     errors: Vec<Diagnostic>,
@@ -67,6 +87,7 @@ struct Checker<'a> {
     called_steps: Vec<&'a Word>,
     called_functions: Vec<&'a Word>,
     sees_config: bool,
+    is_called: bool,
 }
 
 impl<'a> Checker<'a> {
@@ -89,7 +110,7 @@ impl<'a> Checker<'a> {
     fn required(&mut self, call: &'a Call) {
         let primitive = call.primitive.map(Primitive::params);
         let params = primitive.as_ref().or(self.program.steps.get(&call.name.text).map(|step| &step.params));
-        for param in params.into_iter().flatten().filter(|param| param.required) {
+        for param in params.into_iter().flatten().filter(|param| param.required && self.is_called) {
             if call.get(&param.name).or(self.program.default_for(call, &param.name)).is_none() {
                 self.errors
                     .push(Diagnostic::at(call.name.span, format!("`{}` needs `{}`", call.name.text, param.name)));

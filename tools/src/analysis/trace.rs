@@ -128,9 +128,10 @@ impl Trace {
                 }))
             });
         let (found, width) = (sampled.as_ref().unwrap_or(found), wanted.len() / rows);
-        (found.len() == wanted.len() && width > 0).then(|| {
-            found.chunks(width).zip(wanted.chunks(width)).map(|(found, wanted)| noise::error(found, wanted)).collect()
-        })
+        let rows = (found.len() == wanted.len() && width > 0).then(|| found.chunks(width).zip(wanted.chunks(width)))?;
+        let distances: Vec<_> = rows.map(|(found, wanted)| noise::Distance::new(found, wanted)).collect();
+        let usual_size = noise::Distance::usual_size(&distances);
+        Some(distances.iter().map(|row| row.error(usual_size)).collect())
     }
 }
 
