@@ -105,7 +105,7 @@ impl Compiler {
     }
 
     pub fn footprint(&self, context: usize, step_rows: usize, sequences: usize) -> Result<Footprint> {
-        let step_rows = step_rows.min(context);
+        let step_rows = step_rows.min(context * sequences);
         let (tape, pages) =
             (self.tape(Key::serving(step_rows, 1, false))?, self.pool_pages(context, step_rows, sequences));
         let sum =

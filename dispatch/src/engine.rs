@@ -42,7 +42,17 @@ pub(crate) enum Output {
 }
 
 pub(crate) trait Executor {
+    /// Does all that can fail before a step with this key runs, while the sequences are still unchanged.
+    fn prepare(&mut self, _key: Key) -> Result<()> {
+        Ok(())
+    }
+
+    /// The step has just been prepared.
     fn run(&mut self, step: &Step, probe: Probe) -> Result<()>;
+
+    fn bandwidth(&mut self) -> Result<Option<f64>> {
+        Ok(None)
+    }
 
     /// Copies what a new sequence cannot share with the one that it starts from.
     fn fork(&mut self, fork: &Fork) -> Result<()>;
@@ -211,6 +221,12 @@ impl Engine {
         &self.name
     }
 
+    /// The bytes a second of one plain pass over the loaded weights, with the threads and pages that a step has. The
+    /// reference loads none.
+    pub fn bandwidth(&mut self) -> Result<Option<f64>> {
+        self.executor.bandwidth()
+    }
+
     pub fn step_rows(&self) -> usize {
         self.shape.step_rows
     }
@@ -308,7 +324,11 @@ impl Engine {
             return Err(Error::Usage(format!("at most {} rows of a sequence can be tentative", limits::TENTATIVE)));
         }
 
+        let key = Key::serving(rows, wanted, hidden);
         self.places.clear();
+        self.sampled.clear();
+        self.tapped = false;
+        self.executor.prepare(key)?;
         self.state.fresh.clear();
         // The next free row that wants no logits, and the next that does.
         let (mut plain, mut scored) = (wanted, 0);
@@ -341,8 +361,7 @@ impl Engine {
         let changed = self.state.finish(rows, wanted);
         let table = Table(self.state.words());
         self.tapped = hidden;
-        self.executor
-            .run(&Step { table, changed, fresh: &self.state.fresh, key: Key::serving(rows, wanted, hidden) }, probe)?;
+        self.executor.run(&Step { table, changed, fresh: &self.state.fresh, key }, probe)?;
         self.sampled.resize(wanted, 0);
         self.executor.read(Output::Tokens, &mut self.sampled)?;
         match self.sampled.iter().position(|&token| token == NOT_FINITE) {

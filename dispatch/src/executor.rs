@@ -20,6 +20,8 @@ use crate::{Compiler, Error, Probe, Result, Settings, probe, size};
 /// Weights are packed in pieces of about this size, and go to a GPU in batches of about that.
 const PIECE_BYTES: usize = 1 << 20;
 const BATCH_BYTES: usize = 64 << 20;
+/// Enough to measure bandwidth by, and far more than any cache holds.
+const STREAMED_BYTES: usize = 2 << 30;
 
 pub(crate) struct TapeExecutor<D: Device> {
     // Fields drop in this order, and the device must outlive what it has made.
@@ -28,6 +30,7 @@ pub(crate) struct TapeExecutor<D: Device> {
     /// The address of everything outside the arena, and the memory behind it.
     places: HashMap<(Place, usize), Address>,
     memory: Vec<D::Memory>,
+    weight_bytes: usize,
     arena: Option<(D::Memory, u64)>,
     table: D::Memory,
     table_words: usize,
@@ -65,6 +68,7 @@ impl<D: Device> TapeExecutor<D> {
             modules: HashMap::new(),
             places: HashMap::new(),
             memory: Vec::new(),
+            weight_bytes: 0,
             arena: None,
             table: device.allocate(4 * table_words)?,
             table_words,
@@ -136,6 +140,7 @@ impl<D: Device> TapeExecutor<D> {
             start += room(layout);
         }
         self.memory.push(memory);
+        self.weight_bytes = total;
         Ok(())
     }
 
@@ -217,6 +222,16 @@ impl<D: Device> TapeExecutor<D> {
 }
 
 impl<D: Device> Executor for TapeExecutor<D> {
+    fn prepare(&mut self, key: Key) -> Result<()> {
+        self.last = self.bound.iter().position(|bound| bound.tape.key == key).map_or_else(|| self.bind(key), Ok)?;
+        Ok(())
+    }
+
+    fn bandwidth(&mut self) -> Result<Option<f64>> {
+        // SAFETY: the first allocation holds the weights.
+        unsafe { self.device.bandwidth(self.memory[0].address(), self.weight_bytes.min(STREAMED_BYTES)).map(Some) }
+    }
+
     fn run(&mut self, step: &Step, mut probe: Probe) -> Result<()> {
         let (header, words) = (step.table.header(), step.table.0);
         assert!(
@@ -238,11 +253,8 @@ impl<D: Device> Executor for TapeExecutor<D> {
                 unsafe { self.device.fill(cache + (page * bytes) as u64, bytes, 0)? };
             }
         }
-        self.last = match self.bound.iter().position(|bound| bound.tape.key == step.key) {
-            Some(known) => known,
-            None => self.bind(step.key)?,
-        };
         let BoundTape { graph, launches, addresses, tape } = &self.bound[self.last];
+        assert_eq!(tape.key, step.key);
         let lifetimes = if self.settings.poison { tape.lifetimes() } else { Vec::new() };
         // SAFETY: the tape is verified and bound to live memory. The table has no more rows than its key, and the
         // engine's state gives each row pages of its pools.

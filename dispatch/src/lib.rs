@@ -50,13 +50,3 @@ pub fn size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog10() / 3).clamp(1, 4);
     format!("{:.1} {}B", bytes as f64 / 1000f64.powi(power as i32), ["k", "M", "G", "T"][power as usize - 1])
 }
-
-/// The bytes a second that plain streaming reaches on a device, over about as many bytes as a model's step reads.
-pub fn bandwidth(settings: &Settings, bytes: u64) -> Result<f64> {
-    // Past the size of a processor's caches.
-    let bytes = bytes.clamp(256 << 20, 1 << 30) as usize;
-    match settings.device {
-        DeviceKind::Cuda => device::Cuda::open(settings)?.bandwidth(bytes),
-        _ => device::cpu_bandwidth(settings, bytes),
-    }
-}

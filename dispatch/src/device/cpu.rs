@@ -2,18 +2,18 @@
 
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
-use std::hint::black_box;
+
 use std::sync::Arc;
 
 use hipc_ir::format::{Row, Weights};
 use hipc_ir::lower::Options;
 use hipc_ir::table::Table;
 use hipc_ir::tape::{Kernel, Place, Target};
-use hipc_kernels::cpu::{Call, Isa, Prepared, Threads, stream};
+use hipc_kernels::cpu::{Call, Isa, Prepared, Threads};
 
 use super::host::{self, HostMemory};
 use super::pool::Pool;
-use super::{Bound, Device, Memory};
+use super::{Address, Bound, Device};
 use crate::{Result, Settings};
 
 pub(crate) struct Cpu {
@@ -89,6 +89,11 @@ impl Device for Cpu {
         Ok(())
     }
 
+    unsafe fn bandwidth(&mut self, at: Address, bytes: usize) -> Result<f64> {
+        // SAFETY: the caller vouches for the range.
+        Ok(unsafe { host::bandwidth(&self.pool, self.isa, at, bytes) })
+    }
+
     unsafe fn capture(&mut self, _: &[Bound<Prepared>]) -> Result<Option<Infallible>> {
         Ok(None)
     }
@@ -96,20 +101,4 @@ impl Device for Cpu {
     unsafe fn replay(&mut self, graph: &Infallible) -> Result<()> {
         match *graph {}
     }
-}
-
-/// Reads varied data with the threads, the instructions and the kind of pages that decode has.
-pub(crate) fn bandwidth(settings: &Settings, bytes: usize) -> Result<f64> {
-    let (pool, mut memory) = (Pool::new(settings.threads), HostMemory::new(bytes / 4 * 4)?);
-    memory.will_stream();
-    let words: &mut [u32] = bytemuck::cast_slice_mut(memory.on_host().unwrap_or_default());
-    words
-        .iter_mut()
-        .zip(0u32..)
-        .for_each(|(word, at)| *word = at.wrapping_mul(at).wrapping_mul(0x9e37_79b9).rotate_left(at));
-    let shares: Vec<_> = words.chunks(words.len().div_ceil(8 * pool.count())).collect();
-    super::rate(bytes, || {
-        pool.run(shares.len(), &|share| _ = black_box(stream(settings.isa, shares[share])));
-        Ok(())
-    })
 }

@@ -28,6 +28,26 @@ impl From<cublas::result::CublasError> for Error {
     }
 }
 
+/// The CUDA version that a driver supports, and that driver's own. From the first, a graph can hold overlapped launches.
+/// The second has the call that cudarc reads an event's time with.
+const OLDEST_DRIVER: (i32, u32) = (12_030, 545);
+const TIMING_DRIVER: (i32, u32) = (12_080, 570);
+
+/// Gives the CUDA version that the driver supports, as 1000 * major + 10 * minor. The driver's library is present.
+fn require_driver((cuda, driver): (i32, u32), purpose: &str) -> Result<i32> {
+    let mut found = 0;
+    // SAFETY: it only writes the number, and every driver has this call.
+    unsafe { sys::cuDriverGetVersion(&mut found).result()? };
+    let too_old = || {
+        format!(
+            "NVIDIA's driver supports CUDA {}.{}, but {purpose} needs driver {driver} or later",
+            found / 1000,
+            found % 1000 / 10
+        )
+    };
+    if found >= cuda { Ok(found) } else { Err(Error::Device(too_old())) }
+}
+
 pub(crate) struct Cuda {
     blas: Option<CudaBlas>,
     stream: Arc<CudaStream>,
@@ -54,17 +74,18 @@ impl Cuda {
     pub fn probe() -> Result<(Arc<CudaContext>, Target)> {
         // SAFETY: this only tries to open the library. Any other call would panic if it were absent.
         if !unsafe { sys::is_culib_present() } {
-            let install = "install NVIDIA's driver, 525 or later, and NVRTC (`pip install nvidia-cuda-nvrtc`, or the CUDA toolkit)";
+            let install = "install NVIDIA's driver, 545 or later, and NVRTC (`pip install nvidia-cuda-nvrtc`, or the CUDA toolkit)";
             return Err(Error::Device(format!(
                 "no NVIDIA driver (libcuda) was found: {install}, or use `--device cpu`"
             )));
         }
+        let driver = require_driver(OLDEST_DRIVER, "hipc")?;
         let context = CudaContext::new(0)?;
         let (major, minor) = context.compute_capability()?;
         let target = format!("sm_{major}{minor}")
             .parse()
             .map_err(|why| Error::Device(format!("this GPU is sm_{major}{minor}, but {why}")))?;
-        nvrtc::identity().inspect_err(|why| tracing::warn!("there is a GPU, but {why}"))?;
+        nvrtc::check_version(driver, major).inspect_err(|why| tracing::warn!("there is a GPU, but {why}"))?;
         Ok((context, target))
     }
 
@@ -75,26 +96,14 @@ impl Cuda {
         // The default stream cannot be captured.
         let stream = context.new_stream()?;
         // SAFETY: this only tries to open the library.
-        let blas = unsafe { cublas::sys::is_culib_present() }.then(|| CudaBlas::new(stream.clone())).transpose()?;
+        let blas = unsafe { cublas::sys::is_culib_present() }
+            .then(|| CudaBlas::new(stream.clone()))
+            .and_then(|opened| opened.inspect_err(|error| tracing::warn!("cuBLAS would not start: {error}")).ok());
         if blas.is_none() && !settings.lowering.exact {
-            tracing::warn!(
-                "cuBLAS was not found, so prefill runs as with --exact; `pip install nvidia-cublas` makes it faster"
-            );
+            tracing::warn!("without cuBLAS, prefill runs as with --exact; `pip install nvidia-cublas` makes it faster");
         }
         let cache = KernelCache::new(settings.kernel_cache.as_deref(), format!("{} {target}", nvrtc::identity()?))?;
         Ok(Self { blas, stream, target, name: format!("{} ({target})", context.name()?), cache })
-    }
-
-    /// A copy inside the GPU reads and writes each byte, and both count.
-    pub fn bandwidth(mut self, bytes: usize) -> Result<f64> {
-        let (memory, half) = (self.allocate(bytes)?, bytes / 2);
-        super::rate(bytes, || {
-            // SAFETY: the two halves lie in the allocation.
-            unsafe {
-                result::memcpy_dtod_async(memory.address + half as u64, memory.address, half, self.stream.cu_stream())?
-            };
-            Ok(self.stream.synchronize()?)
-        })
     }
 
     /// cudarc's launch builder has no attributes, so this goes through `cuLaunchKernelEx`.
@@ -215,8 +224,21 @@ impl Device for Cuda {
         Ok(graph.launch()?)
     }
 
+    /// A copy inside the GPU reads and writes each byte, and both count.
+    unsafe fn bandwidth(&mut self, at: Address, bytes: usize) -> Result<f64> {
+        let bytes = bytes.min(self.available_bytes()? as usize / 2);
+        let target = self.allocate(bytes)?;
+        self.stream.synchronize()?;
+        let started = std::time::Instant::now();
+        // SAFETY: the caller vouches for the source, and the target is as long.
+        unsafe { self.copy(at, target.address, bytes)? };
+        self.stream.synchronize()?;
+        Ok(2.0 * bytes as f64 / started.elapsed().as_secs_f64())
+    }
+
     /// The events keep launches from overlapping, so each one's time is its own.
     unsafe fn time(&mut self, launches: &[Bound<Module>], table: Table, spans: &mut Vec<Span>) -> Result<()> {
+        require_driver(TIMING_DRIVER, "timing launches")?;
         let event = |_| self.stream.context().new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT));
         let events = (0..2 * launches.len()).map(event).collect::<std::result::Result<Vec<_>, _>>()?;
         for (launch, [start, end]) in launches.iter().zip(events.as_chunks().0) {

@@ -7,12 +7,14 @@ use half::bf16;
 use hipc_ir::lower::Options;
 use hipc_ir::table::Table;
 use hipc_ir::tape::{Kernel, Target};
+use hipc_kernels::cpu::Isa;
 use hipc_kernels::cuda::Dialect;
 use libloading::Library;
 
 use super::cache::KernelCache;
 use super::fibers::{Entry, Fibers};
 use super::host::{self, HostMemory};
+use super::pool::Pool;
 use super::{Address, Bound, Device, Gemm, GpuModule, Memory};
 use crate::{Error, Result, Settings};
 
@@ -135,6 +137,12 @@ impl Device for Emulated {
             Gemm::of(kernel, &launch.args, table).iter().for_each(|product| gemm(product));
         }
         Ok(())
+    }
+
+    /// One thread's, as a launch here has.
+    unsafe fn bandwidth(&mut self, at: Address, bytes: usize) -> Result<f64> {
+        // SAFETY: the caller vouches for the range.
+        Ok(unsafe { host::bandwidth(&Pool::new(1), Isa::best(), at, bytes) })
     }
 
     unsafe fn capture(&mut self, launches: &[Bound<Module>]) -> Result<Option<Self::Graph>> {

@@ -1,5 +1,6 @@
 //! The host's own memory, for the devices that run on it.
 
+use hipc_kernels::cpu::{Isa, Threads, stream};
 use memmap2::MmapMut;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
@@ -40,4 +41,17 @@ pub(crate) fn available_bytes() -> u64 {
     let system =
         System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
     system.available_memory().min(system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory))
+}
+
+/// The bytes a second of one plain read.
+///
+/// # Safety
+/// The bytes are the start of a live allocation.
+pub(super) unsafe fn bandwidth(threads: &dyn Threads, isa: Isa, at: Address, bytes: usize) -> f64 {
+    // SAFETY: the caller vouches for the range, and an allocation is aligned.
+    let words = unsafe { std::slice::from_raw_parts(at as *const u32, bytes / 4) };
+    let shares: Vec<_> = words.chunks(words.len().div_ceil(16 * threads.count()).max(1)).collect();
+    let started = std::time::Instant::now();
+    threads.run(shares.len(), &|share| _ = std::hint::black_box(stream(isa, shares[share])));
+    bytes as f64 / started.elapsed().as_secs_f64()
 }

@@ -11,7 +11,7 @@ mod pool;
 
 use std::sync::Arc;
 
-pub(crate) use cpu::{Cpu, bandwidth as cpu_bandwidth};
+pub(crate) use cpu::Cpu;
 pub(crate) use cuda::Cuda;
 pub(crate) use emulated::Emulated;
 use hipc_ir::lower::Options;
@@ -65,6 +65,9 @@ pub(crate) trait Device {
     /// Gives nothing on a device that has no graphs.
     unsafe fn capture(&mut self, launches: &[Bound<Self::Module>]) -> Result<Option<Self::Graph>>;
     unsafe fn replay(&mut self, graph: &Self::Graph) -> Result<()>;
+
+    /// Streams once through some of these bytes, as fast as the device can, and gives the bytes a second.
+    unsafe fn bandwidth(&mut self, at: Address, bytes: usize) -> Result<f64>;
 
     /// Runs launches one by one, and notes when each starts and ends.
     unsafe fn time(&mut self, launches: &[Bound<Self::Module>], table: Table, spans: &mut Vec<Span>) -> Result<()> {
@@ -140,15 +143,4 @@ impl Gemm {
             input_pitch,
         })
     }
-}
-
-/// The median of some timings of `run`, as bytes a second.
-fn rate(bytes: usize, mut run: impl FnMut() -> Result<()>) -> Result<f64> {
-    let mut timed = || {
-        let started = std::time::Instant::now();
-        run().map(|()| started.elapsed())
-    };
-    let mut times = (0..9).map(|_| timed()).collect::<Result<Vec<_>>>()?;
-    times.sort();
-    Ok(bytes as f64 / times[times.len() / 2].as_secs_f64())
 }

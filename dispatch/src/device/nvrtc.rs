@@ -11,12 +11,32 @@ use crate::{Error, Result};
 /// No multiply and add may fuse unless the source says so, or the bits would depend on what is around them.
 const FLAGS: [&str; 3] = ["--std=c++17", "--fmad=false", "--device-as-default-execution-space"];
 
-/// The compiler's version and flags, or how to get it.
+/// The compiler's version and flags.
 pub(super) fn identity() -> Result<String> {
+    Ok(format!("NVRTC {:?} {FLAGS:?}", version()?))
+}
+
+/// Refuses a compiler that does not know the GPU, or whose output the driver could not load.
+pub(super) fn check_version(driver: i32, gpu_major: i32) -> Result<()> {
+    let ((major, minor), driver) = (version()?, driver / 1000);
+    let advice = match (major, minor) {
+        _ if major > driver => format!(
+            "the driver is for CUDA {driver}: update it, or `pip install nvidia-cuda-nvrtc-cu{driver} nvidia-cublas-cu{driver}`"
+        ),
+        found if found < if gpu_major >= 10 { (12, 8) } else { (12, 0) } => {
+            "too old for this GPU: install a newer one".into()
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::Device(format!("NVRTC is {major}.{minor}, and {advice}")))
+}
+
+/// Or how to get the compiler.
+fn version() -> Result<(i32, i32)> {
     let (mut major, mut minor) = (0, 0);
     // SAFETY: the first call only tries to open the library, and the second is made only if it opened.
     if unsafe { sys::is_culib_present() && sys::nvrtcVersion(&mut major, &mut minor).result().is_ok() } {
-        return Ok(format!("NVRTC {major}.{minor} {FLAGS:?}"));
+        return Ok((major, minor));
     }
     let install = "install the CUDA toolkit, 12 or later, or `pip install nvidia-cuda-nvrtc`, and put the folder of libnvrtc in LD_LIBRARY_PATH";
     Err(Error::Device(format!("NVRTC was not found: {install}")))

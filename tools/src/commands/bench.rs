@@ -34,30 +34,43 @@ pub struct Args {
     device: DeviceArgs,
 }
 
-/// The median tokens a second of `timed`, which gets a fresh sequence that holds `before`. The first run is a warm-up.
-fn speed(
-    engine: &mut Engine,
-    before: &[u32],
-    tokens: usize,
-    repeat: usize,
-    timed: impl Fn(&mut Engine, &hipc_dispatch::Sequence) -> hipc_dispatch::Result<()>,
-) -> hipc_dispatch::Result<Option<f64>> {
-    if tokens == 0 {
-        return Ok(None);
+pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied()
+}
+
+/// Decode steps between two looks at the bandwidth. On a shared machine it changes within seconds.
+const STEPS_PER_LOOK: usize = 8;
+
+/// The tokens a second of one prefill.
+fn prefill(engine: &mut Engine, tokens: &[u32]) -> hipc_dispatch::Result<f64> {
+    let (sequence, started) = (engine.open(Sampling::GREEDY)?, Instant::now());
+    engine.feed(&sequence, tokens)?;
+    let seconds = started.elapsed().as_secs_f64();
+    engine.close(sequence);
+    Ok(tokens.len() as f64 / seconds)
+}
+
+/// The tokens a second of decoding from the last of `tokens`, and the median bandwidth meanwhile.
+fn decode(engine: &mut Engine, tokens: &[u32], count: usize) -> hipc_dispatch::Result<(f64, Option<f64>)> {
+    let (sequence, limit, (before, last)) = (
+        engine.open(Sampling::GREEDY)?,
+        engine.compiler().graph.token_limit() as u32,
+        tokens.split_at(tokens.len() - 1),
+    );
+    if !before.is_empty() {
+        engine.feed(&sequence, before)?;
     }
-    let mut seconds = Vec::new();
-    for _ in 0..=repeat {
-        let sequence = engine.open(Sampling::GREEDY)?;
-        if !before.is_empty() {
-            engine.feed(&sequence, before)?;
-        }
+    let (mut token, mut seconds, mut looks) = (last[0], 0.0, Vec::new());
+    for step in 0..count {
+        looks.extend(if step.is_multiple_of(STEPS_PER_LOOK) { engine.bandwidth()? } else { None });
         let started = Instant::now();
-        timed(engine, &sequence)?;
-        seconds.push(started.elapsed().as_secs_f64());
-        engine.close(sequence);
+        token = engine.feed(&sequence, &[token % limit])?;
+        seconds += started.elapsed().as_secs_f64();
     }
-    seconds[1..].sort_by(f64::total_cmp);
-    Ok(Some(tokens as f64 / seconds[1 + repeat / 2]))
+    engine.close(sequence);
+    Ok((count as f64 / seconds, median(looks.into_iter())))
 }
 
 #[cfg(unix)]
@@ -81,21 +94,18 @@ pub fn main(args: &Args) -> Result<()> {
     let settings =
         args.device.settings(loaded.context(args.device.context, args.prompt.max(args.depth + args.generate), 0)?);
     let mut engine = loaded.engine(&settings)?;
-    let (load, limit) = (started.elapsed().as_secs_f64(), loaded.model.graph.token_limit() as u32);
-    let tokens = loaded.random_tokens(args.prompt.max(args.depth) + 1);
+    let (load, tokens) = (started.elapsed().as_secs_f64(), loaded.random_tokens(args.prompt.max(args.depth) + 1));
 
-    let prefill = speed(&mut engine, &[], args.prompt, args.repeat, |engine, sequence| {
-        engine.feed(sequence, &tokens[..args.prompt]).map(drop)
-    });
-    let decode = speed(&mut engine, &tokens[..args.depth], args.generate, args.repeat, |engine, sequence| {
-        (0..args.generate).try_fold(tokens[args.depth], |token, _| engine.feed(sequence, &[token % limit])).map(drop)
-    });
-    let (prefill, decode) = (loaded.blame(prefill)?, loaded.blame(decode)?);
-    let (bytes, device, peak) = (engine.compiler().bytes_per_token()?, engine.name().to_owned(), peak_memory());
-    // The probe's buffer takes the model's place.
-    drop(engine);
-    let bandwidth = hipc_dispatch::bandwidth(&settings, bytes)?;
-    let share = decode.map(|decode| decode * bytes as f64 / bandwidth);
+    // The first run of each is a warm-up.
+    let runs = |tokens: usize| 0..if tokens > 0 { args.repeat + 1 } else { 0 };
+    let prefills: Vec<_> =
+        loaded.blame(runs(args.prompt).map(|_| prefill(&mut engine, &tokens[..args.prompt])).collect())?;
+    let decodes: Vec<_> = loaded
+        .blame(runs(args.generate).map(|_| decode(&mut engine, &tokens[..=args.depth], args.generate)).collect())?;
+    let (bytes, device, peak) = (engine.compiler().bytes_per_token()?, engine.name(), peak_memory());
+    let (prefill, decodes) = (median(prefills.into_iter().skip(1)), || decodes.iter().skip(1));
+    let (decode, bandwidth) = (median(decodes().map(|run| run.0)), median(decodes().filter_map(|run| run.1)));
+    let share = median(decodes().filter_map(|&(speed, bandwidth)| Some(speed * bytes as f64 / bandwidth?)));
 
     if args.json {
         return print_json(&serde_json::json!({
@@ -111,7 +121,7 @@ pub fn main(args: &Args) -> Result<()> {
         decode.map(|decode| {
             format!("decode       {decode:.1} tokens/s ({} tokens at depth {})", args.generate, args.depth)
         }),
-        share.map(|share| {
+        share.zip(bandwidth).map(|(share, bandwidth)| {
             format!(
                 "bandwidth    {} a token, {:.0}% of the measured {}/s",
                 size(bytes),

@@ -64,10 +64,9 @@ struct Launch {
     source: Option<String>,
 }
 
+/// Of at least one value.
 fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values: Vec<_> = values.collect();
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+    super::bench::median(values).unwrap_or(f64::NAN)
 }
 
 /// Sums launches under their names, in the order of first appearance.
@@ -129,13 +128,15 @@ pub fn main(args: &Args) -> Result<()> {
     let ((before, tokens), want) = (tokens.split_at(args.depth), if few { Want::All } else { Want::Last });
 
     // After a warm-up, steps as users run them take turns with timed ones.
-    let (mut sequence, mut whole, mut timed) = (engine.open(Sampling::GREEDY)?, Vec::new(), Vec::new());
+    let (mut sequence, mut whole, mut timed, mut looks) =
+        (engine.open(Sampling::GREEDY)?, Vec::new(), Vec::new(), Vec::new());
     for nth in 0..steps {
         if nth == 0 || !few || engine.length(&sequence) + args.rows > engine.context() {
             engine.close(sequence);
             sequence = engine.open(Sampling::GREEDY)?;
             before.first().map(|_| loaded.blame(engine.feed(&sequence, before))).transpose()?;
         }
+        looks.extend(engine.bandwidth()?);
         let (mut spans, started) = (Vec::<Span>::new(), Instant::now());
         let probe = if nth % 2 == 1 { Probe::Times(&mut spans) } else { Probe::None };
         loaded.blame(engine.probed_step(&[Feed { sequence: &sequence, tokens, want }], false, probe))?;
@@ -144,9 +145,9 @@ pub fn main(args: &Args) -> Result<()> {
     }
     let (compiler, device, wanted) =
         (engine.compiler().clone(), engine.name().to_owned(), if few { args.rows } else { 1 });
-    drop(engine);
+
     let (tape, graph) = (compiler.tape(Key::serving(args.rows, wanted, false))?, &loaded.model.graph);
-    let bandwidth = hipc_dispatch::bandwidth(&settings, compiler.bytes_per_token()?)?;
+    let bandwidth = median(looks.into_iter());
 
     let launches = Vec::from_iter(tape.launches.iter().enumerate().map(|(at, launch)| {
         let (kernel, subject) = (&tape.kernels[launch.kernel], launch.subject(graph));
