@@ -1,5 +1,6 @@
 //! The `hipc` command, as a user meets it.
 
+mod authoring;
 mod bad_checkpoints;
 mod bad_programs;
 mod bad_requests;
@@ -8,6 +9,7 @@ mod calibrate;
 mod check;
 mod diff;
 mod eval;
+mod families;
 mod generation;
 mod golden;
 mod logits;
