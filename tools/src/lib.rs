@@ -1,0 +1,10 @@
+//! A compiler and executor for language models.
+
+mod analysis;
+#[doc(hidden)]
+pub mod cli;
+mod commands;
+mod hub;
+mod load;
+mod output;
+mod prompt;
