@@ -44,7 +44,11 @@ impl Bound {
 }
 
 /// A checkpoint that has met its contract.
-pub(crate) struct Binding(pub Vec<Bound>);
+pub(crate) struct Binding {
+    pub bound: Vec<Bound>,
+    /// The id of the first of these.
+    pub first: usize,
+}
 
 impl Bound {
     /// Its one row, as I64.
@@ -55,20 +59,20 @@ impl Bound {
 
 impl Weights for Binding {
     fn format(&self, tensor: TensorId) -> Format {
-        self.0[tensor.0].modules[0].format
+        self.bound[tensor.0 - self.first].modules[0].format
     }
 
     fn read(&self, tensor: TensorId, row: usize, out: &mut Row) {
-        let (module, row, rows) = self.0[tensor.0].locate(row);
+        let (module, row, rows) = self.bound[tensor.0 - self.first].locate(row);
         module.read(row, rows, out);
-        if let Some(run) = &self.0[tensor.0].run {
+        if let Some(run) = &self.bound[tensor.0 - self.first].run {
             out.codes.truncate(run.end);
             out.codes.drain(..run.start);
         }
     }
 
     fn release(&self, tensor: TensorId, mut rows: Range<usize>) {
-        let bound = &self.0[tensor.0];
+        let bound = &self.bound[tensor.0 - self.first];
         while !rows.is_empty() {
             let count = rows.len().min(bound.rows - rows.start % bound.rows);
             let (module, first, total) = bound.locate(rows.start);
@@ -129,7 +133,8 @@ fn squeezed(shape: &[usize]) -> Vec<usize> {
 
 impl<'a> Binder<'a> {
     pub fn new(graph: &'a Graph, names: &'a Names<'a>, catalog: &'a Catalog, scheme: &'a Scheme) -> Self {
-        let contract = graph.tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
+        let contract =
+            graph.tensors[graph.first_own_tensor()..].iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
         Self { names, catalog, scheme, claimed: HashSet::new(), contract }
     }
 

@@ -72,22 +72,25 @@ impl Faults {
     }
 }
 
+/// With `shared`, the checkpoint's other tensors are another program's.
 pub(crate) fn check(
     graph: &Graph,
     checkpoint: &Checkpoint,
     catalog: &Catalog,
     names: &Names,
+    shared: bool,
 ) -> Result<(Binding, Summary), Report> {
     let mut binder = Binder::new(graph, names, catalog, &checkpoint.scheme);
     let mut faults = Faults::default();
-    let bound = Vec::from_iter(graph.tensors.iter().map(|tensor| {
+    let first = graph.first_own_tensor();
+    let bound = Vec::from_iter(graph.tensors[first..].iter().map(|tensor| {
         binder
             .bind(tensor)
             .map_err(|problems| problems.iter().for_each(|problem| faults.add(graph, tensor, problem)))
             .ok()
     }));
-    for ngram in &graph.ngrams {
-        if let (Some(sizes), Some(offsets)) = (&bound[ngram.sizes.0], &bound[ngram.offsets.0])
+    for ngram in graph.ngrams.iter().filter(|ngram| ngram.sizes.0 >= first) {
+        if let (Some(sizes), Some(offsets)) = (&bound[ngram.sizes.0 - first], &bound[ngram.offsets.0 - first])
             && let Err(fault) = check_partition(sizes, offsets, graph.tensors[ngram.table].rows())
         {
             faults.add(graph, &graph.tensors[ngram.offsets], &Problem::Format(fault));
@@ -103,7 +106,7 @@ pub(crate) fn check(
             Some(_) if binder.claimed.contains(name.as_str()) => summary.required += 1,
             Some(_) if optional() => summary.unused += 1,
             // With a shard unread, what the program asked of the checkpoint may have had the wrong answer.
-            Some(_) if catalog.incomplete => {}
+            Some(_) if catalog.incomplete || shared => {}
             Some(stored) => lines.push(format!(
                 "{}: `{file}` is unexpected: no step of the program uses it",
                 stored.file.path.display()
@@ -116,7 +119,7 @@ pub(crate) fn check(
             .iter()
             .map(|tensor| tensor.modules.iter().map(|module| module.codes.name.clone()).collect())
             .collect();
-        return Ok((Binding(bound), summary));
+        return Ok((Binding { bound, first }, summary));
     }
     let mut blocks = Vec::from_iter((!lines.is_empty()).then(|| format!("error: {}", lines.join("\nerror: "))));
     for (_, first, others) in faults.0 {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use hipc_ir::diagnostic::closest;
 use hipc_ir::limits;
-use hipc_ir::syntax::{File, Program};
+use hipc_ir::syntax::{File, Program, Role};
 
 use crate::{Checkpoint, Error, file};
 
@@ -71,32 +71,57 @@ fn in_folder(folder: &Path) -> Result<Vec<(String, File)>, Error> {
     Ok(files.into_iter().filter(|file| !file.is_library()).map(|file| (file.name.clone(), file)).collect())
 }
 
-/// The first program that lists the checkpoint's model type, with its name: those in `folders`, and then the built-in ones.
-pub fn choose(checkpoint: &Checkpoint, folders: &[PathBuf]) -> Result<(String, Program), Error> {
+/// The programs that `auto` may choose, with their names: those in `folders`, and then the built-in ones.
+fn candidates(folders: &[PathBuf]) -> Result<Vec<(String, File)>, Error> {
     let mut files = folders.iter().map(|folder| in_folder(folder)).collect::<Result<Vec<_>, _>>()?.concat();
     files.extend(hipc_programs::names().filter_map(|name| Some((name.to_owned(), built_in(&format!("{name}.ron"))?))));
+    Ok(files)
+}
+
+fn types<'a>(program: &'a Program, checkpoint: &Checkpoint) -> &'a [String] {
+    program.containers.get(&checkpoint.kind).map_or(&[], |container| &container.model_types)
+}
+
+/// The first program that lists the checkpoint's class or, failing that, its model type.
+fn listing(checkpoint: &Checkpoint, files: &[(String, File)], head: bool) -> Result<Option<(String, Program)>, Error> {
     // The outer type decides: a drafter's config wraps that of the family it drafts for.
-    let wanted = checkpoint.model_types.first();
-    let types = |program: &Program| {
-        program.containers.get(&checkpoint.kind).map(|container| container.model_types.clone()).unwrap_or_default()
-    };
-    // A file that never spells the type need not be read, and so cannot fail.
-    for (name, file) in files.iter().filter(|(_, file)| wanted.is_some_and(|wanted| file.text.contains(wanted))) {
-        let program = parse(&file.name, &file.text)?;
-        if wanted.is_some_and(|wanted| types(&program).contains(wanted)) {
-            return Ok((name.clone(), program));
+    let model_type = checkpoint.model_types.first().map(String::as_str);
+    for wanted in checkpoint.config["architectures"][0].as_str().into_iter().chain(model_type) {
+        // A file that never spells the type need not be read, and so cannot fail.
+        for (name, file) in files.iter().filter(|(_, file)| file.text.contains(wanted)) {
+            let program = parse(&file.name, &file.text)?;
+            if (program.role() == Role::Head) == head
+                && types(&program, checkpoint).iter().any(|listed| listed == wanted)
+            {
+                return Ok(Some((name.clone(), program)));
+            }
         }
     }
-    let known = Vec::from_iter(
-        files.iter().filter_map(|(_, file)| parse(&file.name, &file.text).ok()).flat_map(|program| types(&program)),
-    )
-    .join(", ");
-    let found = wanted.map_or("no `model_type`".into(), |name| format!("the unknown model type `{name}`"));
-    let advice = "`hipc new` starts a program for another, whose path then stands in place of `auto`";
-    Err(Error::file(
-        &checkpoint.origin,
-        format!("it has {found}; the known ones for {} are {known}. {advice}", checkpoint.kind),
-    ))
+    Ok(None)
+}
+
+/// The program for a checkpoint, with its name.
+pub fn choose(checkpoint: &Checkpoint, folders: &[PathBuf]) -> Result<(String, Program), Error> {
+    let files = candidates(folders)?;
+    listing(checkpoint, &files, false)?.ok_or_else(|| {
+        let programs = files.iter().filter_map(|(_, file)| parse(&file.name, &file.text).ok());
+        let models = programs.filter(|program| program.role() == Role::Model);
+        let known = Vec::from_iter(models.flat_map(|program| types(&program, checkpoint).to_vec())).join(", ");
+        let wanted = checkpoint.model_types.first();
+        let found = wanted.map_or("no `model_type`".into(), |name| format!("the unknown model type `{name}`"));
+        let advice = "`hipc new` starts a program for another, whose path then stands in place of `auto`";
+        let cause = format!("it has {found}; the known ones for {} are {known}. {advice}", checkpoint.kind);
+        Error::file(&checkpoint.origin, cause)
+    })
+}
+
+/// The program for the draft head inside a checkpoint, with its name.
+pub fn choose_head(checkpoint: &Checkpoint, folders: &[PathBuf]) -> Result<(String, Program), Error> {
+    listing(checkpoint, &candidates(folders)?, true)?.ok_or_else(|| {
+        let found = checkpoint.model_types.first().map_or("", String::as_str);
+        let cause = format!("it has no draft head that a program knows: none lists `{found}` for {}", checkpoint.kind);
+        Error::file(checkpoint.path(), cause)
+    })
 }
 
 /// The manual's reference of the primitives and the step library.

@@ -46,12 +46,13 @@ impl Quantization {
         (scale, values.map(code))
     }
 
-    /// Changes nothing and gives `false` if the model has no floating-point matrix that could be quantized.
+    /// Changes nothing and gives `false` if the model has no floating-point matrix that could be quantized. Of a model
+    /// with a drafter, only the drafter changes.
     pub fn apply(self, model: &mut Model) -> bool {
         let source = model.weights.clone();
         let mut chosen = quantizable(&model.graph, GROUP);
         for (id, chosen) in chosen.iter_mut().enumerate() {
-            *chosen &= matches!(source.format(TensorId(id)), Format::Float(_));
+            *chosen &= id >= model.graph.first_own_tensor() && matches!(source.format(TensorId(id)), Format::Float(_));
         }
         let any = chosen.contains(&true);
         model.weights = Arc::new(Quantizer { source, chosen, to: self });

@@ -1,6 +1,6 @@
 //! How much of a checkpoint a program explains, for choosing where a new program should start.
 
-use hipc_ir::syntax::{ContainerKind, Program};
+use hipc_ir::syntax::{ContainerKind, Program, Role};
 use serde_json::Value;
 
 use crate::bind::Binder;
@@ -55,7 +55,7 @@ impl Survey {
     }
 
     fn new(name: &'static str, program: &Program, checkpoint: &Checkpoint) -> Option<Survey> {
-        let container = program.containers.get(&checkpoint.kind)?;
+        let container = program.containers.get(&checkpoint.kind).filter(|_| program.role() == Role::Model)?;
         let listed = checkpoint.model_types.first().is_some_and(|found| container.model_types.contains(found));
         let (mut survey, mentioned) = (Survey { program: name, listed, ..Survey::default() }, container.keys());
         for (key, value) in leaves(&checkpoint.config, checkpoint.kind == ContainerKind::Gguf) {
@@ -67,10 +67,11 @@ impl Survey {
             }
         }
         let names = Names::new(&container.rules, checkpoint.catalog.as_ref());
-        let (graph, catalog) = match (model::expand_for(program, container, checkpoint, &names), &checkpoint.catalog) {
-            (Ok(graph), Some(catalog)) => (graph, catalog),
-            (expanded, _) => return Some(Survey { refusal: expanded.err().map(|report| report.0), ..survey }),
-        };
+        let (graph, catalog) =
+            match (model::expand_for(None, program, container, checkpoint, &names), &checkpoint.catalog) {
+                (Ok(graph), Some(catalog)) => (graph, catalog),
+                (expanded, _) => return Some(Survey { refusal: expanded.err().map(|report| report.0), ..survey }),
+            };
         let mut binder = Binder::new(&graph, &names, catalog, &checkpoint.scheme);
         survey.unmet = graph
             .tensors

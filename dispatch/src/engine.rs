@@ -1,69 +1,30 @@
-//! A loaded model: its executor and its sequences. One call, [`Engine::step`], serves decode, prefill and mixed batches.
+//! A loaded model: its executor and its sequences. One kind of step serves decode, prefill, verify and mixed batches.
 
-use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use hipc_ir::format::Weights;
 use hipc_ir::graph::Graph;
 use hipc_ir::limits;
 use hipc_ir::lower::Options;
-use hipc_ir::table::{NOT_FINITE, Row, Table};
-use hipc_ir::tape::{Key, STEP, Target};
+use hipc_ir::table::NOT_FINITE;
+use hipc_ir::tape::Target;
 
-use crate::device::{Cpu, Cuda, Device, Emulated};
-use crate::executor::TapeExecutor;
+use crate::device::{Cpu, Cuda, Device, Emulated, host_bytes};
+use crate::executor::{Executor, Output, Progress, Reference, TapeExecutor};
+use crate::fit::Fit;
 use crate::ngram::Ngrams;
-use crate::reference::Reference;
-use crate::state::{Fork, Shape, State};
+use crate::state::{Keep, Order, Shape, State, Step};
 use crate::{Compiler, DeviceKind, Error, Probe, Result, Sampling, Settings};
 
-/// Told the bytes of weights that have been loaded, and the bytes in all.
-pub(crate) type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
-
-/// The most rows that a step may be given.
-const MOST_STEP_ROWS: usize = 8192;
 /// The reference keeps every row's logits, so it takes a prompt in small steps.
 const REFERENCE_ROWS: usize = 64;
-
-pub(crate) struct Step<'a> {
-    pub table: Table<'a>,
-    /// The words that may differ from the last step's.
-    pub changed: [Range<usize>; 3],
-    /// (pool, page) for each page that a sequence has just taken.
-    pub fresh: &'a [(usize, usize)],
-    pub key: Key,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Output {
-    Tokens,
-    Logits,
-    Hidden(usize),
-}
-
-pub(crate) trait Executor {
-    /// Does all that can fail before a step with this key runs, while the sequences are still unchanged.
-    fn prepare(&mut self, _key: Key) -> Result<()> {
-        Ok(())
-    }
-
-    /// The step has just been prepared.
-    fn run(&mut self, step: &Step, probe: Probe) -> Result<()>;
-
-    fn bandwidth(&mut self) -> Result<Option<f64>> {
-        Ok(None)
-    }
-
-    /// Copies what a new sequence cannot share with the one that it starts from.
-    fn fork(&mut self, fork: &Fork) -> Result<()>;
-
-    /// Fills `out` from the last step's output, from the table's first row on.
-    fn read(&mut self, output: Output, out: &mut [u32]) -> Result<()>;
-}
+/// Left free on a GPU, for kernels, graphs, constants and its library's workspace.
+const GPU_RESERVE: u64 = 512 << 20;
 
 /// An open sequence of one engine.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Sequence(usize);
+pub struct Sequence(pub(crate) usize);
 
 /// The rows of a feed that get logits and a sampled token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,35 +41,15 @@ pub struct Feed<'a> {
     pub want: Want,
 }
 
-impl Feed<'_> {
-    fn wanted(&self) -> usize {
-        match self.want {
-            Want::Nothing => 0,
-            Want::Last => self.tokens.len().min(1),
-            Want::All => self.tokens.len(),
-        }
-    }
-}
-
-/// Whether a step's rows stay for good.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Keep {
-    /// They stay, and so do any tentative rows before them.
-    All,
-    /// [`Engine::commit`] will say how many stay.
-    Tentatively,
-}
-
 pub struct Engine {
     executor: Box<dyn Executor>,
     compiler: Compiler,
     name: String,
-    state: State,
-    shape: Shape,
+    pub(crate) state: State,
     token_limit: usize,
     ngrams: Ngrams,
-    /// From the last step: each fed token's row in the table, whether it had taps, and the sampled tokens.
-    places: Vec<usize>,
+    /// The last step, whether it had taps, and the samples of its wanted rows.
+    pub(crate) step: Step,
     tapped: bool,
     sampled: Vec<u32>,
 }
@@ -121,95 +62,55 @@ impl Engine {
         settings: &Settings,
         progress: Progress,
     ) -> Result<Engine> {
-        let Options { page, attention_splits, .. } = settings.lowering;
-        let sizes = [
-            (settings.context, limits::CONTEXT),
-            (settings.sequences, 1024),
-            (settings.step_rows.unwrap_or(1), MOST_STEP_ROWS),
-            (attention_splits, 32),
-        ];
-        let names = ["context", "count of sequences", "count of rows in a step", "count of attention splits"];
-        if let Some(((size, most), name)) =
-            sizes.into_iter().zip(names).find(|((size, most), _)| !(1..=*most).contains(size))
-        {
-            return Err(Error::Usage(format!("the {name} is {size}, and must be from 1 to {most}")));
-        }
-        if !page.is_power_of_two() || page < STEP {
-            return Err(Error::Usage(format!("a page has {page} positions, and must have a power of two from {STEP}")));
-        }
-        match settings.device {
-            DeviceKind::Reference => {
-                let compiler =
-                    Compiler::new(graph.clone(), &*weights, Options { target: Target::Cpu, ..settings.lowering });
-                // It reads every weight for every step, so it is no more use than the CPU where those do not fit.
-                compiler.fit(settings, REFERENCE_ROWS, crate::device::host_bytes(), "the host")?;
-                let executor =
-                    |_: &Compiler, _: &State, _: &[usize]| Ok(Box::new(Reference::new(graph, weights.clone())) as _);
-                Self::assemble(compiler, "reference".into(), weights.clone(), settings, REFERENCE_ROWS, executor)
-            }
-            DeviceKind::Cpu => Self::on(Cpu::new(settings, weights.clone()), graph, weights, settings, progress),
-            DeviceKind::Cuda => Self::on(Cuda::open(settings)?, graph, weights, settings, progress),
-            DeviceKind::Emulated => Self::on(Emulated::new(settings)?, graph, weights, settings, progress),
-        }
-    }
-
-    fn on<D: Device + 'static>(
-        device: D,
-        graph: Arc<Graph>,
-        weights: Arc<dyn Weights>,
-        settings: &Settings,
-        progress: Progress,
-    ) -> Result<Engine> {
-        let compiler = Compiler::new(graph, &*weights, device.options(settings.lowering));
-        let (name, rows) = (device.name(), compiler.step_rows());
-        compiler.fit(settings, rows, device.available_bytes()?, &name)?;
-        Self::assemble(compiler, name, weights.clone(), settings, rows, |compiler, state, pages| {
-            Ok(Box::new(TapeExecutor::new(
-                device,
-                compiler.clone(),
-                weights,
-                settings,
-                state.words().len(),
-                pages,
-                progress,
-            )?))
-        })
-    }
-
-    fn assemble(
-        compiler: Compiler,
-        name: String,
-        weights: Arc<dyn Weights>,
-        settings: &Settings,
-        usual_rows: usize,
-        executor: impl FnOnce(&Compiler, &State, &[usize]) -> Result<Box<dyn Executor>>,
-    ) -> Result<Engine> {
-        let (graph, &Settings { context, sequences, .. }) = (&compiler.graph, settings);
-        let step_rows = settings.step_rows.unwrap_or(usual_rows).min(context * sequences);
-        let shape = Shape {
-            step_rows,
-            context,
-            sequences,
-            vocabulary: graph.vocabulary(),
-            page: compiler.options.page,
-            fetched: graph.fetched(),
+        settings.check()?;
+        let cpu = || Box::new(Cpu::new(settings, weights.clone())) as Box<dyn Device>;
+        let device = match settings.device {
+            DeviceKind::Reference => None,
+            DeviceKind::Cpu => Some(cpu()),
+            DeviceKind::Cuda => Some(Box::new(Cuda::open(settings)?) as _),
+            DeviceKind::Emulated => Some(Box::new(Emulated::new(settings)?) as _),
         };
-        let pages = compiler.pool_pages(context, step_rows, sequences);
-        let state = State::new(&shape, Options::pools(graph).into_iter().zip(pages.iter().copied()));
-        let (executor, token_limit) = (executor(&compiler, &state, &pages)?, graph.token_limit());
-        let ngrams = Ngrams::new(graph, weights);
-        Ok(Engine {
-            executor,
-            ngrams,
-            compiler,
-            name,
-            state,
-            shape,
-            token_limit,
-            places: Vec::new(),
-            tapped: false,
-            sampled: Vec::new(),
-        })
+        let on_cpu = Options { target: Target::Cpu, ..settings.lowering };
+        let options = device.as_ref().map_or(on_cpu, |device| device.options(settings.lowering));
+        let compiler = Compiler::new(graph.clone(), &*weights, options);
+        let fit = match &device {
+            // It reads every weight for every step, so it is no more use than the CPU where those do not fit.
+            None => Fit::find(&compiler, settings, REFERENCE_ROWS, "the host", [host_bytes(); 2])?,
+            Some(device) => {
+                let mut available = device.available_bytes()?;
+                if options.target.is_gpu() {
+                    available = available.saturating_sub(GPU_RESERVE).min(settings.gpu_memory.unwrap_or(u64::MAX));
+                }
+                Fit::find(&compiler, settings, compiler.step_rows(), &device.name(), [available, host_bytes()])?
+            }
+        };
+        let shape = Shape {
+            step_rows: fit.step_rows,
+            context: fit.context,
+            sequences: settings.sequences,
+            vocabulary: graph.vocabulary(),
+            page: options.page,
+            fetched: graph.fetched(),
+            has_states: !graph.states.is_empty(),
+            drafts: graph.drafter.as_ref().map(|drafter| drafter.drafts),
+            drafter_reads_target: graph.drafter.as_ref().is_some_and(|drafter| drafter.reads_target),
+        };
+        let state = State::new(shape, Options::pools(&graph).into_iter().zip(fit.pool_pages.iter().copied()));
+        let mut name = device.as_ref().map_or("reference".into(), |device| device.name());
+        let executor: Box<dyn Executor> = match device {
+            None => Box::new(Reference::new(graph.clone(), weights.clone())),
+            Some(device) => {
+                let host = fit.compiler.options.is_split().then(cpu);
+                name.extend(
+                    host.iter().map(|host| format!(" and {}: {}", host.name(), fit.compiler.options.placement)),
+                );
+                let (devices, words) = (std::iter::once(device).chain(host).collect(), state.words.table().0.len());
+                Box::new(TapeExecutor::new(devices, &fit, &weights, settings, words, progress)?)
+            }
+        };
+        let (token_limit, ngrams, (step, sampled)) =
+            (graph.token_limit(), Ngrams::new(&graph, weights), Default::default());
+        Ok(Engine { executor, compiler: fit.compiler, name, state, token_limit, ngrams, step, tapped: false, sampled })
     }
 
     pub fn compiler(&self) -> &Compiler {
@@ -222,22 +123,24 @@ impl Engine {
     }
 
     /// The bytes a second of one plain pass over the loaded weights, with the threads and pages that a step has. The
-    /// reference loads none.
+    /// reference and a split model have none.
     pub fn bandwidth(&mut self) -> Result<Option<f64>> {
         self.executor.bandwidth()
     }
 
     pub fn step_rows(&self) -> usize {
-        self.shape.step_rows
+        self.state.shape.step_rows
     }
 
     pub fn context(&self) -> usize {
-        self.shape.context
+        self.state.shape.context
     }
 
     pub fn open(&mut self, sampling: Sampling) -> Result<Sequence> {
         sampling.check()?;
-        self.state.open(sampling).map(Sequence).ok_or_else(|| self.all_open())
+        let sequence = self.state.open().ok_or_else(|| self.no_place())?;
+        self.state.set_sampling(sequence, sampling, 0);
+        Ok(Sequence(sequence))
     }
 
     /// Gives the sequence's pages back.
@@ -249,125 +152,164 @@ impl Engine {
     /// their whole pages.
     pub fn snapshot(&mut self, sequence: &Sequence) -> Result<Sequence> {
         self.admit(sequence, &[])?;
-        if self.state.tentative(sequence.0) > 0 {
+        if !self.state.tentative(sequence.0).is_empty() {
             return Err(Error::Usage("a snapshot cannot hold tentative rows".into()));
         }
-        let fork = self.state.fork(sequence.0).ok_or_else(|| self.all_open())?;
-        self.executor.fork(&fork).map(|()| Sequence(fork.to))
+        let (sampling, reply) = self.state.sampling(sequence.0);
+        let copy = self.fork(sequence, self.length(sequence))?.ok_or_else(|| self.no_place())?;
+        self.state.set_sampling(copy.0, sampling, reply);
+        Ok(copy)
     }
 
-    fn all_open(&self) -> Error {
-        Error::Usage(format!("all {} sequences are open", self.shape.sequences))
+    /// A sequence, with no sampling yet, from a length that another remembers. Gives nothing if there is no room.
+    pub(crate) fn fork(&mut self, sequence: &Sequence, length: usize) -> Result<Option<Sequence>> {
+        let Some(fork) = self.state.fork(sequence.0, length) else { return Ok(None) };
+        self.executor.fork(&fork).inspect_err(|_| self.state.close(fork.to)).map(|()| Some(Sequence(fork.to)))
+    }
+
+    fn no_place(&self) -> Error {
+        Error::Usage(format!("all {} sequences are open, or the cache is full", self.state.shape.sequences))
     }
 
     /// Keeps the first `rows` of a sequence's tentative rows, and drops the others. Nothing runs: a delta rule takes the kept
     /// rows in from its log at the next step.
     pub fn commit(&mut self, sequence: &Sequence, rows: usize) -> Result<()> {
         self.admit(sequence, &[])?;
-        match self.state.tentative(sequence.0) {
-            tentative if rows > tentative => {
-                return Err(Error::Usage(format!("{rows} rows cannot be kept of {tentative}")));
-            }
-            _ => self.state.commit(sequence.0, rows),
+        let tentative = self.state.tentative(sequence.0).len();
+        if rows > tentative {
+            return Err(Error::Usage(format!("{rows} rows cannot be kept of {tentative}")));
         }
+        self.state.commit(sequence.0, rows);
         Ok(())
+    }
+
+    /// With its tentative ones.
+    pub(crate) fn tokens(&self, sequence: &Sequence) -> &[u32] {
+        self.state.tokens(sequence.0).unwrap_or_default()
     }
 
     /// With its tentative rows.
     pub fn length(&self, sequence: &Sequence) -> usize {
-        self.state.length(sequence.0).unwrap_or(0)
+        self.tokens(sequence).len()
     }
 
     /// Refuses tokens that could not follow what a sequence has.
     pub fn admit(&self, sequence: &Sequence, tokens: &[u32]) -> Result<()> {
-        let length =
-            self.state.length(sequence.0).ok_or_else(|| Error::Usage("this sequence is another engine's".into()))?
-                + tokens.len();
+        let known =
+            self.state.tokens(sequence.0).ok_or_else(|| Error::Usage("this sequence is another engine's".into()))?;
+        self.admit_after(known.len(), tokens)
+    }
+
+    pub(crate) fn admit_after(&self, known: usize, tokens: &[u32]) -> Result<()> {
+        let (length, context) = (known + tokens.len(), self.context());
         match tokens.iter().find(|&&token| token as usize >= self.token_limit) {
             Some(&token) => Err(Error::Token { token, vocabulary: self.token_limit }),
-            None if length > self.shape.context => Err(Error::Context { length, context: self.shape.context }),
+            None if length > context => Err(Error::Context { length, context }),
             None => Ok(()),
         }
+    }
+
+    /// Appends any number of tokens, in as many steps as they need, and samples the next.
+    pub fn feed(&mut self, sequence: &Sequence, tokens: &[u32]) -> Result<u32> {
+        self.admit(sequence, tokens)?;
+        let (mut chunks, mut next) = (tokens.chunks(self.step_rows()).peekable(), None);
+        while let Some(tokens) = chunks.next() {
+            let want = if chunks.peek().is_some() { Want::Nothing } else { Want::Last };
+            next = self.step(&[Feed { sequence, tokens, want }], false)?.first().copied();
+        }
+        next.ok_or_else(|| Error::Usage("the prompt has no tokens".into()))
     }
 
     /// Appends tokens to sequences in one pass, and gives the token sampled for each wanted row, in the order fed. With
     /// `hidden`, the residual after each layer is kept too.
     pub fn step(&mut self, feeds: &[Feed], hidden: bool) -> Result<&[u32]> {
-        self.run(feeds, Keep::All, hidden, Probe::None)
+        self.run_feeds(feeds, Keep::All, hidden, Probe::None)
     }
 
     /// As [`Self::step`]. With a probe, launches run one by one.
     pub fn probed_step(&mut self, feeds: &[Feed], hidden: bool, probe: Probe) -> Result<&[u32]> {
-        self.run(feeds, Keep::All, hidden, probe)
+        self.run_feeds(feeds, Keep::All, hidden, probe)
     }
 
     /// As [`Self::step`], for rows that may be taken back.
     pub fn tentative_step(&mut self, feeds: &[Feed]) -> Result<&[u32]> {
-        self.run(feeds, Keep::Tentatively, false, Probe::None)
+        self.run_feeds(feeds, Keep::Tentatively, false, Probe::None)
     }
 
-    fn run(&mut self, feeds: &[Feed], keep: Keep, hidden: bool, probe: Probe) -> Result<&[u32]> {
-        let (rows, wanted) =
-            feeds.iter().fold((0, 0), |(rows, wanted), feed| (rows + feed.tokens.len(), wanted + feed.wanted()));
-        let repeats =
-            (0..feeds.len()).any(|at| feeds[..at].iter().any(|earlier| earlier.sequence == feeds[at].sequence));
-        if repeats || !(1..=self.shape.step_rows).contains(&rows) {
-            return Err(Error::Usage(format!(
-                "a step takes 1 to {} rows, and each sequence once",
-                self.shape.step_rows
-            )));
+    fn run_feeds(&mut self, feeds: &[Feed], keep: Keep, hidden: bool, probe: Probe) -> Result<&[u32]> {
+        let rows = feeds.iter().map(|feed| feed.tokens.len()).sum();
+        let twice = (0..feeds.len()).any(|at| feeds[..at].iter().any(|earlier| earlier.sequence == feeds[at].sequence));
+        if twice || !(1..=self.step_rows()).contains(&rows) {
+            return Err(Error::Usage(format!("a step takes 1 to {} rows, and each sequence once", self.step_rows())));
         }
         feeds.iter().try_for_each(|feed| self.admit(feed.sequence, feed.tokens))?;
-
-        let too_many = |feed: &Feed| self.state.tentative(feed.sequence.0) + feed.tokens.len() > limits::TENTATIVE;
+        let too_many =
+            |feed: &Feed| self.state.tentative(feed.sequence.0).len() + feed.tokens.len() > limits::TENTATIVE;
         if keep == Keep::Tentatively && feeds.iter().any(too_many) {
             return Err(Error::Usage(format!("at most {} rows of a sequence can be tentative", limits::TENTATIVE)));
         }
-
-        let key = Key::serving(rows, wanted, hidden);
-        self.places.clear();
-        self.sampled.clear();
-        self.tapped = false;
-        self.executor.prepare(key)?;
-        self.state.fresh.clear();
-        // The next free row that wants no logits, and the next that does.
-        let (mut plain, mut scored) = (wanted, 0);
-        for feed in feeds.iter().filter(|feed| !feed.tokens.is_empty()) {
-            let (length, own) = (feed.tokens.len(), feed.wanted());
-            let run_first = if own == length { scored } else { plain };
-            (plain, scored) = (plain + length - own, scored + own);
-            let (run_length, run_last) = (length as u32, if own > 0 { scored - 1 } else { plain - 1 } as u32);
-            let first = Row {
-                run_length,
-                run_first: run_first as u32,
-                run_last,
-                ..self.state.extend(feed.sequence.0, feed.tokens, keep)
-            };
-            for (index, &token) in feed.tokens.iter().enumerate() {
-                let (position, place) = (first.position + index as u32, first.in_run(index));
-                let row = Row {
-                    token,
-                    position,
-                    rope_position: position,
-                    slot: position,
-                    keys_end: position + 1,
-                    run_index: index as u32,
-                    ..first
-                };
-                self.state.set_row(place, row, |tokens, out| self.ngrams.fetch(&self.compiler.graph, tokens, out));
-                self.places.push(place);
-            }
-        }
-        let changed = self.state.finish(rows, wanted);
-        let table = Table(self.state.words());
-        self.tapped = hidden;
-        self.executor.run(&Step { table, changed, fresh: &self.state.fresh, key }, probe)?;
-        self.sampled.resize(wanted, 0);
-        self.executor.read(Output::Tokens, &mut self.sampled)?;
+        let orders = feeds.iter().map(|&Feed { sequence, tokens, want }| Order {
+            sequence: sequence.0,
+            tokens,
+            want,
+            keep,
+            drafts: 0,
+            repeats: 0,
+        });
+        let orders = Vec::from_iter(orders);
+        self.run(&orders, hidden, probe)?.ok_or_else(|| Error::Usage("the cache is full".into()))?;
         match self.sampled.iter().position(|&token| token == NOT_FINITE) {
-            Some(row) => Err(Error::NotFinite(table.row(row).position as usize)),
+            Some(row) => Err(Error::NotFinite(self.state.words.table().row(row).position as usize)),
             None => Ok(&self.sampled),
         }
+    }
+
+    /// Runs orders that their sequences and the step's rows can take, and gives the time of the passes alone. If the cache
+    /// has too few pages, it gives nothing and changes nothing. The probe sees the last pass.
+    pub(crate) fn run(&mut self, orders: &[Order], hidden: bool, probe: Probe) -> Result<Option<Duration>> {
+        let Self { executor, state, step, sampled, ngrams, compiler, .. } = self;
+        sampled.clear();
+        self.tapped = false;
+        step.plan(state, orders, hidden);
+        assert!(step.rows() <= state.shape.step_rows);
+        if !step.has_room(state) {
+            return Ok(None);
+        }
+        executor.prepare(&step.keys)?;
+        let chain = match step.staged(state).filter(|_| matches!(probe, Probe::None)) {
+            Some(staged) if executor.prepare_chain(&staged)? => Some(staged),
+            _ => None,
+        };
+        let started = Instant::now();
+        step.begin(state, orders);
+        let update = |executor: &mut dyn Executor, state: &mut State| {
+            let fresh = std::mem::take(&mut state.fresh);
+            state.words.flush(|table, changed| executor.update(table, changed, &fresh))
+        };
+        if let Some(staged) = chain {
+            staged.iter().enumerate().for_each(|(pass, staged)| step.write(state, pass, staged.1.start));
+            update(&mut **executor, state)?;
+            executor.run_chain(step.mailbox.start, state.words.receive(step.mailbox.clone()))?;
+            step.collect(state);
+        } else {
+            let mut probe = Some(probe);
+            for pass in 0..step.keys.len() {
+                step.write(state, pass, 0);
+                step.fetch(state, |tokens, out| ngrams.fetch(&compiler.graph, tokens, out));
+                update(&mut **executor, state)?;
+                let probe = probe.take_if(|_| pass + 1 == step.keys.len()).unwrap_or(Probe::None);
+                executor.run(step.keys[pass], state.words.table(), probe)?;
+                sampled.resize(state.words.table().header().wanted as usize, 0);
+                executor.read(Output::Tokens, sampled)?;
+                step.post(state, sampled);
+                step.collect(state);
+            }
+        }
+        sampled.clear();
+        sampled.extend(orders.iter().enumerate().flat_map(|(at, order)| &step.samples(state, at)[..order.wanted()]));
+        orders.iter().filter(|order| order.keep == Keep::All).for_each(|order| state.commit(order.sequence, 0));
+        self.tapped = hidden;
+        Ok(Some(started.elapsed()))
     }
 
     fn floats(&mut self, output: Output, len: usize) -> Result<Vec<f32>> {
@@ -383,19 +325,15 @@ impl Engine {
 
     /// The logits of the last step's wanted rows.
     pub fn logits(&mut self) -> Result<Vec<f32>> {
-        self.floats(Output::Logits, self.sampled.len() * self.shape.vocabulary)
+        self.floats(Output::Logits, self.sampled.len() * self.state.shape.vocabulary)
     }
 
     /// The residual after a layer for each row of the last step, in the order fed.
     pub fn hidden(&mut self, layer: usize) -> Result<Vec<f32>> {
         let graph = &self.compiler.graph;
-        let tap = graph
-            .hidden
-            .get(layer)
-            .filter(|_| self.tapped)
-            .ok_or_else(|| Error::Usage(format!("the last step did not keep layer {layer}")))?;
-        let width = graph[*tap].len;
-        let all = self.floats(Output::Hidden(layer), self.places.len() * width)?;
-        Ok(self.places.iter().flat_map(|place| &all[place * width..][..width]).copied().collect())
+        let tap = graph.hidden.get(layer).filter(|_| self.tapped);
+        let width = graph[*tap.ok_or_else(|| Error::Usage(format!("the last step did not keep layer {layer}")))?].len;
+        let all = self.floats(Output::Hidden(layer), self.step.places.len() * width)?;
+        Ok(self.step.places.iter().flat_map(|place| &all[place * width..][..width]).copied().collect())
     }
 }

@@ -4,22 +4,27 @@ mod compiler;
 mod device;
 mod engine;
 mod executor;
+mod fit;
 mod generate;
 mod ngram;
 pub mod noise;
 mod probe;
-mod reference;
+
 mod settings;
 mod shadow;
 mod state;
 
-pub use compiler::{Compiler, Footprint};
+pub use compiler::Compiler;
 pub use device::nvrtc;
 pub use engine::{Engine, Feed, Sequence, Want};
-pub use generate::{Finish, Generated, Limits};
+pub use executor::lens;
+pub use fit::Footprint;
+pub use generate::{
+    Capacity, Constraint, Finish, Generated, Guess, Request, RequestId, Round, Scheduler, Speculation, Stats, Token,
+    look_back,
+};
 pub use hipc_kernels::cpu::Isa;
 pub use probe::{Probe, Seen, Span};
-pub use reference::lens;
 pub use settings::{DeviceKind, Sampling, Settings};
 pub use shadow::{Compared, shadow};
 

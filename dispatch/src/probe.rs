@@ -41,8 +41,8 @@ pub struct Span {
 ///
 /// # Safety
 /// `addresses` are those of the tape's buffers on the device, and the table is the one that the launch ran on.
-pub(crate) unsafe fn visit_launch<D: Device>(
-    device: &mut D,
+pub(crate) unsafe fn visit_launch(
+    device: &mut dyn Device,
     tape: &Tape,
     at: usize,
     addresses: &[Address],
@@ -64,9 +64,14 @@ pub(crate) unsafe fn visit_launch<D: Device>(
         unsafe {
             match tape.buffers[arg].ty {
                 Type::Rows(form) => visit_rows(device, addresses[arg.0], form, rows, &mut changed)?,
-                Type::Cache(cache) => {
-                    visit_cache(device, addresses[arg.0], &cache, tape.target.is_gpu(), table, &mut changed)?
-                }
+                Type::Cache(cache) => visit_cache(
+                    device,
+                    addresses[arg.0],
+                    &cache,
+                    tape.target.side(kernel.on_host).is_gpu(),
+                    table,
+                    &mut changed,
+                )?,
                 _ => {}
             }
         }
@@ -78,8 +83,8 @@ type Changed<'a> = &'a mut dyn FnMut(Encoding, usize, &mut Vec<Vec<f32>>) -> boo
 
 /// # Safety
 /// The buffer has `rows` in this form.
-unsafe fn visit_rows<D: Device>(
-    device: &mut D,
+unsafe fn visit_rows(
+    device: &mut dyn Device,
     address: Address,
     form: Form,
     rows: usize,
@@ -101,8 +106,8 @@ unsafe fn visit_rows<D: Device>(
 
 /// # Safety
 /// The cache has the table's pages.
-unsafe fn visit_cache<D: Device>(
-    device: &mut D,
+unsafe fn visit_cache(
+    device: &mut dyn Device,
     address: Address,
     cache: &CacheShape,
     gpu: bool,

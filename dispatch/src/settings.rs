@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
+use hipc_ir::limits;
 use hipc_ir::lower::Options;
-use hipc_ir::tape::Target;
+use hipc_ir::tape::{STEP, Target};
 use hipc_kernels::cpu::Isa;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +33,7 @@ impl DeviceKind {
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub device: DeviceKind,
-    /// The device replaces the target.
+    /// The device replaces the target. Unless the placement gives a count of layers, a GPU keeps as much as fits.
     pub lowering: Options,
     pub threads: usize,
     pub isa: Isa,
@@ -42,6 +43,10 @@ pub struct Settings {
     pub context: usize,
     /// Sequences that may be open at once.
     pub sequences: usize,
+    /// Positions in the cache, for all sequences together. Without it, a full context for each, or as much as fits.
+    pub cache_tokens: Option<usize>,
+    /// The most bytes of a GPU's memory to use, if not all that is free.
+    pub gpu_memory: Option<u64>,
     /// The most rows in a step. Without it, what suits the device.
     pub step_rows: Option<usize>,
     /// Where compiled kernels are kept between runs.
@@ -60,10 +65,31 @@ impl Settings {
             graphs: true,
             context,
             sequences: 1,
+            cache_tokens: None,
+            gpu_memory: None,
             step_rows: None,
             kernel_cache: None,
             poison: false,
         }
+    }
+
+    pub(crate) fn check(&self) -> crate::Result<()> {
+        let Options { page, attention_splits, .. } = self.lowering;
+        let sizes = [
+            ("context", self.context, limits::CONTEXT),
+            ("count of sequences", self.sequences, 1024),
+            ("count of tokens in the cache", self.cache_tokens.unwrap_or(1), 1024 * limits::CONTEXT),
+            ("count of rows in a step", self.step_rows.unwrap_or(1), 8192),
+            ("count of attention splits", attention_splits, 32),
+        ];
+        let fault = match sizes.into_iter().find(|(_, size, most)| !(1..=*most).contains(size)) {
+            Some((name, size, most)) => format!("the {name} is {size}, and must be from 1 to {most}"),
+            None if !page.is_power_of_two() || page < STEP => {
+                format!("a page has {page} positions, and must have a power of two from {STEP}")
+            }
+            None => return Ok(()),
+        };
+        Err(crate::Error::Usage(fault))
     }
 }
 
@@ -72,6 +98,9 @@ impl Settings {
 pub struct Sampling {
     /// Divides the positive logits of tokens that the sequence has, and multiplies the negative ones.
     pub repetition_penalty: f32,
+    /// Taken once from the logit of each token that the reply has, and once for each time that it has it.
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
     /// Tokens that are never picked.
     pub banned: Vec<u32>,
     /// 0 always picks the best token.
@@ -86,6 +115,8 @@ pub struct Sampling {
 impl Sampling {
     pub const GREEDY: Self = Self {
         repetition_penalty: 1.0,
+        presence_penalty: 0.0,
+        frequency_penalty: 0.0,
         banned: Vec::new(),
         temperature: 0.0,
         top_k: 0,
@@ -94,11 +125,17 @@ impl Sampling {
         seed: 0,
     };
 
+    pub(crate) fn has_penalty(&self) -> bool {
+        (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0)
+    }
+
     pub(crate) fn check(&self) -> crate::Result<()> {
         let ranges = [
             ("temperature", self.temperature, 0.0..=f32::MAX),
             ("top-p", self.top_p, 0.0..=1.0),
             ("min-p", self.min_p, 0.0..=1.0),
+            ("presence penalty", self.presence_penalty, -1e6..=1e6),
+            ("frequency penalty", self.frequency_penalty, -1e6..=1e6),
             ("repetition penalty", self.repetition_penalty, f32::MIN_POSITIVE..=f32::MAX),
         ];
         match ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {

@@ -35,6 +35,12 @@ impl Sources {
         self.files.len() - 1
     }
 
+    /// Puts these files before those of `later`, and gives how far that moves each of its spans.
+    pub(crate) fn put_before(&self, later: &mut Sources) -> usize {
+        later.files.splice(..0, self.files.iter().cloned());
+        self.files.len()
+    }
+
     pub(crate) fn name(&self, file: usize) -> &str {
         &self.files[file].0
     }

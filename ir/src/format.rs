@@ -229,6 +229,9 @@ pub trait Weights: Send + Sync {
 
     /// All values of a small tensor.
     fn values(&self, id: TensorId, tensor: &crate::graph::Tensor) -> Vec<f32> {
+        if tensor.integers {
+            return self.integers(id).into_iter().map(|integer| integer as f32).collect();
+        }
         let (mut values, mut scratch) = (vec![0.0; tensor.rows() * tensor.columns()], Row::default());
         for (row, out) in values.chunks_mut(tensor.columns()).enumerate() {
             self.dequantize(id, row, &mut scratch, out);

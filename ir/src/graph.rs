@@ -1,6 +1,6 @@
 //! The typed graph of primitives that a program expands to, with its tensor contract.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Index;
 use std::sync::Arc;
 
@@ -10,6 +10,7 @@ use petgraph::visit::{Dfs, Reversed};
 use serde::Serialize;
 
 use crate::diagnostic::{Diagnostic, Sources, Span};
+use crate::drafter::Drafter;
 use crate::limits::TENTATIVE;
 use crate::op::{Real, RowOp};
 use crate::{CacheId, NodeId, SiteId, StateId, TensorId};
@@ -30,12 +31,14 @@ pub enum Op {
     Linear(TensorId),
     /// Stores keys and values at the row's position. It has no elements.
     CacheWrite(CacheId),
-    /// Takes queries, the write that it must follow, and perhaps a [`Op::ChooseKeys`] that limits what it sees.
+    /// Takes queries, the write that it must follow, and perhaps a [`Op::ChooseKeys`] that limits what it sees. A constant
+    /// stands for a write that an earlier pass has made. With `ahead`, it sees the later rows of its run too.
     Attend {
         cache: CacheId,
         heads: usize,
         scale: Real,
         window: Option<usize>,
+        ahead: bool,
     },
     /// Takes queries and a write. A group of `group` positions has the key of its last one, and scores the sum over the
     /// heads of `relu(query . key)`. Gives a count, and then in order the positions of the `count` best whole groups and
@@ -51,6 +54,10 @@ pub enum Op {
     DeltaRule(StateId),
     /// What the host has looked up for one of [`Graph::ngrams`].
     Ngram(usize),
+    /// Keeps a row for the next position. It has no elements, and runs only on rows that want logits.
+    Carry(StateId),
+    /// What an earlier pass has kept at the position before.
+    Carried(StateId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -113,7 +120,7 @@ impl Op {
 
     /// Whether later rows depend on its having run.
     pub fn writes_state(&self) -> bool {
-        matches!(self, Op::CacheWrite(_) | Op::Conv(_) | Op::DeltaRule(_))
+        matches!(self, Op::CacheWrite(_) | Op::Conv(_) | Op::DeltaRule(_) | Op::Carry(_))
     }
 }
 
@@ -193,6 +200,10 @@ pub struct Graph {
     pub(crate) logits: Option<NodeId>,
     /// The positions that the checkpoint was made for, if it says.
     pub context: Option<usize>,
+    /// What enters the first layer, and the newest cache of each name.
+    pub(crate) embedding: Option<NodeId>,
+    pub(crate) cache_names: BTreeMap<String, CacheId>,
+    pub drafter: Option<Drafter>,
 }
 
 impl Index<NodeId> for Graph {
@@ -210,14 +221,19 @@ impl Graph {
         if let Some(&found) = self.known.get(&key) {
             return found;
         }
-        let (op, inputs) = key.clone();
+        let added = self.add_apart(key.0.clone(), key.1.clone(), len, site);
+        *self.known.entry(key).or_insert(added)
+    }
+
+    /// Adds a node, even if another computes the same.
+    pub(crate) fn add_apart(&mut self, op: Op, inputs: Vec<NodeId>, len: usize, site: SiteId) -> NodeId {
         let foldable = matches!(op, Op::Literal(_) | Op::Tensor(_) | Op::Row(_));
         let constant = foldable && inputs.iter().all(|&input| self[input].constant);
-        let added = self.nodes.add_node(Node { op, inputs, len, constant, site });
-        for input in &key.1 {
+        let added = self.nodes.add_node(Node { op, inputs: inputs.clone(), len, constant, site });
+        for input in inputs {
             self.nodes.add_edge(NodeIndex::new(input.0), added, ());
         }
-        *self.known.entry(key).or_insert(NodeId(added.index()))
+        NodeId(added.index())
     }
 
     pub fn node_count(&self) -> usize {

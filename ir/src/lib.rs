@@ -3,6 +3,7 @@
 //! It knows nothing of files, devices or models.
 
 pub mod diagnostic;
+pub mod drafter;
 pub mod expand;
 pub mod format;
 pub mod graph;

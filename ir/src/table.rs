@@ -1,7 +1,7 @@
 //! The row table: all that differs between two runs of a tape. It is an array of 32-bit words.
 //!
 //! A [`Header`] is followed by one [`Row`] for each row, those that want logits first. Work that feeds only logits then
-//! runs on a prefix of the rows, with no gather. Page tables and token sets follow; rows point to them by word offset.
+//! runs on a prefix of the rows, with no gather. Tokens, page tables and token sets follow; rows point to them by word offset.
 
 macro_rules! words {
     ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident: $ty:ident,)* }) => {
@@ -39,14 +39,16 @@ words! {
 
 words! {
     Row {
-        token: u32,
+        /// Where its token is. An earlier pass may yet have to sample it.
+        token_at: u32,
         /// Where its sequence's page table starts. Rows of one sequence have the same value.
         pages: u32,
         position: u32,
         rope_position: u32,
         /// The position whose cache slot it writes, or [`NO_SLOT`].
         slot: u32,
-        /// It sees the keys before this position, as far back as a window allows.
+        /// It sees the keys between these positions, as far back as a window allows.
+        keys_start: u32,
         keys_end: u32,
         /// Which sequence's states are its own.
         sequence: u32,
@@ -68,12 +70,23 @@ words! {
         top_p: f32,
         min_p: f32,
         penalty: f32,
+        presence: f32,
+        frequency: f32,
         seed_low: u32,
         seed_high: u32,
+        /// The position whose noise it samples with.
+        draws: u32,
+        /// Where a later pass, or the host, looks for its sample.
+        sample_at: u32,
         /// Where the set of tokens that take the penalty starts: one bit for each token.
         seen: u32,
         /// Likewise the tokens that are never sampled.
         banned: u32,
+        /// Where the reply's count of each token starts: two to a word, the even token in the low half.
+        counts: u32,
+        /// Where the tentative tokens up to its own are, and how many. They take every penalty too.
+        recent: u32,
+        recents: u32,
     }
 }
 
@@ -98,6 +111,10 @@ impl Table<'_> {
         Row::read(&self.0[Self::row_offset(row)..])
     }
 
+    pub fn token(self, row: &Row) -> u32 {
+        self.0[row.token_at as usize]
+    }
+
     /// The page of `pool` that holds a sequence's `nth` run of positions. A page table has `pools` entries for each.
     pub fn page(self, row: &Row, nth: usize, pool: usize, pools: usize) -> usize {
         self.0[row.pages as usize + nth * pools + pool] as usize
@@ -110,9 +127,10 @@ impl Row {
         if index + 1 == self.run_length as usize { self.run_last as usize } else { self.run_first as usize + index }
     }
 
-    /// The positions of the keys that it sees.
-    pub fn keys(&self, window: Option<usize>) -> std::ops::Range<usize> {
-        let end = self.keys_end as usize;
-        window.map_or(0, |window| end.saturating_sub(window))..end
+    /// The positions of the keys that it sees. With `ahead`, those of all its run.
+    pub fn keys(&self, window: Option<usize>, ahead: bool) -> std::ops::Range<usize> {
+        let (start, end) = (self.keys_start as usize, self.keys_end as usize);
+        let later = if ahead { self.run_length - self.run_index - 1 } else { 0 };
+        window.map_or(start, |window| end.saturating_sub(window).max(start))..end + later as usize
     }
 }

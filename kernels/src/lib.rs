@@ -5,11 +5,12 @@ pub mod cpu;
 pub mod cuda;
 pub mod layout;
 
-use hipc_ir::tape::{Build, Kernel, Target};
+use hipc_ir::tape::{Build, Kernel, Target, Work};
 
 /// What this crate makes of a kernel, for the tape and its hash.
 pub fn build(target: Target, kernel: &Kernel) -> Build {
-    match target {
+    match target.side(kernel.on_host) {
+        _ if matches!(kernel.work, Work::Transfer { .. }) => Build { source: "transfer".into(), geometry: None },
         Target::Cpu => cpu::build(),
         Target::Cuda(_) => cuda::build(kernel),
     }

@@ -4,6 +4,7 @@ mod analysis;
 #[doc(hidden)]
 pub mod cli;
 mod commands;
+mod draft;
 mod hub;
 mod load;
 mod output;

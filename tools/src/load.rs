@@ -10,12 +10,17 @@ use hipc_dispatch::{DeviceKind, Engine, Settings};
 use hipc_ir::format::Format;
 use hipc_ir::graph::Graph;
 use hipc_ir::limits;
+use hipc_ir::lower::Placement;
 use hipc_ir::syntax::Program;
 
 use crate::{hub, output};
 
+pub const QUANTIZATIONS: [(&str, Quantization); 2] = [("q8_0", Quantization::Q8_0), ("q4_0", Quantization::Q4_0)];
+
 /// A parser for one of a few named values.
-fn one_of<T: Copy + Send + Sync + 'static>(values: &'static [(&'static str, T)]) -> impl TypedValueParser<Value = T> {
+pub fn one_of<T: Copy + Send + Sync + 'static>(
+    values: &'static [(&'static str, T)],
+) -> impl TypedValueParser<Value = T> {
     let find = |name: String| {
         values.iter().find(|value| value.0.eq_ignore_ascii_case(&name)).map(|value| value.1).ok_or("unknown value")
     };
@@ -51,7 +56,7 @@ pub struct BindArgs {
     #[arg(long, value_name = "DIR")]
     programs: Vec<PathBuf>,
     /// Quantize floating-point matrices while they load
-    #[arg(long, value_name = "FORMAT", ignore_case = true, value_parser = one_of(&[("q8_0", Quantization::Q8_0), ("q4_0", Quantization::Q4_0)]))]
+    #[arg(long, value_name = "FORMAT", ignore_case = true, value_parser = one_of(&QUANTIZATIONS))]
     quantize: Option<Quantization>,
 }
 
@@ -72,6 +77,8 @@ pub struct RandomArgs {
 pub struct Loaded {
     pub program: String,
     pub definition: Program,
+    /// Where `auto` looks before the built-in programs.
+    pub program_folders: Vec<PathBuf>,
     pub checkpoint: Checkpoint,
     pub model: Model,
 }
@@ -98,7 +105,7 @@ pub fn bind(program: &str, weights: &str, binding: &BindArgs) -> Result<Loaded> 
             "{weights}: --quantize needs floating-point matrices whose rows are whole groups of 32, and it has none"
         );
     }
-    Ok(Loaded { program: name, definition: program, checkpoint, model })
+    Ok(Loaded { program: name, definition: program, program_folders: binding.programs.clone(), checkpoint, model })
 }
 
 impl ModelArgs {
@@ -175,17 +182,22 @@ impl Loaded {
     }
 
     pub fn engine(&self, settings: &Settings) -> Result<Engine> {
-        self.engine_for(self.model.graph.clone(), settings)
+        self.engine_of(&self.model, settings)
     }
 
     /// `graph` is the model's, with other taps.
     pub fn engine_for(&self, graph: Arc<Graph>, settings: &Settings) -> Result<Engine> {
+        self.engine_of(&Model { graph, weights: self.model.weights.clone(), summary: None }, settings)
+    }
+
+    /// `model` is this one, perhaps with a drafter.
+    pub fn engine_of(&self, model: &Model, settings: &Settings) -> Result<Engine> {
         let bar = output::byte_progress("loading");
         let progress = |done, total| {
             bar.set_length(total);
             bar.set_position(done);
         };
-        let engine = Engine::new(graph, self.model.weights.clone(), settings, &progress);
+        let engine = Engine::new(model.graph.clone(), model.weights.clone(), settings, &progress);
         self.blame(engine)
     }
 
@@ -225,6 +237,27 @@ pub struct DeviceArgs {
     /// Positions to make room for [default: what the command needs, within the model's context]
     #[arg(long, value_name = "N", value_parser = count(1..=limits::CONTEXT))]
     pub context: Option<usize>,
+    #[command(flatten)]
+    placement: PlacementArgs,
+    /// Use at most this many gigabytes of the GPU's memory [default: what is free]
+    #[arg(long, value_name = "GB", value_parser = between(0.0, 1e6))]
+    gpu_memory: Option<f32>,
+}
+
+#[derive(clap::Args)]
+pub struct PlacementArgs {
+    /// Keep the last N layers on the GPU, and run the others on the CPU [default: as many as fit]
+    #[arg(long, value_name = "N")]
+    gpu_layers: Option<usize>,
+    /// Run the experts on the CPU, beside a GPU
+    #[arg(long)]
+    cpu_experts: bool,
+}
+
+impl PlacementArgs {
+    pub fn placement(&self) -> Placement {
+        Placement { gpu_layers: self.gpu_layers, host_experts: self.cpu_experts, host_tables: false }
+    }
 }
 
 impl DeviceArgs {
@@ -232,6 +265,8 @@ impl DeviceArgs {
         let mut settings = Settings::new(self.device.unwrap_or_else(DeviceKind::best), context);
         settings.threads = self.threads.unwrap_or(settings.threads);
         settings.lowering.exact = self.exact;
+        settings.lowering.placement = self.placement.placement();
+        settings.gpu_memory = self.gpu_memory.map(|gigabytes| (f64::from(gigabytes) * 1e9) as u64);
         settings.graphs = !self.no_graph;
         settings.kernel_cache = dirs::cache_dir().map(|cache| cache.join("hipc").join("kernels"));
         settings

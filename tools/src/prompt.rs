@@ -39,6 +39,11 @@ pub fn read(path: Option<&Path>) -> Result<String> {
     Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
 }
 
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    pub settled: usize,
+}
+
 /// The turns so far, as a chat or as one run of text.
 pub struct Conversation<'a> {
     tokenizer: &'a Tokenizer,
@@ -72,6 +77,15 @@ impl<'a> Conversation<'a> {
     pub fn forget(&mut self) -> bool {
         let first = usize::from(self.messages.first().is_some_and(|message| message.role == "system"));
         (self.messages.len() > first + 2).then(|| self.messages.drain(first..first + 2)).is_some()
+    }
+
+    /// The prompt for the next reply, and how much of it the next turn's prompt will start with.
+    pub fn prompt(&self) -> Result<Prompt> {
+        let tokens = self.tokens()?;
+        let later = ["assistant", "user"].map(|role| Message { role: role.into(), content: "?".into() });
+        let next =
+            Conversation { messages: [&self.messages[..], &later].concat(), ..*self }.tokens().unwrap_or_default();
+        Ok(Prompt { settled: tokens.iter().zip(next).take_while(|(a, b)| *a == b).count(), tokens })
     }
 
     /// The prompt for the next reply.

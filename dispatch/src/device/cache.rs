@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use hipc_ir::tape::{Geometry, Kernel, digest};
 use hipc_kernels::cuda::{Dialect, specialize};
 use rayon::prelude::*;
 use tempfile::{NamedTempFile, TempDir};
 
-use super::GpuModule;
+use super::{GpuModule, Module};
 use crate::{Error, Result};
 
 pub(super) struct KernelCache {
@@ -37,13 +38,13 @@ impl KernelCache {
     }
 
     /// Specializes each kernel, compiles those that are not on disk, and loads them.
-    pub fn modules<F>(
+    pub fn modules<F: 'static>(
         &self,
         kernels: &[&Kernel],
         dialect: Dialect,
         compile: impl Fn(&str) -> Result<Vec<u8>> + Sync,
         load: impl Fn(&Path, &Geometry) -> std::result::Result<F, Box<dyn std::error::Error>>,
-    ) -> Result<Vec<GpuModule<F>>> {
+    ) -> Result<Vec<Module>> {
         let codes: Vec<_> =
             kernels.iter().map(|kernel| specialize(kernel).map(|code| (code.source(dialect), code.geometry))).collect();
         self.fill(codes.iter().flatten().map(|code| &code.0), compile)?;
@@ -59,7 +60,7 @@ impl KernelCache {
                 )
             })
         };
-        kernels.iter().zip(codes).map(module).collect()
+        kernels.iter().zip(codes).map(|both| Ok(Rc::new(module(both)?) as Module)).collect()
     }
 
     fn path(&self, source: &str) -> PathBuf {

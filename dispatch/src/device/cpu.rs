@@ -1,19 +1,18 @@
 //! The CPU as a device.
 
 use std::cell::{Cell, RefCell};
-use std::convert::Infallible;
-
+use std::rc::Rc;
 use std::sync::Arc;
 
 use hipc_ir::format::{Row, Weights};
 use hipc_ir::lower::Options;
 use hipc_ir::table::Table;
-use hipc_ir::tape::{Kernel, Place, Target};
+use hipc_ir::tape::{Instruction, Kernel, Place, Source, Target};
 use hipc_kernels::cpu::{Call, Isa, Prepared, Threads};
 
 use super::host::{self, HostMemory};
 use super::pool::Pool;
-use super::{Address, Bound, Device};
+use super::{Address, Bound, Device, Memory, Module, own};
 use crate::{Result, Settings};
 
 pub(crate) struct Cpu {
@@ -39,10 +38,6 @@ impl Cpu {
 }
 
 impl Device for Cpu {
-    type Memory = HostMemory;
-    type Module = Prepared;
-    type Graph = Infallible;
-
     fn name(&self) -> String {
         format!("the CPU ({}, threads: {})", self.isa.name(), self.pool.count())
     }
@@ -55,36 +50,33 @@ impl Device for Cpu {
         Ok(host::available_bytes())
     }
 
-    fn allocate(&mut self, bytes: usize) -> Result<HostMemory> {
-        HostMemory::new(bytes)
+    fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(HostMemory::new(bytes)?))
     }
 
-    fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Prepared>> {
-        Ok(kernels.iter().map(|kernel| Prepared::new(kernel)).collect())
+    fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Module>> {
+        Ok(kernels.iter().map(|kernel| Rc::new(Prepared::new(kernel)) as Module).collect())
     }
 
-    unsafe fn launch(&mut self, launch: &Bound<Prepared>, table: Table) -> Result<()> {
+    unsafe fn launch(&mut self, launch: &Bound, table: Table) -> Result<()> {
         self.pointers.clear();
         self.pointers.extend(launch.args[1..].iter().map(|&address| address as *mut u8));
-        let (weights, places) = (&*self.weights, &launch.places);
+        let (weights, places, module) = (&*self.weights, &launch.places, own::<Prepared>(&*launch.module));
+        // A kernel that looks up many ids for each row comes back to the same pages.
+        let is_large = |value: &Instruction| matches!(value.source, Source::Lookup(table) if value.len > module.kernel().matrix(table).columns);
+        let keeps_pages = module.kernel().work.programs().flat_map(|program| &program.values).any(is_large);
         let look_up = |param: usize, row: usize, out: &mut [f32]| {
             if let Place::Weight(tensor) = places[param] {
                 ROW.with_borrow_mut(|scratch| weights.dequantize(tensor, row, scratch, out));
                 // The system maps far more than the row, so a long text would bring the whole table in.
-                if LOOKED_UP.replace(LOOKED_UP.get() + 1).is_multiple_of(RELEASE_EVERY) {
-                    weights.release(tensor, 0..launch.module.kernel().matrix(param).rows);
+                if !keeps_pages && LOOKED_UP.replace(LOOKED_UP.get() + 1).is_multiple_of(RELEASE_EVERY) {
+                    weights.release(tensor, 0..module.kernel().matrix(param).rows);
                 }
             }
         };
         // SAFETY: the caller's promises are the kernel's conditions.
         unsafe {
-            launch.module.run(&Call {
-                args: &self.pointers,
-                table,
-                look_up: &look_up,
-                threads: &self.pool,
-                isa: self.isa,
-            })
+            module.run(&Call { args: &self.pointers, table, look_up: &look_up, threads: &self.pool, isa: self.isa })
         };
         Ok(())
     }
@@ -92,13 +84,5 @@ impl Device for Cpu {
     unsafe fn bandwidth(&mut self, at: Address, bytes: usize) -> Result<f64> {
         // SAFETY: the caller vouches for the range.
         Ok(unsafe { host::bandwidth(&self.pool, self.isa, at, bytes) })
-    }
-
-    unsafe fn capture(&mut self, _: &[Bound<Prepared>]) -> Result<Option<Infallible>> {
-        Ok(None)
-    }
-
-    unsafe fn replay(&mut self, graph: &Infallible) -> Result<()> {
-        match *graph {}
     }
 }

@@ -13,7 +13,7 @@ use hipc_ir::tape::{Geometry, Kernel, Target};
 use hipc_kernels::cuda::Dialect;
 
 use super::cache::KernelCache;
-use super::{Address, Bound, Device, Gemm, GpuModule, Memory, nvrtc};
+use super::{Address, Bound, Command, Device, Gemm, GpuModule, Graph, Memory, Module, nvrtc, own};
 use crate::{Error, Result, Settings, Span};
 
 impl From<DriverError> for Error {
@@ -67,7 +67,7 @@ impl Memory for GpuMemory {
     }
 }
 
-type Module = GpuModule<CudaFunction>;
+type Compiled = GpuModule<CudaFunction>;
 
 impl Cuda {
     /// Opens the first GPU, or says what is missing.
@@ -107,7 +107,7 @@ impl Cuda {
     }
 
     /// cudarc's launch builder has no attributes, so this goes through `cuLaunchKernelEx`.
-    unsafe fn start(&self, function: &CudaFunction, geometry: &Geometry, launch: &Bound<Module>) -> Result<()> {
+    unsafe fn start(&self, function: &CudaFunction, geometry: &Geometry, launch: &Bound) -> Result<()> {
         // The kernel's one parameter is a struct of these addresses.
         let mut params = [launch.args.as_ptr().cast_mut().cast()];
         // SAFETY: the attribute is plain data, the driver only reads `params`, and the caller vouches for the launch.
@@ -155,10 +155,6 @@ impl Cuda {
 }
 
 impl Device for Cuda {
-    type Memory = GpuMemory;
-    type Module = Module;
-    type Graph = CudaGraph;
-
     fn name(&self) -> String {
         self.name.clone()
     }
@@ -172,10 +168,10 @@ impl Device for Cuda {
         Ok(result::mem_get_info()?.0 as u64)
     }
 
-    fn allocate(&mut self, bytes: usize) -> Result<GpuMemory> {
+    fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>> {
         let owner = self.stream.alloc_zeros::<u8>(bytes.max(1))?;
         let address = owner.device_ptr(&self.stream).0;
-        Ok(GpuMemory { _owner: owner, address })
+        Ok(Box::new(GpuMemory { _owner: owner, address }))
     }
 
     fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Module>> {
@@ -196,32 +192,37 @@ impl Device for Cuda {
         )
     }
 
-    unsafe fn launch(&mut self, launch: &Bound<Module>, table: Table) -> Result<()> {
+    unsafe fn launch(&mut self, launch: &Bound, table: Table) -> Result<()> {
         // SAFETY: the caller vouches for the launch.
         unsafe {
-            match &*launch.module {
-                Module::Function(function, geometry) => self.start(function, geometry, launch),
-                Module::Library(kernel) => Gemm::of(kernel, &launch.args, table)
+            match own(&*launch.module) {
+                Compiled::Function(function, geometry) => self.start(function, geometry, launch),
+                Compiled::Library(kernel) => Gemm::of(kernel, &launch.args, table)
                     .filter(|gemm| gemm.rows > 0)
                     .map_or(Ok(()), |gemm| self.gemm(&gemm)),
             }
         }
     }
 
-    unsafe fn capture(&mut self, launches: &[Bound<Module>]) -> Result<Option<CudaGraph>> {
+    unsafe fn capture(&mut self, commands: &[Command]) -> Result<Option<Graph>> {
         self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        let recorded = launches.iter().try_for_each(|launch| match &*launch.module {
-            // SAFETY: the caller vouches for the launch, and a capture runs nothing.
-            Module::Function(function, geometry) => unsafe { self.start(function, geometry, launch) },
-            Module::Library(_) => Err(Error::Device("a library call cannot be captured".into())),
+        // SAFETY: the caller vouches for the commands, and a capture runs nothing.
+        let recorded = commands.iter().try_for_each(|command| unsafe {
+            match *command {
+                Command::Copy { from, to, bytes } => self.copy(from, to, bytes),
+                Command::Launch(ref launch) => match own(&*launch.module) {
+                    Compiled::Function(function, geometry) => self.start(function, geometry, launch),
+                    Compiled::Library(_) => Err(Error::Device("a library call cannot be captured".into())),
+                },
+            }
         });
         // The capture must end even if a launch failed.
         let graph = self.stream.end_capture(sys::CUgraphInstantiate_flags(0));
-        recorded.and(Ok(graph?))
+        recorded.and(Ok(graph?.map(|graph| Box::new(graph) as Graph)))
     }
 
-    unsafe fn replay(&mut self, graph: &CudaGraph) -> Result<()> {
-        Ok(graph.launch()?)
+    unsafe fn replay(&mut self, graph: &Graph) -> Result<()> {
+        Ok(own::<CudaGraph>(&**graph).launch()?)
     }
 
     /// A copy inside the GPU reads and writes each byte, and both count.
@@ -231,13 +232,13 @@ impl Device for Cuda {
         self.stream.synchronize()?;
         let started = std::time::Instant::now();
         // SAFETY: the caller vouches for the source, and the target is as long.
-        unsafe { self.copy(at, target.address, bytes)? };
+        unsafe { self.copy(at, target.address(), bytes)? };
         self.stream.synchronize()?;
         Ok(2.0 * bytes as f64 / started.elapsed().as_secs_f64())
     }
 
     /// The events keep launches from overlapping, so each one's time is its own.
-    unsafe fn time(&mut self, launches: &[Bound<Module>], table: Table, spans: &mut Vec<Span>) -> Result<()> {
+    unsafe fn time(&mut self, launches: &[Bound], table: Table, spans: &mut Vec<Span>) -> Result<()> {
         require_driver(TIMING_DRIVER, "timing launches")?;
         let event = |_| self.stream.context().new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT));
         let events = (0..2 * launches.len()).map(event).collect::<std::result::Result<Vec<_>, _>>()?;

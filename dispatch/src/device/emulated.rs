@@ -1,7 +1,6 @@
 //! A stand-in for a GPU: the same tapes, and the kernels' own source compiled for the host.
 
-use std::process::Command;
-use std::sync::Arc;
+use std::process;
 
 use half::bf16;
 use hipc_ir::lower::Options;
@@ -15,7 +14,7 @@ use super::cache::KernelCache;
 use super::fibers::{Entry, Fibers};
 use super::host::{self, HostMemory};
 use super::pool::Pool;
-use super::{Address, Bound, Device, Gemm, GpuModule, Memory};
+use super::{Address, Bound, Command, Device, Gemm, GpuModule, Graph, Memory, Module, own};
 use crate::{Error, Result, Settings};
 
 /// A misaligned access or an index past a fixed array would fault on a GPU, so here it traps.
@@ -38,11 +37,11 @@ impl Memory for Opaque {
     }
 }
 
-type Module = GpuModule<(Entry, Library)>;
+type Compiled = GpuModule<(Entry, Library)>;
 
-fn compiler(args: impl FnOnce(&mut Command) -> &mut Command) -> Result<Vec<u8>> {
+fn compiler(args: impl FnOnce(&mut process::Command) -> &mut process::Command) -> Result<Vec<u8>> {
     let absent = |error| Error::Device(format!("`emulated` needs a C++17 compiler named `c++`, such as g++: {error}"));
-    let output = args(&mut Command::new("c++")).output().map_err(absent)?;
+    let output = args(&mut process::Command::new("c++")).output().map_err(absent)?;
     if output.status.success() {
         Ok(output.stdout)
     } else {
@@ -69,12 +68,12 @@ impl Emulated {
         Ok(Self { cache, fibers: Fibers::default() })
     }
 
-    unsafe fn start(&mut self, module: &Module, args: &[Address]) -> Result<()> {
-        let Module::Function((entry, _), geometry) = module else {
+    unsafe fn start(&mut self, launch: &Bound) -> Result<()> {
+        let Compiled::Function((entry, _), geometry) = own(&*launch.module) else {
             return Err(Error::Device("a library call cannot be captured".into()));
         };
         // SAFETY: the module keeps its library loaded, and the caller vouches for the arguments.
-        unsafe { self.fibers.launch(*entry, geometry, args) }
+        unsafe { self.fibers.launch(*entry, geometry, &launch.args) }
     }
 }
 
@@ -96,11 +95,6 @@ unsafe fn gemm(gemm: &Gemm) {
 }
 
 impl Device for Emulated {
-    type Memory = Opaque;
-    type Module = Module;
-    /// As in a real graph, the arguments are frozen at capture.
-    type Graph = Vec<(Arc<Module>, Vec<Address>)>;
-
     fn name(&self) -> String {
         "the emulated GPU".into()
     }
@@ -113,8 +107,8 @@ impl Device for Emulated {
         Ok(host::available_bytes())
     }
 
-    fn allocate(&mut self, bytes: usize) -> Result<Opaque> {
-        HostMemory::new(bytes).map(Opaque)
+    fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(Opaque(HostMemory::new(bytes)?)))
     }
 
     fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Module>> {
@@ -130,10 +124,10 @@ impl Device for Emulated {
         })
     }
 
-    unsafe fn launch(&mut self, launch: &Bound<Module>, table: Table) -> Result<()> {
+    unsafe fn launch(&mut self, launch: &Bound, table: Table) -> Result<()> {
         // SAFETY: the caller vouches for the launch.
         unsafe {
-            let Module::Library(kernel) = &*launch.module else { return self.start(&launch.module, &launch.args) };
+            let Compiled::Library(kernel) = own(&*launch.module) else { return self.start(launch) };
             Gemm::of(kernel, &launch.args, table).iter().for_each(|product| gemm(product));
         }
         Ok(())
@@ -145,12 +139,18 @@ impl Device for Emulated {
         Ok(unsafe { host::bandwidth(&Pool::new(1), Isa::best(), at, bytes) })
     }
 
-    unsafe fn capture(&mut self, launches: &[Bound<Module>]) -> Result<Option<Self::Graph>> {
-        Ok(Some(launches.iter().map(|launch| (launch.module.clone(), launch.args.clone())).collect()))
+    /// As in a real graph, the arguments are frozen at capture.
+    unsafe fn capture(&mut self, commands: &[Command]) -> Result<Option<Graph>> {
+        Ok(Some(Box::new(commands.to_vec())))
     }
 
-    unsafe fn replay(&mut self, graph: &Self::Graph) -> Result<()> {
+    unsafe fn replay(&mut self, graph: &Graph) -> Result<()> {
         // SAFETY: the caller vouches for the graph's memory.
-        graph.iter().try_for_each(|(module, args)| unsafe { self.start(module, args) })
+        own::<Vec<Command>>(&**graph).iter().try_for_each(|command| unsafe {
+            match *command {
+                Command::Launch(ref launch) => self.start(launch),
+                Command::Copy { from, to, bytes } => self.copy(from, to, bytes),
+            }
+        })
     }
 }

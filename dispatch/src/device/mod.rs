@@ -9,7 +9,8 @@ mod host;
 pub mod nvrtc;
 mod pool;
 
-use std::sync::Arc;
+use std::any::Any;
+use std::rc::Rc;
 
 pub(crate) use cpu::Cpu;
 pub(crate) use cuda::Cuda;
@@ -35,13 +36,29 @@ pub(crate) trait Memory {
     fn will_stream(&mut self) {}
 }
 
+/// A compiled kernel and a captured graph, which only the device that made them can read.
+pub(crate) type Module = Rc<dyn Any>;
+pub(crate) type Graph = Box<dyn Any>;
+
+fn own<T: Any>(made: &dyn Any) -> &T {
+    made.downcast_ref().expect("a device is given only what it has made")
+}
+
 /// A launch with its names resolved.
-pub(crate) struct Bound<M> {
-    pub module: Arc<M>,
+#[derive(Clone)]
+pub(crate) struct Bound {
+    pub module: Module,
     /// The row table, then each parameter.
     pub args: Vec<Address>,
     pub places: Vec<Place>,
     pub overlaps: bool,
+}
+
+/// What a graph can hold.
+#[derive(Clone)]
+pub(crate) enum Command {
+    Launch(Bound),
+    Copy { from: Address, to: Address, bytes: usize },
 }
 
 /// # Safety
@@ -49,28 +66,29 @@ pub(crate) struct Bound<M> {
 /// verified tape for this device, run in the tape's order, on a row table that fits it. A graph is replayed only while
 /// the memory of its launches lives.
 pub(crate) trait Device {
-    type Memory: Memory;
-    type Module;
-    type Graph;
-
     fn name(&self) -> String;
     /// The lowering that this device needs.
     fn options(&self, asked: Options) -> Options;
     fn available_bytes(&self) -> Result<u64>;
     /// Zeroed, and aligned for any tape.
-    fn allocate(&mut self, bytes: usize) -> Result<Self::Memory>;
-    fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Self::Module>>;
+    fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>>;
+    fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Module>>;
     /// `table` is the host's copy.
-    unsafe fn launch(&mut self, launch: &Bound<Self::Module>, table: Table) -> Result<()>;
+    unsafe fn launch(&mut self, launch: &Bound, table: Table) -> Result<()>;
     /// Gives nothing on a device that has no graphs.
-    unsafe fn capture(&mut self, launches: &[Bound<Self::Module>]) -> Result<Option<Self::Graph>>;
-    unsafe fn replay(&mut self, graph: &Self::Graph) -> Result<()>;
+    unsafe fn capture(&mut self, _commands: &[Command]) -> Result<Option<Graph>> {
+        Ok(None)
+    }
+
+    unsafe fn replay(&mut self, _graph: &Graph) -> Result<()> {
+        unreachable!("this device captures nothing")
+    }
 
     /// Streams once through some of these bytes, as fast as the device can, and gives the bytes a second.
     unsafe fn bandwidth(&mut self, at: Address, bytes: usize) -> Result<f64>;
 
     /// Runs launches one by one, and notes when each starts and ends.
-    unsafe fn time(&mut self, launches: &[Bound<Self::Module>], table: Table, spans: &mut Vec<Span>) -> Result<()> {
+    unsafe fn time(&mut self, launches: &[Bound], table: Table, spans: &mut Vec<Span>) -> Result<()> {
         let origin = std::time::Instant::now();
         for launch in launches {
             let start = origin.elapsed().as_secs_f64();

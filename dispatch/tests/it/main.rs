@@ -3,9 +3,12 @@
 mod formats;
 mod fusion;
 mod numerics;
+mod offload;
 mod rows;
 mod sampling;
+mod scheduler;
 mod shadow;
+mod speculation;
 mod state;
 mod support;
 mod tapes;

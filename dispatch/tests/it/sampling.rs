@@ -1,10 +1,9 @@
 //! The sampler, on logits that are given outright.
 
 use std::collections::BTreeSet;
-use std::ops::ControlFlow;
 
 use hipc_arch::Model;
-use hipc_dispatch::{DeviceKind, Feed, Finish, Limits, Sampling, Want};
+use hipc_dispatch::{Capacity, DeviceKind, Feed, Finish, Request, Sampling, Speculation, Want};
 use hipc_ir::format::Format;
 
 use crate::support::*;
@@ -30,6 +29,8 @@ fn draws(model: &Model, device: DeviceKind, sampling: &Sampling, count: usize) -
 const PROBABILITIES: [f32; 6] = [0.05, 0.4, 0.1, 0.25, 0.18, 0.02];
 const PLAIN: Sampling = Sampling {
     repetition_penalty: 1.0,
+    presence_penalty: 0.0,
+    frequency_penalty: 0.0,
     banned: Vec::new(),
     temperature: 1.0,
     top_k: 0,
@@ -107,12 +108,17 @@ fn a_gpu_draws_what_the_cpu_draws() {
 #[test]
 fn the_penalty_steers_away_from_what_the_sequence_has() {
     let model = fixed(vec![4.0, 3.0, 2.5, 0.5, -1.0]);
-    for device in TAPE_DEVICES {
-        let mut engine = engine(&model, &settings(device, 5));
-        let sequence = engine.open(Sampling { repetition_penalty: 2.0, ..Sampling::GREEDY }).unwrap();
-        let generated = engine
-            .generate(&sequence, &[1], Limits { new_tokens: 99, stop_tokens: &[] }, |_| ControlFlow::Continue(()))
-            .unwrap();
-        assert_eq!((generated.tokens, generated.finish), (vec![0, 2, 0, 0, 0], Finish::Length), "{device:?}");
+    // The prompt's token takes only the repetition penalty.
+    let cases = [
+        (Sampling { repetition_penalty: 2.0, ..Sampling::GREEDY }, [0, 2, 0, 0, 0]),
+        (Sampling { presence_penalty: 2.0, ..Sampling::GREEDY }, [0, 1, 2, 0, 0]),
+        (Sampling { frequency_penalty: 0.8, ..Sampling::GREEDY }, [0, 0, 1, 2, 0]),
+    ];
+    for (device, (sampling, expected)) in
+        TAPE_DEVICES.into_iter().flat_map(|device| cases.clone().map(|case| (device, case)))
+    {
+        let mut scheduler = scheduler(&model, &settings(device, 5), Capacity::ONE, Speculation::default());
+        let generated = generate(&mut scheduler, Request::new(vec![1], sampling, 99));
+        assert_eq!((generated.tokens, generated.finish), (expected.to_vec(), Finish::Length), "{device:?}");
     }
 }

@@ -4,7 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use hipc_arch::{Checkpoint, Model, Random, programs};
-use hipc_dispatch::{DeviceKind, Engine, Feed, Sampling, Settings, Want};
+use hipc_dispatch::{
+    Capacity, DeviceKind, Engine, Feed, Generated, Request, Sampling, Scheduler, Settings, Speculation, Want,
+};
 use hipc_ir::TensorId;
 use hipc_ir::expand::{Facts, expand};
 use hipc_ir::format::{Float, Format, Row, Weights};
@@ -14,10 +16,24 @@ use hipc_ir::syntax::ContainerKind;
 pub const CONFIGS: [&str; 6] = ["llama", "qwen3-moe", "gemma4-e", "gemma4-moe", "qwen35", "qwen4"];
 pub const TAPE_DEVICES: [DeviceKind; 2] = [DeviceKind::Cpu, DeviceKind::Emulated];
 
+/// Targets, with a drafter of each kind.
+pub const DRAFTERS: [(&str, &str); 3] = [("gemma4-e", "gemma4-assistant"), ("qwen35", "mtp"), ("qwen35", "dflash")];
+
+pub fn checkpoint(config: &str) -> Checkpoint {
+    Checkpoint::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/it/configs/{config}.json"))).unwrap()
+}
+
 pub fn built_in(config: &str) -> Model {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/it/configs/{config}.json"));
-    let checkpoint = Checkpoint::open(&path).unwrap();
+    let checkpoint = checkpoint(config);
     Model::bind(&programs::choose(&checkpoint, &[]).unwrap().1, &checkpoint).unwrap()
+}
+
+pub fn drafted(target: &str, drafter: &str) -> Model {
+    let (own, choose) = (
+        checkpoint(if drafter == "mtp" { target } else { drafter }),
+        if drafter == "mtp" { programs::choose_head } else { programs::choose },
+    );
+    built_in(target).with_drafter(&choose(&own, &[]).unwrap().1, &own).unwrap()
 }
 
 /// A model from the text of its steps.
@@ -77,6 +93,15 @@ pub fn settings(device: DeviceKind, context: usize) -> Settings {
 
 pub fn engine(model: &Model, settings: &Settings) -> Engine {
     Engine::new(model.graph.clone(), model.weights.clone(), settings, &|_, _| {}).unwrap()
+}
+
+pub fn scheduler(model: &Model, settings: &Settings, capacity: Capacity, speculation: Speculation) -> Scheduler {
+    let engine = engine(model, &Settings { sequences: capacity.sequences(), ..settings.clone() });
+    Scheduler::new(engine, capacity, speculation).unwrap()
+}
+
+pub fn generate(scheduler: &mut Scheduler, request: Request) -> Generated {
+    scheduler.generate(request, |_| std::ops::ControlFlow::Continue(())).unwrap()
 }
 
 pub fn tokens(model: &Model, count: usize, seed: u64) -> Vec<u32> {

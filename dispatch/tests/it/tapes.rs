@@ -2,10 +2,10 @@
 
 use hipc_dispatch::Compiler;
 use hipc_ir::format::Format;
-use hipc_ir::lower::Options;
+use hipc_ir::lower::{Options, Placement};
 use hipc_ir::tape::{Key, Place, Target};
 
-use crate::support::{CONFIGS, built_in, program};
+use crate::support::{CONFIGS, DRAFTERS, built_in, drafted, program};
 
 #[test]
 fn lowered_tapes() {
@@ -19,6 +19,27 @@ fn lowered_tapes() {
             }
         }
     }
+}
+
+#[test]
+fn drafters_tapes() {
+    for (config, drafter) in DRAFTERS {
+        let model = drafted(config, drafter);
+        for target in [Target::Cpu, Target::Cuda(90)] {
+            let compiler = Compiler::new(model.graph.clone(), &*model.weights, Options::new(target));
+            let tape = compiler.tape(Key { draft: true, ..Key::serving(1, 1, false) }).unwrap();
+            insta::assert_snapshot!(format!("{drafter}-{target}"), tape.text(&model.graph));
+        }
+    }
+}
+
+#[test]
+fn a_split_tape_shows_its_placement() {
+    let (model, placement) =
+        (built_in("qwen3-moe"), Placement { gpu_layers: Some(1), host_experts: true, host_tables: false });
+    let compiler =
+        Compiler::new(model.graph.clone(), &*model.weights, Options { placement, ..Options::new(Target::Cuda(90)) });
+    insta::assert_snapshot!(compiler.tape(Key::serving(1, 1, false)).unwrap().text(&model.graph));
 }
 
 #[test]
@@ -44,7 +65,7 @@ fn offsets_past_32_bits_are_planned_without_allocating() {
     let tape = compiler.tape(Key::serving(8192, 8192, false)).unwrap();
     assert_eq!(tape.buffers[tape.logits].bytes(), Some(4 * 8192 * 262_144));
     assert!(tape.buffers.iter().any(|buffer| matches!(buffer.place, Place::Arena(offset) if offset > 1 << 32)));
-    let needed = compiler.footprint(1 << 24, 2048, 1).unwrap();
+    let needed = compiler.footprint(1 << 24).unwrap();
     assert_eq!(needed.caches, (1 << 24) * 64 * 512 * 2 * 2);
     assert_eq!(needed.weights, 2 * 8960 * (2 * 262_144 + 4 * 64 * 512));
 }

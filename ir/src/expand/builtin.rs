@@ -22,10 +22,11 @@ pub(crate) enum Builtin {
     First,
     At,
     Weight,
+    Integers,
     Stored,
 }
 
-const NAMED: [(&str, Builtin); 15] = [
+const NAMED: [(&str, Builtin); 16] = [
     ("min", Builtin::Binary(Binary::Min)),
     ("max", Builtin::Binary(Binary::Max)),
     ("sum", Builtin::Fold(Binary::Add)),
@@ -40,6 +41,7 @@ const NAMED: [(&str, Builtin); 15] = [
     ("first", Builtin::First),
     ("at", Builtin::At),
     ("weight", Builtin::Weight),
+    ("integers", Builtin::Integers),
     ("stored", Builtin::Stored),
 ];
 
@@ -60,7 +62,7 @@ impl Builtin {
     pub fn arity(self) -> RangeInclusive<usize> {
         match self {
             Self::Unary(_) | Self::Softmax | Self::Flat | Self::Shape | Self::Range | Self::Stored => 1..=1,
-            Self::Binary(_) | Self::Primes | Self::Reshape | Self::At | Self::Weight => 2..=2,
+            Self::Binary(_) | Self::Primes | Self::Reshape | Self::At | Self::Weight | Self::Integers => 2..=2,
             Self::Fold(_) => 1..=2,
             Self::Concat | Self::First => 1..=64,
         }
@@ -95,6 +97,19 @@ impl<'a> Expander<'a> {
             Builtin::Weight => {
                 let (name, shape) = (self.typed(&args[0], "a tensor's name", Value::as_text)?, self.shape(&args[1])?);
                 Ok(self.small_tensor(&args[1], &name, shape)?.into())
+            }
+            Builtin::Integers => {
+                let (name, first_new) =
+                    (self.typed(&args[0], "a tensor's name", Value::as_text)?, self.graph.tensors.len());
+                let count = self.typed(&args[1], "a whole number above 0", Value::as_size)?;
+                let values = self.small_tensor(&args[1], &name, vec![count])?;
+                match self.graph.tensors.get_mut(first_new).filter(|tensor| !tensor.stacked) {
+                    Some(tensor) => tensor.integers = true,
+                    None => {
+                        return Err(self.fail_at(expr.span, format!("`{name}` is read once, and outside `Experts`")));
+                    }
+                }
+                Ok(values.into())
             }
             Builtin::Primes => {
                 let from = self.typed(&args[0], "a whole number from 1 to 2^32", |value| {

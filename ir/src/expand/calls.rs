@@ -176,6 +176,9 @@ impl<'a> Expander<'a> {
         let within = |value: &Value| usize::try_from(value.as_int()?).ok().filter(|&count| count <= limits::LAYERS);
         let count = self.needed(call, "count", &format!("a count of at most {}", limits::LAYERS), within)?;
         let scope = self.frame.scope.clone();
+        if let (None, Some(Ok(Value::Array(x)))) = (self.graph.embedding, self.frame.locals.get("x").cloned()) {
+            self.graph.embedding = Some(self.node(&x));
+        }
         let result = (0..count).try_for_each(|layer| {
             self.layer = Some(layer);
             self.entries.clear();

@@ -6,6 +6,7 @@
 mod array;
 mod builtin;
 mod calls;
+mod drafter;
 mod eval;
 mod primitives;
 mod sequence;
@@ -14,12 +15,14 @@ mod value;
 use std::collections::HashMap;
 
 pub(crate) use builtin::Builtin;
+pub use drafter::link;
 use value::{Array, Data, Value};
 
 use crate::diagnostic::{Diagnostic, Report, Span};
+use crate::drafter::Scores;
 use crate::graph::{Graph, Op, Site};
 use crate::syntax::expr::{Expr, Form, Infix};
-use crate::syntax::{Container, Program};
+use crate::syntax::{Call, Container, Program};
 use crate::{CacheId, NodeId, SiteId, TensorId, limits};
 
 /// What a program may ask of a checkpoint.
@@ -31,28 +34,21 @@ pub struct Facts<'a> {
     pub stored: &'a dyn Fn(&str) -> Option<Vec<usize>>,
 }
 
-pub fn expand(program: &Program, container: &Container, facts: &Facts) -> Result<Graph, Report> {
-    let mut graph = Graph::default();
-    graph.sources = program.sources.clone();
-    graph.sites.push(Site { step: "Program".into(), span: program.span, caller: None, layer: None });
-    let mut expander = Expander {
-        program,
-        container,
-        facts,
-        cfg: Value::from_config(facts.config, ""),
-        graph,
-        errors: Vec::new(),
-        frame: Frame::default(),
-        site: SiteId(0),
-        layer: None,
-        entries: HashMap::new(),
-        tensors: HashMap::new(),
-        caches: HashMap::new(),
-        depth: 0,
-        work: 0,
-    };
-    expander.run();
-    if expander.errors.is_empty() { Ok(expander.graph) } else { Err(program.sources.report(&expander.errors)) }
+pub fn expand<'a>(program: &'a Program, container: &'a Container, facts: &'a Facts) -> Result<Graph, Report> {
+    let mut expander = Expander::new(program, container, facts, Graph::default());
+    if program.drafter.is_some() {
+        expander.fail_at(program.span, "this program is a drafter, which runs only beside a target".into());
+        return expander.finish();
+    }
+    expander.check_container();
+    expander.graph.logits = expander.body().map(|scores| scores.logits);
+    if let Some((_, context)) = container.config.iter().find(|entry| entry.0.text == "context") {
+        let read = |this: &mut Expander<'a>| this.optional(context, "a number of positions", Value::as_size);
+        expander.graph.context = expander.in_container(read).unwrap_or(None);
+    }
+    let written = expander.caches.drain().filter_map(|(name, written)| Some((name, written.ok()?.0)));
+    expander.graph.cache_names = written.collect();
+    expander.finish()
 }
 
 /// A fault whose diagnostic has been recorded.
@@ -104,26 +100,59 @@ struct Expander<'a> {
     tensors: HashMap<String, TensorId>,
     /// The newest write under each name.
     caches: HashMap<String, Outcome<(CacheId, NodeId)>>,
+    scores: Option<Scores>,
+    /// Present while a drafter's own program expands.
+    drafting: Option<drafter::Drafting<'a>>,
     depth: usize,
     work: usize,
 }
 
 impl<'a> Expander<'a> {
-    fn run(&mut self) {
-        self.check_container();
-        self.frame.sees = Sees::Program;
+    /// `graph` is empty, or a target's.
+    fn new(program: &'a Program, container: &'a Container, facts: &'a Facts<'a>, mut graph: Graph) -> Self {
+        let moved = program.sources.put_before(&mut graph.sources);
+        graph.sites.iter_mut().for_each(|site| site.span.file += moved);
+        graph.sites.push(Site { step: "Program".into(), span: program.span, caller: None, layer: None });
+        Self {
+            program,
+            container,
+            facts,
+            cfg: Value::from_config(facts.config, ""),
+            site: SiteId(graph.sites.len() - 1),
+            graph,
+            errors: Vec::new(),
+            frame: Frame::default(),
+            layer: None,
+            entries: HashMap::new(),
+            tensors: HashMap::new(),
+            caches: HashMap::new(),
+            scores: None,
+            drafting: None,
+            depth: 0,
+            work: 0,
+        }
+    }
+
+    fn finish(self) -> Result<Graph, Report> {
+        if self.errors.is_empty() { Ok(self.graph) } else { Err(self.graph.sources.report(&self.errors)) }
+    }
+
+    /// Runs calls that start from nothing but the row's token and position.
+    fn run(&mut self, calls: &'a [Call]) {
+        self.frame = Frame { sees: Sees::Program, ..Frame::default() };
         for (name, op) in [("token", Op::Token), ("position", Op::Position)] {
             let data = Data::Node(self.graph.add(op, Vec::new(), 1, self.site));
             self.frame.locals.insert(name, Ok(Value::Array(Array { shape: Vec::new(), data, copies: 1, below: None })));
         }
-        self.calls(&self.program.body);
-        if let Some((_, context)) = self.container.config.iter().find(|entry| entry.0.text == "context") {
-            let read = |this: &mut Self| this.optional(context, "a number of positions", Value::as_size);
-            self.graph.context = self.in_container(read).unwrap_or(None);
-        }
-        if self.graph.logits.is_none() && self.errors.is_empty() {
+        self.calls(calls);
+    }
+
+    fn body(&mut self) -> Option<Scores> {
+        self.run(&self.program.body);
+        if self.scores.is_none() && self.errors.is_empty() {
             self.fail(Diagnostic::at(self.program.span, "this program never reaches `Logits`"));
         }
+        self.scores
     }
 
     /// Checks the container's requirements that are about the current layer or, outside layers, the others.

@@ -2,6 +2,7 @@
 
 use super::value::{Array, Data, Value};
 use super::{Expander, Outcome, Reported, Routing};
+use crate::drafter::Scores;
 use crate::graph::{Op, Tensor};
 use crate::op::{Binary, Real, RowOp, Unary};
 use crate::syntax::expr::Expr;
@@ -20,7 +21,12 @@ impl<'a> Expander<'a> {
         }
         // Where a fault that belongs to the call as a whole is shown.
         let at = &Expr::none(call.name.span);
+        self.check_place(primitive, at)?;
         match primitive {
+            Tap => self.tap(call, at).map(Some),
+            Borrow => self.borrow(call, at).map(Some),
+            Carried => self.carried(at).map(Some),
+            Carry => self.carry(call, at).map(|()| None),
             Map => self.needed(call, "is", ARRAY, Value::as_array).map(Some),
             Lookup => self.table(call, at).map(Some),
             Linear => self.linear(call, at).map(Some),
@@ -209,10 +215,10 @@ impl<'a> Expander<'a> {
 
     fn logits(&mut self, call: &'a Call, at: &Expr) -> Outcome<()> {
         let x = self.input(call)?;
-        let logits = self.node(&x);
+        let (logits, ids) = (self.node(&x), self.scored_ids(call, x.len(), at)?);
         let fault = match x.shape[..] {
             [_] if self.graph[logits].constant => "these logits do not depend on the token".into(),
-            [_] if self.graph.logits.replace(logits).is_none() => return Ok(()),
+            [_] if self.scores.replace(Scores { logits, ids }).is_none() => return Ok(()),
             [_] => "the program has reached `Logits` already".into(),
             _ => format!("`Logits` needs a vector, found the shape {:?}", x.shape),
         };

@@ -25,13 +25,9 @@ impl<'a> Expander<'a> {
                 self.fail_at(at.span, format!("{} heads of keys, but {} of values", keys.shape[0], values.shape[0]))
             );
         }
-        let cache = CacheId(self.graph.caches.len());
-        self.graph.caches.push(Cache {
-            heads: keys.shape[0],
-            key_width: keys.width(),
-            value_width: values.width(),
-            window: Some(1),
-        });
+        let shape =
+            Cache { heads: keys.shape[0], key_width: keys.width(), value_width: values.width(), window: Some(1) };
+        let cache = self.cache_for(shape, at)?;
         let inputs = vec![self.node(&keys), self.node(&values)];
         self.caches.insert(name, Ok((cache, self.graph.add(Op::CacheWrite(cache), inputs, 0, self.site))));
         Ok(())
@@ -60,8 +56,12 @@ impl<'a> Expander<'a> {
                 self.fail_at(at.span, "`only` takes what a `ChooseKeys` gave, and goes with no `window`".into())
             );
         }
+        let ahead = self.flag(call, "ahead")?;
+        if ahead && (only.is_some() || !self.is_drafting()) {
+            return Err(self.fail_at(at.span, "`ahead` is for a drafter's `steps`, and goes with no `only`".into()));
+        }
         let inputs = [self.node(&queries), write].into_iter().chain(only).collect();
-        self.emit(at.span, Op::Attend { cache: id, heads, scale, window }, inputs, vec![heads * value_width], 1)
+        self.emit(at.span, Op::Attend { cache: id, heads, scale, window, ahead }, inputs, vec![heads * value_width], 1)
     }
 
     /// The newest write under a name, by a reader that sees `window` keys.
@@ -106,7 +106,7 @@ impl<'a> Expander<'a> {
         self.emit(at.span, Op::ChooseKeys { cache, group, count }, inputs, vec![(count + 1) * group], 1)
     }
 
-    fn state(&mut self, state: State) -> StateId {
+    pub(super) fn state(&mut self, state: State) -> StateId {
         self.graph.states.push(state);
         StateId(self.graph.states.len() - 1)
     }

@@ -1,15 +1,17 @@
 //! Turns ordered units into kernels, buffers and launches.
 
 use std::collections::{BTreeSet, HashMap};
+use std::mem::take;
 
 use super::{Class, Context, FEW_ROWS, Products, Rows, Unit};
+use crate::drafter::Scores;
 use crate::graph::Op;
 use crate::op::RowOp;
 use crate::tape::{
     Access, Attend, Buffer, Build, Domain, Encoding, Form, Input, Instruction, Kernel, Launch, Matmul, Param, Part,
     Place, Routing, RowProgram, Source, Store, Tape, Type, Work,
 };
-use crate::{BufferId, CacheId, KernelId, NodeId};
+use crate::{BufferId, CacheId, KernelId, NodeId, StateId};
 
 /// Blocks that one row's attention should spread over to fill a GPU, and the keys that a block takes at a time.
 const ATTENTION_BLOCKS: usize = 256;
@@ -30,8 +32,10 @@ pub(super) fn tape(context: &Context, units: &[Unit], build: &dyn Fn(&Kernel) ->
         args: Vec::new(),
         starts: Vec::new(),
         after_kernel: false,
+        on_host: false,
     };
     for unit in units {
+        emitter.on_host = if let Unit::Rows(rows) = unit { rows.on_host } else { context.on_host[unit.nodes()[0].0] };
         match unit {
             Unit::Rows(rows) => {
                 let program = emitter.rows(rows).program;
@@ -44,13 +48,10 @@ pub(super) fn tape(context: &Context, units: &[Unit], build: &dyn Fn(&Kernel) ->
             Unit::Single(node) => emitter.single(*node),
         }
     }
-    let mut outputs: Vec<_> = context.outputs().map(|id| emitter.values[&(id, emitter.f32(id))]).collect();
-    let (logits, hidden) = (outputs.remove(0), outputs);
-    let tokens =
-        emitter.scratch(Type::Rows(Form { encoding: Encoding::U32, vectors: 1, width: 1 }), Domain::Wanted, None);
-    let sample =
-        Work::Sample { logits: emitter.param(logits, Access::Read), tokens: emitter.param(tokens, Access::Write) };
-    emitter.launch(sample, Domain::Wanted, Vec::new(), Some(&context.graph.logits()));
+    let [logits, tokens] = emitter.sample();
+    let stored =
+        |id: &NodeId| [false, true].iter().find_map(|&side| emitter.values.get(&(*id, emitter.f32(*id), side)));
+    let hidden = context.graph.hidden.iter().filter(|_| context.key.hidden).filter_map(stored).copied().collect();
 
     // Work from outside the layers that is scheduled among them counts to the layer that it interrupts.
     let last_in_a_layer = emitter.launches.iter().rposition(|launch| launch.layer.is_some()).unwrap_or(0);
@@ -113,10 +114,10 @@ struct Emitter<'a> {
     buffers: Vec<Buffer>,
     kernels: HashMap<Kernel, KernelId>,
     launches: Vec<Launch>,
-    /// Where each stored value is.
-    values: HashMap<(NodeId, Form), BufferId>,
+    /// Where each stored value is, on each device that has it.
+    values: HashMap<(NodeId, Form, bool), BufferId>,
     /// The buffers outside the arena.
-    fixed: HashMap<(Place, Type), BufferId>,
+    fixed: HashMap<(Place, Type, bool), BufferId>,
     /// The grouping of each set of expert ids.
     tasks: HashMap<(NodeId, Domain, usize), BufferId>,
     /// The launch that is being built.
@@ -125,6 +126,8 @@ struct Emitter<'a> {
     starts: Vec<usize>,
     /// Whether the last launch was a kernel of ours, which a launch may overlap.
     after_kernel: bool,
+    /// Whether the host runs the launch that is being built.
+    on_host: bool,
 }
 
 /// A row program, with the value that stands for each node.
@@ -148,7 +151,7 @@ impl Emitter<'_> {
 
     fn scratch(&mut self, ty: Type, domain: Domain, value: Option<NodeId>) -> BufferId {
         let rows = if matches!(ty, Type::Rows(_)) { self.context.key.rows_of(domain) } else { 1 };
-        self.buffers.push(Buffer { ty, place: Place::Arena(0), rows, value });
+        self.buffers.push(Buffer { ty, place: Place::Arena(0), on_host: self.on_host, rows, value });
         BufferId(self.buffers.len() - 1)
     }
 
@@ -171,13 +174,13 @@ impl Emitter<'_> {
         let Op::Row(RowOp::View(view)) = &node.op else { return None };
         let whole = node.inputs[0];
         // What this launch writes, it cannot load.
-        let buffer = *self.values.get(&(whole, self.f32(whole)))?;
+        let buffer = *self.values.get(&(whole, self.f32(whole), self.on_host))?;
         (view.is_contiguous() && !code.values.contains_key(&whole)).then_some((buffer, view.offset))
     }
 
     fn fixed(&mut self, place: Place, ty: Type, access: Access) -> usize {
-        let buffer = *self.fixed.entry((place, ty)).or_insert_with(|| {
-            self.buffers.push(Buffer { ty, place, rows: 1, value: None });
+        let buffer = *self.fixed.entry((place, ty, self.on_host)).or_insert_with(|| {
+            self.buffers.push(Buffer { ty, place, on_host: self.on_host, rows: 1, value: None });
             BufferId(self.buffers.len() - 1)
         });
         self.param(buffer, access)
@@ -195,29 +198,69 @@ impl Emitter<'_> {
         )
     }
 
-    fn read(&mut self, value: (NodeId, Form)) -> usize {
-        self.param(self.values[&value], Access::Read)
+    fn state(&mut self, state: StateId) -> usize {
+        self.fixed(Place::State(state), Type::State(self.context.graph.states[state]), Access::Update)
+    }
+
+    fn read(&mut self, (id, form): (NodeId, Form)) -> usize {
+        if !self.values.contains_key(&(id, form, self.on_host)) {
+            let unfinished = (take(&mut self.params), take(&mut self.args), take(&mut self.starts));
+            self.fetch(id, form);
+            (self.params, self.args, self.starts) = unfinished;
+        }
+        self.param(self.values[&(id, form, self.on_host)], Access::Read)
+    }
+
+    /// Brings a value from the other device. What a GPU cannot encode comes as f32.
+    fn fetch(&mut self, id: NodeId, form: Form) {
+        let domain = self.context.domain(id);
+        let work = match self.values.get(&(id, form, !self.on_host)).copied() {
+            Some(from) => {
+                let to = self.scratch(Type::Rows(form), domain, None);
+                self.values.insert((id, form, self.on_host), to);
+                Work::Transfer { input: self.param(from, Access::Read), output: self.param(to, Access::Write) }
+            }
+            None => {
+                assert_eq!(form.encoding, Encoding::Int8, "an earlier launch has stored every other form");
+                let mut code = Code::default();
+                self.store(&mut code, id, form);
+                Work::Rows(code.program)
+            }
+        };
+        self.launch(work, domain, Vec::new(), None);
+    }
+
+    /// Gives the buffers of the logits and the tokens.
+    fn sample(&mut self) -> [BufferId; 2] {
+        let (Scores { logits: node, ids }, vocabulary) = (self.context.scores, self.context.graph.vocabulary());
+        self.on_host = self.context.on_host[node.0];
+        let (logits, ids) = (self.read((node, self.f32(node))), ids.map(|ids| self.read((ids, self.f32(ids)))));
+        let form = Form { encoding: Encoding::U32, vectors: 1, width: 1 };
+        let buffers = [self.args[logits], self.scratch(Type::Rows(form), Domain::Wanted, None)];
+        let sample = Work::Sample { logits, ids, vocabulary, tokens: self.param(buffers[1], Access::Write) };
+        self.launch(sample, Domain::Wanted, Vec::new(), Some(&node));
+        buffers
     }
 
     fn write(&mut self, id: NodeId, form: Form) -> usize {
         let buffer = self.scratch(Type::Rows(form), self.context.domain(id), Some(id));
-        self.values.insert((id, form), buffer);
+        self.values.insert((id, form, self.on_host), buffer);
         self.param(buffer, Access::Write)
     }
 
     /// `anchor` is the node whose layer the launch counts to.
     fn launch(&mut self, work: Work, domain: Domain, nodes: Vec<NodeId>, anchor: Option<&NodeId>) {
-        let (graph, ours) = (self.context.graph, !matches!(work, Work::Gemm { .. }));
+        let (graph, ours) = (self.context.graph, work.is_ours() && !self.on_host);
         let overlaps =
             std::mem::replace(&mut self.after_kernel, ours) && ours && self.context.options.target.overlaps();
-        let kernel =
-            Kernel { work, params: std::mem::take(&mut self.params), domain, rows: self.context.key.rows_of(domain) };
+        let (params, rows) = (take(&mut self.params), self.context.key.rows_of(domain));
+        let kernel = Kernel { work, params, domain, rows, on_host: self.on_host };
         let next = KernelId(self.kernels.len());
         let layer = anchor.map_or(self.launches.last().and_then(|last| last.layer), |&id| graph.layer_of(id));
         self.launches.push(Launch {
             kernel: *self.kernels.entry(kernel).or_insert(next),
-            args: std::mem::take(&mut self.args),
-            starts: std::mem::take(&mut self.starts),
+            args: take(&mut self.args),
+            starts: take(&mut self.starts),
             overlaps,
             nodes,
             layer,
@@ -250,6 +293,11 @@ impl Emitter<'_> {
             Op::Ngram(nth) => Source::Fetched(self.context.graph.ngrams[*nth].at),
             Op::Lookup(_) => Source::Lookup(self.weight(id, Access::Read)),
             Op::Row(op) => Source::Op(op.clone()),
+            Op::Carried(state) => Source::Carried(self.state(*state)),
+            Op::Carry(state) => {
+                code.program.stores.push(Store::Carry { value: operands[0], to: self.state(*state) });
+                return operands[0];
+            }
             Op::CacheWrite(cache) => {
                 let to = self.cache(*cache, Access::Write);
                 self.buffers[self.args[to]].value = Some(id);
@@ -269,7 +317,10 @@ impl Emitter<'_> {
     fn members(&mut self, code: &mut Code, members: &[NodeId]) {
         for &id in members {
             self.compute(code, id);
-            for form in self.needs.remove(&id).unwrap_or_default() {
+            let gpu = self.context.on_gpu(id);
+            let storable =
+                |form: Form| if gpu && form.encoding == Encoding::Int8 { Form::f32(form.elements()) } else { form };
+            for form in BTreeSet::from_iter(self.needs.remove(&id).unwrap_or_default().into_iter().map(storable)) {
                 self.store(code, id, form);
             }
         }
@@ -298,7 +349,7 @@ impl Emitter<'_> {
     fn routing(&mut self, first: NodeId, ids: (NodeId, Form), batch: usize) -> Routing {
         let (context, chosen) = (self.context, ids.1.width);
         let (domain, experts) = (context.domain(first), context.matrix(first).experts);
-        let grouped = context.options.target.is_gpu() && context.rows(first) > context.options.fused_rows;
+        let grouped = context.on_gpu(first) && context.rows(first) > context.options.fused_rows;
         if grouped && !self.tasks.contains_key(&(ids.0, domain, experts)) {
             let tasks =
                 self.scratch(Type::Words(Work::task_words(context.rows(first) * chosen, experts, batch)), domain, None);
@@ -312,7 +363,7 @@ impl Emitter<'_> {
 
     fn matmul(&mut self, products: &Products, nodes: Vec<NodeId>) {
         let (context, first) = (self.context, products.parts[0]);
-        let (reads, gpu) = (context.reads(first), context.options.target.is_gpu());
+        let (reads, gpu) = (context.reads(first), context.on_gpu(first));
         let batch =
             if gpu { context.rows(first).next_power_of_two().clamp(8, 2 * FEW_ROWS) } else { context.rows(first) };
         let routing = reads.get(1).map(|&ids| self.routing(first, ids, batch));
@@ -354,11 +405,10 @@ impl Emitter<'_> {
         let (context, node) = (self.context, &self.context.graph[id]);
         let reads = Vec::from_iter(context.reads(id).into_iter().map(|value| self.read(value)));
         let output = self.write(id, context.writes(id));
-        let mut state =
-            |state| self.fixed(Place::State(state), Type::State(context.graph.states[state]), Access::Update);
+
         let work = match node.op {
             Op::Conv(history) => {
-                let (state, weights) = (state(history), node.inputs[1]);
+                let (state, weights) = (self.state(history), node.inputs[1]);
                 Work::Conv {
                     input: reads[0],
                     weights: self.fixed(
@@ -371,9 +421,13 @@ impl Emitter<'_> {
                 }
             }
             Op::DeltaRule(matrices) => {
-                let chunk =
-                    if context.options.target.is_gpu() && !context.uses_few_row_kernels(id) { DELTA_CHUNK } else { 1 };
-                Work::DeltaRule { inputs: std::array::from_fn(|nth| reads[nth]), state: state(matrices), output, chunk }
+                let chunk = if context.on_gpu(id) && !context.uses_few_row_kernels(id) { DELTA_CHUNK } else { 1 };
+                Work::DeltaRule {
+                    inputs: std::array::from_fn(|nth| reads[nth]),
+                    state: self.state(matrices),
+                    output,
+                    chunk,
+                }
             }
             Op::ChooseKeys { cache, group, count } => {
                 Work::ChooseKeys { queries: reads[0], cache: self.cache(cache, Access::Read), output, group, count }
@@ -385,11 +439,11 @@ impl Emitter<'_> {
 
     fn attend(&mut self, id: NodeId, reads: &[usize], output: usize) -> Work {
         let (context, domain) = (self.context, self.context.domain(id));
-        let Op::Attend { cache, heads, scale, window } = context.graph[id].op else {
+        let Op::Attend { cache, heads, scale, window, ahead } = context.graph[id].op else {
             unreachable!("the unit holds an attention")
         };
         let shape = context.options.cache_shape(context.graph, cache);
-        let split = context.options.target.is_gpu() && context.uses_few_row_kernels(id);
+        let split = context.on_gpu(id) && context.uses_few_row_kernels(id);
         let useful = window.map_or(usize::MAX, |window| window.div_ceil(ATTENTION_KEYS) + 1);
         let splits = if split {
             (ATTENTION_BLOCKS / shape.heads).min(context.options.attention_splits).min(useful).max(1)
@@ -411,6 +465,7 @@ impl Emitter<'_> {
             output,
             scale,
             window,
+            ahead,
             only: reads.get(1).copied(),
             splits,
             partials,

@@ -25,7 +25,7 @@ pub(super) fn merge(context: &Context) -> Vec<Unit> {
         }
         let matrix = context.matrix(id);
         // A GPU kernel is compiled for one format.
-        let route = context.options.target.is_gpu().then(|| (matrix.format, context.uses_library(id)));
+        let route = context.on_gpu(id).then(|| (matrix.format, context.uses_library(id)));
         let key = (context.reads(id), context.domain(id), matrix.experts, route);
         match open.get(&key).map(|&unit: &usize| &mut units[unit]) {
             Some(Unit::Products(products)) if products.parts.len() < MOST_PARTS => products.parts.push(id),
@@ -41,7 +41,7 @@ pub(super) fn merge(context: &Context) -> Vec<Unit> {
 /// On a GPU, a matmul takes the elementwise nodes whose other inputs are ready before it starts.
 pub(super) fn epilogues(context: &Context, earliest: &[usize], units: &mut [Unit]) {
     let (graph, mut taken) = (context.graph, BTreeSet::new());
-    for unit in units.iter_mut().filter(|_| context.options.target.is_gpu()) {
+    for unit in units.iter_mut() {
         let Unit::Products(Products { parts, epilogue, .. }) = unit else { continue };
         let first = parts[0];
         // An epilogue can round a value only as whole products.
@@ -54,7 +54,10 @@ pub(super) fn epilogues(context: &Context, earliest: &[usize], units: &mut [Unit
                 .filter(|read| read.0 == id)
                 .all(|(_, form)| form.encoding == Encoding::F32 || form.width == context.matrix(first).rows)
         };
-        if context.uses_library(first) || parts.iter().any(|&part| graph[part].len != graph[first].len) {
+        if !context.on_gpu(first)
+            || context.uses_library(first)
+            || parts.iter().any(|&part| graph[part].len != graph[first].len)
+        {
             continue;
         }
         let ready = |id: NodeId| {
@@ -69,7 +72,7 @@ pub(super) fn epilogues(context: &Context, earliest: &[usize], units: &mut [Unit
             let at_hand =
                 graph[id].inputs.iter().all(|input| parts.contains(input) || epilogue.contains(input) || ready(*input));
             let alike = graph[id].len == graph[first].len && context.domain(id) == context.domain(first);
-            if elementwise && at_hand && alike && storable(id) && taken.insert(id) {
+            if elementwise && at_hand && alike && context.on_gpu(id) && storable(id) && taken.insert(id) {
                 epilogue.push(id);
                 open.extend(graph.users(id));
             }
@@ -98,12 +101,12 @@ fn fits(context: &Context, rows: &Rows, products: &Products) -> bool {
     let few = context.rows(first) <= context.options.fused_rows.min(8)
         && context.rows(first) * graph[input].len <= MOST_PROLOGUE;
     let light = |&id: &NodeId| match graph[id].op {
-        Op::Row(RowOp::TopK { .. }) | Op::CacheWrite(_) => false,
+        Op::Row(RowOp::TopK { .. }) | Op::CacheWrite(_) | Op::Carry(_) => false,
         _ => graph[id].len <= graph[input].len,
     };
     // Other blocks could read what the storing block has not yet written.
     let races =
         products.epilogue.iter().flat_map(|&id| context.origins(id)).any(|origin| rows.members.contains(&origin));
     let feeds = rows.members.contains(&input) && rows.domain == context.domain(first) && rows.copies.is_empty();
-    context.options.target.is_gpu() && few && feeds && rows.members.iter().all(light) && !races
+    context.on_gpu(first) && !rows.on_host && few && feeds && rows.members.iter().all(light) && !races
 }

@@ -3,8 +3,12 @@
 mod emit;
 mod fuse;
 mod memory;
+mod place;
 mod schedule;
 
+pub use place::Placement;
+
+use crate::drafter::Scores;
 use crate::format::Format;
 use crate::graph::{Graph, Op};
 use crate::op::RowOp;
@@ -29,6 +33,8 @@ pub struct Options {
     pub expand_rows: usize,
     /// Whether a dead buffer's memory serves a later one.
     pub reuse_buffers: bool,
+    /// It counts only on a GPU.
+    pub placement: Placement,
 }
 
 impl Options {
@@ -41,7 +47,18 @@ impl Options {
             fused_rows: 2,
             expand_rows: 128,
             reuse_buffers: true,
+            placement: Placement::default(),
         }
+    }
+
+    /// Whether the host runs part of a GPU's tape.
+    pub fn is_split(&self) -> bool {
+        self.target.is_gpu() && self.placement != Placement::default()
+    }
+
+    /// For each node, whether the host runs it in a GPU's place.
+    pub fn on_host(&self, graph: &Graph) -> Vec<bool> {
+        if self.is_split() { self.placement.on_host(graph) } else { vec![false; graph.node_count()] }
     }
 
     /// The window of each pool of pages.
@@ -65,7 +82,12 @@ pub fn lower(
     key: Key,
     build: &dyn Fn(&Kernel) -> Build,
 ) -> Result<Verified, Fault> {
-    let context = Context { graph, formats, options, key, domains: prune(graph, key) };
+    let mut scores = graph.scores(key.draft);
+    if options.target.is_gpu() && !options.exact && !key.draft && key.rows > FEW_ROWS.max(key.logit_rows) {
+        scores.logits = graph.drafter.as_ref().and_then(|drafter| drafter.logits_apart).unwrap_or(scores.logits);
+    }
+    let (domains, on_host) = (prune(graph, key, scores), options.on_host(graph));
+    let context = Context { graph, formats, options, key, scores, domains, on_host };
     let earliest = schedule::earliest(&context);
     let mut heavy = fuse::merge(&context);
     fuse::epilogues(&context, &earliest, &mut heavy);
@@ -77,12 +99,13 @@ pub fn lower(
 }
 
 /// The rows that each node runs on: none if it is dead, and only the wanted ones if it feeds nothing but logits.
-fn prune(graph: &Graph, key: Key) -> Vec<Option<Domain>> {
-    let writes = graph.ids().filter(|&id| graph[id].op.writes_state());
-    let all = graph.needed_by(writes.chain(graph.hidden.iter().copied().filter(|_| key.hidden)));
+pub fn prune(graph: &Graph, key: Key, scores: Scores) -> Vec<Option<Domain>> {
+    let (carries, writes): (Vec<_>, Vec<_>) =
+        graph.writes(key.draft).partition(|&id| matches!(graph[id].op, Op::Carry(_)));
+    let all = graph.needed_by(writes.into_iter().chain(graph.hidden.iter().copied().filter(|_| key.hidden)));
     // With as many of one as of the other, a single domain lets more fuse.
     let logit_rows = if key.rows == key.logit_rows { Domain::All } else { Domain::Wanted };
-    let logits = graph.needed_by([graph.logits()]);
+    let logits = graph.needed_by(carries.into_iter().chain([scores.logits]).chain(scores.ids));
     all.into_iter()
         .zip(logits)
         .map(|(all, logits)| if all { Some(Domain::All) } else { logits.then_some(logit_rows) })
@@ -101,6 +124,7 @@ enum Unit {
 #[derive(Debug)]
 struct Rows {
     domain: Domain,
+    on_host: bool,
     members: Vec<NodeId>,
     /// Values from elsewhere that it only stores in another form.
     copies: Vec<(NodeId, Form)>,
@@ -144,7 +168,9 @@ struct Context<'a> {
     formats: &'a [Format],
     options: &'a Options,
     key: Key,
+    scores: Scores,
     domains: Vec<Option<Domain>>,
+    on_host: Vec<bool>,
 }
 
 impl Context<'_> {
@@ -156,6 +182,10 @@ impl Context<'_> {
             ref op if op.is_heavy() => Class::Heavy,
             _ => Class::Row,
         }
+    }
+
+    fn on_gpu(&self, id: NodeId) -> bool {
+        self.options.target.is_gpu() && !self.on_host[id.0]
     }
 
     fn domain(&self, id: NodeId) -> Domain {
@@ -200,13 +230,12 @@ impl Context<'_> {
             Op::Attend { cache, .. } | Op::ChooseKeys { cache, .. } => {
                 (Encoding::Bf16, self.graph.caches[cache].key_width)
             }
-            _ if self.matrix(id).format.is_integer() && !self.options.target.is_gpu() => {
-                (Encoding::Int8, self.matrix(id).columns)
-            }
+            _ if self.matrix(id).format.is_integer() && !self.on_gpu(id) => (Encoding::Int8, self.matrix(id).columns),
             _ => (Encoding::Bf16, self.matrix(id).columns),
         };
         let first = (node.inputs[0], Form { encoding, vectors: self.graph[node.inputs[0]].len / width, width });
-        let ids = node.inputs[1..].iter().filter(|&&input| !matches!(self.graph[input].op, Op::CacheWrite(_)));
+        // Attention's second input only orders it after a write.
+        let ids = node.inputs.iter().skip(if matches!(node.op, Op::Linear(_)) { 1 } else { 2 });
         std::iter::once(first).chain(ids.map(exact)).collect()
     }
 
@@ -218,9 +247,8 @@ impl Context<'_> {
             Class::Heavy => self.reads(user).iter().all(|read| read.0 != id || read.1 == rounded),
             class => class == Class::Dead,
         };
-        let direct = self.options.target.is_gpu()
-            && matches!(self.graph[id].op, Op::Attend { .. })
-            && len.is_multiple_of(crate::tape::STEP);
+        let direct =
+            self.on_gpu(id) && matches!(self.graph[id].op, Op::Attend { .. }) && len.is_multiple_of(crate::tape::STEP);
         if direct && self.graph.users(id).all(takes_rounded) && !self.outputs().any(|output| output == id) {
             rounded
         } else {
@@ -229,7 +257,8 @@ impl Context<'_> {
     }
 
     fn outputs(&self) -> impl Iterator<Item = NodeId> {
-        std::iter::once(self.graph.logits()).chain(self.graph.hidden.iter().copied().filter(|_| self.key.hidden))
+        let hidden = self.graph.hidden.iter().copied().filter(|_| self.key.hidden);
+        std::iter::once(self.scores.logits).chain(self.scores.ids).chain(hidden)
     }
 
     fn uses_few_row_kernels(&self, id: NodeId) -> bool {
@@ -243,6 +272,6 @@ impl Context<'_> {
         let Matrix { format, rows, columns, .. } = self.matrix(id);
         let fits =
             format == Format::BF16 || (self.rows(id) > self.options.expand_rows && rows * columns <= MOST_EXPANDED);
-        self.options.target.is_gpu() && self.graph[id].inputs.len() == 1 && !self.uses_few_row_kernels(id) && fits
+        self.on_gpu(id) && self.graph[id].inputs.len() == 1 && !self.uses_few_row_kernels(id) && fits
     }
 }

@@ -32,14 +32,14 @@ pub(super) fn order(context: &Context, earliest: &[usize], heavy: Vec<Unit>) -> 
     for nodes in heavy.iter().map(Unit::nodes) {
         placed.extend(nodes.iter().map(|&id| (id, earliest[nodes[0].0])));
     }
-    let mut groups = BTreeMap::<(usize, Domain), Rows>::new();
+    let mut phases = BTreeMap::new();
     let mut deadlines: Vec<Option<usize>> = vec![None; graph.node_count()];
     for id in graph.ids().rev().filter(|&id| matches!(context.class(id), Class::Row | Class::Heavy)) {
         let phase = placed.get(&id).copied().unwrap_or_else(|| {
             // A copy of an output runs as early as it can, and so must what it copies.
             let pinned = context.outputs().any(|output| output != id && context.origin(output) == Some(id));
             let phase = deadlines[id.0].filter(|_| !pinned).unwrap_or(earliest[id.0]);
-            group(&mut groups, phase, context.domain(id)).members.push(id);
+            phases.insert(id, phase);
             phase
         });
         for origin in context.origins(id) {
@@ -47,41 +47,59 @@ pub(super) fn order(context: &Context, earliest: &[usize], heavy: Vec<Unit>) -> 
         }
     }
 
+    // Within a phase, a row-wise node waits one turn more for what the other device computes.
+    let (mut groups, mut turns) = (Groups::new(), HashMap::new());
+    let turn_after = |turns: &HashMap<NodeId, usize>, origin: NodeId, phase: usize, on_host: bool| {
+        (phases.get(&origin) == Some(&phase))
+            .then(|| turns[&origin] + usize::from(context.on_host[origin.0] != on_host))
+    };
+    for (&id, &phase) in &phases {
+        let on_host = context.on_host[id.0];
+        let turn =
+            context.origins(id).filter_map(|origin| turn_after(&turns, origin, phase, on_host)).max().unwrap_or(0);
+        turns.insert(id, turn);
+        group(&mut groups, (phase, turn, context.domain(id), on_host)).members.push(id);
+    }
+
     // A row-wise node is stored in any form by the kernel that has it. Anything else may need a copy.
-    let heavy_reads = graph
-        .ids()
-        .filter(|&id| context.class(id) == Class::Heavy)
-        .flat_map(|id| context.reads(id).into_iter().map(move |(input, form)| (earliest[id.0], input, form)));
+    let heavy_reads = graph.ids().filter(|&id| context.class(id) == Class::Heavy).flat_map(|id| {
+        context.reads(id).into_iter().map(move |(input, form)| (earliest[id.0], input, form, context.on_host[id.0]))
+    });
     let after = |id: NodeId| context.origin(id).map_or(0, |origin| earliest[origin.0] + 1);
-    let mut reads: Vec<_> =
-        heavy_reads.chain(context.outputs().map(|id| (after(id), id, Form::f32(graph[id].len)))).collect();
+    let mut reads: Vec<_> = heavy_reads
+        .chain(context.outputs().map(|id| (after(id), id, Form::f32(graph[id].len), context.on_host[id.0])))
+        .collect();
     reads.sort();
     let mut copied = HashSet::new();
-    for (phase, id, form) in reads {
+    for (phase, id, form, on_host) in reads {
         let stored =
             context.class(id) == Class::Row || (context.class(id) == Class::Heavy && context.writes(id) == form);
         if !stored && copied.insert((id, form)) {
-            group(&mut groups, phase, context.domain(id)).copies.push((id, form));
+            let turn = context.origin(id).and_then(|origin| turn_after(&turns, origin, phase, on_host)).unwrap_or(0);
+            group(&mut groups, (phase, turn, context.domain(id), on_host)).copies.push((id, form));
         }
     }
 
     let rows = groups
         .into_iter()
-        .flat_map(|((phase, _), rows)| split(context, rows).into_iter().map(move |rows| (phase, Unit::Rows(rows))));
+        .flat_map(|((phase, ..), rows)| split(context, rows).into_iter().map(move |rows| (phase, Unit::Rows(rows))));
     let mut units: Vec<_> = rows.chain(heavy.into_iter().map(|unit| (earliest[unit.nodes()[0].0], unit))).collect();
     units.sort_by_key(|unit| unit.0);
     units.into_iter().map(|unit| unit.1).collect()
 }
 
-fn group(groups: &mut BTreeMap<(usize, Domain), Rows>, phase: usize, domain: Domain) -> &mut Rows {
-    groups.entry((phase, domain)).or_insert(Rows { domain, members: Vec::new(), copies: Vec::new() })
+/// By phase, turn, domain and device.
+type Groups = BTreeMap<(usize, usize, Domain, bool), Rows>;
+
+fn group(groups: &mut Groups, key @ (_, _, domain, on_host): (usize, usize, Domain, bool)) -> &mut Rows {
+    groups.entry(key).or_insert(Rows { domain, on_host, members: Vec::new(), copies: Vec::new() })
 }
 
 /// Cuts a group wherever one kernel would grow too large.
 fn split(context: &Context, rows: Rows) -> Vec<Rows> {
-    let (graph, empty) = (context.graph, || Rows { domain: rows.domain, members: Vec::new(), copies: Vec::new() });
+    let (graph, empty) = (context.graph, || Rows { members: Vec::new(), copies: Vec::new(), ..rows });
     let (mut pieces, mut piece, mut costs) = (Vec::new(), empty(), HashMap::new());
-    for &id in rows.members.iter().rev() {
+    for &id in &rows.members {
         let cost = |costs: &HashMap<NodeId, usize>| {
             let of =
                 |input: &NodeId| context.origin(*input).and_then(|origin| costs.get(&origin).copied()).unwrap_or(1);

@@ -5,6 +5,7 @@
 mod call;
 mod container;
 mod define;
+mod drafter;
 pub(crate) mod expr;
 mod names;
 mod primitive;
@@ -15,6 +16,7 @@ mod tree;
 use std::collections::BTreeMap;
 
 pub use container::{Container, ContainerKind, Rule};
+pub(crate) use drafter::{DrafterPart, DraftsPart};
 use expr::Expr;
 pub(crate) use primitive::Primitive;
 pub use reference::reference;
@@ -48,12 +50,26 @@ pub struct Program {
     pub containers: BTreeMap<ContainerKind, Container>,
     pub(crate) span: Span,
     pub(crate) body: Vec<Call>,
+    pub(crate) drafter: Option<DrafterPart>,
     pub(crate) defaults: Vec<Call>,
     pub(crate) steps: BTreeMap<String, Step>,
     pub(crate) functions: BTreeMap<String, Function>,
 }
 
+/// What a program is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Model,
+    /// It drafts for another model, from a checkpoint of its own.
+    Drafter,
+    /// It drafts from tensors in its target's checkpoint.
+    Head,
+}
+
 impl Program {
+    pub fn role(&self) -> Role {
+        self.drafter.as_ref().map_or(Role::Model, |drafter| if drafter.inside { Role::Head } else { Role::Drafter })
+    }
     pub fn parse(file: &File, libraries: Libraries) -> Result<Program, Report> {
         let (program, mut errors) = read::program(file, libraries);
         if !program.containers.is_empty() {

@@ -58,6 +58,10 @@ pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
         }
         checker.arguments(call, &mut BTreeSet::from(["layer"]));
     }
+    if let Some(drafter) = &program.drafter {
+        checker.calls(&drafter.follow, &mut BTreeSet::from(["token", "position"]));
+        drafter.drafts.expressions().for_each(|expr| checker.expr(expr, &BTreeSet::new()));
+    }
     checker.calls(&program.body, &mut BTreeSet::from(["token", "position"]));
     checker.cycles(&definitions);
     checker.errors
@@ -66,6 +70,7 @@ pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
 /// The steps that the program's own can lead to, through any branch.
 fn reachable(program: &Program) -> BTreeSet<&str> {
     let (mut found, mut open) = (BTreeSet::new(), Vec::from_iter(&program.body));
+    open.extend(program.drafter.iter().flat_map(|drafter| &drafter.follow));
     while let Some(call) = open.pop() {
         open.extend(call.args.iter().flat_map(|(name, _)| call.steps(name)));
         open.extend(

@@ -21,10 +21,14 @@ pub(crate) enum Primitive {
     If,
     Layers,
     Unused,
+    Tap,
+    Borrow,
+    Carry,
+    Carried,
 }
 
 impl Primitive {
-    pub const ALL: [Self; 17] = [
+    pub const ALL: [Self; 21] = [
         Self::Map,
         Self::Lookup,
         Self::Linear,
@@ -42,6 +46,10 @@ impl Primitive {
         Self::If,
         Self::Layers,
         Self::Unused,
+        Self::Tap,
+        Self::Borrow,
+        Self::Carry,
+        Self::Carried,
     ];
 
     pub fn name(self) -> String {
@@ -53,11 +61,12 @@ impl Primitive {
     }
 
     pub fn reads_input(self) -> bool {
-        !matches!(self, Self::Map | Self::NgramLookup | Self::CacheWrite | Self::If | Self::Layers | Self::Unused)
+        use Primitive::*;
+        !matches!(self, Map | NgramLookup | CacheWrite | If | Layers | Unused | Tap | Carried)
     }
 
     pub fn has_result(self) -> bool {
-        !matches!(self, Self::CacheWrite | Self::Logits | Self::If | Self::Layers | Self::Unused)
+        !matches!(self, Self::CacheWrite | Self::Logits | Self::If | Self::Layers | Self::Unused | Self::Carry)
     }
 
     /// The parameters besides `in`, `out` and `scope`. A trailing `?` marks one that may be left out.
@@ -70,7 +79,7 @@ impl Primitive {
             Self::Norm => &[("eps", Float), ("weight?", Name), ("offset?", Float), ("center?", Bool), ("bias?", Bool)],
             Self::Rope => &[("freq", Value), ("adjacent?", Bool), ("shift?", Int)],
             Self::CacheWrite => &[("cache", Name), ("keys", Value), ("values", Value)],
-            Self::Attend => &[("cache", Name), ("scale", Float), ("window?", Int), ("only?", Value)],
+            Self::Attend => &[("cache", Name), ("scale", Float), ("window?", Int), ("only?", Value), ("ahead?", Bool)],
             Self::ChooseKeys => &[("cache", Name), ("group", Int), ("count", Int)],
             Self::Conv => &[("taps", Value), ("dilation?", Int)],
             Self::DeltaRule => &[("keys", Value), ("values", Value), ("beta", Value), ("log_decay", Value)],
@@ -86,7 +95,10 @@ impl Primitive {
             ],
             Self::TopK => &[("count", Int), ("ids", Binding)],
             Self::Experts => &[("count", Int), ("ids", Value), ("mix", Value), ("steps", Steps)],
-            Self::Logits => &[],
+            Self::Logits => &[("ids?", Value)],
+            Self::Tap => &[("layers?", Value)],
+            Self::Borrow => &[("part", Name)],
+            Self::Carry | Self::Carried => &[],
             Self::If => &[("when", Bool), ("then", Steps), ("else?", Steps)],
             Self::Layers => &[("count", Int), ("steps", Steps)],
             Self::Unused => &[("weights", Names)],
@@ -106,7 +118,7 @@ impl Primitive {
             }
             Self::CacheWrite => "Stores keys and values, each `[heads, width]`, in a new cache of that name.",
             Self::Attend => {
-                "Causal attention of queries `[heads, width]` over the newest cache of that name, as one flat vector. It sees the newest `window` keys, or `only` those that a `ChooseKeys` gave."
+                "Causal attention of queries `[heads, width]` over the newest cache of that name, as one flat vector. It sees the newest `window` keys, or `only` those that a `ChooseKeys` gave. In a drafter's block, `ahead` shows it the later rows too."
             }
             Self::ChooseKeys => {
                 "For `Attend`: the best `count` groups of `group` positions, and the unfinished group. A group has its last position's key in a cache of one head, and scores `sum(max(query . key, 0))` over the input's heads."
@@ -124,7 +136,13 @@ impl Primitive {
             Self::Experts => {
                 "Runs `steps` for each of `ids`, with weights that gain a first axis of `count`, and sums the results weighted by `mix`."
             }
-            Self::Logits => "Ends the program with a vector of scores.",
+            Self::Logits => "Ends the program with a vector of scores. A drafter may score only the tokens in `ids`.",
+            Self::Tap => {
+                "In a drafter's `follow`: the target's residual after each of `layers`, joined. Without them, what its head is given."
+            }
+            Self::Borrow => "In a drafter: the input through the target's `embedding` or `head`.",
+            Self::Carry => "In a drafter: keeps the input for the pass at the next position.",
+            Self::Carried => "In a drafter's `steps`: what `Carry` has kept at the position before.",
             Self::If => "Runs one branch, chosen at compile time.",
             Self::Layers => "Runs `steps` `count` times, with `layer` bound.",
             Self::Unused => "Tensors, or prefixes of them, that a checkpoint may have or lack.",

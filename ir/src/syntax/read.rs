@@ -36,7 +36,7 @@ pub(super) fn program(file: &File, libraries: Libraries) -> (Program, Vec<Diagno
 impl Reader<'_> {
     fn main(&mut self, file: &File) -> Option<()> {
         let tree = self.file(file, "Program")?;
-        let optional = ["doc", "use", "define", "defaults", "safetensors", "mlx", "gguf"];
+        let optional = ["doc", "use", "define", "defaults", "drafter", "safetensors", "mlx", "gguf"];
         let fields = self.fields(&tree, &["version", "steps"], &optional)?;
         self.program.span = tree.span.first_byte();
         self.program.doc = self.doc(&fields);
@@ -45,6 +45,7 @@ impl Reader<'_> {
             self.program.steps.get_mut(&name)?.body = self.calls(&body);
         }
         self.program.defaults = fields.get("defaults").map(|calls| self.calls(calls)).unwrap_or_default();
+        self.program.drafter = fields.get("drafter").and_then(|drafter| self.drafter(drafter));
         self.program.body = self.calls(fields["steps"]);
         for kind in ContainerKind::ALL {
             let base = self

@@ -12,6 +12,8 @@ pub struct Kernel {
     pub domain: Domain,
     /// The most rows that it runs on.
     pub rows: usize,
+    /// Whether the CPU runs it, in a GPU's tape.
+    pub on_host: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -78,9 +80,17 @@ pub enum Work {
         output: usize,
         chunk: usize,
     },
+    /// With `ids`, the logits are those tokens' alone, of a vocabulary of `vocabulary`.
     Sample {
         logits: usize,
+        ids: Option<usize>,
+        vocabulary: usize,
         tokens: usize,
+    },
+    /// Copies rows from the host to the GPU, or back.
+    Transfer {
+        input: usize,
+        output: usize,
     },
 }
 
@@ -107,6 +117,8 @@ pub enum Source {
     Position,
     /// The row's fetched floats, from this one on.
     Fetched(usize),
+    /// What the history in this parameter has at the position before.
+    Carried(usize),
 
     /// Rows of the table in this parameter.
     Lookup(usize),
@@ -125,6 +137,11 @@ pub enum Store {
     Cache {
         keys: usize,
         values: usize,
+        to: usize,
+    },
+    /// Puts a value in a history, at the row's position.
+    Carry {
+        value: usize,
         to: usize,
     },
 }
@@ -174,6 +191,7 @@ pub struct Attend {
     pub output: usize,
     pub scale: Real,
     pub window: Option<usize>,
+    pub ahead: bool,
     /// What [`Work::ChooseKeys`] gave.
     pub only: Option<usize>,
     /// Blocks that share one row's keys. With more than one, a block serves a single row.
@@ -211,7 +229,13 @@ impl Work {
             Work::Conv { .. } => "conv",
             Work::DeltaRule { .. } => "delta",
             Work::Sample { .. } => "sample",
+            Work::Transfer { .. } => "send",
         }
+    }
+
+    /// Whether a GPU runs it as a kernel of ours, which may overlap another and be captured.
+    pub fn is_ours(&self) -> bool {
+        !matches!(self, Work::Gemm { .. } | Work::Transfer { .. })
     }
 
     /// The row programs in it, in the order in which they run.

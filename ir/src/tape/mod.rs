@@ -41,6 +41,11 @@ impl Target {
         self != Target::Cpu
     }
 
+    /// What runs a launch of this target's tape.
+    pub fn side(self, on_host: bool) -> Target {
+        if on_host { Target::Cpu } else { self }
+    }
+
     /// Whether a launch can start while the one before it runs.
     pub fn overlaps(self) -> bool {
         matches!(self, Target::Cuda(90..))
@@ -83,21 +88,24 @@ pub struct Key {
     pub logit_rows: usize,
     /// Whether the residual after each layer is kept.
     pub hidden: bool,
+    /// Whether it is the drafter's pass.
+    pub draft: bool,
 }
 
 impl Key {
     /// The bucket that serves a step.
     pub fn serving(rows: usize, wanted: usize, hidden: bool) -> Key {
         let rows = rows.next_power_of_two();
-        let logit_rows = [1, 16].into_iter().find(|&bucket| wanted <= bucket).unwrap_or(rows).min(rows);
-        Key { rows, logit_rows, hidden }
+        let logit_rows = [1, 16, 128].into_iter().find(|&bucket| wanted <= bucket).unwrap_or(rows).min(rows);
+        Key { rows, logit_rows, hidden, draft: false }
     }
 
     /// Every key without taps for steps of up to `most_rows`.
     pub fn family(most_rows: usize) -> Vec<Key> {
         let rows = (0..=most_rows.next_power_of_two().ilog2()).map(|power| 1 << power);
-        let mut keys: Vec<_> =
-            rows.flat_map(|rows| [1, 16, rows].map(|wanted| Key::serving(rows, wanted.min(rows), false))).collect();
+        let mut keys: Vec<_> = rows
+            .flat_map(|rows| [1, 16, 128, rows].map(|wanted| Key::serving(rows, wanted.min(rows), false)))
+            .collect();
         keys.dedup();
         keys
     }
@@ -125,6 +133,7 @@ impl Domain {
 pub struct Tape {
     pub target: Target,
     pub key: Key,
+    /// The host has an arena of its own if it runs any launch. The two share one plan.
     pub arena_bytes: u64,
     pub buffers: Vec<Buffer>,
     pub kernels: Vec<Kernel>,
@@ -141,6 +150,8 @@ pub struct Tape {
 pub struct Buffer {
     pub ty: Type,
     pub place: Place,
+    /// Whether it lies on the host, in a GPU's tape.
+    pub on_host: bool,
     /// The rows that it has room for; 1 for a type that has none.
     pub rows: usize,
     /// The graph value that it holds.

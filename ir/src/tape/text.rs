@@ -57,6 +57,13 @@ impl Tape {
             args(&[Access::Read, Access::ReadEarly, Access::ReadPart], false),
         );
         let mut details = Vec::new();
+        match (&kernel.work, kernel.on_host) {
+            (Work::Transfer { .. }, to_host) => {
+                details.push(if to_host { "to the host" } else { "to the GPU" }.to_owned())
+            }
+            (_, true) => details.push("on the host".to_owned()),
+            _ => {}
+        }
         if kernel.domain == Domain::Wanted && self.key.logit_rows < self.key.rows {
             details.push("logit rows".to_owned());
         }
@@ -114,9 +121,14 @@ fn summary(program: &RowProgram) -> String {
         Source::Op(op) => Some(op.name()),
         Source::Lookup(_) => Some("lookup".into()),
         Source::Fetched(_) => Some("fetched".into()),
+        Source::Carried(_) => Some("carried".into()),
         _ => None,
     });
-    let writes = program.stores.iter().filter(|store| matches!(store, Store::Cache { .. })).map(|_| "cache".into());
+    let writes = program.stores.iter().filter_map(|store| match store {
+        Store::Cache { .. } => Some("cache".into()),
+        Store::Carry { .. } => Some("carry".into()),
+        Store::Value { .. } => None,
+    });
     let words: Vec<_> = values.chain(writes).collect();
     if words.is_empty() { "copy".into() } else { words.join(" ") }
 }

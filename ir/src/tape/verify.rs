@@ -1,6 +1,7 @@
 //! Executors take only a [`Verified`] tape. The rules:
 //!
-//! - [`Rule::Signature`]: each argument has its parameter's type, and lies in a place that such a type can.
+//! - [`Rule::Signature`]: each argument has its parameter's type, and lies in a place that such a type can,
+//!   on the device that runs the launch.
 //! - [`Rule::Kernel`]: a kernel is given the dtypes, formats and shapes that it accepts on this target, and declares
 //!   each read and write. Every index that it computes is then inside its buffer, at any position.
 //! - [`Rule::WrittenBeforeRead`]: an earlier launch has written every row that is read, outputs included.
@@ -50,7 +51,11 @@ impl Deref for Verified {
 
 impl Tape {
     pub fn verify(self) -> Result<Verified, Fault> {
-        let mut written = vec![None; self.buffers.len()];
+        // A drafter may read caches that only its target writes.
+        let given = |buffer: &super::Buffer| {
+            self.key.draft && matches!(buffer.place, Place::Cache(_)) && buffer.value.is_none()
+        };
+        let mut written: Vec<_> = self.buffers.iter().map(|buffer| given(buffer).then_some(Domain::All)).collect();
         let mut accepted = vec![false; self.kernels.len()];
         for launch in 0..self.launches.len() {
             self.check_launch(launch, &mut accepted, &mut written).map_err(|(rule, detail)| Fault {
@@ -87,15 +92,18 @@ impl Tape {
             .filter(|kernel| [launch.args.len(), launch.starts.len()] == [kernel.params.len(); 2]);
         let kernel = kernel.ok_or((Rule::Signature, "its arguments do not match its kernel".to_owned()))?;
         if !std::mem::replace(&mut accepted[launch.kernel.0], true)
-            && (Accepts { kernel, target: self.target }).work().is_none()
+            && (Accepts { kernel, target: self.target.side(kernel.on_host) }).work().is_none()
         {
             return Err((
                 Rule::Kernel,
                 format!("`{}` does not accept its parameters on {}", kernel.work.name(), self.target),
             ));
         }
-        let is_library = |at: usize| matches!(self.kernels[self.launches[at].kernel].work, Work::Gemm { .. });
-        if launch.overlaps && (!self.target.overlaps() || at == 0 || is_library(at) || is_library(at - 1)) {
+        let is_foreign = |at: usize| {
+            let kernel = &self.kernels[self.launches[at].kernel];
+            kernel.on_host || !kernel.work.is_ours()
+        };
+        if launch.overlaps && (!self.target.overlaps() || at == 0 || is_foreign(at) || is_foreign(at - 1)) {
             return Err((Rule::EarlyRead, "it cannot overlap what comes before it".into()));
         }
         for (nth, (param, &id)) in kernel.params.iter().zip(&launch.args).enumerate() {
@@ -103,15 +111,18 @@ impl Tape {
             let Some(buffer) = self.buffers.get(id.0).filter(|buffer| buffer.ty == param.ty) else {
                 return fault(Rule::Signature, &format!("is not {}", param.ty));
             };
+            let arrives = matches!(kernel.work, Work::Transfer { input, .. } if input == nth);
+            if (buffer.on_host != kernel.on_host) != arrives {
+                return fault(Rule::Signature, "is on the wrong device");
+            }
+            let every_row = kernel.domain == Domain::All || kernel.work.programs().next().is_some();
             let reads = matches!(param.access, Access::Read | Access::ReadEarly | Access::ReadPart);
             let constant = match (buffer.place, buffer.ty) {
                 (Place::Weight(_), Type::Matrix(_)) | (Place::Constant(_), Type::Constant(_)) if reads => true,
                 (Place::Arena(_), Type::Rows(_) | Type::Expanded { .. } | Type::Words(_)) => false,
                 (Place::Cache(_), Type::Cache(_)) => false,
-                // Every row must pass through a state, whether or not it wants logits.
-                (Place::State(_), Type::State(_)) if (param.access, kernel.domain) == (Access::Update, Domain::All) => {
-                    false
-                }
+                // Every row must pass through a state, whether or not it wants logits. A row program only carries.
+                (Place::State(_), Type::State(_)) if param.access == Access::Update && every_row => false,
                 (Place::Counters, Type::Words(_)) if param.access == Access::Scratch => false,
                 _ => return fault(Rule::Signature, "cannot be used so in its place"),
             };
@@ -206,6 +217,11 @@ impl Accepts<'_> {
         if let Type::Matrix(matrix) = self.ty(param, Access::Read)? { Some(matrix) } else { None }
     }
 
+    /// A history's width.
+    fn history(&self, param: usize) -> Option<usize> {
+        if let Type::State(State::History { width, .. }) = self.ty(param, Access::Update)? { Some(width) } else { None }
+    }
+
     fn work(&self) -> Option<()> {
         match self.kernel.work {
             Work::Rows(ref program) => self.program(program, &[]),
@@ -241,8 +257,12 @@ impl Accepts<'_> {
                 )?;
                 holds(chunk == 1 || (chunk == 16 && self.target.is_gpu()))
             }
-            Work::Sample { logits, tokens } => {
+            Work::Transfer { input, output } => {
+                holds(self.form(input, Access::Read)? == self.form(output, Access::Write)?)
+            }
+            Work::Sample { logits, ids, vocabulary, tokens } => {
                 let (logits, tokens) = (self.form(logits, Access::Read)?, self.form(tokens, Access::Write)?);
+                holds(ids.map_or(vocabulary == logits.width, |ids| self.form(ids, Access::Read) == Some(logits)))?;
                 holds(
                     logits == Form::f32(logits.width)
                         && tokens == Form { encoding: Encoding::U32, vectors: 1, width: 1 },
@@ -290,6 +310,7 @@ impl Accepts<'_> {
                 (Source::Load(param), []) => [Type::Rows(Form::f32(value.len)), Type::Constant(value.len)]
                     .contains(&self.ty(*param, Access::Read)?),
                 (Source::Fetched(_), []) => true,
+                (Source::Carried(state), []) => self.history(*state)? == value.len,
                 (Source::Token | Source::Position, []) => value.len == 1,
                 (Source::Lookup(table), &[ids]) => {
                     self.matrix(*table).is_some_and(|table| table.experts == 1 && ids * table.columns == value.len)
@@ -314,6 +335,7 @@ impl Accepts<'_> {
                         && products.iter().all(|&len| len == form.elements()),
                 )
             }
+            Store::Carry { value, to } => holds(products.is_empty() && self.history(to)? == *lens.get(value)?),
             Store::Cache { keys, values, to } => {
                 let Type::Cache(cache) = self.ty(to, Access::Write)? else { return None };
                 holds(

@@ -49,7 +49,7 @@ pub fn says(report: &str, facts: &[&str]) {
 
 /// A step of `rows`, of which one wants logits.
 pub fn rows(rows: usize) -> Key {
-    Key { rows, logit_rows: 1, hidden: false }
+    Key { rows, logit_rows: 1, hidden: false, draft: false }
 }
 
 pub fn tape_in(graph: &Graph, formats: &[Format], target: Target, key: Key) -> Tape {

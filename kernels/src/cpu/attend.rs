@@ -101,7 +101,7 @@ impl Vectorized for Pass<'_> {
         let (form, page, width) = (kernel.form(attend.queries), cache.page, cache.padded_value_width());
         queries.clear();
         for row in self.rows.clone() {
-            let keys = call.table.row(row).keys(attend.window);
+            let keys = call.table.row(row).keys(attend.window, attend.ahead);
             queries.extend(self.queries.clone().map(|query| Query {
                 at: row * form.vectors + query,
                 keys: keys.clone(),

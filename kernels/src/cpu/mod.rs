@@ -101,10 +101,13 @@ impl Prepared {
                 &Work::DeltaRule { inputs, state, output, .. } => {
                     recurrent::delta_rule(kernel.state(state), inputs, [state, output], call)
                 }
-                &Work::Sample { logits, tokens } => call.threads.run(rows, &|row| {
+                &Work::Sample { logits, ids, vocabulary, tokens } => call.threads.run(rows, &|row| {
                     let width = kernel.form(logits).width;
-                    let logits = std::slice::from_raw_parts(call.args[logits].cast::<f32>().add(row * width), width);
-                    *call.args[tokens].cast::<u32>().add(row) = sample::sample(logits, call.table, row);
+                    let floats = |param: usize| {
+                        std::slice::from_raw_parts(call.args[param].cast::<f32>().add(row * width), width)
+                    };
+                    let token = sample::sample(floats(logits), ids.map(floats), vocabulary, call.table, row);
+                    *call.args[tokens].cast::<u32>().add(row) = token;
                 }),
                 work => unreachable!("the verifier keeps `{}` out of CPU tapes", work.name()),
             }

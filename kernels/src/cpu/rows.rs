@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use hipc_ir::op::{Binary, RowOp, Unary, View, index, rank};
-use hipc_ir::table::NO_SLOT;
+use hipc_ir::table::{NO_SLOT, Row};
 use hipc_ir::tape::{Kernel, RowProgram, Source, Store, Type};
 
 use super::simd::{Simd, Vectorized};
@@ -29,7 +29,9 @@ impl Plan {
             value.operands.iter().for_each(|&operand| last_use[operand] = at);
         }
         for store in &program.stores {
-            let (Store::Value { value: a @ b, .. } | Store::Cache { keys: a, values: b, .. }) = *store;
+            let (Store::Value { value: a @ b, .. }
+            | Store::Carry { value: a @ b, .. }
+            | Store::Cache { keys: a, values: b, .. }) = *store;
             (last_use[a], last_use[b]) = (usize::MAX, usize::MAX);
         }
         // (offset, length, the value that is there).
@@ -84,6 +86,14 @@ struct Rows<'a> {
 }
 
 impl Rows<'_> {
+    /// Where a sequence's history has a position.
+    fn in_ring(&self, param: usize, row: &Row, position: u32, width: usize) -> *mut f32 {
+        let ring = self.kernel.state(param).ring();
+        self.call.args[param]
+            .cast::<f32>()
+            .wrapping_add((row.sequence as usize * ring + position as usize % ring) * width)
+    }
+
     /// # Safety
     /// The value has been computed for this row, and its place has not been taken since.
     #[inline(always)]
@@ -118,7 +128,12 @@ impl Vectorized for Rows<'_> {
                 let operands: [&[f32]; 3] =
                     std::array::from_fn(|at| instruction.operands.get(at).map_or(&[][..], |&operand| value(operand)));
                 match &instruction.source {
-                    Source::Token => out[0] = entry.token as f32,
+                    Source::Token => out[0] = call.table.token(&entry) as f32,
+                    &Source::Carried(param) => {
+                        let from = self.in_ring(param, &entry, entry.position.saturating_sub(1), out.len());
+                        // SAFETY: the ring has rows of this width, and this one is an earlier pass's.
+                        out.copy_from_slice(unsafe { from_raw_parts(from, out.len()) });
+                    }
                     Source::Position => out[0] = entry.rope_position as f32,
                     Source::Fetched(at) => out
                         .iter_mut()
@@ -157,7 +172,16 @@ impl Vectorized for Rows<'_> {
                             )
                         };
                     }
-                    Store::Cache { .. } => {}
+                    // A long run would go round the ring, and only its end is read again.
+                    Store::Carry { value: kept, to }
+                        if (entry.run_length - entry.run_index) as usize <= kernel.state(to).ring() =>
+                    {
+                        let (kept, width) = (value(kept), program.values[kept].len);
+                        // SAFETY: the ring has rows of this width, and no other row of the launch has this one.
+                        unsafe { from_raw_parts_mut(self.in_ring(to, &entry, entry.position, width), width) }
+                            .copy_from_slice(kept);
+                    }
+                    Store::Cache { .. } | Store::Carry { .. } => {}
                 }
             }
         }

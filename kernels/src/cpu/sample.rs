@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::cmp::Reverse;
 
-use hipc_ir::op::rank;
+use hipc_ir::op::{index, rank};
 use hipc_ir::table::{NOT_FINITE, Row, Table};
 
 use super::math;
@@ -24,7 +24,7 @@ fn mix(mut bits: u64) -> u64 {
 
 fn gumbel(row: &Row, token: u32) -> f32 {
     let seed = mix((u64::from(row.seed_high) << 32 | u64::from(row.seed_low)).wrapping_add(0x9e37_79b9_7f4a_7c15));
-    let bits = mix(seed ^ mix(u64::from(row.position) << 32 | u64::from(token)));
+    let bits = mix(seed ^ mix(u64::from(row.draws) << 32 | u64::from(token)));
     // 23 bits and a half are exact in f32, and strictly inside (0, 1).
     let uniform = ((bits >> 41) as f32 + 0.5) / 8_388_608.0;
     -libm::logf(-libm::logf(uniform))
@@ -43,18 +43,43 @@ fn members(set: &[u32], tokens: usize) -> impl Iterator<Item = usize> {
     words.flat_map(|(at, word)| (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| 32 * at + bit))
 }
 
-/// The token for one row of the table, or [`NOT_FINITE`].
-pub fn sample(raw: &[f32], table: Table, row: usize) -> u32 {
+/// Applies the penalties of the tokens that the sequence has.
+fn penalize(logits: &mut [f32], table: Table, row: &Row) {
+    if (row.penalty, row.presence, row.frequency) == (1.0, 0.0, 0.0) {
+        return;
+    }
+    let (seen, recent) = (&table.0[row.seen as usize..], &table.0[row.recent as usize..][..row.recents as usize]);
+    let is_new = |&(at, &token): &(usize, &u32)| {
+        (token as usize) < logits.len()
+            && seen[token as usize / 32] >> (token % 32) & 1 == 0
+            && !recent[..at].contains(&token)
+    };
+    let new = Vec::from_iter(recent.iter().enumerate().filter(is_new).map(|(_, &token)| token as usize));
+    for token in members(seen, logits.len()).chain(new) {
+        let counted = table.0[row.counts as usize + token / 2] >> (token % 2 * 16) & 0xffff;
+        let count = counted + recent.iter().filter(|&&other| other as usize == token).count() as u32;
+        let logit = if logits[token] > 0.0 { logits[token] / row.penalty } else { logits[token] * row.penalty };
+        logits[token] = if count > 0 { logit - (row.presence + row.frequency * count as f32) } else { logit };
+    }
+}
+
+/// The token for one row of the table, or [`NOT_FINITE`]. With `ids`, only those tokens have a logit.
+pub fn sample(raw: &[f32], ids: Option<&[f32]>, vocabulary: usize, table: Table, row: usize) -> u32 {
     if math::fold(raw, 0.0, |logit| logit * 0.0, |a, b| a + b).is_nan() {
         return NOT_FINITE;
     }
     let row = table.row(row);
     SCRATCH.with_borrow_mut(|Scratch { logits, kept }| {
-        raw.clone_into(logits);
-        for token in members(&table.0[row.seen as usize..], raw.len()) {
-            logits[token] = if raw[token] > 0.0 { raw[token] / row.penalty } else { raw[token] * row.penalty };
+        logits.clear();
+        match ids {
+            Some(ids) => {
+                logits.resize(vocabulary, f32::NEG_INFINITY);
+                ids.iter().zip(raw).for_each(|(&id, &logit)| logits[index(id, vocabulary)] = logit);
+            }
+            None => logits.extend(raw),
         }
-        members(&table.0[row.banned as usize..], raw.len()).for_each(|token| logits[token] = f32::NEG_INFINITY);
+        penalize(logits, table, &row);
+        members(&table.0[row.banned as usize..], vocabulary).for_each(|token| logits[token] = f32::NEG_INFINITY);
         let best = math::fold(logits, f32::NEG_INFINITY, |logit| logit, |a, b| if b > a { b } else { a });
         if !best.is_finite() {
             return NOT_FINITE;

@@ -37,10 +37,16 @@ template <class S> struct Attend {
   DEVICE u64 query_at(u32 slot) const {
     return u64(first_row + slot / queries) * (C::HEADS * S::GROUP) + head * S::GROUP + first_query + slot % queries;
   }
-  DEVICE static u32 window_start(u32 keys_end) { return keys_end - lesser(keys_end, u32(S::WINDOW)); }
 
   DEVICE const float* list(u32 row) const { return S::chosen(args) + u64(row) * S::LIST; }
-  DEVICE u32 keys_end(u32 row) const { return S::LIST ? to_index(list(row)[0], S::LIST) : row_at(args, row).keys_end; }
+  DEVICE u32 keys_begin(u32 row) const {
+    const Row& entry = row_at(args, row);
+    return S::LIST ? 0 : greater(entry.keys_end - lesser(entry.keys_end, u32(S::WINDOW)), entry.keys_start);
+  }
+  DEVICE u32 keys_end(u32 row) const {
+    const Row& entry = row_at(args, row);
+    return S::LIST ? to_index(list(row)[0], S::LIST) : entry.keys_end + (S::AHEAD ? entry.run_length - entry.run_index - 1 : 0);
+  }
   DEVICE u32 position(u32 key) const { return S::LIST ? to_index(list(first_row)[1 + key], row_at(args, first_row).keys_end) : key; }
   DEVICE const u16* page(u32 position) const { return cache_page<C>(args, S::cache(args), pages, position, head); }
 
@@ -52,7 +58,7 @@ template <class S> struct Attend {
     }
     if (const u32 slot = thread_id(); slot < slots) {
       shared.end[slot] = keys_end(first_row + slot / queries);
-      shared.begin[slot] = window_start(shared.end[slot]);
+      shared.begin[slot] = keys_begin(first_row + slot / queries);
       shared.largest[slot] = -3e38f, shared.total[slot] = 0;
     }
 #pragma unroll
@@ -186,7 +192,7 @@ template <class S> struct Attend {
     for (u32 row = block_z() * S::TILE_ROWS; row < end_row;) {
       first_row = row, pages = row_at(args, row).pages, begin = ~0u, end = 0;
       for (; row < end_row && row_at(args, row).pages == pages; row++)
-        begin = lesser(begin, window_start(keys_end(row))), end = greater(end, keys_end(row));
+        begin = lesser(begin, keys_begin(row)), end = greater(end, keys_end(row));
       slots = (row - first_row) * queries;
       const u32 first_chunk = begin / CHUNK, chunks = (end + CHUNK - 1) / CHUNK - first_chunk;
       const u32 splits = lesser(greater(chunks, 1u), u32(S::SPLITS));

@@ -50,7 +50,7 @@ pub(crate) fn build(kernel: &Kernel) -> Build {
     }
 }
 
-/// Gives nothing for a kernel that a library runs.
+/// Gives nothing for a kernel that a library or the host runs.
 pub fn specialize(kernel: &Kernel) -> Option<Specialized> {
     let mut body = String::new();
     for (name, fields) in [("Header", Header::FIELDS), ("Row", Row::FIELDS)] {
@@ -75,7 +75,8 @@ pub fn specialize(kernel: &Kernel) -> Option<Specialized> {
         if kernel.domain == Domain::All { "rows" } else { "wanted" }
     );
     let (code, geometry) = match &kernel.work {
-        Work::Gemm { .. } => return None,
+        _ if kernel.on_host => return None,
+        Work::Gemm { .. } | Work::Transfer { .. } => return None,
         Work::Rows(program) => rows::kernel(kernel, program),
         Work::Matmul(matmul) => matmul::kernel(kernel, matmul),
         Work::Attend(work) => attend(kernel, work),
@@ -108,12 +109,17 @@ pub fn specialize(kernel: &Kernel) -> Option<Specialized> {
                 Geometry { grid: [1; 3], threads: THREADS, shared_bytes: 4 * experts },
             )
         }
-        &Work::Sample { logits, tokens } => {
+        &Work::Sample { logits, ids, vocabulary, tokens } => {
             let width = kernel.form(logits).width;
+            let row = |param: usize| format!("(const float*)args.p[{param}] + u64(block_x()) * {width}");
             let call = format!(
                 "if (block_x() >= row_count(args)) return;
-  const u32 token = Sampler<{width}>(args, (const float*)args.p[{logits}] + u64(block_x()) * {width}, row_at(args, block_x())).run();
-  if (thread_id() == 0) ((u32*)args.p[{tokens}])[block_x()] = token;"
+  const Row& row = row_at(args, block_x());
+  const u32 token = Sampler<{width}, {vocabulary}, {}>(args, {}, {}, row).run();
+  if (thread_id() == 0) ((u32*)args.p[{tokens}])[block_x()] = ((u32*)args.table)[row.sample_at] = token;",
+                ids.is_some(),
+                row(logits),
+                row(ids.unwrap_or(logits))
             );
             (
                 include_str!("sample.cuh").to_owned() + &entry(1024, &call),
@@ -167,9 +173,9 @@ fn attend(kernel: &Kernel, attend: &Attend) -> (String, Geometry) {
         .numbers(&[("GROUP", group), ("SLOTS", slots), ("SLICE", slice), ("SLICES", slices), ("TILE_ROWS", tile_rows), ("SPLITS", attend.splits)])
         .numbers(&[("WINDOW", attend.window.unwrap_or(u32::MAX as usize)), ("PITCH", queries.pitch()), ("SHARED_BYTES", shared_bytes)])
         .line(format!("using Cache = Cache{};", attend.cache))
-        .numbers(&[("LIST", attend.only.map_or(0, |only| kernel.form(only).width))])
-.getter("const float* chosen", format!("(const float*)args.p[{}]", attend.only.unwrap_or_default()))
-.getter("u32 rows", "row_count(args)")
+        .numbers(&[("LIST", attend.only.map_or(0, |only| kernel.form(only).width)), ("AHEAD", attend.ahead.into())])
+        .getter("const float* chosen", format!("(const float*)args.p[{}]", attend.only.unwrap_or_default()))
+        .getter("u32 rows", "row_count(args)")
         .getter("u8* queries", format!("args.p[{}]", attend.queries))
         .getter("u8* cache", format!("args.p[{}]", attend.cache))
         .getter("float* partials", format!("(float*)args.p[{partials}]"))

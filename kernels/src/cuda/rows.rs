@@ -54,6 +54,7 @@ pub(super) fn function(
                 &format!("args.p[{to}] + u64(row) * {}", kernel.form(to).row_bytes()),
             ),
             Store::Cache { keys, values, to } => generator.cache(keys, values, to),
+            Store::Carry { value, to } => generator.carry(value, to),
         }
     }
     let code = format!(
@@ -217,6 +218,25 @@ impl<'a> Generator<'a> {
         });
     }
 
+    /// Where the row's sequence has a position of its history.
+    fn in_ring(&self, param: usize, position: &str, width: usize) -> String {
+        let ring = self.kernel.state(param).ring();
+        format!(
+            "(float*)args.p[{param}] + (u64(row_at(args, row).sequence) * {ring} + ({position}) % {ring}) * {width}"
+        )
+    }
+
+    /// A long run would go round the ring, and only its end is read again.
+    fn carry(&mut self, value: usize, to: usize) {
+        let (width, ring) = (self.program.values[value].len, self.kernel.state(to).ring());
+        _ = writeln!(
+            self.code,
+            "if (const Row& entry = row_at(args, row); entry.run_length - entry.run_index <= {ring}) {{"
+        );
+        self.store(value, Form::f32(width), &self.in_ring(to, "entry.position", width));
+        self.code += "}\n";
+    }
+
     fn cache(&mut self, keys: usize, values: usize, to: usize) {
         let cache = self.kernel.cache(to);
         let (page, pitch) = (cache.page, cache.padded_key_width());
@@ -256,7 +276,8 @@ impl<'a> Generator<'a> {
             &Source::Load(param) => {
                 format!("((const float*)args.p[{param}])[u64(row) * {} + {i}]", self.kernel.form(param).width)
             }
-            Source::Token => "float(row_at(args, row).token)".into(),
+            Source::Token => "float(args.table[row_at(args, row).token_at])".into(),
+            &Source::Carried(param) => format!("({})[{i}]", self.in_ring(param, "row_at(args, row).position - 1", len)),
             Source::Position => "float(row_at(args, row).rope_position)".into(),
             Source::Fetched(at) => format!("__uint_as_float(args.table[row_at(args, row).fetched + {at} + {i}])"),
             Source::Product(part) => format!("products[{part}]"),

@@ -3,25 +3,34 @@
 // Launch    One block of 1024 threads for each row.
 // Numerics  Thresholds come from a radix search with integer sums, so no result depends on the order of atomics.
 
-template <u32 VOCABULARY> struct Sampler {
+template <u32 SCORED, u32 VOCABULARY, bool HAS_IDS> struct Sampler {
   static constexpr u32 BLOCK_WARPS = 32, BLOCK = 32 * BLOCK_WARPS;
   static constexpr float REACH = -22;
 
   struct Shared { u64 bins[256], scratch[BLOCK_WARPS], needed, prefix; };
 
   const Row row;
-  const float* const raw;
-  const u32 *const seen, *const banned;
+  const float *const raw, *const ids;
+  const u32* const table;
+  const bool penalized = row.penalty != 1 || row.presence != 0 || row.frequency != 0;
   Shared& shared = *(Shared*)shared_memory();
   float best = 0;
 
-  DEVICE Sampler(const Args& args, const float* raw, const Row& row)
-      : row(row), raw(raw), seen(args.table + row.seen), banned(args.table + row.banned) {}
+  DEVICE Sampler(const Args& args, const float* raw, const float* ids, const Row& row) : row(row), raw(raw), ids(ids), table(args.table) {}
 
-  DEVICE float logit(u32 token) const {
-    const float value = raw[token];
-    if (banned[token / 32] >> token % 32 & 1) return -infinity();
-    return seen[token / 32] >> token % 32 & 1 ? (value > 0 ? value / row.penalty : value * row.penalty) : value;
+  DEVICE u32 token_of(u32 at) const { return HAS_IDS ? to_index(ids[at], VOCABULARY) : at; }
+  DEVICE bool is_in(u32 set, u32 token) const { return table[set + token / 32] >> token % 32 & 1; }
+
+  DEVICE float logit(u32 at) const {
+    const u32 token = token_of(at);
+    const float value = is_in(row.banned, token) ? -infinity() : raw[at];
+    if (!penalized) return value;
+    u32 count = 0;
+    for (u32 i = 0; i < row.recents; i++) count += table[row.recent + i] == token;
+    if (count == 0 && !is_in(row.seen, token)) return value;
+    count += table[row.counts + token / 2] >> token % 2 * 16 & 0xffff;
+    const float lowered = value > 0 ? value / row.penalty : value * row.penalty;
+    return count > 0 ? lowered - (row.presence + row.frequency * float(count)) : lowered;
   }
   DEVICE float scaled(float logit) const { return (logit - best) / row.temperature; }
 
@@ -32,14 +41,14 @@ template <u32 VOCABULARY> struct Sampler {
   }
   DEVICE float gumbel(u32 token) const {
     const u64 seed = mix((u64(row.seed_high) << 32 | row.seed_low) + 0x9e3779b97f4a7c15);
-    return -logf(-logf((float(mix(seed ^ mix(u64(row.position) << 32 | token)) >> 41) + 0.5f) / 8388608));
+    return -logf(-logf((float(mix(seed ^ mix(u64(row.draws) << 32 | token)) >> 41) + 0.5f) / 8388608));
   }
 
   // Visits the tokens whose rank is at least `floor`, and that noise could lift to the top.
   template <class Visit> DEVICE void each(u32 floor, Visit visit) const {
 #pragma unroll 4
-    for (u32 token = thread_id(); token < VOCABULARY; token += BLOCK)
-      if (const float value = logit(token); rank(value) >= floor && scaled(value) > REACH) visit(token, value);
+    for (u32 at = thread_id(); at < SCORED; at += BLOCK)
+      if (const float value = logit(at); rank(value) >= floor && scaled(value) > REACH) visit(token_of(at), value);
   }
 
   // The highest rank at which the weights of the tokens from the top down reach `needed`, or `floor` if they never do.
@@ -67,10 +76,10 @@ template <u32 VOCABULARY> struct Sampler {
     u64 own = 0;
     bool finite = true;
 #pragma unroll 8
-    for (u32 token = thread_id(); token < VOCABULARY; token += BLOCK)
-      own = greater(own, ranked(logit(token), token)), finite &= fabsf(raw[token]) < infinity();
+    for (u32 at = thread_id(); at < SCORED; at += BLOCK)
+      own = greater(own, ranked(logit(at), token_of(at))), finite &= fabsf(raw[at]) < infinity();
     const u64 top = block_fold<BLOCK_WARPS>(finite ? own : ~0ull, shared.scratch, Most());
-    best = logit(~u32(top));
+    best = __uint_as_float(top >> 63 ? u32(top >> 32) ^ 0x80000000 : ~u32(top >> 32));  // the inverse of `rank`
     if (top == ~0ull || !(fabsf(best) < infinity())) return NOT_FINITE;
     if (row.temperature == 0) return ~u32(top);
 

@@ -6,6 +6,7 @@ use hipc_ir::limits;
 use hipc_ir::lower::Options;
 use hipc_ir::tape::Target;
 
+use crate::draft::DraftArgs;
 use crate::load::{self, BindArgs, count};
 use crate::output::{print, print_json};
 
@@ -29,6 +30,8 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    draft: DraftArgs,
 }
 
 pub fn main(args: &Args) -> Result<()> {
@@ -40,14 +43,17 @@ pub fn main(args: &Args) -> Result<()> {
     let loaded = load::bind(&args.program, weights, &args.binding)?;
     loaded.warn_of_unknown_formats(None);
     let (model, context) = (&loaded.model, loaded.context(args.context, 0, USUAL_CONTEXT)?);
-    let compiler = Compiler::new(model.graph.clone(), &*model.weights, Options::new(args.target));
-    let memory = compiler.footprint(context, compiler.step_rows(), 1)?;
+    let linked = args.draft.link(&loaded)?;
+    let whole = linked.as_ref().unwrap_or(model);
+    let compiler = Compiler::new(whole.graph.clone(), &*whole.weights, Options::new(args.target));
+    let memory = compiler.footprint(context)?;
     if args.json {
         return print_json(&serde_json::json!({
             "program": loaded.program,
             "container": loaded.checkpoint.kind.name(),
             "layers": model.graph.hidden.len(),
             "tensors": model.summary,
+            "drafter_tensors": linked.as_ref().map(|linked| &linked.summary),
             "memory": {"target": args.target, "context": context, "weights": memory.weights, "caches": memory.caches, "scratch": memory.scratch},
         }));
     }
@@ -75,6 +81,10 @@ pub fn main(args: &Args) -> Result<()> {
                 ))?;
             }
         }
+    }
+    if let Some(linked) = &linked {
+        let tensors = linked.graph.tensors.len() - model.graph.tensors.len();
+        print(format!("the drafter fits it, with {tensors} tensors\n"))?;
     }
     Ok(print(format!("memory on {} at a context of {context}: {memory}\n", args.target))?)
 }

@@ -6,12 +6,14 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use hipc_dispatch::{Engine, Finish, Generated, Limits, Sampling, Sequence};
+use hipc_dispatch::{Capacity, Finish, Generated, Request, Round, Sampling, Scheduler};
+use hipc_ir::limits::TENTATIVE;
 use hipc_text::{Defaults, Tokenizer};
 
+use crate::draft::{DraftArgs, Tally};
 use crate::load::{DeviceArgs, Loaded, ModelArgs, TokenList, between};
 use crate::output::{print, print_json};
-use crate::prompt::{self, Conversation};
+use crate::prompt::{self, Conversation, Prompt};
 
 /// New tokens to make room for when no limit is given.
 const ROOM: usize = 8192;
@@ -48,6 +50,8 @@ pub struct Args {
     device: DeviceArgs,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    draft: DraftArgs,
 }
 
 #[derive(clap::Args)]
@@ -68,6 +72,12 @@ struct SamplingArgs {
     /// Above 1, discourages the tokens of the prompt and the reply so far [default: 1]
     #[arg(long, visible_alias = "repeat-penalty", value_name = "X", value_parser = between(1e-6, 1e6))]
     repetition_penalty: Option<f32>,
+    /// Taken from the logit of each token that the reply has [default: 0]
+    #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = between(-100.0, 100.0))]
+    presence_penalty: Option<f32>,
+    /// Taken from a token's logit for each time that the reply has it [default: 0]
+    #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = between(-100.0, 100.0))]
+    frequency_penalty: Option<f32>,
     /// [default: a random one]
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
@@ -77,6 +87,8 @@ impl SamplingArgs {
     fn over(&self, defaults: &Defaults) -> Sampling {
         Sampling {
             repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty).unwrap_or(1.0),
+            presence_penalty: self.presence_penalty.unwrap_or(0.0),
+            frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
             banned: defaults.suppress_tokens.clone(),
             temperature: self.temp.or(defaults.temperature).unwrap_or(0.7),
             top_k: self.top_k.or(defaults.top_k).unwrap_or(0),
@@ -137,10 +149,15 @@ impl Runner<'_> {
     }
 
     fn once(&self, prompt: &[u32], started: Instant) -> Result<()> {
-        let context = self.loaded.context(self.args.device.context, prompt.len(), self.new_tokens())?;
-        let mut engine = self.loaded.engine(&self.args.device.settings(context))?;
-        let (load, sequence) = (started.elapsed(), engine.open(self.sampling.clone())?);
-        let (generated, text) = self.reply(&mut engine, &sequence, prompt, 0)?;
+        // A round's drafts may reach past the last token.
+        let spare = self.new_tokens().saturating_add(if self.args.draft.draft.is_some() { TENTATIVE } else { 0 });
+        let context = self.loaded.context(self.args.device.context, prompt.len(), spare)?;
+        let mut scheduler =
+            self.loaded.scheduler(&self.args.draft, &self.args.device.settings(context), Capacity::ONE)?;
+        let load = started.elapsed();
+        let (generated, text) = self.reply(&mut scheduler, Prompt { tokens: prompt.to_vec(), settled: 0 })?;
+        let (engine, tally) =
+            (scheduler.engine(), self.args.draft.draft.as_ref().map(|_| Tally::of(&generated.rounds)));
         let rate = |tokens: usize, seconds: f64| (tokens > 0).then(|| tokens as f64 / seconds);
         let (prefill, decode) = (generated.prefill.as_secs_f64(), generated.decode.as_secs_f64());
         let (prefill_rate, decode_rate) =
@@ -149,9 +166,10 @@ impl Runner<'_> {
             if let Some((prefill, decode)) = prefill_rate.zip(decode_rate).filter(|_| io::stderr().is_terminal()) {
                 eprintln!("[{}: prefill {prefill:.0} tokens/s, decode {decode:.1} tokens/s]", engine.name());
             }
+            tally.into_iter().for_each(|tally| eprintln!("[{tally}]"));
             return Ok(());
         }
-        print_json(&serde_json::json!({
+        let mut report = serde_json::json!({
             "tokens": generated.tokens,
             "text": self.tokenizer.map(|_| text),
             "finish_reason": if generated.finish == Finish::Stop { "stop" } else { "length" },
@@ -159,18 +177,19 @@ impl Runner<'_> {
             "seed": self.sampling.seed,
             "tape_hash": engine.compiler().family_hash()?,
             "timings": {"load_s": load.as_secs_f64(), "prefill_s": prefill, "decode_s": decode, "prefill_tok_s": prefill_rate, "decode_tok_s": decode_rate},
-        }))
+        });
+        if let Some(tally) = tally {
+            let round = |round: &Round| serde_json::json!({"drafted": round.drafted, "accepted": round.accepted});
+            report["rounds"] = generated.rounds.iter().map(round).collect();
+            (report["acceptance"], report["tokens_per_round"]) =
+                (tally.acceptance().into(), tally.tokens_per_round().into());
+        }
+        print_json(&report)
     }
 
-    /// Continues `prompt`, whose first `known` tokens the sequence has, and streams the text unless JSON is wanted.
-    fn reply(
-        &self,
-        engine: &mut Engine,
-        sequence: &Sequence,
-        prompt: &[u32],
-        known: usize,
-    ) -> Result<(Generated, String)> {
-        let mut stream = self.tokenizer.map(|tokenizer| tokenizer.stream(prompt, &self.args.stop));
+    /// Continues a prompt, and streams the text unless JSON is wanted.
+    fn reply(&self, scheduler: &mut Scheduler, prompt: Prompt) -> Result<(Generated, String)> {
+        let mut stream = self.tokenizer.map(|tokenizer| tokenizer.stream(&prompt.tokens, &self.args.stop));
         let (mut text, mut fault) = (String::new(), None);
         let mut show = |piece: String| -> Result<()> {
             let piece =
@@ -178,9 +197,10 @@ impl Runner<'_> {
             text += piece;
             Ok(if self.args.json { Ok(()) } else { print(piece) }?)
         };
-        let limits = Limits { new_tokens: self.new_tokens(), stop_tokens: &self.stop_tokens };
-        let generated = engine.generate(sequence, &prompt[known..], limits, |token| {
-            let piece = stream.as_mut().map_or(Ok(format!(",{token}")), |stream| stream.push(token));
+        let request = Request::new(prompt.tokens, self.sampling.clone(), self.new_tokens());
+        let request = Request { settled: prompt.settled, stop_tokens: self.stop_tokens.clone(), ..request };
+        let generated = scheduler.generate(request, |token| {
+            let piece = stream.as_mut().map_or(Ok(format!(",{}", token.id)), |stream| stream.push(token.id));
             fault = piece.map_err(anyhow::Error::from).and_then(&mut show).err();
             if fault.is_some() || stream.as_ref().is_some_and(|stream| stream.stopped()) {
                 ControlFlow::Break(())
@@ -195,16 +215,17 @@ impl Runner<'_> {
             print("\n")?;
         }
         if generated.finish == Finish::Length && generated.tokens.len() < self.new_tokens() {
-            tracing::warn!("the context of {} tokens is full", engine.context());
+            tracing::warn!("the context of {} tokens is full", scheduler.engine().context());
         }
         Ok((generated, text))
     }
 
     fn chat(&self, mut conversation: Conversation) -> Result<()> {
         let context = self.loaded.context(self.args.device.context, 0, 2 * ROOM)?;
-        let mut engine = self.loaded.engine(&self.args.device.settings(context))?;
-        let (mut sequence, mut held) = (engine.open(self.sampling.clone())?, Vec::new());
-        eprint!("Chatting on {}. Ctrl-D ends it.\n> ", engine.name());
+        // A template may rewrite the last reply, so the point before it is kept as well as its end.
+        let capacity = Capacity { running: 1, prefixes: 2 };
+        let mut scheduler = self.loaded.scheduler(&self.args.draft, &self.args.device.settings(context), capacity)?;
+        eprint!("Chatting on {}. Ctrl-D ends it.\n> ", scheduler.engine().name());
         for line in io::stdin().lock().split(b'\n') {
             // Erasing half of a character leaves such bytes in a terminal's line.
             let line = String::from_utf8_lossy(&line.context("stdin")?).trim_end_matches('\r').to_owned();
@@ -220,14 +241,8 @@ impl Runner<'_> {
                     eprintln!("That makes {} tokens, past the context of {context}.", prompt.len());
                 }
             } else {
-                // A template may rewrite earlier turns, and then the sequence starts again.
-                if !prompt[..prompt.len() - 1].starts_with(&held) {
-                    engine.close(sequence);
-                    (sequence, held) = (engine.open(self.sampling.clone())?, Vec::new());
-                }
-                let (generated, text) = self.reply(&mut engine, &sequence, &prompt, held.len())?;
-                held = [prompt, generated.tokens].concat();
-                held.truncate(engine.length(&sequence));
+                let (generated, text) = self.reply(&mut scheduler, conversation.prompt()?)?;
+                tracing::info!("{} of the prompt's {} tokens were cached", generated.cached, prompt.len());
                 conversation.add("assistant", &text);
             }
             eprint!("> ");

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use similar::{Algorithm, DiffTag, capture_diff_slices};
 
-use crate::load::{self, ModelArgs, RandomArgs, count};
+use crate::draft::DraftArgs;
+use crate::load::{self, Loaded, ModelArgs, PlacementArgs, RandomArgs, count};
 use crate::output::{print, print_json};
 
 /// Far above the JSON of any tape.
@@ -53,6 +54,13 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     random: RandomArgs,
+    #[command(flatten)]
+    placement: PlacementArgs,
+    #[command(flatten)]
+    draft: DraftArgs,
+    /// Show the drafter's pass, in place of the target's
+    #[arg(long, requires = "draft")]
+    draft_pass: bool,
 }
 
 /// A tape as it is saved and compared.
@@ -114,19 +122,26 @@ impl Saved {
 }
 
 impl Args {
+    fn with_drafter(&self, loaded: Loaded) -> Result<Model> {
+        let linked = self.draft.link(&loaded)?;
+        ensure!(linked.is_some() || !self.draft_pass, "`--draft ngram` has no tape");
+        Ok(linked.unwrap_or(loaded.model))
+    }
+
     fn lower(&self, model: &Model) -> Result<(Compiler, Verified)> {
         let compiler = Compiler::new(
             model.graph.clone(),
             &*model.weights,
-            Options { exact: self.exact, ..Options::new(self.target) },
+            Options { exact: self.exact, placement: self.placement.placement(), ..Options::new(self.target) },
         );
-        let tape = compiler.tape(Key::serving(self.rows, if self.rows <= FEW_ROWS { self.rows } else { 1 }, false))?;
+        let key = Key::serving(self.rows, if self.rows <= FEW_ROWS { self.rows } else { 1 }, false);
+        let tape = compiler.tape(Key { draft: self.draft_pass, ..key })?;
         Ok((compiler, tape))
     }
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let model = args.model.describe(args.random.random)?.model;
+    let model = args.with_drafter(args.model.describe(args.random.random)?)?;
     let (compiler, tape) = args.lower(&model)?;
     let hash = if args.family_hash { compiler.family_hash()? } else { tape.hash(&model.graph) };
     let show = |text: String, json: serde_json::Value| if args.json { print_json(&json) } else { Ok(print(text)?) };
@@ -135,8 +150,9 @@ pub fn main(args: &Args) -> Result<()> {
         let other = if is_saved {
             Saved::read(Path::new(other))?
         } else {
-            let model =
-                load::bind(other, &args.model.weights, &args.model.binding)?.randomized(args.random.random).model;
+            let model = args.with_drafter(
+                load::bind(other, &args.model.weights, &args.model.binding)?.randomized(args.random.random),
+            )?;
             Saved::new(&model, &args.lower(&model)?.1)
         };
         let (same, (text, changes)) = (other.hash == hash, changes(&other, &Saved::new(&model, &tape)));

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::ControlFlow;
 
 use anyhow::{Result, ensure};
-use hipc_dispatch::{DeviceKind, Limits, Sampling, Settings, lens, noise};
+use hipc_dispatch::{Capacity, DeviceKind, Request, Sampling, Settings, lens, noise};
 use hipc_ir::format::Format;
 use hipc_ir::graph::Op;
 use hipc_ir::lower::FEW_ROWS;
@@ -17,6 +17,7 @@ use crate::analysis::stats::Softmax;
 use crate::analysis::tensor_file::Reader;
 use crate::analysis::trace::{Run, Trace, accumulated_noise};
 use crate::analysis::verdict::{Finding, Verdict};
+use crate::draft::DraftArgs;
 use crate::load::Loaded;
 
 /// How many times the noise the median row may be off, and the worst.
@@ -163,10 +164,12 @@ pub(super) fn direct(args: &Args, loaded: &Loaded, tokens: &[u32]) -> Result<Ver
 /// The prompt goes in both ways, and the continuation that `rows` gives then follows it token by token.
 pub(super) fn rows(args: &Args, loaded: &Loaded, prompt: &[u32], rows: usize) -> Result<Verdict> {
     let settings = args.device.settings(loaded.context(args.device.context, prompt.len(), CONTINUATION)?);
-    let mut engine = loaded.engine(&Settings { step_rows: Some(rows), ..settings.clone() })?;
-    let (sequence, limits) = (engine.open(Sampling::GREEDY)?, Limits { new_tokens: CONTINUATION, stop_tokens: &[] });
-    let continuation = loaded.blame(engine.generate(&sequence, prompt, limits, |_| ControlFlow::Continue(())))?.tokens;
-    drop(engine);
+    let in_steps = Settings { step_rows: Some(rows), ..settings.clone() };
+    let request = Request::new(prompt.to_vec(), Sampling::GREEDY, CONTINUATION);
+    let generated = loaded
+        .scheduler(&DraftArgs::default(), &in_steps, Capacity::ONE)?
+        .generate(request, |_| ControlFlow::Continue(()));
+    let continuation = loaded.blame(generated)?.tokens;
     let batched = args.rows.unwrap_or(2048);
     let steps = |rows| prompt.chunks(rows).chain(continuation[..continuation.len() - 1].chunks(1)).collect();
     let [ours, theirs] =

@@ -5,14 +5,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use hipc_ir::format::{Row, Weights};
 use hipc_ir::graph::{Graph, Op, State};
+use hipc_ir::lower::prune;
 use hipc_ir::op::{index, rank};
 use hipc_ir::table::{self, Header, NO_SLOT, Table};
-use hipc_ir::tape::Encoding;
+use hipc_ir::tape::{Encoding, Key};
 use hipc_ir::{CacheId, NodeId, StateId, TensorId};
 use hipc_kernels::cpu::sample::sample;
 use rayon::prelude::*;
 
-use crate::engine::{Executor, Output, Step};
+use super::{Executor, Output};
 use crate::state::Fork;
 use crate::{Probe, Result, Seen};
 
@@ -25,7 +26,7 @@ pub(crate) struct Reference {
     weights: Arc<dyn Weights>,
     /// Keys and then values, by cache, sequence and position.
     caches: HashMap<(CacheId, u32, usize), Vec<f32>>,
-    /// Every input of each convolution and delta rule, by state, sequence and position.
+    /// Every input of each convolution, delta rule and carry, by state, sequence and position.
     history: HashMap<(StateId, u32, usize), Value>,
     /// A delta rule's matrices after some number of positions, to save starting over.
     matrices: Mutex<HashMap<(StateId, u32), Matrices>>,
@@ -73,7 +74,7 @@ impl Reference {
         };
         let each = |row: &dyn Fn(usize) -> Vec<f32>| (0..rows).map(row).collect();
         match node.op {
-            Op::Token => each(&|row| vec![table.row(row).token as f32]),
+            Op::Token => each(&|row| vec![table.token(&table.row(row)) as f32]),
             Op::Position => each(&|row| vec![table.row(row).rope_position as f32]),
             Op::Literal(ref items) => vec![items.iter().map(|item| item.get()).collect()],
             Op::Tensor(tensor) => vec![self.weights.values(tensor, &self.graph.tensors[tensor])],
@@ -133,10 +134,16 @@ impl Reference {
                     .collect()
             }),
             Op::CacheWrite(_) => each(&|row| [input(0, row), input(1, row)].concat()),
-            Op::Attend { cache, heads, scale, window } => each(&|row| {
+            Op::Carry(_) => each(&|_| Vec::new()),
+            Op::Carried(state) => each(&|row| {
+                let entry = table.row(row);
+                let kept = self.history.get(&(state, entry.sequence, entry.position.saturating_sub(1) as usize));
+                kept.map_or_else(|| vec![0.0; node.len], |kept| kept[0].clone())
+            }),
+            Op::Attend { cache, heads, scale, window, ahead } => each(&|row| {
                 let (entry, shape) = (table.row(row), &self.graph.caches[cache]);
                 let only = node.inputs.get(2).map(|_| &input(2, row)[1..=input(2, row)[0] as usize]);
-                let visible = entry.keys(window).filter(|&position| {
+                let visible = entry.keys(window, ahead).filter(|&position| {
                     only.is_none_or(|only| only.binary_search_by(|key| key.total_cmp(&(position as f32))).is_ok())
                 });
                 let seen: Vec<_> = visible
@@ -251,16 +258,18 @@ pub fn lens(graph: Arc<Graph>, weights: Arc<dyn Weights>, residuals: Vec<Vec<f32
 }
 
 impl Executor for Reference {
-    fn run(&mut self, step: &Step, mut probe: Probe) -> Result<()> {
-        let (graph, header) = (self.graph.clone(), step.table.header());
+    fn run(&mut self, key: Key, table: Table, mut probe: Probe) -> Result<()> {
+        let (graph, header) = (self.graph.clone(), table.header());
         let probing = matches!(probe, Probe::Values(_));
         let mut show = |node: NodeId, encoding, width, values: &mut Value| {
             if let Probe::Values(visit) = &mut probe {
                 visit(Seen { launch: None, node, encoding, width, values });
             }
         };
-        self.values.clear();
-        for id in graph.ids() {
+        let scores = graph.scores(key.draft);
+        let live = prune(&graph, key, scores);
+        self.values = vec![Value::new(); graph.node_count()];
+        for id in graph.ids().filter(|id| live[id.0].is_some()) {
             let node = &graph[id];
             // A probe sees a value again wherever a tape would round it, and may round it.
             let read = (probing && node.op.rounds_input() && !graph[node.inputs[0]].constant).then(|| {
@@ -274,33 +283,42 @@ impl Executor for Reference {
                 show(node.inputs[0], encoding, width, &mut read);
                 read
             });
-            if let Op::Conv(state) | Op::DeltaRule(state) = node.op {
-                for (row, entry) in (0..header.rows as usize).map(|row| (row, step.table.row(row))) {
+            if let Op::Conv(state) | Op::DeltaRule(state) | Op::Carry(state) = node.op {
+                for (row, entry) in (0..header.rows as usize).map(|row| (row, table.row(row))) {
                     let inputs = node.inputs.iter().map(|&input| self.value(input, row).to_vec());
                     let inputs = inputs.take(if node.op == Op::Conv(state) { 1 } else { 5 }).collect();
                     self.history.insert((state, entry.sequence, entry.position as usize), inputs);
                 }
             }
-            let mut value = self.evaluate(id, step.table, read.as_ref());
+            let mut value = self.evaluate(id, table, read.as_ref());
             if let Op::CacheWrite(cache) = node.op {
                 let width = graph[node.inputs[0]].len + graph[node.inputs[1]].len;
                 show(id, Encoding::Bf16, width, &mut value);
-                let entries = (0..).map(|row| step.table.row(row));
+                let entries = (0..).map(|row| table.row(row));
                 let written = value.drain(..).zip(entries).filter(|(_, entry)| entry.slot != NO_SLOT);
                 self.caches.extend(written.map(|(both, entry)| ((cache, entry.sequence, entry.slot as usize), both)));
             } else if !node.constant {
                 show(id, Encoding::F32, node.len, &mut value);
             }
-            self.values.push(value);
+            self.values[id.0] = value;
             let spent = |input: &&NodeId| {
                 graph.users(**input).all(|user| user <= id)
-                    && **input != graph.logits()
+                    && **input != scores.logits
+                    && Some(**input) != scores.ids
                     && !graph.hidden.contains(input)
             };
             node.inputs.iter().filter(spent).for_each(|input| self.values[input.0] = Vec::new());
         }
-        self.tokens =
-            (0..header.wanted as usize).map(|row| sample(self.value(graph.logits(), row), step.table, row)).collect();
+        let token = |row| {
+            sample(
+                self.value(scores.logits, row),
+                scores.ids.map(|ids| self.value(ids, row)),
+                graph.vocabulary(),
+                table,
+                row,
+            )
+        };
+        self.tokens = (0..header.wanted as usize).map(token).collect();
         Ok(())
     }
 

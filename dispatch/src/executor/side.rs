@@ -1,0 +1,218 @@
+//! One device with its share of a model: weights, caches, states, scratch and compiled kernels. A model has one side, or
+//! two when it is split between a GPU and the host.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use hipc_ir::TensorId;
+use hipc_ir::format::Weights;
+use hipc_ir::graph::Graph;
+use hipc_ir::table::Table;
+use hipc_ir::tape::{ALIGNMENT, Buffer, Kernel, Launch, Place, Tape, Type, Work};
+use hipc_kernels::layout::Layout;
+use rayon::prelude::*;
+
+use super::Progress;
+use crate::device::{Address, Bound, Device, Memory, Module};
+use crate::fit::Share;
+use crate::state::Fork;
+use crate::{Error, Result, size};
+
+/// Weights are packed in pieces of about this size, and go to a GPU in batches of about that.
+const PIECE_BYTES: usize = 1 << 20;
+const BATCH_BYTES: usize = 64 << 20;
+/// Enough to measure bandwidth by, and far more than any cache holds.
+const STREAMED_BYTES: usize = 2 << 30;
+
+pub(super) struct Side {
+    // Fields drop in this order, and the device must outlive what it has made.
+    modules: HashMap<Kernel, Module>,
+    /// The address of everything outside the arena, and the memory behind it.
+    places: HashMap<(Place, usize), Address>,
+    memory: Vec<Box<dyn Memory>>,
+    packed: (Address, usize),
+    arena: Option<(Box<dyn Memory>, u64)>,
+    /// A GPU's copy of the row table, and its words.
+    table: Option<(Address, usize)>,
+    /// Each cache's pool, address and page size.
+    caches: Vec<(usize, Address, usize)>,
+    /// The address of each state, and its bytes for one sequence.
+    states: Vec<(Address, usize)>,
+    weights: Arc<dyn Weights>,
+    pub device: Box<dyn Device>,
+}
+
+impl Side {
+    pub fn new(device: Box<dyn Device>, weights: Arc<dyn Weights>) -> Self {
+        let (modules, places, memory, caches, states) = Default::default();
+        Self { modules, places, memory, packed: (0, 0), arena: None, table: None, caches, states, weights, device }
+    }
+
+    /// Makes room for the row table, the caches and the states.
+    pub fn furnish(&mut self, share: &Share, table_words: usize, pool_pages: &[usize], sequences: usize) -> Result<()> {
+        self.table = if share.gpu { Some((self.allocate(4 * table_words)?, table_words)) } else { None };
+        for (&id, shape) in &share.caches {
+            let address = self.allocate(shape.page_bytes() * pool_pages[shape.pool])?;
+            self.caches.push((shape.pool, address, shape.page_bytes()));
+            self.places.insert((Place::Cache(id), 0), address);
+        }
+        for (&id, state) in &share.states {
+            let address = self.allocate(4 * state.floats() * sequences)?;
+            self.states.push((address, 4 * state.floats()));
+            self.places.insert((Place::State(id), 0), address);
+        }
+        Ok(())
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<Address> {
+        self.memory.push(self.device.allocate(bytes)?);
+        Ok(self.memory[self.memory.len() - 1].address())
+    }
+
+    /// Packs the matrices into one allocation: in place where the host can reach it, and otherwise in batches.
+    pub fn load(&mut self, packed: &BTreeMap<TensorId, Layout>, threads: usize, progress: Progress) -> Result<()> {
+        let room = |layout: &Layout| layout.bytes().next_multiple_of(ALIGNMENT as usize);
+        let (total, done) = (packed.values().map(room).sum::<usize>(), AtomicU64::new(0));
+        let (mut memory, mut start, mut staging) = (self.device.allocate(total)?, 0, Vec::new());
+        memory.will_stream();
+        let workers = rayon::ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .build()
+            .map_err(|error| Error::Device(error.to_string()))?;
+        for (&tensor, layout) in packed {
+            let (piece, weights) = (PIECE_BYTES.div_ceil(layout.tile_bytes), &*self.weights);
+            let pack = |offset: usize, out: &mut [u8]| {
+                workers.install(|| {
+                    out.par_chunks_mut(piece * layout.tile_bytes).enumerate().for_each(|(nth, out)| {
+                        layout.pack(weights, tensor, offset / layout.tile_bytes + nth * piece, out);
+                        progress(done.fetch_add(out.len() as u64, Ordering::Relaxed) + out.len() as u64, total as u64);
+                    });
+                });
+            };
+            let batch = BATCH_BYTES.next_multiple_of(layout.tile_bytes);
+            for (offset, bytes) in
+                (0..layout.bytes()).step_by(batch).map(|offset| (offset, batch.min(layout.bytes() - offset)))
+            {
+                if let Some(host) = memory.on_host() {
+                    pack(offset, &mut host[start + offset..][..bytes]);
+                    continue;
+                }
+                staging.clear();
+                staging.resize(bytes, 0);
+                pack(offset, &mut staging);
+                // SAFETY: the allocation has room for every matrix.
+                unsafe { self.device.upload(memory.address() + (start + offset) as u64, &staging)? };
+            }
+            self.places.insert((Place::Weight(tensor), 0), memory.address() + start as u64);
+            start += room(layout);
+        }
+        self.packed = (memory.address(), total);
+        self.memory.push(memory);
+        Ok(())
+    }
+
+    pub fn bandwidth(&mut self) -> Result<f64> {
+        // SAFETY: these bytes are the allocation of the weights.
+        unsafe { self.device.bandwidth(self.packed.0, self.packed.1.min(STREAMED_BYTES)) }
+    }
+
+    pub fn arena_bytes(&self) -> Option<u64> {
+        self.arena.as_ref().map(|arena| arena.1)
+    }
+
+    /// Tapes share one arena. After this, the addresses in every bound tape are stale.
+    pub fn replace_arena(&mut self, bytes: u64) -> Result<()> {
+        self.arena = None;
+        if bytes > self.device.available_bytes()? {
+            let name = self.device.name();
+            return Err(Error::Device(format!(
+                "this step needs {} of scratch, which {name} does not have",
+                size(bytes)
+            )));
+        }
+        let mut arena = self.device.allocate(bytes as usize)?;
+        arena.will_stream();
+        self.arena = Some((arena, bytes));
+        Ok(())
+    }
+
+    /// The arena is large enough for the buffer's tape.
+    pub fn address(&mut self, graph: &Graph, buffer: &Buffer) -> Result<Address> {
+        let (place, words) = match (buffer.place, buffer.ty) {
+            (Place::Arena(offset), _) => return Ok(self.arena.as_ref().expect("it has an arena").0.address() + offset),
+            (place, Type::Words(words) | Type::Constant(words)) => (place, words),
+            // A table that the CPU only looks up has no address.
+            (place, _) => return Ok(self.places.get(&(place, 0)).copied().unwrap_or(0)),
+        };
+        if let Some(&known) = self.places.get(&(place, words)) {
+            return Ok(known);
+        }
+        let address = self.allocate(4 * words)?;
+        if let Place::Constant(node) = place {
+            let values = graph.fold(node, &|tensor| {
+                let values = self.weights.values(tensor, &graph.tensors[tensor]);
+                self.weights.release(tensor, 0..graph.tensors[tensor].rows());
+                values
+            });
+            // SAFETY: the allocation has a word for each value.
+            unsafe { self.device.upload(address, bytemuck::cast_slice(&values))? };
+        }
+        Ok(*self.places.entry((place, words)).or_insert(address))
+    }
+
+    pub fn compile<'a>(&mut self, kernels: impl Iterator<Item = &'a Kernel>) -> Result<()> {
+        let is_new =
+            |kernel: &&Kernel| !matches!(kernel.work, Work::Transfer { .. }) && !self.modules.contains_key(kernel);
+        let new: Vec<_> = kernels.filter(is_new).collect();
+        let compiled = self.device.compile(&new)?;
+        self.modules.extend(new.into_iter().cloned().zip(compiled));
+        Ok(())
+    }
+
+    /// The launch's kernel has been compiled.
+    pub fn bind(&self, tape: &Tape, launch: &Launch, addresses: &[Address]) -> Bound {
+        let args = launch.args.iter().zip(&launch.starts).map(|(arg, &start)| addresses[arg.0] + 4 * start as u64);
+        Bound {
+            module: self.modules[&tape.kernels[launch.kernel]].clone(),
+            args: std::iter::once(self.table.map_or(0, |table| table.0)).chain(args).collect(),
+            places: launch.args.iter().map(|&arg| tape.buffers[arg].place).collect(),
+            overlaps: launch.overlaps,
+        }
+    }
+
+    /// The address of these words in a GPU's row table.
+    pub fn table_at(&self, words: &Range<usize>) -> Address {
+        let (address, _) = self.table.filter(|table| words.end <= table.1).expect("the table has these words");
+        address + 4 * words.start as u64
+    }
+
+    /// A GPU learns the changed words. The CPU reads the host's table, but multiplies a page's unwritten values by 0, so
+    /// those must be finite.
+    pub fn update(&mut self, table: Table, changed: &[Range<usize>], fresh: &[(usize, usize)]) -> Result<()> {
+        for range in changed.iter().filter(|_| self.table.is_some()) {
+            let to = self.table_at(range);
+            // SAFETY: the table has these words.
+            unsafe { self.device.upload(to, bytemuck::cast_slice(&table.0[range.clone()]))? };
+        }
+        for &(pool, page) in fresh.iter().filter(|_| self.table.is_none()) {
+            for &(_, cache, bytes) in self.caches.iter().filter(|cache| cache.0 == pool) {
+                // SAFETY: the page is one of this pool's, and each of its caches has them all.
+                unsafe { self.device.fill(cache + (page * bytes) as u64, bytes, 0)? };
+            }
+        }
+        Ok(())
+    }
+
+    pub fn fork(&mut self, fork: &Fork) -> Result<()> {
+        let pages = fork.pages.iter().flat_map(|&(pool, from, to)| {
+            self.caches.iter().filter(move |cache| cache.0 == pool).map(move |cache| ((cache.1, cache.2), from, to))
+        });
+        for ((address, bytes), from, to) in pages.chain(self.states.iter().map(|&state| (state, fork.from, fork.to))) {
+            // SAFETY: these are two different pages of a cache, or two different sequences' parts of a state.
+            unsafe { self.device.copy(address + (from * bytes) as u64, address + (to * bytes) as u64, bytes)? };
+        }
+        Ok(())
+    }
+}

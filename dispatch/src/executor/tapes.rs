@@ -1,0 +1,261 @@
+//! Runs verified tapes on any device. A tape is bound on first use: its kernels compiled, its buffers turned into
+//! addresses, and its launches captured. After that a pass looks no name up.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use hipc_ir::format::Weights;
+use hipc_ir::table::Table;
+use hipc_ir::tape::{Key, Place, Verified, Work};
+
+use super::side::Side;
+use super::{Executor, Output, Progress, Staged};
+use crate::device::{Address, Bound, Command, Device, Graph};
+use crate::fit::Fit;
+use crate::state::Fork;
+use crate::{Compiler, Error, Probe, Result, Settings, Span, probe};
+
+/// Past this many captured chains, they are all dropped and captured again as needed.
+const MOST_CHAINS: usize = 64;
+
+pub(crate) struct TapeExecutor {
+    // Fields drop in this order, and a device must outlive its graphs.
+    chains: HashMap<Vec<Staged>, Graph>,
+    bound: HashMap<Key, BoundTape>,
+    /// The tape's own device, and then the host if it runs any launch of a GPU's tape.
+    sides: Vec<Side>,
+    compiler: Compiler,
+    settings: Settings,
+    chain: Vec<Staged>,
+    last: Option<Key>,
+    /// What is on its way from one side to the other.
+    passing: Vec<u8>,
+}
+
+struct BoundTape {
+    stretches: Vec<Stretch>,
+    addresses: Vec<Address>,
+    tape: Verified,
+}
+
+/// Launches that one side runs without a break, or a single transfer to that side.
+struct Stretch {
+    graph: Option<Graph>,
+    /// Empty for a transfer.
+    launches: Vec<Bound>,
+    side: usize,
+    /// The first one's place in the tape.
+    first: usize,
+}
+
+impl TapeExecutor {
+    pub fn new(
+        devices: Vec<Box<dyn Device>>,
+        fit: &Fit,
+        weights: &Arc<dyn Weights>,
+        settings: &Settings,
+        table_words: usize,
+        progress: Progress,
+    ) -> Result<Self> {
+        let side = |(device, share)| {
+            let mut side = Side::new(device, weights.clone());
+            side.furnish(share, table_words, &fit.pool_pages, settings.sequences)?;
+            side.load(&share.packed, settings.threads, progress).map(|()| side)
+        };
+        let (sides, (chains, bound, chain, passing)) =
+            (devices.into_iter().zip(&fit.shares).map(side).collect::<Result<_>>()?, Default::default());
+        let (compiler, settings) = (fit.compiler.clone(), settings.clone());
+        Ok(Self { chains, bound, sides, compiler, settings, chain, last: None, passing })
+    }
+
+    /// The arenas are large enough for the tape.
+    fn bind(&mut self, tape: Verified) -> Result<()> {
+        let (started, graph) = (Instant::now(), &self.compiler.graph);
+        for (at, side) in self.sides.iter_mut().enumerate() {
+            side.compile(tape.kernels.iter().filter(|kernel| usize::from(kernel.on_host) == at))?;
+        }
+        let addresses =
+            tape.buffers.iter().map(|buffer| self.sides[usize::from(buffer.on_host)].address(graph, buffer));
+        let (addresses, mut stretches, mut first) = (addresses.collect::<Result<Vec<_>>>()?, Vec::new(), 0);
+        let kind = |launch: &hipc_ir::tape::Launch| {
+            let kernel = &tape.kernels[launch.kernel];
+            (usize::from(kernel.on_host), matches!(kernel.work, Work::Transfer { .. }))
+        };
+        for run in tape.launches.chunk_by(|a, b| kind(a) == kind(b) && !kind(a).1) {
+            let (side, transfer) = kind(&run[0]);
+            let bound = run.iter().filter(|_| !transfer).map(|launch| self.sides[side].bind(&tape, launch, &addresses));
+            let launches = Vec::from_iter(bound);
+            // A library call takes its row count from the host, which a graph would freeze. Such tapes have few, long launches.
+            let calls_library = run.iter().any(|launch| matches!(tape.kernels[launch.kernel].work, Work::Gemm { .. }));
+            let graph = if self.settings.graphs && !self.settings.poison && !transfer && !calls_library {
+                let commands = Vec::from_iter(launches.iter().cloned().map(Command::Launch));
+                // SAFETY: the launches are a verified tape's, with its buffers' addresses, and the graph is dropped with them.
+                unsafe { self.sides[side].device.capture(&commands)? }
+            } else {
+                None
+            };
+            stretches.push(Stretch { graph, launches, side, first });
+            first += run.len();
+        }
+        tracing::info!("bound {first} launches for {:?} in {:.0?}", tape.key, started.elapsed());
+        self.bound.insert(tape.key, BoundTape { stretches, addresses, tape });
+        Ok(())
+    }
+}
+
+impl BoundTape {
+    /// # Safety
+    /// The tape is bound to live memory of these sides, and the table has no more rows than its key.
+    unsafe fn transfer(
+        &self,
+        stretch: &Stretch,
+        sides: &mut [Side],
+        table: Table,
+        passing: &mut Vec<u8>,
+    ) -> Result<()> {
+        let launch = &self.tape.launches[stretch.first];
+        let kernel = &self.tape.kernels[launch.kernel];
+        let Work::Transfer { input, output } = kernel.work else { unreachable!("only a transfer is not bound") };
+        passing.resize(kernel.domain.count(table.header()) * kernel.form(input).row_bytes(), 0);
+        // SAFETY: the verifier has matched both buffers to the kernel's form and rows, one on each side.
+        unsafe {
+            sides[1 - stretch.side].device.download(self.addresses[launch.args[input].0], passing)?;
+            sides[stretch.side].device.upload(self.addresses[launch.args[output].0], passing)
+        }
+    }
+
+    /// Fills the scratch buffers with NaN that no launch after `at` reads.
+    ///
+    /// # Safety
+    /// The tape is bound to live memory of these sides.
+    unsafe fn poison(&self, at: usize, lifetimes: &[Option<(usize, usize)>], sides: &mut [Side]) -> Result<()> {
+        for ((buffer, &address), life) in self.tape.buffers.iter().zip(&self.addresses).zip(lifetimes) {
+            if let (Place::Arena(_), Some(bytes), true) =
+                (buffer.place, buffer.bytes(), life.is_some_and(|life| life.1 == at))
+            {
+                // SAFETY: the buffer has these bytes.
+                unsafe { sides[usize::from(buffer.on_host)].device.fill(address, bytes as usize, 0xff)? };
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Executor for TapeExecutor {
+    fn prepare(&mut self, keys: &[Key]) -> Result<()> {
+        while let Some(&key) = keys.iter().find(|key| !self.bound.contains_key(key)) {
+            let tape = self.compiler.tape(key)?;
+            if self.sides.iter().any(|side| side.arena_bytes() < Some(tape.arena_bytes)) {
+                self.chains.clear();
+                self.bound.clear();
+                self.sides.iter_mut().try_for_each(|side| side.replace_arena(tape.arena_bytes))?;
+            }
+            self.bind(tape)?;
+        }
+        Ok(())
+    }
+
+    fn prepare_chain(&mut self, passes: &[Staged]) -> Result<bool> {
+        let whole = |key: &Key| matches!(&self.bound[key].stretches[..], [Stretch { graph: Some(_), .. }]);
+        if !passes.iter().all(|pass| whole(&pass.0)) {
+            return Ok(false);
+        }
+        passes.clone_into(&mut self.chain);
+        if self.chains.contains_key(passes) {
+            return Ok(true);
+        }
+        if self.chains.len() == MOST_CHAINS {
+            self.chains.clear();
+        }
+        let (side, mut commands) = (&mut self.sides[0], Vec::new());
+        for (key, words) in passes {
+            commands.push(Command::Copy {
+                from: side.table_at(words),
+                to: side.table_at(&(0..words.len())),
+                bytes: 4 * words.len(),
+            });
+            commands.extend(self.bound[key].stretches[0].launches.iter().cloned().map(Command::Launch));
+        }
+        // SAFETY: each copy is inside the table, from past its rows. The launches are bound, and the graph is dropped with them.
+        let graph = unsafe { side.device.capture(&commands)? };
+        Ok(graph.map(|graph| self.chains.insert(passes.to_vec(), graph)).is_some())
+    }
+
+    fn update(&mut self, table: Table, changed: &[Range<usize>], fresh: &[(usize, usize)]) -> Result<()> {
+        self.sides.iter_mut().try_for_each(|side| side.update(table, changed, fresh))
+    }
+
+    fn run(&mut self, key: Key, table: Table, mut probe: Probe) -> Result<()> {
+        assert!(table.header().rows as usize <= key.rows && table.header().wanted as usize <= key.logit_rows);
+        let (bound, origin) = (&self.bound[&key], Instant::now());
+        let lifetimes = if self.settings.poison { bound.tape.lifetimes() } else { Vec::new() };
+        self.last = Some(key);
+        for stretch in &bound.stretches {
+            let (start, mut spans) = (origin.elapsed().as_secs_f64(), Vec::new());
+            // SAFETY: the tape is verified and bound to live memory. The table has no more rows than its key, and the
+            // engine's state gives each row pages of its pools.
+            unsafe {
+                match (&mut probe, &stretch.graph) {
+                    _ if stretch.launches.is_empty() => {
+                        bound.transfer(stretch, &mut self.sides, table, &mut self.passing)?;
+                        spans.push(Span { start: 0.0, end: origin.elapsed().as_secs_f64() - start });
+                    }
+                    (Probe::None, Some(graph)) => self.sides[stretch.side].device.replay(graph)?,
+                    (Probe::Times(_), _) => {
+                        self.sides[stretch.side].device.time(&stretch.launches, table, &mut spans)?
+                    }
+                    (probe, _) => {
+                        for (at, launch) in (stretch.first..).zip(&stretch.launches) {
+                            let device = &mut *self.sides[stretch.side].device;
+                            device.launch(launch, table)?;
+                            if let Probe::Values(visit) = probe {
+                                probe::visit_launch(device, &bound.tape, at, &bound.addresses, table, visit)?;
+                            }
+                            bound.poison(at, &lifetimes, &mut self.sides)?;
+                        }
+                    }
+                }
+            }
+            if let Probe::Times(all) = &mut probe {
+                all.extend(spans.iter().map(|span| Span { start: start + span.start, end: start + span.end }));
+            }
+        }
+        Ok(())
+    }
+
+    fn run_chain(&mut self, at: usize, out: &mut [u32]) -> Result<()> {
+        let (side, words) = (&mut self.sides[0], at..at + out.len());
+        let from = side.table_at(&words);
+        self.last = self.chain.last().map(|pass| pass.0);
+        // SAFETY: the graph's tapes are still bound, the staged rows fit their keys, and the table has these words.
+        unsafe {
+            side.device.replay(&self.chains[&self.chain])?;
+            side.device.download(from, bytemuck::cast_slice_mut(out))
+        }
+    }
+
+    fn bandwidth(&mut self) -> Result<Option<f64>> {
+        // No one limit holds for two devices.
+        if let [side] = &mut self.sides[..] { side.bandwidth().map(Some) } else { Ok(None) }
+    }
+
+    fn fork(&mut self, fork: &Fork) -> Result<()> {
+        self.sides.iter_mut().try_for_each(|side| side.fork(fork))
+    }
+
+    fn read(&mut self, output: Output, out: &mut [u32]) -> Result<()> {
+        let BoundTape { tape, addresses, .. } =
+            self.last.and_then(|key| self.bound.get(&key)).ok_or_else(|| Error::Usage("no step has run".into()))?;
+        let id = match output {
+            Output::Tokens => tape.tokens,
+            Output::Logits => tape.logits,
+            Output::Hidden(layer) => tape.hidden[layer],
+        };
+        assert!(tape.buffers[id].bytes() >= Some(4 * out.len() as u64));
+        let device = &mut self.sides[usize::from(tape.buffers[id].on_host)].device;
+        // SAFETY: the buffer is that long.
+        unsafe { device.download(addresses[id.0], bytemuck::cast_slice_mut(out)) }
+    }
+}

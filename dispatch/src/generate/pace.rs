@@ -1,0 +1,114 @@
+//! Chooses how many drafts a round has: the count that gives the most tokens a second, by what has been measured.
+
+use std::collections::HashMap;
+
+use hipc_ir::limits::TENTATIVE;
+
+/// Few enough that a GPU captures few graphs.
+const LENGTHS: [usize; 8] = [0, 1, 2, 3, 5, 7, 11, 15];
+/// What one more draft is taken to add to a round that has never been timed. It is low, so that a promising length is tried.
+const HOPED_COST: f64 = 0.04;
+/// What a round leaves of the weight of those before it.
+const MEMORY: f64 = 0.92;
+/// Rounds between two trials of another length. The wait doubles with each trial that changes nothing.
+const WAITS: std::ops::RangeInclusive<usize> = 8..=128;
+
+pub(super) struct Pace {
+    /// The seconds of a round, by the power of two that covers its sequences, and by its drafts.
+    costs: HashMap<usize, [Option<f64>; TENTATIVE]>,
+    /// Drafts that were accepted, and those that were judged.
+    accepted: f64,
+    judged: f64,
+    best: usize,
+    /// Rounds since the last trial, and rounds until the next.
+    calm: usize,
+    wait: usize,
+    upwards: bool,
+}
+
+impl Pace {
+    pub fn new() -> Self {
+        Self {
+            costs: HashMap::new(),
+            accepted: 1.0,
+            judged: 2.0,
+            best: 0,
+            calm: 0,
+            wait: *WAITS.start(),
+            upwards: true,
+        }
+    }
+
+    pub fn choose(&mut self, sequences: usize, most: usize) -> usize {
+        let (costs, rate) = (self.costs.entry(sequences.next_power_of_two()).or_default(), self.accepted / self.judged);
+        let speed = |length: usize| {
+            let (timed, cost) = (0..=length).rev().find_map(|timed| Some((timed, costs[timed]?)))?;
+            let tokens: f64 = (0..=length as i32).map(|power| rate.powi(power)).sum();
+            Some(tokens / (cost * (1.0 + HOPED_COST * (length - timed) as f64)))
+        };
+        let lengths = &LENGTHS[..LENGTHS.partition_point(|&length| length <= most)];
+        // A length is at most two places above the last, so a wrong hope costs little.
+        let speeds =
+            lengths.iter().enumerate().take(self.best + 3).filter_map(|(at, &length)| Some((at, speed(length)?)));
+        let best = speeds.max_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |best| best.0);
+        if (best == 0) != (self.best == 0) {
+            (self.calm, self.wait) = (0, *WAITS.start());
+        }
+        (self.best, self.calm) = (best, self.calm + 1);
+        // A trial has two rounds, since the first pays for a drafter that has fallen behind.
+        let tried = if self.upwards || best == 0 { (best + 1).min(lengths.len() - 1) } else { best - 1 };
+        let on_trial = self.calm > self.wait;
+        if self.calm == self.wait + 2 {
+            (self.calm, self.wait, self.upwards) = (0, (2 * self.wait).min(*WAITS.end()), !self.upwards);
+        }
+        lengths[if on_trial { tried } else { best }]
+    }
+
+    /// Noise only ever adds time, so a lower cost is believed at once and a higher one slowly.
+    pub fn timed(&mut self, sequences: usize, length: usize, seconds: f64) {
+        let cost = &mut self.costs.entry(sequences.next_power_of_two()).or_default()[length];
+        *cost = Some(cost.map_or(seconds, |known| seconds.min(known + 0.1 * (seconds - known))));
+    }
+
+    pub fn judged(&mut self, drafted: usize, accepted: usize) {
+        if drafted > 0 {
+            self.accepted = MEMORY * self.accepted + accepted as f64;
+            self.judged = MEMORY * self.judged + drafted.min(accepted + 1) as f64;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Tokens for each unit of time, where a plain round takes one unit and each draft `per_draft` more.
+    fn simulate(pace: &mut Pace, acceptance: f64, per_draft: f64) -> f64 {
+        let (mut random, mut tokens, mut time) = (fastrand::Rng::with_seed(1), 0, 0.0);
+        for _ in 0..2000 {
+            let length = pace.choose(1, 15);
+            let (accepted, cost) =
+                ((0..length).take_while(|_| random.f64() < acceptance).count(), 1.0 + per_draft * length as f64);
+            pace.timed(1, length, cost * (1.0 + 0.1 * random.f64()));
+            pace.judged(length, accepted);
+            (tokens, time) = (tokens + accepted + 1, time + cost);
+        }
+        tokens as f64 / time
+    }
+
+    #[test]
+    fn it_comes_near_the_best_fixed_length_as_acceptance_changes() {
+        for per_draft in [0.02, 0.15, 0.5] {
+            let mut pace = Pace::new();
+            for (acceptance, least) in [(0.0, 0.97), (0.9, 0.82), (0.0, 0.93), (0.6, 0.82)] {
+                let speed = |length: i32| {
+                    (0..=length).map(|power| f64::powi(acceptance, power)).sum::<f64>()
+                        / (1.0 + per_draft * f64::from(length))
+                };
+                let (found, best) =
+                    (simulate(&mut pace, acceptance, per_draft), (0..16).map(speed).fold(0.0, f64::max));
+                assert!(found >= least * best, "{found} of {best}, at {acceptance} and {per_draft}");
+            }
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! What is asked of the scheduler, and what comes back.
+
+use std::time::Duration;
+
+use crate::Sampling;
+
+pub struct Request {
+    pub prompt: Vec<u32>,
+    /// How many of the prompt's tokens a later prompt will likely start with. A point to resume from is saved there.
+    pub settled: usize,
+    pub sampling: Sampling,
+    pub new_tokens: usize,
+    pub stop_tokens: Vec<u32>,
+    /// Asks for each token's log-probability, and for this many of the likeliest.
+    pub logprobs: Option<usize>,
+    pub constraint: Option<Box<dyn Constraint>>,
+}
+
+impl Request {
+    pub fn new(prompt: Vec<u32>, sampling: Sampling, new_tokens: usize) -> Self {
+        Self { prompt, settled: 0, sampling, new_tokens, stop_tokens: Vec::new(), logprobs: None, constraint: None }
+    }
+}
+
+/// Limits what a reply may say, token by token.
+pub trait Constraint: Send {
+    /// One bit for each token that may follow, or nothing if any may. Missing words are 0. The reply only ever grows, but
+    /// the same one may come twice.
+    fn allowed(&mut self, reply: &[u32]) -> Result<Option<Vec<u32>>, String>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RequestId(pub(super) u64);
+
+/// Log-probabilities are those of the model's own logits, before any penalty, temperature or filter.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Token {
+    pub id: u32,
+    pub logprob: Option<f32>,
+    pub likeliest: Vec<(u32, f32)>,
+}
+
+impl Token {
+    pub(super) fn scored(id: u32, logits: &[f32], count: usize) -> Self {
+        let best = logits.iter().copied().fold(f32::MIN, f32::max);
+        let total = logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>().ln() as f32;
+        let mut likeliest = Vec::<(u32, f32)>::new();
+        for (token, logprob) in (0..).zip(logits.iter().map(|logit| logit - best - total)) {
+            if likeliest.len() < count || likeliest.last().is_some_and(|last| last.1 < logprob) {
+                likeliest.insert(likeliest.partition_point(|known| known.1 >= logprob), (token, logprob));
+                likeliest.truncate(count);
+            }
+        }
+        Self { id, logprob: Some(logits[id as usize] - best - total), likeliest }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// A stop token came, or the caller broke off.
+    Stop,
+    /// The limit on new tokens was reached, or the context is full.
+    Length,
+}
+
+/// One pass of the target over a drafter's tokens.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Round {
+    pub drafted: Vec<u32>,
+    /// How many of them the reply has.
+    pub accepted: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Generated {
+    /// With the stop token, if one ended it.
+    pub tokens: Vec<u32>,
+    pub finish: Finish,
+    /// The prompt's tokens that did not have to run.
+    pub cached: usize,
+    /// Empty without a drafter.
+    pub rounds: Vec<Round>,
+    /// Until the first token, and from there on.
+    pub prefill: Duration,
+    pub decode: Duration,
+}
+
+/// Requests that may run at once, and points that are kept for later requests to resume from.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub running: usize,
+    pub prefixes: usize,
+}
+
+impl Capacity {
+    pub const ONE: Self = Self { running: 1, prefixes: 0 };
+
+    /// What its engine's settings must allow.
+    pub fn sequences(self) -> usize {
+        self.running + self.prefixes
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stats {
+    pub running: usize,
+    pub waiting: usize,
+    pub prefixes: usize,
+    pub pages: usize,
+    pub free_pages: usize,
+    /// Those that only saved prefixes hold.
+    pub cached_pages: usize,
+    // The rest count from the start.
+    pub preemptions: u64,
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+    pub generated_tokens: u64,
+    pub drafted: u64,
+    pub accepted: u64,
+}

@@ -1,0 +1,41 @@
+//! Pages, which sequences share by count.
+
+/// Pages of the caches that keep one window.
+pub(super) struct Pool {
+    pub window: Option<usize>,
+    /// The page freed last is taken first, so memory that was never needed is never touched.
+    free: Vec<u32>,
+    /// How many sequences have each page.
+    holders: Vec<u32>,
+}
+
+impl Pool {
+    pub fn new(window: Option<usize>, pages: usize) -> Self {
+        Self { window, free: (0..pages as u32).rev().collect(), holders: vec![0; pages] }
+    }
+
+    pub fn pages(&self) -> usize {
+        self.holders.len()
+    }
+
+    pub fn free(&self) -> usize {
+        self.free.len()
+    }
+
+    pub fn take(&mut self) -> u32 {
+        let page = self.free.pop().expect("the engine has checked that there is room");
+        self.share(page);
+        page
+    }
+
+    pub fn share(&mut self, page: u32) {
+        self.holders[page as usize] += 1;
+    }
+
+    pub fn give_back(&mut self, pages: impl Iterator<Item = u32>) {
+        for page in pages {
+            self.holders[page as usize] -= 1;
+            self.free.extend((self.holders[page as usize] == 0).then_some(page));
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Models that are split between a GPU and the host.
+
+use hipc_arch::Model;
+use hipc_dispatch::{Capacity, DeviceKind, Engine, Error, Request, Sampling, Settings, Speculation, Want, shadow};
+use hipc_ir::lower::Placement;
+
+use crate::support::*;
+
+fn split(gpu_layers: Option<usize>, host_experts: bool, context: usize) -> Settings {
+    let mut settings = settings(DeviceKind::Emulated, context);
+    settings.lowering.placement = Placement { gpu_layers, host_experts, host_tables: false };
+    settings
+}
+
+#[test]
+fn every_placement_agrees_with_the_reference_launch_by_launch() {
+    // The last two layers of the second read caches that the host has written.
+    for (config, layers, experts) in
+        [("qwen3-moe", None, true), ("gemma4-e", Some(2), false), ("qwen35", Some(2), false), ("qwen4", Some(0), false)]
+    {
+        let model = built_in(config);
+        let (text, settings) = (tokens(&model, 12, 1), Settings { poison: true, ..split(layers, experts, 12) });
+        let (mut engine, mut reference) =
+            (engine(&model, &settings), engine(&model, &Settings::new(DeviceKind::Reference, 12)));
+        let steps = Vec::from_iter(text.chunks(4).map(|tokens| (tokens, Want::All)));
+        let compared = shadow(&mut engine, &mut reference, &steps, &|_| {}).unwrap();
+        assert!(compared.len() > 50 && compared.iter().all(|found| found.error <= 4.0 * found.noise), "{config}");
+        let captured = logits(&mut crate::support::engine(&model, &split(layers, experts, 12)), &text, 4);
+        assert!(same_bits(&captured, &logits(&mut engine, &text, 4)), "{config}");
+    }
+}
+
+#[test]
+fn with_no_layer_on_the_gpu_the_bits_are_the_cpus() {
+    let model = built_in("gemma4-moe");
+    let text = tokens(&model, 40, 1);
+    assert!(same_bits(
+        &logits(&mut engine(&model, &split(Some(0), false, 40)), &text, 20),
+        &run(&model, DeviceKind::Cpu, &text, 1)
+    ));
+}
+
+#[test]
+fn speculation_works_across_the_split() {
+    for (target, drafter) in DRAFTERS {
+        let run = |model: &Model| {
+            let (settings, speculation) = (
+                Settings { step_rows: Some(4), ..split(Some(2), false, 40) },
+                Speculation { guess: None, length: Some(3) },
+            );
+            let request = Request::new(tokens(model, 8, 1), Sampling { temperature: 2.0, ..Sampling::GREEDY }, 12);
+            generate(&mut scheduler(model, &settings, Capacity::ONE, speculation), request)
+        };
+        let (plain, found) = (run(&built_in(target)), run(&drafted(target, drafter)));
+        assert!(plain.tokens == found.tokens && found.rounds.iter().any(|round| round.accepted > 0), "{drafter}");
+    }
+}
+
+#[test]
+fn a_gpu_keeps_as_much_as_fits() {
+    let model = built_in("qwen3-moe");
+    let open = |gpu_memory, settings: Settings| {
+        Engine::new(
+            model.graph.clone(),
+            model.weights.clone(),
+            &Settings { gpu_memory: Some(gpu_memory), ..settings },
+            &|_, _| {},
+        )
+    };
+    let (mut memory, mut chosen) = (u64::MAX, Vec::new());
+    // Each time there is one byte too few for the last choice.
+    while let Ok(engine) = open(memory, split(None, false, 64)) {
+        let needed = engine.compiler().footprint(64).unwrap().total();
+        assert!(needed <= memory);
+        chosen.push(engine.compiler().options.placement);
+        memory = needed - 1;
+    }
+    let experts = Placement { gpu_layers: None, host_experts: true, host_tables: true };
+    let fewer = (0..model.graph.hidden.len()).rev().map(|layers| Placement { gpu_layers: Some(layers), ..experts });
+    assert_eq!(chosen[0], Placement::default());
+    assert!(chosen.ends_with(&Vec::from_iter([experts].into_iter().chain(fewer))), "{chosen:?}");
+    assert!(matches!(open(memory + 1, split(Some(1), false, 64)), Err(Error::Memory { .. })));
+}

@@ -1,0 +1,179 @@
+//! Many requests at once: each gets what it would get alone.
+
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+
+use hipc_dispatch::{
+    Capacity, Constraint, DeviceKind, Error, Finish, Generated, Request, Sampling, Scheduler, Settings, Speculation,
+    Token, look_back,
+};
+use hipc_ir::format::Format;
+
+use crate::support::*;
+
+fn scored(scheduler: &mut Scheduler, request: Request) -> (Generated, Vec<Token>) {
+    let mut seen = Vec::new();
+    let generated = scheduler.generate(Request { logprobs: Some(1000), ..request }, |token| {
+        seen.push(token);
+        ControlFlow::Continue(())
+    });
+    (generated.unwrap(), seen)
+}
+
+#[test]
+fn a_crowd_with_too_little_cache_changes_no_reply_and_loses_no_page() {
+    for (target, drafter) in [("llama", "ngram"), ("gemma4-e", "qwen35"), ("qwen4", "none")].into_iter().chain(DRAFTERS)
+    {
+        let (model, mut random) = (built_in(target), fastrand::Rng::with_seed(1));
+        let linked = if ["ngram", "none"].contains(&drafter) { built_in(target) } else { drafted(target, drafter) };
+        let settings = Settings { step_rows: Some(48), ..settings(DeviceKind::Cpu, 200) };
+        let mut solo = scheduler(&model, &settings, Capacity::ONE, Speculation::default());
+        let speculation =
+            Speculation { guess: (drafter == "ngram").then(|| Box::new(look_back) as _), length: Some(3) };
+        let mut crowd = scheduler(
+            &linked,
+            &Settings { cache_tokens: Some(384), ..settings },
+            Capacity { running: 6, prefixes: 4 },
+            speculation,
+        );
+        let (mut expected, mut left, mut finished) = (HashMap::new(), 60, 0);
+        while left > 0 || !crowd.is_idle() {
+            if left > 0 && crowd.stats().waiting < 3 {
+                let start = tokens(&model, random.usize(..70), random.u64(..2));
+                let prompt = [start, tokens(&model, random.usize(1..30), random.u64(..))].concat();
+                let sampling = Sampling {
+                    temperature: 0.8,
+                    frequency_penalty: 0.1 * f32::from(random.bool()),
+                    seed: left,
+                    ..Sampling::GREEDY
+                };
+                let (settled, new_tokens) = (random.usize(..=prompt.len()), random.usize(..120));
+                let request = || Request {
+                    settled,
+                    stop_tokens: vec![9],
+                    ..Request::new(prompt.clone(), sampling.clone(), new_tokens)
+                };
+                expected.insert(crowd.submit(request()).unwrap(), (generate(&mut solo, request()), Vec::new()));
+                left -= 1;
+            }
+            if let Some(&id) = expected.keys().min().filter(|_| random.usize(..100) == 0) {
+                crowd.cancel(id);
+                expected.remove(&id);
+            }
+            let ended = crowd.advance(&mut |id, token| {
+                expected.get_mut(&id).unwrap().1.push(token.id);
+                ControlFlow::Continue(())
+            });
+            for (id, found) in ended {
+                let ((alone, shown), found) = (expected.remove(&id).unwrap(), found.unwrap());
+                assert_eq!((&found.tokens, found.finish), (&alone.tokens, alone.finish), "{target} with {drafter}");
+                assert_eq!(shown, alone.tokens[..alone.tokens.len() - usize::from(alone.finish == Finish::Stop)]);
+                finished += 1;
+            }
+        }
+        let stats = crowd.stats();
+        assert!(
+            expected.is_empty() && finished > 40 && stats.preemptions > 0 && stats.cached_tokens > 0,
+            "{target}: {stats:?}"
+        );
+        // A request of a full context can only run if every page can be had back.
+        generate(&mut crowd, Request::new(tokens(&model, 200, 9), Sampling::GREEDY, 1));
+        assert_eq!(stats.free_pages + stats.cached_pages, stats.pages);
+    }
+}
+
+#[test]
+fn a_later_turn_runs_only_its_new_tokens_and_has_a_cold_runs_logits() {
+    for config in ["llama", "gemma4-e", "qwen35", "qwen4"] {
+        let (model, settings) = (built_in(config), Settings { step_rows: Some(64), ..settings(DeviceKind::Cpu, 512) });
+        let mut cold = scheduler(&model, &settings, Capacity::ONE, Speculation::default());
+        let mut warm = scheduler(&model, &settings, Capacity { running: 1, prefixes: 2 }, Speculation::default());
+        let (mut history, mut reusable) = (tokens(&model, 70, 1), 0);
+        for turn in 0..4 {
+            let request = || Request {
+                settled: history.len(),
+                ..Request::new([&history[..], &[1, 2, 3]].concat(), Sampling::GREEDY, 80)
+            };
+            let ((generated, found), (_, expected)) = (scored(&mut warm, request()), scored(&mut cold, request()));
+            assert!(found == expected, "{config}, turn {turn}");
+            assert_eq!(generated.cached, reusable, "{config}, turn {turn}");
+            // Every other time, the template drops the reply.
+            history.extend([&[1, 2, 3], &generated.tokens[..]].concat().into_iter().filter(|_| turn % 2 == 0));
+            reusable = history.len() - usize::from(turn % 2 == 0);
+            history.extend([7; 10]);
+        }
+    }
+}
+
+#[test]
+fn clients_come_to_share_a_system_prompt_that_nobody_marked() {
+    for (config, expected) in [("llama", [0, 100, 100]), ("gemma4-e", [0, 0, 100]), ("qwen35", [0, 0, 100])] {
+        let (model, capacity) = (built_in(config), Capacity { running: 1, prefixes: 4 });
+        let mut scheduler = scheduler(&model, &settings(DeviceKind::Cpu, 256), capacity, Speculation::default());
+        let prompt = |client: u32| [tokens(&model, 100, 1), vec![client; 90]].concat();
+        assert_eq!(
+            [1, 2, 3].map(|client| generate(&mut scheduler, Request::new(prompt(client), Sampling::GREEDY, 4)).cached),
+            expected
+        );
+    }
+}
+
+/// Allows the token after the last, until it has no answer.
+struct Counting;
+
+impl Constraint for Counting {
+    fn allowed(&mut self, reply: &[u32]) -> Result<Option<Vec<u32>>, String> {
+        if reply.len() < 6 { Ok(Some(vec![1 << (reply.len() + 10)])) } else { Err("no way on".into()) }
+    }
+}
+
+#[test]
+fn a_request_that_fails_harms_no_other() {
+    let steps = r#"Lookup(in: "token", out: "x", weight: "table", shape: "[40, 32]"),
+        Attention(heads: 1, head_dim: 16, freq: "frequencies(100, 16)"), Linear(weight: "head", shape: "[39]"), Logits()"#;
+    let model = plant(program(steps, Format::BF16), "table", |row, column| {
+        if row == 39 { f32::NAN } else { ((row * 7 + column * 3) % 11) as f32 - 5.0 }
+    });
+    let (settings, good) = (settings(DeviceKind::Cpu, 64), || Request::new(vec![1, 2], Sampling::GREEDY, 40));
+    let mut crowd = scheduler(
+        &model,
+        &settings,
+        Capacity { running: 3, prefixes: 1 },
+        Speculation { guess: Some(Box::new(look_back)), length: Some(2) },
+    );
+    assert!(matches!(crowd.submit(Request::new(vec![40], Sampling::GREEDY, 1)), Err(Error::Token { .. })));
+    assert!(matches!(crowd.submit(Request::new(vec![1; 65], Sampling::GREEDY, 1)), Err(Error::Context { .. })));
+    let constrained = |new_tokens| Request {
+        constraint: Some(Box::new(Counting)),
+        ..Request::new(vec![3], Sampling::GREEDY, new_tokens)
+    };
+    let ids = [good(), Request::new(vec![39; 30], Sampling::GREEDY, 9), constrained(9), constrained(5), good()]
+        .map(|request| crowd.submit(request).unwrap());
+    let mut ended = HashMap::new();
+    while !crowd.is_idle() {
+        ended.extend(crowd.advance(&mut |_, _| ControlFlow::Continue(())));
+    }
+    let [first, damaged, stuck, counted, last] =
+        ids.map(|id| ended.remove(&id).unwrap().map(|generated| generated.tokens));
+    assert!(matches!((damaged, stuck), (Err(Error::NotFinite(29)), Err(Error::Usage(cause))) if cause == "no way on"));
+    assert_eq!(counted.unwrap(), [10, 11, 12, 13, 14]);
+    let alone = generate(&mut scheduler(&model, &settings, Capacity::ONE, Speculation::default()), good()).tokens;
+    assert_eq!([first.unwrap(), last.unwrap()], [alone.clone(), alone]);
+}
+
+#[test]
+fn log_probabilities_are_the_models_own() {
+    let steps = r#"Lookup(in: "token", out: "x", weight: "table", shape: "[4, 4]"), Logits()"#;
+    let model = plant(program(steps, Format::BF16), "table", |_, column| [0.1f32, 0.2, 0.4, 0.3][column].ln() + 3.0);
+    let mut scheduler = scheduler(&model, &settings(DeviceKind::Cpu, 4), Capacity::ONE, Speculation::default());
+    let token =
+        scored(&mut scheduler, Request::new(vec![0], Sampling { banned: vec![2], ..Sampling::GREEDY }, 1)).1.remove(0);
+    let percent = |logprob: f32| (100.0 * logprob.exp()).round();
+    assert_eq!((token.id, token.logprob.map(percent)), (3, Some(30.0)));
+    assert!(token.likeliest.iter().map(|&(id, logprob)| (id, percent(logprob))).eq([
+        (2, 40.0),
+        (3, 30.0),
+        (1, 20.0),
+        (0, 10.0)
+    ]));
+}
