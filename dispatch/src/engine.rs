@@ -15,7 +15,7 @@ use crate::executor::{Executor, Output, Progress, Reference, TapeExecutor};
 use crate::fit::Fit;
 use crate::ngram::Ngrams;
 use crate::state::{Keep, Order, Shape, State, Step};
-use crate::{Compiler, DeviceKind, Error, Probe, Result, Sampling, Settings};
+use crate::{Compiler, DeviceKind, Error, Overlap, Probe, Result, Sampling, Settings};
 
 /// The reference keeps every row's logits, so it takes a prompt in small steps.
 const REFERENCE_ROWS: usize = 64;
@@ -70,8 +70,9 @@ impl Engine {
             DeviceKind::Cuda => Some(Box::new(Cuda::open(settings)?) as _),
             DeviceKind::Emulated => Some(Box::new(Emulated::new(settings)?) as _),
         };
-        let on_cpu = Options { target: Target::Cpu, ..settings.lowering };
-        let options = device.as_ref().map_or(on_cpu, |device| device.options(settings.lowering));
+        let reuse_buffers = settings.lowering.reuse_buffers && settings.overlap != Overlap::Stressed;
+        let asked = Options { target: Target::Cpu, reuse_buffers, ..settings.lowering };
+        let options = device.as_ref().map_or(asked, |device| device.options(asked));
         let compiler = Compiler::new(graph.clone(), &*weights, options);
         let fit = match &device {
             // It reads every weight for every step, so it is no more use than the CPU where those do not fit.
@@ -98,7 +99,7 @@ impl Engine {
         let state = State::new(shape, Options::pools(&graph).into_iter().zip(fit.pool_pages.iter().copied()));
         let mut name = device.as_ref().map_or("reference".into(), |device| device.name());
         let executor: Box<dyn Executor> = match device {
-            None => Box::new(Reference::new(graph.clone(), weights.clone())),
+            None => Box::new(Reference::new(graph.clone(), weights.clone(), options)),
             Some(device) => {
                 let host = fit.compiler.options.is_split().then(cpu);
                 name.extend(

@@ -15,7 +15,7 @@ mod shadow;
 mod state;
 
 pub use compiler::Compiler;
-pub use device::nvrtc;
+pub use device::{health, nvrtc};
 pub use engine::{Engine, Feed, Sequence, Want};
 pub use executor::lens;
 pub use fit::Footprint;
@@ -25,7 +25,7 @@ pub use generate::{
 };
 pub use hipc_kernels::cpu::Isa;
 pub use probe::{Probe, Seen, Span};
-pub use settings::{DeviceKind, Sampling, Settings};
+pub use settings::{DeviceKind, Overlap, Sampling, Settings};
 pub use shadow::{Compared, shadow};
 
 #[derive(Debug, thiserror::Error)]

@@ -3,7 +3,7 @@
 //! Each rounding adds an independent error of its dtype's unit, so several add as squares.
 
 use hipc_ir::format::{Code, Float, Format};
-use hipc_ir::tape::{Encoding, Form};
+use hipc_ir::tape::{Encoding, Form, Kv};
 use hipc_kernels::codec;
 
 use crate::Seen;
@@ -21,6 +21,10 @@ pub fn of_encoding(encoding: Encoding) -> f64 {
         Encoding::Bf16 => BF16,
         Encoding::Int8 => INT8,
     }
+}
+
+pub fn cache_encoding(kv: Kv) -> Encoding {
+    if kv == Kv::Q8 { Encoding::Int8 } else { Encoding::Bf16 }
 }
 
 /// Of storing normal weights in a format.

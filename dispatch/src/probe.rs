@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use hipc_ir::NodeId;
 use hipc_ir::table::{NO_SLOT, Table};
 use hipc_ir::tape::{Access, CacheShape, Encoding, Form, Tape, Type};
-use hipc_kernels::codec;
+use hipc_kernels::{codec, kv};
 
-use crate::Result;
 use crate::device::{Address, Device};
+use crate::{Result, noise};
 
 pub enum Probe<'a> {
     None,
@@ -117,25 +117,21 @@ unsafe fn visit_cache(
     let entries = (0..table.header().rows as usize).map(|row| table.row(row)).take_while(|entry| entry.slot != NO_SLOT);
     let slots = Vec::from_iter(entries.map(|entry| {
         let page = table.page(&entry, entry.slot as usize / cache.page, cache.pool, cache.pools);
-        (address + (page * cache.page_bytes()) as u64, codec::slot_places(cache, gpu, entry.slot as usize % cache.page))
+        (address + (page * cache.page_bytes()) as u64, entry.slot as usize % cache.page)
     }));
-    let mut pages = BTreeMap::from_iter(slots.iter().map(|slot| (slot.0, Vec::new())));
-    for (&page, elements) in &mut pages {
-        elements.resize(cache.page_bytes() / 2, 0u16);
-        // SAFETY: the caller vouches for the page.
-        unsafe { device.download(page, bytemuck::cast_slice_mut(elements))? };
-    }
-    let mut values = slots
-        .iter()
-        .map(|(page, places)| places.iter().map(|&place| codec::from_bf16(pages[page][place])).collect())
-        .collect();
-    if !changed(Encoding::Bf16, cache.heads * (cache.key_width + cache.value_width), &mut values) {
+    let mut pages = BTreeMap::from_iter(slots.iter().map(|slot| (slot.0, vec![0; cache.page_bytes()])));
+    // SAFETY: the caller vouches for the pages.
+    pages.iter_mut().try_for_each(|(&page, bytes)| unsafe { device.download(page, bytes) })?;
+    let mut values = slots.iter().map(|(page, slot)| kv::read(cache, gpu, &pages[page], *slot)).collect();
+    if !changed(noise::cache_encoding(cache.kv), cache.heads * (cache.key_width + cache.value_width), &mut values) {
         return Ok(());
     }
-    for ((page, places), values) in slots.iter().zip(values) {
-        let elements = pages.entry(*page).or_default();
-        places.iter().zip(values).for_each(|(&place, value)| elements[place] = codec::to_bf16(value));
+    for ((page, slot), both) in slots.iter().zip(values) {
+        let ((keys, values), bytes) =
+            (both.split_at(cache.heads * cache.key_width), pages.get_mut(page).expect("it was read"));
+        // SAFETY: this is our own copy of a whole page.
+        unsafe { kv::write(cache, gpu, bytes.as_mut_ptr(), *slot, keys, values) };
     }
     // SAFETY: as above.
-    pages.iter().try_for_each(|(&page, elements)| unsafe { device.upload(page, bytemuck::cast_slice(elements)) })
+    pages.iter().try_for_each(|(&page, bytes)| unsafe { device.upload(page, bytes) })
 }

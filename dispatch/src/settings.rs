@@ -30,6 +30,15 @@ impl DeviceKind {
     }
 }
 
+/// Whether a GPU starts a launch while the one before it runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Overlap {
+    On,
+    Off,
+    /// Makes a race show: every output starts as NaN, and every launch stalls before it writes.
+    Stressed,
+}
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub device: DeviceKind,
@@ -39,6 +48,7 @@ pub struct Settings {
     pub isa: Isa,
     /// Whether a GPU replays captured graphs.
     pub graphs: bool,
+    pub overlap: Overlap,
     /// Positions in one sequence.
     pub context: usize,
     /// Sequences that may be open at once.
@@ -63,6 +73,7 @@ impl Settings {
             threads: num_cpus::get_physical().min(num_cpus::get()),
             isa: Isa::best(),
             graphs: true,
+            overlap: Overlap::On,
             context,
             sequences: 1,
             cache_tokens: None,
@@ -77,6 +88,7 @@ impl Settings {
         let Options { page, attention_splits, .. } = self.lowering;
         let sizes = [
             ("context", self.context, limits::CONTEXT),
+            ("count of threads", self.threads, 1024),
             ("count of sequences", self.sequences, 1024),
             ("count of tokens in the cache", self.cache_tokens.unwrap_or(1), 1024 * limits::CONTEXT),
             ("count of rows in a step", self.step_rows.unwrap_or(1), 8192),

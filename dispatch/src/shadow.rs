@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use hipc_ir::NodeId;
 use hipc_ir::graph::Op;
-use hipc_ir::tape::{Encoding, Input, Kernel, Key, Matmul, Type, Work};
+use hipc_ir::tape::{Encoding, Input, Kernel, Key, Kv, Matmul, Type, Work};
 
 use crate::noise::Distance;
 use crate::{Engine, Error, Feed, Probe, Result, Sampling, Seen, Want, noise};
@@ -107,7 +107,7 @@ pub fn shadow(
         let tape = engine.compiler().tape(key)?;
         let between_tapes = if !taped[1] {
             0.0
-        } else if integers {
+        } else if integers || engine.compiler().options.kv == Kv::Q8 {
             noise::INT8
         } else {
             noise::BF16

@@ -1,8 +1,7 @@
 //! Between f32 and what lies in a tape's buffers, for the tools that look at a run.
 
-use hipc_ir::tape::{CacheShape, Encoding, Form, INT8_BLOCK_BYTES, STEP};
+use hipc_ir::tape::{Encoding, Form, INT8_BLOCK_BYTES, STEP};
 
-use crate::cpu::attend::tiled;
 pub use crate::cpu::math::{from_bf16, to_bf16};
 use crate::cpu::store;
 
@@ -25,17 +24,4 @@ pub fn encode(form: Form, values: &[f32]) -> Vec<u8> {
     let mut row = vec![0; form.row_bytes()];
     store::encode(form, values, &mut row);
     row
-}
-
-/// Where in a page one slot's keys are, and then its values.
-pub fn slot_places(cache: &CacheShape, gpu: bool, slot: usize) -> Vec<usize> {
-    let (columns, heads) = (cache.padded_key_width(), || (0..cache.heads).map(|head| head * cache.head_elements()));
-    let place = |row: usize, column: usize, columns: usize| {
-        if gpu { row * columns + column } else { tiled(row, column, columns) }
-    };
-    let keys = heads().flat_map(|head| (0..cache.key_width).map(move |at| head + place(slot, at, columns)));
-    let values = heads().flat_map(|head| {
-        (0..cache.value_width).map(move |at| head + cache.page * columns + place(at, slot, cache.page))
-    });
-    keys.chain(values).collect()
 }

@@ -3,6 +3,7 @@
 pub mod codec;
 pub mod cpu;
 pub mod cuda;
+pub mod kv;
 pub mod layout;
 
 use hipc_ir::tape::{Build, Kernel, Target, Work};

@@ -4,7 +4,7 @@
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -46,6 +46,16 @@ enum Command {
     New(commands::new::Args),
     /// List the built-in programs and libraries, or print one
     Programs(commands::programs::Args),
+    /// Report what this machine has, and how to get what it lacks
+    Doctor(commands::doctor::Args),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "hipc", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
 }
 
 pub fn main() -> ExitCode {
@@ -69,6 +79,8 @@ pub fn main() -> ExitCode {
         Command::Calibrate(args) => commands::calibrate::main(&args),
         Command::New(args) => commands::new::main(&args),
         Command::Programs(args) => commands::programs::main(&args),
+        Command::Doctor(args) => commands::doctor::main(&args),
+        Command::Completions { shell } => completions(shell),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

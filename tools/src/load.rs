@@ -10,10 +10,11 @@ use hipc_dispatch::{DeviceKind, Engine, Settings};
 use hipc_ir::format::Format;
 use hipc_ir::graph::Graph;
 use hipc_ir::limits;
-use hipc_ir::lower::Placement;
+use hipc_ir::lower::{Options, Placement};
 use hipc_ir::syntax::Program;
+use hipc_ir::tape::{Kv, Target};
 
-use crate::{hub, output};
+use crate::output;
 
 pub const QUANTIZATIONS: [(&str, Quantization); 2] = [("q8_0", Quantization::Q8_0), ("q4_0", Quantization::Q4_0)];
 
@@ -50,7 +51,7 @@ pub struct ModelArgs {
     pub binding: BindArgs,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct BindArgs {
     /// A folder of programs that `auto` tries before the built-in ones; may be repeated
     #[arg(long, value_name = "DIR")]
@@ -84,10 +85,11 @@ pub struct Loaded {
 }
 
 pub fn locate(weights: &str) -> Result<PathBuf> {
-    match hub::Id::parse(weights).filter(|_| !Path::new(weights).exists()) {
-        Some(id) => id.fetch().with_context(|| format!("{weights} is not a path here, and as a Hugging Face id")),
-        None => Ok(weights.into()),
+    #[cfg(feature = "hub")]
+    if let Some(id) = crate::hub::Id::parse(weights).filter(|_| !Path::new(weights).exists()) {
+        return id.fetch().with_context(|| format!("{weights} is not a path here, and as a Hugging Face id"));
     }
+    Ok(weights.into())
 }
 
 /// Reads headers alone. A broken program is reported before anything is downloaded.
@@ -228,9 +230,6 @@ pub struct DeviceArgs {
     /// CPU threads [default: the physical cores]
     #[arg(long, value_name = "N", value_parser = count(1..=1024))]
     threads: Option<usize>,
-    /// On a GPU, give any number of rows the bits that one row gets
-    #[arg(long)]
-    exact: bool,
     /// On a GPU, launch kernels one by one in place of replaying a graph
     #[arg(long)]
     no_graph: bool,
@@ -238,14 +237,20 @@ pub struct DeviceArgs {
     #[arg(long, value_name = "N", value_parser = count(1..=limits::CONTEXT))]
     pub context: Option<usize>,
     #[command(flatten)]
-    placement: PlacementArgs,
+    lowering: LoweringArgs,
     /// Use at most this many gigabytes of the GPU's memory [default: what is free]
     #[arg(long, value_name = "GB", value_parser = between(0.0, 1e6))]
     gpu_memory: Option<f32>,
 }
 
 #[derive(clap::Args)]
-pub struct PlacementArgs {
+pub struct LoweringArgs {
+    /// On a GPU, give any number of rows the bits that one row gets
+    #[arg(long)]
+    exact: bool,
+    /// The format of the K/V cache
+    #[arg(long, value_name = "FORMAT", default_value = "bf16", ignore_case = true, value_parser = one_of(&[("bf16", Kv::Bf16), ("q8", Kv::Q8)]))]
+    kv: Kv,
     /// Keep the last N layers on the GPU, and run the others on the CPU [default: as many as fit]
     #[arg(long, value_name = "N")]
     gpu_layers: Option<usize>,
@@ -254,21 +259,30 @@ pub struct PlacementArgs {
     cpu_experts: bool,
 }
 
-impl PlacementArgs {
-    pub fn placement(&self) -> Placement {
-        Placement { gpu_layers: self.gpu_layers, host_experts: self.cpu_experts, host_tables: false }
+impl LoweringArgs {
+    pub fn options(&self, target: Target) -> Options {
+        let placement = Placement { gpu_layers: self.gpu_layers, host_experts: self.cpu_experts, host_tables: false };
+        Options { exact: self.exact, kv: self.kv, placement, ..Options::new(target) }
     }
+}
+
+/// A device's usual settings, with compiled kernels kept for the user.
+pub fn usual_settings(device: Option<DeviceKind>, context: usize) -> Settings {
+    Settings { kernel_cache: kernel_cache(), ..Settings::new(device.unwrap_or_else(DeviceKind::best), context) }
+}
+
+pub fn kernel_cache() -> Option<PathBuf> {
+    dirs::cache_dir().map(|cache| cache.join("hipc").join("kernels"))
 }
 
 impl DeviceArgs {
     pub fn settings(&self, context: usize) -> Settings {
-        let mut settings = Settings::new(self.device.unwrap_or_else(DeviceKind::best), context);
+        let mut settings = usual_settings(self.device, context);
         settings.threads = self.threads.unwrap_or(settings.threads);
-        settings.lowering.exact = self.exact;
-        settings.lowering.placement = self.placement.placement();
+        settings.lowering = self.lowering.options(Target::Cpu);
         settings.gpu_memory = self.gpu_memory.map(|gigabytes| (f64::from(gigabytes) * 1e9) as u64);
         settings.graphs = !self.no_graph;
-        settings.kernel_cache = dirs::cache_dir().map(|cache| cache.join("hipc").join("kernels"));
+
         settings
     }
 }

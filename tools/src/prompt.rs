@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use hipc_arch::Checkpoint;
+use hipc_dispatch::Sampling;
 use hipc_ir::syntax::ContainerKind;
 use hipc_text::{Defaults, Message, Tokenizer};
 
@@ -23,6 +24,21 @@ pub fn defaults(checkpoint: &Checkpoint) -> Result<Defaults> {
         ContainerKind::Gguf => Defaults::from_gguf(&checkpoint.keys),
         _ => Defaults::from_folder(&checkpoint.folder)?,
     })
+}
+
+/// The checkpoint's own settings over ours, with a new seed.
+pub fn sampling(defaults: &Defaults) -> Sampling {
+    Sampling {
+        repetition_penalty: defaults.repetition_penalty.unwrap_or(1.0),
+        banned: defaults.suppress_tokens.clone(),
+        temperature: defaults.temperature.unwrap_or(0.7),
+        top_k: defaults.top_k.unwrap_or(0),
+        top_p: defaults.top_p.unwrap_or(1.0),
+        min_p: defaults.min_p.unwrap_or(0.0),
+        // Small enough for any JSON reader to keep whole.
+        seed: fastrand::u32(..).into(),
+        ..Sampling::GREEDY
+    }
 }
 
 /// A file's text, or stdin's, without what editors add: a byte-order mark, carriage returns and a final newline.

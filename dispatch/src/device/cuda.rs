@@ -14,7 +14,7 @@ use hipc_kernels::cuda::Dialect;
 
 use super::cache::KernelCache;
 use super::{Address, Bound, Command, Device, Gemm, GpuModule, Graph, Memory, Module, nvrtc, own};
-use crate::{Error, Result, Settings, Span};
+use crate::{Error, Overlap, Result, Settings, Span};
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
@@ -54,6 +54,8 @@ pub(crate) struct Cuda {
     target: Target,
     name: String,
     cache: KernelCache,
+    /// What goes before each kernel's source.
+    prelude: &'static str,
 }
 
 pub(crate) struct GpuMemory {
@@ -70,8 +72,8 @@ impl Memory for GpuMemory {
 type Compiled = GpuModule<CudaFunction>;
 
 impl Cuda {
-    /// Opens the first GPU, or says what is missing.
-    pub fn probe() -> Result<(Arc<CudaContext>, Target)> {
+    /// Opens the first GPU, with the CUDA version of its driver, or says what is missing.
+    pub fn first() -> Result<(Arc<CudaContext>, Target, i32)> {
         // SAFETY: this only tries to open the library. Any other call would panic if it were absent.
         if !unsafe { sys::is_culib_present() } {
             let install = "install NVIDIA's driver, 545 or later, and NVRTC (`pip install nvidia-cuda-nvrtc`, or the CUDA toolkit)";
@@ -85,7 +87,14 @@ impl Cuda {
         let target = format!("sm_{major}{minor}")
             .parse()
             .map_err(|why| Error::Device(format!("this GPU is sm_{major}{minor}, but {why}")))?;
-        nvrtc::check_version(driver, major).inspect_err(|why| tracing::warn!("there is a GPU, but {why}"))?;
+        Ok((context, target, driver))
+    }
+
+    /// Opens the first GPU, if there is a compiler for it too.
+    pub fn probe() -> Result<(Arc<CudaContext>, Target)> {
+        let (context, target, driver) = Self::first()?;
+        nvrtc::check_version(driver, context.compute_capability()?.0)
+            .inspect_err(|why| tracing::warn!("there is a GPU, but {why}"))?;
         Ok((context, target))
     }
 
@@ -102,8 +111,10 @@ impl Cuda {
         if blas.is_none() && !settings.lowering.exact {
             tracing::warn!("without cuBLAS, prefill runs as with --exact; `pip install nvidia-cublas` makes it faster");
         }
-        let cache = KernelCache::new(settings.kernel_cache.as_deref(), format!("{} {target}", nvrtc::identity()?))?;
-        Ok(Self { blas, stream, target, name: format!("{} ({target})", context.name()?), cache })
+        let prelude = if settings.overlap == Overlap::Stressed { nvrtc::STALL } else { "" };
+        let cache =
+            KernelCache::new(settings.kernel_cache.as_deref(), format!("{} {target} {prelude}", nvrtc::identity()?))?;
+        Ok(Self { blas, stream, target, name: format!("{} ({target})", context.name()?), cache, prelude })
     }
 
     /// cudarc's launch builder has no attributes, so this goes through `cuLaunchKernelEx`.
@@ -175,11 +186,11 @@ impl Device for Cuda {
     }
 
     fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Module>> {
-        let (target, context) = (self.target, self.stream.context());
+        let (target, context, prelude) = (self.target, self.stream.context(), self.prelude);
         self.cache.modules(
             kernels,
             Dialect::Cuda,
-            |source| nvrtc::cubin(source, target),
+            |source| nvrtc::compile(&[prelude, source].concat(), target).map(|compiled| compiled.0),
             |path, geometry| {
                 let function =
                     context.load_module(cudarc::nvrtc::Ptx::from_binary(std::fs::read(path)?))?.load_function("run")?;

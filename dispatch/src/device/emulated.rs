@@ -49,6 +49,10 @@ fn compiler(args: impl FnOnce(&mut process::Command) -> &mut process::Command) -
     }
 }
 
+pub(super) fn compiler_version() -> Result<String> {
+    Ok(String::from_utf8_lossy(&compiler(|command| command.arg("--version"))?).into_owned())
+}
+
 fn shared_library(source: &str) -> Result<Vec<u8>> {
     let failed =
         |error: std::io::Error| Error::Device(format!("cannot compile in {}: {error}", std::env::temp_dir().display()));
@@ -60,7 +64,7 @@ fn shared_library(source: &str) -> Result<Vec<u8>> {
 
 impl Emulated {
     pub fn new(settings: &Settings) -> Result<Self> {
-        let version = String::from_utf8_lossy(&compiler(|command| command.arg("--version"))?).into_owned();
+        let version = compiler_version()?;
         let cache = KernelCache::new(
             settings.kernel_cache.as_deref(),
             format!("{version} {FLAGS} {}", std::env::consts::ARCH),

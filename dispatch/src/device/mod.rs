@@ -5,6 +5,7 @@ mod cpu;
 mod cuda;
 mod emulated;
 mod fibers;
+pub mod health;
 mod host;
 pub mod nvrtc;
 mod pool;

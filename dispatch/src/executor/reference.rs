@@ -5,17 +5,18 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use hipc_ir::format::{Row, Weights};
 use hipc_ir::graph::{Graph, Op, State};
-use hipc_ir::lower::prune;
+use hipc_ir::lower::{Options, prune};
 use hipc_ir::op::{index, rank};
 use hipc_ir::table::{self, Header, NO_SLOT, Table};
-use hipc_ir::tape::{Encoding, Key};
+use hipc_ir::tape::{Encoding, Key, Kv, Target};
 use hipc_ir::{CacheId, NodeId, StateId, TensorId};
 use hipc_kernels::cpu::sample::sample;
+use hipc_kernels::kv;
 use rayon::prelude::*;
 
 use super::{Executor, Output};
 use crate::state::Fork;
-use crate::{Probe, Result, Seen};
+use crate::{Probe, Result, Seen, noise};
 
 /// One array for each row, or a single one for a constant.
 type Value = Vec<Vec<f32>>;
@@ -24,6 +25,8 @@ type Matrices = (usize, Vec<f32>);
 pub(crate) struct Reference {
     graph: Arc<Graph>,
     weights: Arc<dyn Weights>,
+    /// Only the caches' format counts here.
+    options: Options,
     /// Keys and then values, by cache, sequence and position.
     caches: HashMap<(CacheId, u32, usize), Vec<f32>>,
     /// Every input of each convolution, delta rule and carry, by state, sequence and position.
@@ -43,10 +46,11 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
 }
 
 impl Reference {
-    pub fn new(graph: Arc<Graph>, weights: Arc<dyn Weights>) -> Self {
+    pub fn new(graph: Arc<Graph>, weights: Arc<dyn Weights>, options: Options) -> Self {
         Self {
             graph,
             weights,
+            options,
             caches: HashMap::new(),
             history: HashMap::new(),
             matrices: Mutex::default(),
@@ -245,7 +249,7 @@ pub fn lens(graph: Arc<Graph>, weights: Arc<dyn Weights>, residuals: Vec<Vec<f32
             open.extend(&graph[id].inputs);
         }
     }
-    let mut reference = Reference::new(graph.clone(), weights);
+    let mut reference = Reference::new(graph.clone(), weights, Options::new(Target::Cpu));
     reference.values = vec![Value::new(); graph.node_count()];
     reference.values[last.0] = residuals;
     for id in after {
@@ -293,7 +297,12 @@ impl Executor for Reference {
             let mut value = self.evaluate(id, table, read.as_ref());
             if let Op::CacheWrite(cache) = node.op {
                 let width = graph[node.inputs[0]].len + graph[node.inputs[1]].len;
-                show(id, Encoding::Bf16, width, &mut value);
+                let shape = self.options.cache_shape(&graph, cache);
+                for both in value.iter_mut().filter(|_| shape.kv == Kv::Q8) {
+                    let (keys, values) = both.split_at_mut(graph[node.inputs[0]].len);
+                    keys.chunks_mut(shape.key_width).chain(values.chunks_mut(shape.value_width)).for_each(kv::round);
+                }
+                show(id, noise::cache_encoding(shape.kv), width, &mut value);
                 let entries = (0..).map(|row| table.row(row));
                 let written = value.drain(..).zip(entries).filter(|(_, entry)| entry.slot != NO_SLOT);
                 self.caches.extend(written.map(|(both, entry)| ((cache, entry.sequence, entry.slot as usize), both)));

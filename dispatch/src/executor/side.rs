@@ -138,6 +138,14 @@ impl Side {
         Ok(())
     }
 
+    /// Fills the arena with NaN.
+    pub fn spoil_arena(&mut self) -> Result<()> {
+        // SAFETY: the arena has these bytes.
+        self.arena
+            .iter()
+            .try_for_each(|(arena, bytes)| unsafe { self.device.fill(arena.address(), *bytes as usize, 0xff) })
+    }
+
     /// The arena is large enough for the buffer's tape.
     pub fn address(&mut self, graph: &Graph, buffer: &Buffer) -> Result<Address> {
         let (place, words) = match (buffer.place, buffer.ty) {

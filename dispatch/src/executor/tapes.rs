@@ -15,7 +15,7 @@ use super::{Executor, Output, Progress, Staged};
 use crate::device::{Address, Bound, Command, Device, Graph};
 use crate::fit::Fit;
 use crate::state::Fork;
-use crate::{Compiler, Error, Probe, Result, Settings, Span, probe};
+use crate::{Compiler, Error, Overlap, Probe, Result, Settings, Span, probe};
 
 /// Past this many captured chains, they are all dropped and captured again as needed.
 const MOST_CHAINS: usize = 64;
@@ -86,7 +86,8 @@ impl TapeExecutor {
         for run in tape.launches.chunk_by(|a, b| kind(a) == kind(b) && !kind(a).1) {
             let (side, transfer) = kind(&run[0]);
             let bound = run.iter().filter(|_| !transfer).map(|launch| self.sides[side].bind(&tape, launch, &addresses));
-            let launches = Vec::from_iter(bound);
+            let overlap = self.settings.overlap != Overlap::Off;
+            let launches = Vec::from_iter(bound.map(|launch| Bound { overlaps: launch.overlaps && overlap, ..launch }));
             // A library call takes its row count from the host, which a graph would freeze. Such tapes have few, long launches.
             let calls_library = run.iter().any(|launch| matches!(tape.kernels[launch.kernel].work, Work::Gemm { .. }));
             let graph = if self.settings.graphs && !self.settings.poison && !transfer && !calls_library {
@@ -192,6 +193,9 @@ impl Executor for TapeExecutor {
         let (bound, origin) = (&self.bound[&key], Instant::now());
         let lifetimes = if self.settings.poison { bound.tape.lifetimes() } else { Vec::new() };
         self.last = Some(key);
+        if self.settings.overlap == Overlap::Stressed {
+            self.sides[0].spoil_arena()?;
+        }
         for stretch in &bound.stretches {
             let (start, mut spans) = (origin.elapsed().as_secs_f64(), Vec::new());
             // SAFETY: the tape is verified and bound to live memory. The table has no more rows than its key, and the

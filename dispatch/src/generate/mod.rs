@@ -16,10 +16,12 @@ use pace::Pace;
 use prefixes::Prefixes;
 pub use request::{Capacity, Constraint, Finish, Generated, Request, RequestId, Round, Stats, Token};
 
-use crate::{Engine, Error, Result, Sampling, Sequence};
+use crate::{Engine, Error, Feed, Result, Sampling, Sequence, Want};
 
 /// Tokens that two prompts must share, beyond what could be reused, for a point to be saved where they part.
 const WORTH_SAVING: usize = 16;
+/// Rows of a step in which all want logits, which bounds its scratch.
+const LOGIT_ROWS: usize = 128;
 
 struct Running {
     job: Job,
@@ -106,6 +108,20 @@ impl Scheduler {
                 return ended.1;
             }
         }
+    }
+
+    /// For each of the tokens, the logits of the next, on a scheduler that has no request. Saved prefixes are dropped.
+    pub fn logits(&mut self, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
+        while self.prefixes.evict(&mut self.engine) {}
+        self.engine.admit_after(0, tokens)?;
+        let (sequence, width) = (self.engine.open(Sampling::GREEDY)?, self.engine.state.shape.vocabulary);
+        let mut rows = Vec::new();
+        let done = tokens.chunks(self.engine.step_rows().min(LOGIT_ROWS)).try_for_each(|tokens| {
+            self.engine.step(&[Feed { sequence: &sequence, tokens, want: Want::All }], false)?;
+            self.engine.logits().map(|logits| rows.extend(logits.chunks(width).map(<[f32]>::to_vec)))
+        });
+        self.engine.close(sequence);
+        done.map(|()| rows)
     }
 
     /// Runs one step for all running requests, and gives those that have ended. `each` is given every new token but a stop

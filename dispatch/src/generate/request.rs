@@ -94,6 +94,8 @@ pub struct Capacity {
 
 impl Capacity {
     pub const ONE: Self = Self { running: 1, prefixes: 0 };
+    /// A template may rewrite the last reply, so the point before it is kept as well as its end.
+    pub const CHAT: Self = Self { running: 1, prefixes: 2 };
 
     /// What its engine's settings must allow.
     pub fn sequences(self) -> usize {

@@ -2,6 +2,7 @@
 
 mod formats;
 mod fusion;
+mod kv;
 mod numerics;
 mod offload;
 mod rows;

@@ -1,8 +1,11 @@
 //! Models that are split between a GPU and the host.
 
-use hipc_arch::Model;
-use hipc_dispatch::{Capacity, DeviceKind, Engine, Error, Request, Sampling, Settings, Speculation, Want, shadow};
-use hipc_ir::lower::Placement;
+use hipc_arch::{Model, RANDOM_FORMATS, Random};
+use hipc_dispatch::{
+    Capacity, Compiler, DeviceKind, Engine, Error, Request, Sampling, Settings, Speculation, Want, shadow,
+};
+use hipc_ir::lower::{Options, Placement};
+use hipc_ir::tape::{Key, Target};
 
 use crate::support::*;
 
@@ -27,6 +30,35 @@ fn every_placement_agrees_with_the_reference_launch_by_launch() {
         assert!(compared.len() > 50 && compared.iter().all(|found| found.error <= 4.0 * found.noise), "{config}");
         let captured = logits(&mut crate::support::engine(&model, &split(layers, experts, 12)), &text, 4);
         assert!(same_bits(&captured, &logits(&mut engine, &text, 4)), "{config}");
+    }
+}
+
+#[test]
+fn every_split_of_every_model_passes_the_verifier() {
+    let models = CONFIGS.map(built_in).into_iter().chain(DRAFTERS.map(|(target, drafter)| drafted(target, drafter)));
+    for (nth, model) in models.enumerate() {
+        let quantized = Random::new(model.graph.clone(), RANDOM_FORMATS[4].1);
+        for layers in 0..=model.graph.hidden.len() {
+            for (host_experts, host_tables, weights) in [
+                (false, false, &*model.weights),
+                (true, false, &quantized),
+                (true, true, &*model.weights),
+                (false, true, &quantized),
+            ] {
+                let placement = Placement { gpu_layers: Some(layers), host_experts, host_tables };
+                let compiler = Compiler::new(
+                    model.graph.clone(),
+                    weights,
+                    Options { placement, ..Options::new(Target::Cuda(90)) },
+                );
+                for (rows, wanted, hidden) in [(1, 1, true), (4, 4, false), (512, 1, false)] {
+                    for draft in [false, model.graph.drafter.is_some()] {
+                        let lowered = compiler.tape(Key { draft, ..Key::serving(rows, wanted, hidden && !draft) });
+                        assert!(lowered.is_ok(), "model {nth}, {placement}, {rows} rows: {:?}", lowered.err());
+                    }
+                }
+            }
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! A row's bits do not depend on what shares its step, nor on how the step is run.
 
-use hipc_dispatch::{DeviceKind, Error, Feed, Isa, Sampling, Settings, Want};
+use hipc_dispatch::{DeviceKind, Error, Feed, Isa, Overlap, Sampling, Settings, Want};
 
 use crate::support::*;
 
@@ -116,4 +116,14 @@ fn refused_tokens_leave_the_sequence_as_it_was() {
     assert!(matches!(engine.feed(&sequence, &[1; 5]), Err(Error::Context { length: 5, context: 4 })));
     assert!(matches!(engine.open(Sampling::GREEDY), Err(Error::Usage(_))));
     assert_eq!(engine.length(&sequence), 0);
+}
+
+#[test]
+fn stressed_overlap_gives_the_bits_of_serial_launches() {
+    let model = built_in("gemma4-moe");
+    let text = tokens(&model, 3, 1);
+    let [stressed, serial] = [Overlap::Stressed, Overlap::Off].map(|overlap| {
+        logits(&mut engine(&model, &Settings { overlap, ..settings(DeviceKind::Emulated, 3) }), &text, 1)
+    });
+    assert!(same_bits(&stressed, &serial));
 }

@@ -4,9 +4,11 @@ use crate::tape::{ALIGNMENT, Place, Tape};
 
 pub(super) fn plan(tape: &mut Tape, reuse: bool) {
     let lifetimes = tape.lifetimes();
-    // (start, end, last launch), by start. Buffers are numbered in the order of their first launch.
+    let mut buffers = Vec::from_iter(tape.buffers.iter_mut().zip(lifetimes));
+    buffers.sort_by_key(|(_, life)| life.map(|life| life.0));
+    // (start, end, last launch), by start.
     let mut live: Vec<(u64, u64, usize)> = Vec::new();
-    for (buffer, life) in tape.buffers.iter_mut().zip(lifetimes) {
+    for (buffer, life) in buffers {
         let (Place::Arena(_), Some(bytes), Some((first, last))) = (buffer.place, buffer.bytes(), life) else {
             continue;
         };

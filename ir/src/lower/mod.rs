@@ -12,7 +12,7 @@ use crate::drafter::Scores;
 use crate::format::Format;
 use crate::graph::{Graph, Op};
 use crate::op::RowOp;
-use crate::tape::{Build, CacheShape, Domain, Encoding, Fault, Form, Kernel, Key, Matrix, Target, Verified};
+use crate::tape::{Build, CacheShape, Domain, Encoding, Fault, Form, Kernel, Key, Kv, Matrix, Target, Verified};
 use crate::{CacheId, NodeId, TensorId};
 
 /// The rows up to which a GPU gives the same bits as for one.
@@ -23,6 +23,7 @@ pub struct Options {
     pub target: Target,
     /// Keeps a GPU to its few-row kernels at any row count.
     pub exact: bool,
+    pub kv: Kv,
     /// Positions in a cache page: a power of two, at least 32.
     pub page: usize,
     /// The most blocks that share one row's keys, in a GPU's few-row attention: 1 to 32.
@@ -42,6 +43,7 @@ impl Options {
         Self {
             target,
             exact: false,
+            kv: Kv::Bf16,
             page: 64,
             attention_splits: 32,
             fused_rows: 2,
@@ -70,7 +72,10 @@ impl Options {
         let (crate::graph::Cache { heads, key_width, value_width, window }, pools) =
             (graph.caches[id].clone(), Self::pools(graph));
         let pool = pools.partition_point(|&other| other < window);
-        CacheShape { heads, key_width, value_width, window, page: self.page, pool, pools: pools.len() }
+        // Keys that choose other keys are few, and an error there changes what is seen.
+        let chooses = || graph.ids().any(|node| matches!(graph[node].op, Op::ChooseKeys { cache, .. } if cache == id));
+        let kv = if self.kv == Kv::Q8 && !chooses() { Kv::Q8 } else { Kv::Bf16 };
+        CacheShape { heads, key_width, value_width, window, page: self.page, pool, pools: pools.len(), kv }
     }
 }
 

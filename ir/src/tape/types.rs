@@ -62,7 +62,16 @@ pub struct Matrix {
     pub columns: usize,
 }
 
-/// A paged K/V cache in bf16. Caches that keep the same window share a pool, and so a page table.
+/// How a cache keeps its keys and values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+pub enum Kv {
+    #[default]
+    Bf16,
+    /// A signed byte each, and a bf16 scale for every [`STEP`] of a vector. What is read is their product, rounded to bf16.
+    Q8,
+}
+
+/// A paged K/V cache. Caches that keep the same window share a pool, and so a page table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct CacheShape {
     pub heads: usize,
@@ -73,6 +82,7 @@ pub struct CacheShape {
     pub page: usize,
     pub pool: usize,
     pub pools: usize,
+    pub kv: Kv,
 }
 
 impl CacheShape {
@@ -89,8 +99,14 @@ impl CacheShape {
         self.page * (self.padded_key_width() + self.padded_value_width())
     }
 
+    /// In 8 bits, the scales follow the elements, as `[step][slot]`.
+    pub fn head_bytes(&self) -> usize {
+        let elements = self.head_elements();
+        if self.kv == Kv::Q8 { elements + 2 * elements / STEP } else { 2 * elements }
+    }
+
     pub fn page_bytes(&self) -> usize {
-        2 * self.heads * self.head_elements()
+        self.heads * self.head_bytes()
     }
 }
 
@@ -136,7 +152,10 @@ impl fmt::Display for Type {
                 write!(f, "{format}[{}{rows}x{columns}]", times(experts))
             }
             Type::Expanded { rows, columns } => write!(f, "bf16[{rows}x{columns}]"),
-            Type::Cache(cache) => write!(f, "kv[{}({}+{})]", times(cache.heads), cache.key_width, cache.value_width),
+            Type::Cache(cache) => {
+                let name = if cache.kv == Kv::Q8 { "kv8" } else { "kv" };
+                write!(f, "{name}[{}({}+{})]", times(cache.heads), cache.key_width, cache.value_width)
+            }
             Type::State(state) => write!(f, "f32[{}]", state.floats()),
             Type::Words(words) => write!(f, "words[{words}]"),
         }

@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use hipc_ir::tape::{Attend, CacheShape, Kernel, STEP};
+use hipc_ir::tape::{Attend, CacheShape, Kernel, Kv, STEP};
 
 use super::panel::{Panel, Tiles};
 use super::simd::{Simd, Vectorized};
@@ -62,6 +62,8 @@ pub(super) unsafe fn run(kernel: &Kernel, attend: &Attend, call: &Call, rows: us
 #[derive(Default)]
 struct Scratch {
     queries: Vec<Query>,
+    /// The current page in bf16, if the cache has 8 bits.
+    expanded: Vec<u16>,
     scores: Vec<f32>,
     weights: Vec<u16>,
     sums: Vec<f32>,
@@ -97,7 +99,7 @@ impl Vectorized for Pass<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd>(self) {
         let Pass { kernel, attend, call, cache, head, .. } = self;
-        let Scratch { queries, scores, weights, sums, active, inputs, outputs } = self.scratch;
+        let Scratch { queries, expanded, scores, weights, sums, active, inputs, outputs } = self.scratch;
         let (form, page, width) = (kernel.form(attend.queries), cache.page, cache.padded_value_width());
         queries.clear();
         for row in self.rows.clone() {
@@ -131,8 +133,18 @@ impl Vectorized for Pass<'_> {
                 call.table.page(&sequence, nth, cache.pool, cache.pools),
                 (end - base).min(page).next_multiple_of(STEP),
             );
-            let keys =
-                call.args[attend.cache].wrapping_add(found * cache.page_bytes() + 2 * head * cache.head_elements());
+            let mut keys = call.args[attend.cache].wrapping_add(found * cache.page_bytes() + head * cache.head_bytes());
+            if cache.kv == Kv::Q8 {
+                expanded.resize(cache.head_elements(), 0);
+                // SAFETY: the cache has this page, and no launch writes it now.
+                crate::kv::expand(
+                    &cache,
+                    unsafe { std::slice::from_raw_parts(keys, cache.head_bytes()) },
+                    count,
+                    expanded,
+                );
+                keys = expanded.as_mut_ptr().cast();
+            }
             inputs[0].clear();
             inputs[0].extend(
                 active

@@ -24,6 +24,7 @@ static SOURCE: LazyLock<String> = LazyLock::new(|| {
         ($($file:literal),*) => { [$(include_str!($file)),*] };
     }
     let texts = texts![
+        "../kv.rs",
         "../layout.rs",
         "attend.rs",
         "dot.rs",

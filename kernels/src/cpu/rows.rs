@@ -163,9 +163,10 @@ impl Vectorized for Rows<'_> {
                         let page = call.table.page(&entry, slot / cache.page, cache.pool, cache.pools);
                         // SAFETY: the table's pages are inside the cache, and each row has a slot of its own.
                         unsafe {
-                            store::cache(
+                            crate::kv::write(
                                 &cache,
-                                call.args[to].add(page * cache.page_bytes()).cast(),
+                                false,
+                                call.args[to].add(page * cache.page_bytes()),
                                 slot % cache.page,
                                 value(keys),
                                 value(values),

@@ -1,8 +1,7 @@
 //! Writes f32 values in the encodings that other kernels read.
 
-use hipc_ir::tape::{CacheShape, Encoding, Form, INT8_BLOCK_BYTES, STEP};
+use hipc_ir::tape::{Encoding, Form, INT8_BLOCK_BYTES, STEP};
 
-use super::attend::tiled;
 use super::math;
 
 /// Fills one row of a buffer, padding included.
@@ -49,24 +48,4 @@ fn quantize(values: &[f32; STEP], block: &mut [u8; INT8_BLOCK_BYTES]) {
     let (low, high) = (sum(&codes[..STEP / 2]), sum(&codes[STEP / 2..]));
     block[STEP..]
         .copy_from_slice([unit, unit * low, unit * high, unit * (low + high)].map(f32::to_ne_bytes).as_flattened());
-}
-
-/// # Safety
-/// `page` is a whole page of this cache, and nothing else touches this `slot` of it.
-#[inline(always)]
-pub(super) unsafe fn cache(cache: &CacheShape, page: *mut u16, slot: usize, keys: &[f32], values: &[f32]) {
-    let (key_columns, heads) =
-        (cache.padded_key_width(), keys.chunks(cache.key_width).zip(values.chunks(cache.value_width)));
-    for (head, (keys, values)) in heads.enumerate() {
-        let page = page.wrapping_add(head * cache.head_elements());
-        // SAFETY: keys are `page` rows of `key_columns`, and values follow as one row for each element.
-        unsafe {
-            keys.iter().enumerate().for_each(|(at, &key)| *page.add(tiled(slot, at, key_columns)) = math::to_bf16(key));
-            let page = page.add(cache.page * key_columns);
-            values
-                .iter()
-                .enumerate()
-                .for_each(|(at, &value)| *page.add(tiled(at, slot, cache.page)) = math::to_bf16(value));
-        }
-    }
 }

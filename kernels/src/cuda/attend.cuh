@@ -48,7 +48,7 @@ template <class S> struct Attend {
     return S::LIST ? to_index(list(row)[0], S::LIST) : entry.keys_end + (S::AHEAD ? entry.run_length - entry.run_index - 1 : 0);
   }
   DEVICE u32 position(u32 key) const { return S::LIST ? to_index(list(first_row)[1 + key], row_at(args, first_row).keys_end) : key; }
-  DEVICE const u16* page(u32 position) const { return cache_page<C>(args, S::cache(args), pages, position, head); }
+  DEVICE const u8* page(u32 position) const { return cache_page<C>(args, S::cache(args), pages, position, head); }
 
   DEVICE void start() {
     for (u32 at = thread_id(); at < S::SLOTS * C::KEY_PITCH / 8; at += THREADS) {
@@ -70,11 +70,11 @@ template <class S> struct Attend {
     const u32 key = base + warp * 8 + group;
     const bool seen = key >= begin && key < end;
     const u32 at = position(seen ? key : begin);
-    const u16* from = page(at) + at % C::PAGE * C::KEY_PITCH;
+    const u8* const from = page(at);
     float dots[M][4] = {};
 #pragma unroll 8
     for (u32 column = quad * 8; column < quad * 8 + C::KEY_PITCH; column += STEP) {
-      const uint4 k = seen ? *(const uint4*)(from + column) : uint4{0, 0, 0, 0};
+      const uint4 k = seen ? cache_eight<C, true>(from, at % C::PAGE, column) : uint4{0, 0, 0, 0};
 #pragma unroll
       for (u32 m = 0; m < M; m++) multiply(dots[m], shared.queries[m * 16 + group], shared.queries[m * 16 + group + 8], column, k);
     }
@@ -116,11 +116,12 @@ template <class S> struct Attend {
       const u32 key = base + along;
       const bool any = key + 8 > begin && key < end;
       // Eight keys lie side by side, unless they were chosen.
-      const u16* values[S::LIST ? 8 : 1];
+      const u8* from[S::LIST ? 8 : 1];
+      u32 slot[S::LIST ? 8 : 1];
 #pragma unroll
       for (u32 i = 0; i < (S::LIST ? 8 : 1); i++) {
         const u32 at = position(any && key + i < end ? key + i : begin);
-        values[i] = page(at) + C::PAGE * C::KEY_PITCH + at % C::PAGE;
+        from[i] = page(at), slot[i] = at % C::PAGE;
       }
       // Slots past the end may hold anything, and a weight of 0 would not hide a NaN.
       auto mask = [&](u32 word) { return key + 2 * word + 1 < end ? ~0u : key + 2 * word < end ? 0xffffu : 0u; };
@@ -130,10 +131,11 @@ template <class S> struct Attend {
         if (column >= C::VALUE_PITCH) break;
         uint4 v{0, 0, 0, 0};
         if constexpr (S::LIST > 0) {
-          auto pair = [&](u32 i) { return values[i][column * C::PAGE] | u32(values[i + 1][column * C::PAGE]) << 16; };
+          auto one = [&](u32 i) { return cache_one<C>(from[i], slot[i], C::KEY_PITCH + column); };
+          auto pair = [&](u32 i) { return one(i) | one(i + 1) << 16; };
           v = {pair(0), pair(2), pair(4), pair(6)};
         } else if (any) {
-          v = *(const uint4*)(values[0] + column * C::PAGE);
+          v = cache_eight<C, false>(from[0], slot[0], C::KEY_PITCH + column);
         }
         v = {v.x & mask(0), v.y & mask(1), v.z & mask(2), v.w & mask(3)};
 #pragma unroll

@@ -18,7 +18,7 @@ DEVICE void choose_keys(const Args& args, const u8* all_queries, u8* cache, floa
 
   auto score = [&](u32 nth) {
     const u32 position = nth * GROUP + GROUP - 1;
-    const u32* key = (const u32*)(cache_page<C>(args, cache, row.pages, position, 0) + position % C::PAGE * C::KEY_PITCH);
+    const u32* key = (const u32*)cache_page<C>(args, cache, row.pages, position, 0) + position % C::PAGE * C::KEY_PITCH / 2;
     float total = 0;
     for (u32 head = 0; head < HEADS; head++) {
       const float* query = queries + head * C::KEY_PITCH;

@@ -63,12 +63,5 @@ template <u32 BLOCK_WARPS, class T, class Join> DEVICE T block_fold(T value, T* 
   return value;
 }
 
-// One head's part of the page that holds `position`: keys as [slot][width], then values as [width][slot].
-// C has the cache's constants.
-template <class C> DEVICE u16* cache_page(const Args& args, u8* cache, u32 pages, u32 position, u32 head) {
-  const u64 page = args.table[pages + position / C::PAGE * C::POOLS + C::POOL];
-  return (u16*)cache + (page * C::HEADS + head) * (C::PAGE * (C::KEY_PITCH + C::VALUE_PITCH));
-}
-
 // The table's row for a place in a row's run.
 DEVICE u32 in_run(const Row& row, u32 index) { return index + 1 == row.run_length ? row.run_last : row.run_first + index; }

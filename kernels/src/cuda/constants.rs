@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use hipc_ir::format::{Code, Float, Format, Scale};
-use hipc_ir::tape::{CacheShape, Matrix, Type};
+use hipc_ir::tape::{CacheShape, Kv, Matrix, Type};
 
 use crate::layout::{Layout, Levels, VECTOR, planes};
 
@@ -55,6 +55,8 @@ fn of_cache(at: usize, cache: CacheShape) -> String {
             ("KEY_PITCH", cache.padded_key_width()),
             ("VALUE_PITCH", cache.padded_value_width()),
             ("VALUE_WIDTH", cache.value_width),
+            ("HEAD_BYTES", cache.head_bytes()),
+            ("Q8", (cache.kv == Kv::Q8).into()),
         ])
         .end()
 }

@@ -1,17 +1,22 @@
 // ptx.cuh for the CPU: with it, a C++ compiler runs a kernel's own source.
 //
 // A block's threads are fibers that switch only at barriers and warp operations. That finds wrong indices, fragment
-// layouts, tails, missing barriers and missing waits for copies. It says nothing of speed, or of races between launches.
+// layouts, tails, missing barriers and missing waits for copies. Until a thread has waited for the previous launch, it has
+// the addresses of constant weights alone, and it traps if it ends without waiting. Nothing here says anything of speed.
 
 #define DEVICE inline
-#define KERNEL(threads, blocks)                       \
-  static void run(const Args& args);                  \
-  extern "C" void run_thread(const Fiber* fiber) {    \
-    Thread thread;                                    \
-    thread.fiber = *fiber;                            \
-    self = &thread;                                   \
-    run(*(const Args*)fiber->args);                   \
-  }                                                   \
+#define KERNEL(threads, blocks)                                                             \
+  static void run(const Args& args);                                                        \
+  extern "C" void run_thread(const Fiber* fiber) {                                          \
+    Args early{};                                                                           \
+    for (u32 i = 0; i < sizeof IS_CONSTANT; i++)                                            \
+      if (IS_CONSTANT[i]) early.p[i] = ((const Args*)fiber->args)->p[i];                    \
+    Thread thread;                                                                          \
+    thread.fiber = *fiber, thread.early = &early, thread.hidden_bytes = sizeof early;       \
+    self = &thread;                                                                         \
+    run(early);                                                                             \
+    if (thread.hidden_bytes) __builtin_trap();                                              \
+  }                                                                                         \
   static void run(const Args& args)
 
 struct alignas(8) uint2 { u32 x, y; };
@@ -29,7 +34,8 @@ struct Fiber {
 
 struct Thread {
   Fiber fiber;
-  u32 exchanges = 0, issued = 0, landed = 0, group = 0;
+  void* early;
+  u32 hidden_bytes, exchanges = 0, issued = 0, landed = 0, group = 0;
   struct { void* to; const void* from; u32 group; } copies[128];
 };
 static thread_local Thread* self;
@@ -49,7 +55,7 @@ inline u32 block_y() { return self->fiber.block[1]; }
 inline u32 block_z() { return self->fiber.block[2]; }
 inline u8* shared_memory() { return self->fiber.shared; }
 inline void let_next_launch_start() {}
-inline void wait_for_previous_launch() {}
+inline void wait_for_previous_launch() { __builtin_memcpy(self->early, self->fiber.args, self->hidden_bytes), self->hidden_bytes = 0; }
 inline float load_fresh(const float* from) { return *from; }
 
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }

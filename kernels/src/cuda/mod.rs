@@ -62,9 +62,14 @@ pub fn specialize(kernel: &Kernel) -> Option<Specialized> {
     }
     _ = writeln!(body, "struct Args {{ const u32* table; u8* p[{}]; }};", kernel.params.len());
     _ = writeln!(body, "constexpr u32 NO_SLOT = {NO_SLOT}u, NOT_FINITE = {NOT_FINITE}u;");
+    let early = kernel.params.iter().map(|param| format!("{}, ", matches!(param.ty, Type::Matrix(_))));
+    _ = writeln!(body, "constexpr bool IS_CONSTANT[] = {{{}}};", String::from_iter(early));
     body += include_str!("common.cuh");
     if kernel.params.iter().any(|param| matches!(param.ty, Type::Matrix(_))) {
         body += WEIGHTS;
+    }
+    if kernel.params.iter().any(|param| matches!(param.ty, Type::Cache(_))) {
+        body += include_str!("cache.cuh");
     }
     for (at, param) in kernel.params.iter().enumerate() {
         body += &constants::of_param(at, param.ty);

@@ -16,7 +16,12 @@ DEVICE u8* shared_memory() {
 
 #if __CUDA_ARCH__ >= 900
 DEVICE void let_next_launch_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-DEVICE void wait_for_previous_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void wait_for_previous_launch() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#ifdef STALL  // The next launch has long started by the time this one writes.
+  asm volatile("nanosleep.u32 100000;" ::: "memory");
+#endif
+}
 #else  // Older GPUs run launches strictly in order.
 DEVICE void let_next_launch_start() {}
 DEVICE void wait_for_previous_launch() {}

@@ -239,25 +239,22 @@ impl<'a> Generator<'a> {
 
     fn cache(&mut self, keys: usize, values: usize, to: usize) {
         let cache = self.kernel.cache(to);
-        let (page, pitch) = (cache.page, cache.padded_key_width());
         self.code += "if (const Row& entry = row_at(args, row); entry.slot != NO_SLOT) {\n";
         _ = writeln!(
             self.code,
-            "u16* const page = cache_page<Cache{to}>(args, args.p[{to}], entry.pages, entry.slot, 0);\nconst u32 slot = entry.slot % {page};"
+            "u8* const page = cache_page<Cache{to}>(args, args.p[{to}], entry.pages, entry.slot, 0);"
         );
-        let places = [
-            (keys, cache.key_width, format!("slot * {pitch} + 1")),
-            (values, cache.value_width, format!("{} + slot + {page}", page * pitch)),
-        ];
-        for (value, width, place) in places {
+        for (value, width, first) in [(keys, cache.key_width, 0), (values, cache.value_width, cache.padded_key_width())]
+        {
+            let (pitch, slot) = (width.next_multiple_of(STEP), format!("entry.slot % {}", cache.page));
             let store = |this: &mut Self| {
-                format!(
-                    "page[i / {width} * {} + {place} * (i % {width})] = to_bf16({});",
-                    cache.head_elements(),
-                    this.element(value, "i")
-                )
+                let padded = format!("(i / {pitch} * {width} + lesser(i % {pitch}, {}u))", width - 1);
+                let element = this.element(value, if pitch == width { "i" } else { &padded });
+                let (head, column) =
+                    (format!("page + i / {pitch} * {}", cache.head_bytes()), format!("{first} + i % {pitch}"));
+                format!("cache_store<Cache{to}>({head}, {slot}, {column}, i % {pitch} < {width} ? {element} : 0);")
             };
-            self.each(cache.heads * width, store);
+            self.each(cache.heads * pitch, store);
         }
         self.code += "}\n";
     }

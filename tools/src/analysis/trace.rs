@@ -20,6 +20,8 @@ pub struct Trace {
     pub values: HashMap<String, Vec<f32>>,
     /// The only tokens that have logits, in a dump that keeps a sample.
     pub columns: Option<Vec<u32>>,
+    /// Whether the CPU ran any of it.
+    pub on_cpu: bool,
 }
 
 pub struct Run<'a> {
@@ -36,6 +38,7 @@ impl Run<'_> {
         let graph = Arc::new(self.loaded.model.graph.tapping(landmarks.iter().map(|landmark| landmark.node).collect()));
         let settings = Settings { step_rows: self.steps.iter().map(|step| step.len()).max(), ..self.settings.clone() };
         let (mut engine, mut trace) = (self.loaded.engine_for(graph, &settings)?, Trace::default());
+        trace.on_cpu = !engine.compiler().options.target.is_gpu() || engine.compiler().options.is_split();
         // Taps change a tape, so the logits come from a second pass on the tape that users run.
         let passes: &[bool] = if settings.device == DeviceKind::Reference { &[true] } else { &[true, false] };
         let bar = token_progress(engine.name(), passes.len() * self.steps.concat().len());

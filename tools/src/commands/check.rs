@@ -3,11 +3,11 @@
 use anyhow::Result;
 use hipc_dispatch::{Compiler, size};
 use hipc_ir::limits;
-use hipc_ir::lower::Options;
+
 use hipc_ir::tape::Target;
 
 use crate::draft::DraftArgs;
-use crate::load::{self, BindArgs, count};
+use crate::load::{self, BindArgs, LoweringArgs, count};
 use crate::output::{print, print_json};
 
 const USUAL_CONTEXT: usize = 8192;
@@ -31,6 +31,8 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    lowering: LoweringArgs,
+    #[command(flatten)]
     draft: DraftArgs,
 }
 
@@ -45,7 +47,7 @@ pub fn main(args: &Args) -> Result<()> {
     let (model, context) = (&loaded.model, loaded.context(args.context, 0, USUAL_CONTEXT)?);
     let linked = args.draft.link(&loaded)?;
     let whole = linked.as_ref().unwrap_or(model);
-    let compiler = Compiler::new(whole.graph.clone(), &*whole.weights, Options::new(args.target));
+    let compiler = Compiler::new(whole.graph.clone(), &*whole.weights, args.lowering.options(args.target));
     let memory = compiler.footprint(context)?;
     if args.json {
         return print_json(&serde_json::json!({

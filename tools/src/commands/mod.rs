@@ -2,6 +2,7 @@ pub mod bench;
 pub mod calibrate;
 pub mod check;
 pub mod diff;
+pub mod doctor;
 pub mod eval;
 pub mod logits;
 pub mod new;

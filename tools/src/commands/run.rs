@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use hipc_dispatch::{Capacity, Finish, Generated, Request, Round, Sampling, Scheduler};
+use hipc_dispatch::{Capacity, Finish, Generated, Request, Round, Sampling, Scheduler, Settings};
 use hipc_ir::limits::TENTATIVE;
 use hipc_text::{Defaults, Tokenizer};
 
@@ -85,17 +85,17 @@ struct SamplingArgs {
 
 impl SamplingArgs {
     fn over(&self, defaults: &Defaults) -> Sampling {
+        let own = prompt::sampling(defaults);
         Sampling {
-            repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty).unwrap_or(1.0),
-            presence_penalty: self.presence_penalty.unwrap_or(0.0),
-            frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
-            banned: defaults.suppress_tokens.clone(),
-            temperature: self.temp.or(defaults.temperature).unwrap_or(0.7),
-            top_k: self.top_k.or(defaults.top_k).unwrap_or(0),
-            top_p: self.top_p.or(defaults.top_p).unwrap_or(1.0),
-            min_p: self.min_p.or(defaults.min_p).unwrap_or(0.0),
-            // Small enough for any JSON reader to keep whole.
-            seed: self.seed.unwrap_or_else(|| fastrand::u32(..).into()),
+            repetition_penalty: self.repetition_penalty.unwrap_or(own.repetition_penalty),
+            presence_penalty: self.presence_penalty.unwrap_or(own.presence_penalty),
+            frequency_penalty: self.frequency_penalty.unwrap_or(own.frequency_penalty),
+            temperature: self.temp.unwrap_or(own.temperature),
+            top_k: self.top_k.unwrap_or(own.top_k),
+            top_p: self.top_p.unwrap_or(own.top_p),
+            min_p: self.min_p.unwrap_or(own.min_p),
+            seed: self.seed.unwrap_or(own.seed),
+            ..own
         }
     }
 }
@@ -222,9 +222,8 @@ impl Runner<'_> {
 
     fn chat(&self, mut conversation: Conversation) -> Result<()> {
         let context = self.loaded.context(self.args.device.context, 0, 2 * ROOM)?;
-        // A template may rewrite the last reply, so the point before it is kept as well as its end.
-        let capacity = Capacity { running: 1, prefixes: 2 };
-        let mut scheduler = self.loaded.scheduler(&self.args.draft, &self.args.device.settings(context), capacity)?;
+        let settings = Settings { cache_tokens: Some(context), ..self.args.device.settings(context) };
+        let mut scheduler = self.loaded.scheduler(&self.args.draft, &settings, Capacity::CHAT)?;
         eprint!("Chatting on {}. Ctrl-D ends it.\n> ", scheduler.engine().name());
         for line in io::stdin().lock().split(b'\n') {
             // Erasing half of a character leaves such bytes in a terminal's line.

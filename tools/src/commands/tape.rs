@@ -5,14 +5,14 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use hipc_arch::Model;
 use hipc_dispatch::{Compiler, nvrtc};
-use hipc_ir::lower::{FEW_ROWS, Options};
+use hipc_ir::lower::FEW_ROWS;
 use hipc_ir::tape::{Key, Target, VERSION, Verified};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use similar::{Algorithm, DiffTag, capture_diff_slices};
 
 use crate::draft::DraftArgs;
-use crate::load::{self, Loaded, ModelArgs, PlacementArgs, RandomArgs, count};
+use crate::load::{self, Loaded, LoweringArgs, ModelArgs, RandomArgs, count};
 use crate::output::{print, print_json};
 
 /// Far above the JSON of any tape.
@@ -28,9 +28,6 @@ pub struct Args {
     /// `cpu`, or a GPU such as `sm_90`
     #[arg(long, default_value = "cpu")]
     target: Target,
-    /// Lower as `run --exact` does
-    #[arg(long)]
-    exact: bool,
     /// Print only the tape's hash
     #[arg(long, group = "print")]
     hash: bool,
@@ -46,7 +43,7 @@ pub struct Args {
     /// Draw the flow of data, in Graphviz's language
     #[arg(long, group = "print", conflicts_with = "json")]
     dot: bool,
-    /// Compile the tape's kernels with NVRTC, which needs no GPU
+    /// Compile the tape's kernels with NVRTC, which needs no GPU, and list their registers, shared memory and spills
     #[arg(long, group = "print")]
     compile: bool,
     /// Print one JSON object. For a whole tape, that is its saved form
@@ -55,7 +52,7 @@ pub struct Args {
     #[command(flatten)]
     random: RandomArgs,
     #[command(flatten)]
-    placement: PlacementArgs,
+    lowering: LoweringArgs,
     #[command(flatten)]
     draft: DraftArgs,
     /// Show the drafter's pass, in place of the target's
@@ -129,11 +126,7 @@ impl Args {
     }
 
     fn lower(&self, model: &Model) -> Result<(Compiler, Verified)> {
-        let compiler = Compiler::new(
-            model.graph.clone(),
-            &*model.weights,
-            Options { exact: self.exact, placement: self.placement.placement(), ..Options::new(self.target) },
-        );
+        let compiler = Compiler::new(model.graph.clone(), &*model.weights, self.lowering.options(self.target));
         let key = Key::serving(self.rows, if self.rows <= FEW_ROWS { self.rows } else { 1 }, false);
         let tape = compiler.tape(Key { draft: self.draft_pass, ..key })?;
         Ok((compiler, tape))
@@ -162,8 +155,13 @@ pub fn main(args: &Args) -> Result<()> {
         )
     } else if args.compile {
         ensure!(args.target.is_gpu(), "--compile needs a GPU's --target, such as sm_90");
-        let kernels = nvrtc::check(&tape.kernels, args.target)?;
-        show(format!("compiled {kernels} kernels for {}\n", args.target), json!({"hash": hash, "compiled": kernels}))
+        let (text, kernels) = compiled(&tape)?;
+        let heading =
+            format!("compiled {} kernels for {}, in {} launches\n", kernels.len(), args.target, tape.launches.len());
+        show(
+            heading + &text,
+            json!({"hash": hash, "compiled": kernels.len(), "launches": tape.launches.len(), "kernels": kernels}),
+        )
     } else if args.hash || args.family_hash || args.expect_hash.is_some() {
         let printed = show(format!("{hash}\n"), json!({"hash": hash}));
         let expected = args.expect_hash.as_deref().map_or(hash.as_str(), str::trim);
@@ -177,6 +175,26 @@ pub fn main(args: &Args) -> Result<()> {
     } else {
         show(format!("{}hash {hash}\n", tape.text(&model.graph)), json!(Saved::new(&model, &tape)))
     }
+}
+
+/// Compiles a tape's kernels, and says what each takes, as text and as JSON.
+fn compiled(tape: &Verified) -> Result<(String, Vec<serde_json::Value>)> {
+    let (mut text, mut kernels) =
+        ("kernel        launches  threads  registers  shared bytes  spilled bytes\n".to_owned(), Vec::new());
+    for (at, found) in nvrtc::check(&tape.kernels, tape.target)?.into_iter().enumerate() {
+        let Some(nvrtc::Resources { registers, spilled_bytes, stack_bytes, threads, shared_bytes }) = found else {
+            continue;
+        };
+        let (name, launches) =
+            (tape.kernels[at].work.name(), tape.launches.iter().filter(|launch| launch.kernel.0 == at).count());
+        text +=
+            &format!("{name:<12} {launches:>9} {threads:>8} {registers:>10} {shared_bytes:>13} {spilled_bytes:>14}\n");
+        kernels.push(json!({
+            "kernel": name, "launches": launches, "threads": threads, "registers": registers,
+            "shared_bytes": shared_bytes, "spilled_bytes": spilled_bytes, "stack_bytes": stack_bytes,
+        }));
+    }
+    Ok((text, kernels))
 }
 
 /// The launches that only the old tape has, and those that only the new one has, as text and as JSON.

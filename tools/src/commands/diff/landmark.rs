@@ -4,11 +4,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::ControlFlow;
 
 use anyhow::{Result, ensure};
-use hipc_dispatch::{Capacity, DeviceKind, Request, Sampling, Settings, lens, noise};
+use hipc_dispatch::{Capacity, DeviceKind, Overlap, Request, Sampling, Settings, lens, noise};
 use hipc_ir::format::Format;
 use hipc_ir::graph::Op;
 use hipc_ir::lower::FEW_ROWS;
 use hipc_ir::syntax::ContainerKind;
+use hipc_ir::tape::Kv;
 use hipc_ir::{NodeId, TensorId};
 
 use super::Args;
@@ -54,12 +55,13 @@ fn format_of(loaded: &Loaded, node: NodeId) -> Option<(TensorId, Format)> {
     Some((tensor, loaded.model.weights.format(tensor)))
 }
 
-/// What a device adds at a node whose weights have this format.
-fn rounding(device: DeviceKind, op: &Op, format: Option<Format>) -> f64 {
-    match device {
+/// What a run adds at a node whose weights have this format.
+fn rounding(settings: &Settings, on_cpu: bool, op: &Op, format: Option<Format>) -> f64 {
+    match settings.device {
+        _ if matches!(op, Op::CacheWrite(_)) && settings.lowering.kv == Kv::Q8 => noise::INT8,
         _ if !op.rounds_input() && !matches!(op, Op::CacheWrite(_)) => 0.0,
         DeviceKind::Reference => 0.0,
-        DeviceKind::Cpu if format.is_some_and(Format::is_integer) => noise::INT8,
+        _ if on_cpu && format.is_some_and(Format::is_integer) => noise::INT8,
         _ => noise::BF16,
     }
 }
@@ -86,7 +88,7 @@ impl Comparison<'_> {
             let settings = Settings { device: DeviceKind::Reference, ..self.ours.settings.clone() };
             let plain = Run { settings, steps: self.ours.steps.clone(), ..self.ours };
             let exact = plain.record(&self.landmarks)?;
-            let rounded = Run { rounding: Some(device != DeviceKind::Cpu), ..plain }.record(&self.landmarks)?;
+            let rounded = Run { rounding: Some(!found.on_cpu), ..plain }.record(&self.landmarks)?;
             (findings, measured) = (self.findings(found, expected, Some((&rounded, &exact))), true);
         }
         let compared: BTreeSet<_> = findings.iter().map(|finding| finding.node).collect();
@@ -106,11 +108,11 @@ impl Comparison<'_> {
     }
 
     fn findings(&self, found: &Trace, expected: &Trace, simulated: Option<(&Trace, &Trace)>) -> Vec<Finding> {
-        let (loaded, device, rows) = (self.ours.loaded, self.ours.settings.device, self.ours.steps.concat().len());
+        let (loaded, settings, rows) = (self.ours.loaded, &self.ours.settings, self.ours.steps.concat().len());
         let graph = &loaded.model.graph;
         let added = |theirs: &dyn Fn(NodeId) -> f64, node| {
             noise::together([
-                rounding(device, &graph[node].op, format_of(loaded, node).map(|found| found.1)),
+                rounding(settings, found.on_cpu, &graph[node].op, format_of(loaded, node).map(|found| found.1)),
                 theirs(node),
             ])
         };
@@ -146,17 +148,36 @@ impl Comparison<'_> {
 }
 
 pub(super) fn direct(args: &Args, loaded: &Loaded, tokens: &[u32]) -> Result<Verdict> {
-    let mut ours = run(args, loaded, tokens)?;
-    ours.settings.graphs = true;
-    let theirs =
-        Run { settings: Settings { graphs: false, ..ours.settings.clone() }, steps: ours.steps.clone(), ..ours };
-    let (landmarks, gpu) = (
-        landmarks::layers(&loaded.model.graph),
-        matches!(ours.settings.device, DeviceKind::Cuda | DeviceKind::Emulated),
-    );
+    launched_otherwise(args, loaded, tokens, "direct launches", [(true, Overlap::On), (false, Overlap::On)])
+}
+
+pub(super) fn serial(args: &Args, loaded: &Loaded, tokens: &[u32]) -> Result<Verdict> {
+    launched_otherwise(
+        args,
+        loaded,
+        tokens,
+        "launches that do not overlap",
+        [(true, Overlap::Stressed), (true, Overlap::Off)],
+    )
+}
+
+/// `ways` says whether each run has graphs, and how its launches overlap.
+fn launched_otherwise(
+    args: &Args,
+    loaded: &Loaded,
+    tokens: &[u32],
+    against: &str,
+    ways: [(bool, Overlap); 2],
+) -> Result<Verdict> {
+    let (usual, landmarks) = (run(args, loaded, tokens)?, landmarks::layers(&loaded.model.graph));
+    let [ours, theirs] = ways.map(|(graphs, overlap)| Run {
+        settings: Settings { graphs, overlap, ..usual.settings.clone() },
+        steps: usual.steps.clone(),
+        ..usual
+    });
     let (found, expected) = (ours.record(&landmarks)?, theirs.record(&landmarks)?);
-    let mut verdict =
-        Comparison { args, ours, landmarks, theirs: None }.judge(&found, &expected, "direct launches".into())?;
+    let mut verdict = Comparison { args, ours, landmarks, theirs: None }.judge(&found, &expected, against.into())?;
+    let gpu = matches!(usual.settings.device, DeviceKind::Cuda | DeviceKind::Emulated);
     verdict.notes.extend((!gpu).then(|| "this device has no graphs, so both runs launched directly".into()));
     Ok(verdict)
 }
@@ -205,13 +226,13 @@ pub(super) fn model(args: &Args, loaded: &Loaded, tokens: &[u32], other: &Loaded
     let tensors = other.model.graph.tensors.iter().enumerate();
     let formats: HashMap<_, _> =
         tensors.map(|(id, tensor)| (&tensor.name, other.model.weights.format(TensorId(id)))).collect();
-    let device = ours.settings.device;
+    let settings = ours.settings.clone();
     let theirs = |node| {
         let pair = format_of(loaded, node)
             .and_then(|(tensor, own)| Some([own, *formats.get(&loaded.model.graph.tensors[tensor].name)?]));
         let stored = pair.filter(|pair| pair[0] != pair[1]).map_or([0.0; 2], |pair| pair.map(noise::of_format));
         noise::together([
-            rounding(device, &loaded.model.graph[node].op, pair.map(|pair| pair[1])),
+            rounding(&settings, expected.on_cpu, &loaded.model.graph[node].op, pair.map(|pair| pair[1])),
             stored[0],
             stored[1],
         ])

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use hipc_dispatch::{DeviceKind, Settings};
 
 use crate::analysis::tensor_file::Reader;
-use crate::load::{self, BindArgs, DEVICES, DeviceArgs, Loaded, ModelArgs, TokenList, count};
+use crate::load::{self, BindArgs, DEVICES, DeviceArgs, Loaded, ModelArgs, RandomArgs, TokenList, count};
 use crate::output::{print, print_json};
 use crate::prompt::{self, Conversation};
 
@@ -19,7 +19,7 @@ const USUAL_LENGTH: usize = 48;
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
-    /// An executor; `direct`; `rows=R`; other weights; another program's `.ron` file; or a dump, `F.safetensors`
+    /// An executor; `direct`; `serial`; `rows=R`; other weights; another program's `.ron` file; or a dump, `F.safetensors`
     #[arg(long, value_name = "X", default_value = "reference")]
     against: String,
     /// Token ids to run [default: a dump's own, or else random ones]
@@ -41,12 +41,15 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    random: RandomArgs,
+    #[command(flatten)]
     device: DeviceArgs,
 }
 
 enum Against {
     Executor(DeviceKind),
     Direct,
+    Serial,
     Rows(usize),
     /// Other weights, or another program.
     Model(Box<Loaded>),
@@ -57,6 +60,7 @@ impl Args {
     fn against(&self) -> Result<Against> {
         let (text, path) = (self.against.as_str(), Path::new(&self.against));
         let other = |program: &str, weights: &str, binding: &BindArgs| -> Result<Against> {
+            ensure!(self.random.random.is_none(), "--random goes with an executor, `direct`, `serial` or `rows=R`");
             let loaded = load::bind(program, weights, binding)?;
             ensure!(loaded.checkpoint.has_weights(), "{weights}: there is a config, but no weights");
             Ok(Against::Model(loaded.into()))
@@ -70,10 +74,13 @@ impl Args {
                 .map(Against::Rows)
                 .with_context(|| format!("--against {text}: R is from 1 to 8192")),
             _ if text == "direct" => Ok(Against::Direct),
+            _ if text == "serial" => Ok(Against::Serial),
             _ if text.ends_with(".ron") => other(text, &self.model.weights, &self.model.binding),
             _ if Reader::is_record(path)? => Ok(Against::Dump(Reader::open(path)?)),
             _ if !path.exists() && !text.contains(['/', '.']) => {
-                anyhow::bail!("--against {text}: expected reference, cpu, cuda, emulated, direct, rows=R, or a path")
+                anyhow::bail!(
+                    "--against {text}: expected reference, cpu, cuda, emulated, direct, serial, rows=R, or a path"
+                )
             }
             _ => other(&self.model.program, text, &self.model.binding.unquantized()),
         }
@@ -126,11 +133,12 @@ impl Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let (loaded, against) = (args.model.load(None)?, args.against()?);
+    let (loaded, against) = (args.model.load(args.random.random)?, args.against()?);
     let tokens = args.tokens(&loaded, &against)?;
     let verdict = match &against {
         Against::Executor(device) => shadow::compare(args, &loaded, &tokens, *device)?,
         Against::Direct => landmark::direct(args, &loaded, &tokens)?,
+        Against::Serial => landmark::serial(args, &loaded, &tokens)?,
         Against::Rows(rows) => landmark::rows(args, &loaded, &tokens, *rows)?,
         Against::Model(other) => landmark::model(args, &loaded, &tokens, other)?,
         Against::Dump(dump) => landmark::dump(args, &loaded, &tokens, dump)?,

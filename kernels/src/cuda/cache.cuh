@@ -1,0 +1,54 @@
+// Reads and writes a paged K/V cache, as kv.rs does on the host. C has the cache's constants.
+//
+// Layout    One head's part of a page has keys as [slot][width], and then values as [width][slot]. With C::Q8 these are
+//           signed bytes, and bf16 scales follow as [step][slot], the keys' steps first.
+
+template <class C> DEVICE u8* cache_page(const Args& args, u8* cache, u32 pages, u32 position, u32 head) {
+  const u64 page = args.table[pages + position / C::PAGE * C::POOLS + C::POOL];
+  return cache + (page * C::HEADS + head) * C::HEAD_BYTES;
+}
+
+// Columns are counted through the key and on through the value.
+template <class C> DEVICE u32 cache_place(u32 slot, u32 column) {
+  return column < C::KEY_PITCH ? slot * C::KEY_PITCH + column : column * C::PAGE + slot;
+}
+template <class C> DEVICE u16* cache_scale(const u8* page, u32 slot, u32 column) {
+  return (u16*)(page + C::PAGE * (C::KEY_PITCH + C::VALUE_PITCH)) + column / STEP * C::PAGE + slot;
+}
+
+// A warp stores one step of a vector, with zeros for its padding.
+template <class C> DEVICE void cache_store(u8* page, u32 slot, u32 column, float value) {
+  if constexpr (C::Q8) {
+    const u16 scale = to_bf16(warp_fold(fabsf(value), Most()) / 127);
+    const float code = scale ? floorf(value / from_bf16(scale) + 0.5f) : 0;
+    page[cache_place<C>(slot, column)] = u8(int(lesser(greater(code, -127.0f), 127.0f)));
+    if (column % STEP == 0) *cache_scale<C>(page, slot, column) = scale;
+  } else {
+    ((u16*)page)[cache_place<C>(slot, column)] = to_bf16(value);
+  }
+}
+
+// Two of four signed bytes, times their scales. A byte is 128 plus its low bits, less 128 or 256.
+DEVICE u32 scaled_pair(u32 codes, u32 pair, u32 scales) {
+  const u32 bytes = __byte_perm(codes, 0, pair ? 0x4342 : 0x4140);
+  return fma_bf16x2(fma_bf16x2(bytes & 0x007f007f | 0x43004300, 0x3f803f80, bytes & 0x00800080 | 0xc300c300), scales, 0x80008000);
+}
+
+// As bf16: eight columns of a key, or one column of eight slots' values.
+template <class C, bool KEY> DEVICE uint4 cache_eight(const u8* page, u32 slot, u32 column) {
+  const u32 place = KEY ? slot * C::KEY_PITCH + column : column * C::PAGE + slot;
+  if constexpr (C::Q8) {
+    const uint2 codes = *(const uint2*)(page + place);
+    const u16* const from = cache_scale<C>(page, slot, column);
+    const u32 same = KEY ? *from * 0x10001u : 0;
+    const uint4 by = KEY ? uint4{same, same, same, same} : *(const uint4*)from;
+    return {scaled_pair(codes.x, 0, by.x), scaled_pair(codes.x, 1, by.y), scaled_pair(codes.y, 0, by.z), scaled_pair(codes.y, 1, by.w)};
+  } else {
+    return *(const uint4*)((const u16*)page + place);
+  }
+}
+
+template <class C> DEVICE u32 cache_one(const u8* page, u32 slot, u32 column) {
+  if constexpr (C::Q8) return scaled_pair(page[cache_place<C>(slot, column)], 0, *cache_scale<C>(page, slot, column)) & 0xffff;
+  else return ((const u16*)page)[cache_place<C>(slot, column)];
+}
