@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use hipc_arch::Checkpoint;
 use hipc_dispatch::Sampling;
 use hipc_ir::syntax::ContainerKind;
-use hipc_text::{Defaults, Message, Tokenizer};
+use hipc_text::{Defaults, Message, Prompt, Tokenizer};
 
 /// Far more than any context holds.
 const LARGEST_PROMPT: u64 = 64 << 20;
@@ -55,11 +55,6 @@ pub fn read(path: Option<&Path>) -> Result<String> {
     Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
 }
 
-pub struct Prompt {
-    pub tokens: Vec<u32>,
-    pub settled: usize,
-}
-
 /// The turns so far, as a chat or as one run of text.
 pub struct Conversation<'a> {
     tokenizer: &'a Tokenizer,
@@ -82,7 +77,7 @@ impl<'a> Conversation<'a> {
     }
 
     pub fn add(&mut self, role: &str, content: &str) {
-        self.messages.push(Message { role: role.to_owned(), content: content.to_owned() });
+        self.messages.push(Message::new(role, content));
     }
 
     pub fn take_back(&mut self) {
@@ -95,24 +90,19 @@ impl<'a> Conversation<'a> {
         (self.messages.len() > first + 2).then(|| self.messages.drain(first..first + 2)).is_some()
     }
 
-    /// The prompt for the next reply, and how much of it the next turn's prompt will start with.
+    /// The prompt for the next reply.
     pub fn prompt(&self) -> Result<Prompt> {
-        let tokens = self.tokens()?;
-        let later = ["assistant", "user"].map(|role| Message { role: role.into(), content: "?".into() });
-        let next =
-            Conversation { messages: [&self.messages[..], &later].concat(), ..*self }.tokens().unwrap_or_default();
-        Ok(Prompt { settled: tokens.iter().zip(next).take_while(|(a, b)| *a == b).count(), tokens })
+        let prompt = if self.raw {
+            let text = String::from_iter(self.messages.iter().map(|message| message.content.as_str()));
+            Prompt::raw(self.tokenizer.encode(&text)?)
+        } else {
+            self.tokenizer.encode_chat(&self.messages.clone().into())?
+        };
+        ensure!(!prompt.tokens.is_empty(), "the prompt is empty");
+        Ok(prompt)
     }
 
-    /// The prompt for the next reply.
     pub fn tokens(&self) -> Result<Vec<u32>> {
-        let tokens = match self.raw {
-            true => self
-                .tokenizer
-                .encode(&String::from_iter(self.messages.iter().map(|message| message.content.as_str())))?,
-            false => self.tokenizer.encode_chat(&self.messages)?,
-        };
-        ensure!(!tokens.is_empty(), "the prompt is empty");
-        Ok(tokens)
+        Ok(self.prompt()?.tokens)
     }
 }

@@ -8,12 +8,12 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use hipc_dispatch::{Capacity, Finish, Generated, Request, Round, Sampling, Scheduler, Settings};
 use hipc_ir::limits::TENTATIVE;
-use hipc_text::{Defaults, Tokenizer};
+use hipc_text::{Defaults, Prompt, Tokenizer};
 
 use crate::draft::{DraftArgs, Tally};
 use crate::load::{DeviceArgs, Loaded, ModelArgs, TokenList, between};
 use crate::output::{print, print_json};
-use crate::prompt::{self, Conversation, Prompt};
+use crate::prompt::{self, Conversation};
 
 /// New tokens to make room for when no limit is given.
 const ROOM: usize = 8192;

@@ -1,140 +1,81 @@
-//! Renders chat templates as Jinja2 does when transformers sets it up.
+//! A conversation, and the variables that a template knows it by.
 
-use std::collections::BTreeMap;
+use serde_json::{Map, Value, json};
 
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::ValueKind;
-use minijinja::{AutoEscape, Environment, ErrorKind, Value};
-use serde::Deserialize;
-
-use crate::Error;
-use crate::keys::Keys;
-use crate::tojson::tojson;
+use crate::shield::Shield;
 
 /// One turn of a chat.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Message {
-    /// `system`, `user` or `assistant`, or any other role that the template knows.
+    /// `system`, `user`, `assistant` or `tool`, or any other role that the template knows.
     pub role: String,
     pub content: String,
+    pub name: Option<String>,
+    /// What an assistant thought before it answered.
+    pub reasoning: Option<String>,
+    /// An assistant's calls, each with its id.
+    pub calls: Vec<(String, Call)>,
+    /// The id of the call that a tool answers.
+    pub call_id: Option<String>,
 }
 
-/// Spellings by the variable that a template knows them as, such as `bos_token`.
-pub(crate) type SpecialTokens = BTreeMap<String, String>;
-
-/// Errors give a place as this name and a line number.
-const NAME: &str = "chat template";
-
-pub(crate) struct ChatTemplate {
-    origin: String,
-    environment: Environment<'static>,
+/// A request to run a tool.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    pub name: String,
+    pub arguments: Map<String, Value>,
 }
 
-impl ChatTemplate {
-    pub fn new(origin: String, source: &str, special: &SpecialTokens) -> Result<Self, Error> {
-        let environment = environment(source, special).map_err(|error| Error::new(&origin, error))?;
-        Ok(Self { origin, environment })
+/// All that a template is given.
+#[derive(Clone, Debug, Default)]
+pub struct Chat {
+    pub messages: Vec<Message>,
+    /// Definitions in OpenAI's form.
+    pub tools: Vec<Value>,
+    /// The template's own switches. They cannot replace one of [`Chat::RESERVED`].
+    pub variables: Map<String, Value>,
+}
+
+impl Message {
+    pub fn new(role: &str, content: &str) -> Self {
+        Self { role: role.to_owned(), content: content.to_owned(), ..Self::default() }
     }
 
-    /// The template under `key`: a string, or a list of named templates of which `default` serves plain chats.
-    pub fn from_key(keys: Keys<'_>, key: &str, special: &SpecialTokens) -> Result<Option<Self>, Error> {
-        #[derive(Deserialize)]
-        struct Named {
-            name: String,
-            template: String,
-        }
-
-        let source: Option<String> = if keys.map.get(key).is_some_and(serde_json::Value::is_array) {
-            let default = keys.require::<Vec<Named>>(key)?.into_iter().find(|named| named.name == "default");
-            Some(default.ok_or_else(|| keys.error(key, "has no template named `default`"))?.template)
-        } else {
-            keys.get(key)?
-        };
-        source.map(|source| Self::new(format!("{}: `{key}`", keys.origin), &source, special)).transpose()
-    }
-
-    pub fn render(&self, messages: &[Message]) -> Result<String, Error> {
-        self.render_with(messages, None)
-    }
-
-    /// Whether chats start with `bos_token`, which shows that the model was trained with one. The probe renames the
-    /// token, because some configs give the name to the marker that opens every turn.
-    pub fn opens_with_bos(&self) -> bool {
-        const PROBE: &str = "\u{1}bos\u{1}";
-        let chat = [Message { role: "user".to_owned(), content: "a".to_owned() }];
-        self.render_with(&chat, Some(PROBE)).is_ok_and(|text| text.starts_with(PROBE))
-    }
-
-    fn render_with(&self, messages: &[Message], bos: Option<&str>) -> Result<String, Error> {
-        let messages: Value = messages
-            .iter()
-            .map(|message| Value::from_pairs([("role", &message.role), ("content", &message.content)]))
-            .collect();
-        let mut variables = vec![
-            ("messages", messages),
-            ("add_generation_prompt", Value::from(true)),
-            ("tools", Value::from(())),
-            ("documents", Value::from(())),
+    fn variable(&self, markers: &Shield, special: &Shield) -> Value {
+        let call = |(id, call): &(String, Call)| json!({ "id": id, "type": "function", "function": { "name": call.name, "arguments": call.arguments } });
+        let optional = [
+            ("name", json!(self.name)),
+            ("reasoning_content", json!(self.reasoning)),
+            ("tool_calls", if self.calls.is_empty() { Value::Null } else { self.calls.iter().map(call).collect() }),
+            ("tool_call_id", json!(self.call_id)),
         ];
-        variables.extend(bos.map(|bos| ("bos_token", Value::from(bos))));
-        self.environment
-            .get_template(NAME)
-            .and_then(|template| template.render(Value::from_pairs(variables)))
-            .map_err(|error| Error::new(&self.origin, error))
-    }
-}
-
-fn environment(source: &str, special: &SpecialTokens) -> Result<Environment<'static>, minijinja::Error> {
-    let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_auto_escape_callback(|_| AutoEscape::None);
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_filter("tojson", tojson);
-    environment.add_function("raise_exception", raise_exception);
-    environment.add_function("strftime_now", strftime_now);
-    environment.add_test("iterable", is_iterable);
-    environment.add_test("sequence", is_sequence);
-    for (name, spelling) in special {
-        environment.add_global(name.clone(), Value::from(spelling));
-    }
-    // Jinja2 reads every kind of line ending as a line feed.
-    let source = source.replace("\r\n", "\n").replace('\r', "\n");
-    environment.add_template_owned(NAME, without_generation_tags(&source))?;
-    Ok(environment)
-}
-
-/// `{% generation %}` only marks text for training. An empty `with` block has the same scope and output.
-fn without_generation_tags(source: &str) -> String {
-    let parts = source.split("{%").enumerate().map(|(index, part)| match part.split_once("%}") {
-        Some((tag, _))
-            if index > 0 && matches!(tag.trim_matches(['-', '+']).trim(), "generation" | "endgeneration") =>
-        {
-            part.replacen("generation", "with", 1)
+        // A reply shows the markers that are not special tokens, and templates look for them to drop old thoughts.
+        let content = if self.role == "assistant" { special } else { markers }.hide(&self.content);
+        let mut fields = json!({ "role": markers.hide(&self.role), "content": content });
+        for (key, value) in optional.iter().filter(|(_, value)| !value.is_null()) {
+            fields[key] = markers.hide_in(value);
         }
-        _ => part.to_owned(),
-    });
-    parts.collect::<Vec<_>>().join("{%")
+        fields
+    }
 }
 
-fn raise_exception(message: String) -> Result<Value, minijinja::Error> {
-    Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
+impl Chat {
+    pub const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
+
+    /// `markers` has every token that gives a chat its structure, and `special` those of them that a reply never shows.
+    pub(crate) fn template_variables(&self, markers: &Shield, special: &Shield) -> Map<String, Value> {
+        let messages = self.messages.iter().map(|message| message.variable(markers, special)).collect();
+        let tools = self.tools.iter().map(|tool| markers.hide_in(tool)).collect();
+        let mut variables = Map::from_iter([("documents".to_owned(), Value::Null)]);
+        variables.extend(self.variables.iter().map(|(name, value)| (name.clone(), markers.hide_in(value))));
+        variables.insert("messages".to_owned(), messages);
+        variables.insert("tools".to_owned(), if self.tools.is_empty() { Value::Null } else { tools });
+        variables
+    }
 }
 
-fn strftime_now(format: String) -> Result<String, minijinja::Error> {
-    jiff::fmt::strtime::format(format, &jiff::Zoned::now())
-        .map_err(|error| minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string()))
-}
-
-/// Python cannot iterate over `None`, and templates guard `tools` with this test.
-fn is_iterable(value: &Value) -> bool {
-    !value.is_none() && value.try_iter().is_ok()
-}
-
-/// In Jinja2 anything with a length and an index is a sequence.
-fn is_sequence(value: &Value) -> bool {
-    match value.kind() {
-        ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map => true,
-        ValueKind::Iterable => value.len().is_some(),
-        _ => false,
+impl From<Vec<Message>> for Chat {
+    fn from(messages: Vec<Message>) -> Self {
+        Self { messages, ..Self::default() }
     }
 }

@@ -8,10 +8,10 @@ use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 
-use crate::chat::{ChatTemplate, SpecialTokens};
 use crate::files::{read_object, read_text};
 use crate::keys::Keys;
 use crate::kinds::KINDS;
+use crate::template::{ChatTemplate, SpecialTokens};
 use crate::{Error, Tokenizer};
 
 impl Tokenizer {
@@ -41,7 +41,7 @@ impl Tokenizer {
             opening.extend(id_of("bos_token"));
         }
         let stop_tokens = id_of("eos_token").into_iter().collect();
-        Ok(Some(Self { origin, inner, opening, open_chats: always_bos, template, stop_tokens }))
+        Ok(Some(Self::new(origin, inner, opening, always_bos, template, stop_tokens)))
     }
 }
 

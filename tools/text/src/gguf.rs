@@ -9,9 +9,9 @@ use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::pre_tokenizers::{self, byte_level::ByteLevel};
 use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior};
 
-use crate::chat::{ChatTemplate, SpecialTokens};
 use crate::keys::Keys;
 use crate::kinds::{BosRule, KINDS, Kind};
+use crate::template::{ChatTemplate, SpecialTokens};
 use crate::{Error, Tokenizer};
 
 const MODEL: &str = "tokenizer.ggml.model";
@@ -95,7 +95,7 @@ impl Tokenizer {
         }
         let wants_bos = needs_bos || matches!(&template, Some(Ok(template)) if template.opens_with_bos());
         let opening = bos.filter(|_| wants_bos).into_iter().collect();
-        Ok(Some(Self { origin: origin.to_owned(), inner, opening, open_chats: always_bos, template, stop_tokens }))
+        Ok(Some(Self::new(origin.to_owned(), inner, opening, always_bos, template, stop_tokens)))
     }
 }
 

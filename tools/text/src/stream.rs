@@ -5,73 +5,64 @@
 
 use tokenizers::{Decoder, DecoderWrapper};
 
+use crate::stops::Stops;
 use crate::{Error, Tokenizer};
 
 /// The text of one reply. Made by [`Tokenizer::stream`].
 pub struct TextStream<'a> {
-    tokenizer: &'a Tokenizer,
-    /// The last token that gave text. Decoders treat the first token of a text differently.
-    previous: Option<String>,
-    /// The start of a character.
-    partial: Vec<u8>,
-    /// Text that may be the start of a stop string.
-    held: String,
-    stops: Vec<String>,
-    stopped: bool,
+    characters: Characters<'a>,
+    stops: Stops,
 }
 
 impl<'a> TextStream<'a> {
     pub(crate) fn new(tokenizer: &'a Tokenizer, prompt: &[u32], stops: &[String]) -> Self {
-        let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
-        let mut stream =
-            Self { tokenizer, previous: None, partial: Vec::new(), held: String::new(), stops, stopped: false };
-        // An unfinished character has at most three bytes, so the last three tokens hold all the state there is.
-        let tail: Vec<u32> = prompt.iter().copied().rev().filter(|&id| stream.spelling(id).is_some()).take(3).collect();
-        for id in tail.into_iter().rev() {
-            // The prompt's text is not shown, and a decoder that fails here fails again in `push`.
-            let _ = stream.characters(id);
-        }
-        stream
+        Self { characters: Characters::new(tokenizer, prompt), stops: Stops::new(stops) }
     }
 
     /// Returns the text that is now safe to show: whole characters, and nothing that may still become a stop string.
     /// Ids that the tokenizer lacks, as in a padded vocabulary, give no text.
     pub fn push(&mut self, token: u32) -> Result<String, Error> {
-        if self.stopped {
-            return Ok(String::new());
-        }
-        let text = self.characters(token)?;
-        Ok(self.release(&text))
+        Ok(self.stops.release(&self.characters.push(token)?))
     }
 
     /// Whether a stop string has been met. The stop string and what follows it are never returned.
     pub fn stopped(&self) -> bool {
-        self.stopped
+        self.stops.met()
     }
 
     /// Returns what was still held back. An unfinished character becomes U+FFFD.
     pub fn finish(mut self) -> String {
-        if self.stopped {
-            return String::new();
-        }
-        let rest = String::from_utf8_lossy(&self.partial).into_owned();
-        let mut text = self.release(&rest);
-        text.push_str(&self.held);
-        text
+        self.stops.release(&self.characters.flush()) + &self.stops.flush()
     }
+}
 
-    /// `None` for a token that gives no text.
-    fn spelling(&self, id: u32) -> Option<String> {
-        let inner = &self.tokenizer.inner;
-        let special = inner.get_added_vocabulary().get_added_tokens_decoder().get(&id).is_some_and(|t| t.special);
-        if special { None } else { inner.id_to_token(id) }
+/// Tokens to whole characters.
+pub(crate) struct Characters<'a> {
+    tokenizer: &'a Tokenizer,
+    /// The last token that gave text. Decoders treat the first token of a text differently.
+    previous: Option<String>,
+    /// The start of a character.
+    partial: Vec<u8>,
+}
+
+impl<'a> Characters<'a> {
+    pub fn new(tokenizer: &'a Tokenizer, prompt: &[u32]) -> Self {
+        let mut characters = Self { tokenizer, previous: None, partial: Vec::new() };
+        // An unfinished character has at most three bytes, so the last three tokens hold all the state there is.
+        let tail: Vec<u32> = prompt.iter().copied().rev().filter(|&id| tokenizer.shown(id).is_some()).take(3).collect();
+        for id in tail.into_iter().rev() {
+            // The prompt's text is not shown, and a decoder that fails here fails again on the reply.
+            let _ = characters.push(id);
+        }
+        characters
     }
 
     /// The characters that this token completes.
-    fn characters(&mut self, id: u32) -> Result<String, Error> {
-        let Some(spelling) = self.spelling(id) else { return Ok(String::new()) };
+    pub fn push(&mut self, id: u32) -> Result<String, Error> {
+        let Some(spelling) = self.tokenizer.shown(id) else { return Ok(String::new()) };
         let bytes = self
-            .bytes(id, &spelling)
+            .tokenizer
+            .bytes_after(self.previous.as_deref(), id, &spelling)
             .map_err(|error| Error::new(&self.tokenizer.origin, format!("cannot decode token {id}: {error}")))?;
         self.previous = Some(spelling);
         self.partial.extend(bytes);
@@ -84,34 +75,41 @@ impl<'a> TextStream<'a> {
         Ok(text)
     }
 
-    fn bytes(&self, id: u32, spelling: &str) -> tokenizers::Result<Vec<u8>> {
-        let inner = &self.tokenizer.inner;
-        let decoder = inner.get_decoder();
-        let added = inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id);
+    /// Gives up on an unfinished character, which becomes U+FFFD.
+    pub fn flush(&mut self) -> String {
+        String::from_utf8_lossy(&std::mem::take(&mut self.partial)).into_owned()
+    }
+}
+
+impl Tokenizer {
+    /// What a token stands for in the middle of a text. A special token gives its spelling, and an unknown id nothing.
+    pub fn bytes(&self, id: u32) -> Vec<u8> {
+        let spelling = self.inner.id_to_token(id);
+        spelling.and_then(|spelling| self.bytes_after(Some("a"), id, &spelling).ok()).unwrap_or_default()
+    }
+
+    pub(crate) fn is_special(&self, id: u32) -> bool {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id).is_some_and(|token| token.special)
+    }
+
+    /// The spelling of a token that gives text.
+    fn shown(&self, id: u32) -> Option<String> {
+        if self.is_special(id) { None } else { self.inner.id_to_token(id) }
+    }
+
+    fn bytes_after(&self, previous: Option<&str>, id: u32, spelling: &str) -> tokenizers::Result<Vec<u8>> {
+        let decoder = self.inner.get_decoder();
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id);
         if let Some(bytes) = decoder.and_then(|decoder| raw_bytes(decoder, spelling, added)) {
             return Ok(bytes);
         }
-        let decode = |tokens: Vec<String>| match decoder {
-            Some(decoder) => decoder.decode(tokens),
+        let decode = |tokens: &[&str]| match decoder {
+            Some(decoder) => decoder.decode(tokens.iter().map(|&token| token.to_owned()).collect()),
             None => Ok(tokens.join(" ")),
         };
-        let Some(previous) = &self.previous else { return Ok(decode(vec![spelling.to_owned()])?.into_bytes()) };
-        let before = decode(vec![previous.clone()])?;
-        let after = decode(vec![previous.clone(), spelling.to_owned()])?;
+        let Some(previous) = previous else { return Ok(decode(&[spelling])?.into_bytes()) };
+        let (before, after) = (decode(&[previous])?, decode(&[previous, spelling])?);
         Ok(after.strip_prefix(before.as_str()).unwrap_or(spelling).as_bytes().to_vec())
-    }
-
-    /// Adds `text` to what is held, and takes out all that no stop string can claim.
-    fn release(&mut self, text: &str) -> String {
-        self.held.push_str(text);
-        if let Some(at) = self.stops.iter().filter_map(|stop| self.held.find(stop.as_str())).min() {
-            self.stopped = true;
-            self.held.truncate(at);
-            return std::mem::take(&mut self.held);
-        }
-        let may_stop = |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
-        let safe = self.held.char_indices().map(|(at, _)| at).find(may_stop).unwrap_or(self.held.len());
-        self.held.drain(..safe).collect()
     }
 }
 

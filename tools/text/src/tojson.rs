@@ -5,6 +5,8 @@ use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind, Value};
 use serde_json::Value as Json;
 
+use crate::shield::NIBBLES;
+
 pub(crate) fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Result<String, Error> {
     let ensure_ascii = ensure_ascii.or(options.get::<Option<Value>>("ensure_ascii")?);
     let sort_keys = options.get::<Option<Value>>("sort_keys")?;
@@ -58,8 +60,11 @@ impl Layout {
 fn escape_to_ascii(text: &str) -> String {
     let mut escaped = String::new();
     for unit in text.encode_utf16() {
+        let hidden = char::from_u32(unit.into()).filter(|character| NIBBLES.contains(character));
         match u8::try_from(unit) {
             Ok(byte) if byte < 0x7f => escaped.push(char::from(byte)),
+            // A hidden character is as a rule ASCII, and must stay as it is to be found again.
+            _ if hidden.is_some() => escaped.extend(hidden),
             _ => escaped += &format!("\\u{unit:04x}"),
         }
     }

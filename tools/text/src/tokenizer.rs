@@ -1,7 +1,9 @@
 //! Prompts to token ids. `folder.rs` and `gguf.rs` build the tokenizer.
 
-use crate::chat::{ChatTemplate, Message};
-use crate::{Error, TextStream};
+use crate::dialect::Dialect;
+use crate::shield::Shield;
+use crate::template::ChatTemplate;
+use crate::{Chat, Error, TextStream};
 
 /// A checkpoint's vocabulary, chat template and special tokens.
 pub struct Tokenizer {
@@ -9,19 +11,66 @@ pub struct Tokenizer {
     pub(crate) origin: String,
     pub(crate) inner: tokenizers::Tokenizer,
     /// What a raw prompt opens with: as a rule BOS, or nothing.
-    pub(crate) opening: Vec<u32>,
+    opening: Vec<u32>,
     /// Whether chats get `opening` too, should their template omit it.
-    pub(crate) open_chats: bool,
+    open_chats: bool,
     /// A broken template keeps its error until a chat needs it, so that raw prompts still work.
-    pub(crate) template: Option<Result<ChatTemplate, Error>>,
-    pub(crate) stop_tokens: Vec<u32>,
+    template: Option<Result<ChatTemplate, Error>>,
+    stop_tokens: Vec<u32>,
+    pub(crate) dialect: Dialect,
+    special: Shield,
+    /// The special tokens, and the other added ones that the template spells.
+    markers: Shield,
+    limit: usize,
+}
+
+/// The tokens that a reply follows.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    /// How many of them a later prompt is likely to start with: in a chat, all before the generation prompt.
+    pub settled: usize,
+}
+
+impl Prompt {
+    /// A text that is continued as it is, and so may be extended later.
+    pub fn raw(tokens: Vec<u32>) -> Self {
+        Self { settled: tokens.len(), tokens }
+    }
+
+    pub(crate) fn generation_prompt(&self) -> &[u32] {
+        self.tokens.get(self.settled..).unwrap_or_default()
+    }
 }
 
 impl Tokenizer {
+    pub(crate) fn new(
+        origin: String,
+        inner: tokenizers::Tokenizer,
+        opening: Vec<u32>,
+        open_chats: bool,
+        template: Option<Result<ChatTemplate, Error>>,
+        stop_tokens: Vec<u32>,
+    ) -> Self {
+        let source = template.iter().flatten().next().map_or("", ChatTemplate::source);
+        let shield = |spelled: &str| {
+            let added = inner.get_added_vocabulary().get_added_tokens_decoder().values();
+            let is_spelled = |text: &str| !text.trim().is_empty() && spelled.contains(text);
+            Shield::new(added.filter(|token| token.special || is_spelled(&token.content)).map(|t| t.content.clone()))
+        };
+        let (dialect, special, markers) = (Dialect::recognize(source, &inner), shield(""), shield(source));
+        Self { origin, inner, opening, open_chats, template, stop_tokens, dialect, special, markers, limit: usize::MAX }
+    }
+
+    /// Makes a text far longer than `tokens` an [error](Error::is_too_long), found without encoding all of it.
+    pub fn with_limit(self, tokens: usize) -> Self {
+        Self { limit: tokens.max(1), ..self }
+    }
+
     /// Encodes raw text with exactly the BOS that the model expects: never missing, and never doubled if the text
     /// starts with it. No EOS is added, since the model is to continue the text.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.encode_after(&self.opening, text)
+        self.encode_after(&self.opening, text, |text| Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec()))
     }
 
     /// Whether the checkpoint has a chat template, be it usable or not.
@@ -29,16 +78,33 @@ impl Tokenizer {
         self.template.is_some()
     }
 
+    /// Whether the chat template reads a variable of this name.
+    pub fn template_reads(&self, variable: &str) -> bool {
+        self.template.iter().flatten().any(|template| template.source().contains(variable))
+    }
+
+    /// The token that opens a tool call, if the template writes calls in a form that [`Reply`](crate::Reply) reads.
+    pub fn call_marker(&self) -> Option<u32> {
+        self.dialect.calls.map(|calls| calls.open)
+    }
+
     /// Renders the checkpoint's template with `add_generation_prompt` and encodes it, as `apply_chat_template` does in
-    /// transformers. A template that is absent, or cannot be parsed or rendered, is an error.
-    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>, Error> {
-        let text = match &self.template {
-            Some(Ok(template)) => template.render(messages)?,
-            Some(Err(error)) => return Err(error.clone()),
+    /// transformers, except that a marker spelled in a message stays text. A template that is absent, or cannot be
+    /// parsed or rendered, is an error.
+    pub fn encode_chat(&self, chat: &Chat) -> Result<Prompt, Error> {
+        let template = match &self.template {
+            Some(template) => template.as_ref().map_err(Error::clone)?,
             None => return Err(Error::new(&self.origin, "the checkpoint has no chat template; give it raw text")),
         };
-        let opening: &[u32] = if self.open_chats { &self.opening } else { &[] };
-        self.encode_after(opening, &text)
+        let variables = chat.template_variables(&self.markers, &self.special);
+        let text = template.render(&variables, true)?;
+        let encode = |text: &str| self.markers.encode(&self.inner, text);
+        let tokens = self.encode_after(if self.open_chats { &self.opening } else { &[] }, &text, encode)?;
+
+        let history = template.render(&variables, false).unwrap_or_else(|_| text.clone());
+        let shared = text.bytes().zip(history.bytes()).take_while(|(a, b)| a == b).count();
+        let tail = self.encode_after(&[], &text[text.floor_char_boundary(shared)..], encode)?;
+        Ok(Prompt { settled: tokens.len().saturating_sub(tail.len()), tokens })
     }
 
     /// The stop tokens that the tokenizer itself knows. [`Defaults`](crate::Defaults) may name more.
@@ -52,13 +118,26 @@ impl Tokenizer {
         TextStream::new(self, prompt, stops)
     }
 
-    fn encode_after(&self, opening: &[u32], text: &str) -> Result<Vec<u32>, Error> {
-        let encoding = self
-            .inner
-            .encode_fast(text, false)
-            .map_err(|error| Error::new(&self.origin, format!("cannot encode the prompt: {error}")))?;
-        let ids = encoding.get_ids();
-        Ok([opening, ids.strip_prefix(opening).unwrap_or(ids)].concat())
+    fn encode_after(
+        &self,
+        opening: &[u32],
+        text: &str,
+        encode: impl Fn(&str) -> tokenizers::Result<Vec<u32>>,
+    ) -> Result<Vec<u32>, Error> {
+        /// More than the tokens that cutting a text in the middle of a word can add.
+        const SLACK: usize = 64;
+        let encode =
+            |text| encode(text).map_err(|error| Error::new(&self.origin, format!("cannot encode the prompt: {error}")));
+        let mut cut = self.limit.saturating_mul(8);
+        while cut < text.len() {
+            if encode(&text[..text.floor_char_boundary(cut)])?.len() > self.limit + SLACK {
+                let cause = format!("the prompt has more than {} tokens", self.limit);
+                return Err(Error { too_long: true, ..Error::new(&self.origin, cause) });
+            }
+            cut *= 2;
+        }
+        let ids = encode(text)?;
+        Ok([opening, ids.strip_prefix(opening).unwrap_or(&ids)].concat())
     }
 }
 

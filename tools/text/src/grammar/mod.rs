@@ -1,0 +1,80 @@
+//! Holds a reply to a JSON schema or to tool calls, with llguidance.
+
+mod arguments;
+mod lark;
+
+use std::sync::Arc;
+
+use llguidance::api::{StopReason, TopLevelGrammar};
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+
+use crate::{Error, Expected, Prompt, Tokenizer};
+
+/// A vocabulary, indexed for grammars.
+pub struct Grammars(ParserFactory);
+
+/// What one reply may go on with.
+pub struct Grammar {
+    matcher: Matcher,
+    consumed: usize,
+}
+
+impl Grammars {
+    /// `vocabulary` is the model's, which may be padded. A finished grammar allows only `stop_tokens`.
+    pub fn new(tokenizer: &Tokenizer, vocabulary: usize, stop_tokens: &[u32]) -> Result<Self, Error> {
+        let stops: Vec<u32> = stop_tokens.iter().copied().filter(|&id| (id as usize) < vocabulary).collect();
+        let Some(&first) = stops.first() else {
+            return Err(Error::new(&tokenizer.origin, "the checkpoint has no stop token to end constrained output"));
+        };
+        let mut markers = stops.clone();
+        markers.extend(tokenizer.dialect.thoughts.iter().flat_map(|thoughts| [thoughts.open, thoughts.close]));
+        markers.extend(tokenizer.dialect.calls.iter().flat_map(|calls| [calls.open, calls.close]));
+        markers.extend(tokenizer.dialect.calls.and_then(|calls| calls.quote));
+        let word = |id: u32| {
+            // No text matches such a token, and a grammar names it by its id.
+            let hidden = tokenizer.is_special(id) || markers.contains(&id);
+            [if hidden { &[TokTrie::SPECIAL_TOKEN_MARKER][..] } else { &[] }, &tokenizer.bytes(id)].concat()
+        };
+        let words: Vec<Vec<u8>> = (0..vocabulary as u32).map(word).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(vocabulary as u32, first), &words).with_eos_tokens(&stops);
+        let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        let mut factory =
+            ParserFactory::new_simple(&environment).map_err(|error| Error::new(&tokenizer.origin, error))?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Self(factory))
+    }
+
+    /// The grammar of a reply to `prompt`. A schema that cannot be enforced, or that nothing fits, is an error.
+    pub fn compile(&self, tokenizer: &Tokenizer, prompt: &Prompt, expected: &Expected) -> Result<Grammar, Error> {
+        let source = lark::reply(expected.dialect(tokenizer), prompt, expected).map_err(fault)?;
+        let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(source)));
+        matcher.compute_mask_or_eos().map_err(fault)?;
+        Ok(Grammar { matcher, consumed: 0 })
+    }
+}
+
+impl Grammar {
+    /// One bit for each token that may follow `reply`, 32 to a word. `reply` may only grow between calls.
+    pub fn allowed(&mut self, reply: &[u32]) -> Result<Vec<u32>, Error> {
+        if let Some(new @ [_, ..]) = reply.get(self.consumed..) {
+            self.matcher.consume_tokens(new).map_err(fault)?;
+            self.consumed = reply.len();
+        }
+        let mask = self.matcher.compute_mask_or_eos().map_err(fault)?;
+        Ok(mask.as_slice()[..mask.len().div_ceil(32)].to_vec())
+    }
+}
+
+/// llguidance gives a place in the generated grammar, and quotes its source. Both mean nothing to a schema's author.
+fn fault(error: impl ToString) -> Error {
+    let text = error.to_string();
+    let first = text.lines().next().unwrap_or_default();
+    let cause = match first.strip_prefix("at ").and_then(|rest| rest.split_once("): ")) {
+        Some((_, cause)) => cause,
+        None if first == StopReason::NoExtensionBias.to_string() => "nothing can complete a value of the schema",
+        None => first,
+    };
+    let of_pattern = text.lines().find_map(|line| line.strip_prefix("error:")).unwrap_or_default();
+    Error::new("constrained output", format!("{cause}{of_pattern}"))
+}

@@ -1,0 +1,127 @@
+//! Renders chat templates as Jinja2 does when transformers sets it up.
+
+use std::collections::BTreeMap;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Serde, ValueKind};
+use minijinja::{AutoEscape, Environment, ErrorKind, Value};
+use serde::Deserialize;
+use serde_json::{Map, json};
+
+use crate::Error;
+use crate::keys::Keys;
+use crate::tojson::tojson;
+
+/// Spellings by the variable that a template knows them as, such as `bos_token`.
+pub(crate) type SpecialTokens = BTreeMap<String, String>;
+
+/// Errors give a place as this name and a line number.
+const NAME: &str = "chat template";
+
+pub(crate) struct ChatTemplate {
+    origin: String,
+    source: String,
+    environment: Environment<'static>,
+}
+
+impl ChatTemplate {
+    pub fn new(origin: String, source: &str, special: &SpecialTokens) -> Result<Self, Error> {
+        let environment = environment(source, special).map_err(|error| Error::new(&origin, error))?;
+        Ok(Self { origin, source: source.to_owned(), environment })
+    }
+
+    /// The template under `key`: a string, or a list of named templates of which `default` serves plain chats.
+    pub fn from_key(keys: Keys<'_>, key: &str, special: &SpecialTokens) -> Result<Option<Self>, Error> {
+        #[derive(Deserialize)]
+        struct Named {
+            name: String,
+            template: String,
+        }
+
+        let source: Option<String> = if keys.map.get(key).is_some_and(serde_json::Value::is_array) {
+            let default = keys.require::<Vec<Named>>(key)?.into_iter().find(|named| named.name == "default");
+            Some(default.ok_or_else(|| keys.error(key, "has no template named `default`"))?.template)
+        } else {
+            keys.get(key)?
+        };
+        source.map(|source| Self::new(format!("{}: `{key}`", keys.origin), &source, special)).transpose()
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    /// Whether chats start with `bos_token`, which shows that the model was trained with one. The probe renames the
+    /// token, because some configs give the name to the marker that opens every turn.
+    pub fn opens_with_bos(&self) -> bool {
+        const PROBE: &str = "\u{1}bos\u{1}";
+        let chat = json!({
+            "messages": [{ "role": "user", "content": "a" }], "tools": null, "documents": null, "bos_token": PROBE,
+        });
+        chat.as_object().is_some_and(|chat| self.render(chat, true).is_ok_and(|text| text.starts_with(PROBE)))
+    }
+
+    pub fn render(&self, variables: &Map<String, serde_json::Value>, generation_prompt: bool) -> Result<String, Error> {
+        let variables = variables.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value))));
+        let variables = variables.chain([("add_generation_prompt", Value::from(generation_prompt))]);
+        self.environment
+            .get_template(NAME)
+            .and_then(|template| template.render(Value::from_pairs(variables)))
+            .map_err(|error| Error::new(&self.origin, error))
+    }
+}
+
+fn environment(source: &str, special: &SpecialTokens) -> Result<Environment<'static>, minijinja::Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", tojson);
+    environment.add_function("raise_exception", raise_exception);
+    environment.add_function("strftime_now", strftime_now);
+    environment.add_test("iterable", is_iterable);
+    environment.add_test("sequence", is_sequence);
+    for (name, spelling) in special {
+        environment.add_global(name.clone(), Value::from(spelling));
+    }
+    // Jinja2 reads every kind of line ending as a line feed.
+    let source = source.replace("\r\n", "\n").replace('\r', "\n");
+    environment.add_template_owned(NAME, without_generation_tags(&source))?;
+    Ok(environment)
+}
+
+/// `{% generation %}` only marks text for training. An empty `with` block has the same scope and output.
+fn without_generation_tags(source: &str) -> String {
+    let parts = source.split("{%").enumerate().map(|(index, part)| match part.split_once("%}") {
+        Some((tag, _))
+            if index > 0 && matches!(tag.trim_matches(['-', '+']).trim(), "generation" | "endgeneration") =>
+        {
+            part.replacen("generation", "with", 1)
+        }
+        _ => part.to_owned(),
+    });
+    parts.collect::<Vec<_>>().join("{%")
+}
+
+fn raise_exception(message: String) -> Result<Value, minijinja::Error> {
+    Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
+}
+
+fn strftime_now(format: String) -> Result<String, minijinja::Error> {
+    jiff::fmt::strtime::format(format, &jiff::Zoned::now())
+        .map_err(|error| minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string()))
+}
+
+/// Python cannot iterate over `None`, and templates guard `tools` with this test.
+fn is_iterable(value: &Value) -> bool {
+    !value.is_none() && value.try_iter().is_ok()
+}
+
+/// In Jinja2 anything with a length and an index is a sequence.
+fn is_sequence(value: &Value) -> bool {
+    match value.kind() {
+        ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map => true,
+        ValueKind::Iterable => value.len().is_some(),
+        _ => false,
+    }
+}
