@@ -26,6 +26,9 @@ struct Cli {
 enum Command {
     /// Generate text
     Run(commands::run::Args),
+    /// Serve the OpenAI API over HTTP
+    #[cfg(feature = "server")]
+    Serve(commands::serve::Args),
     /// Write the logits of given tokens
     Logits(commands::logits::Args),
     /// Check a program's types, and its tensor contract against a checkpoint's headers
@@ -69,6 +72,8 @@ pub fn main() -> ExitCode {
     tracing_subscriber::registry().with(log).with(ours).init();
     let result = match cli.command {
         Command::Run(args) => commands::run::main(&args),
+        #[cfg(feature = "server")]
+        Command::Serve(args) => commands::serve::main(&args),
         Command::Logits(args) => commands::logits::main(&args),
         Command::Check(args) => commands::check::main(&args),
         Command::Tape(args) => commands::tape::main(&args),

@@ -26,5 +26,7 @@ mod hub;
 mod load;
 mod output;
 mod prompt;
+#[cfg(feature = "server")]
+mod server;
 
 pub use api::{Device, Error, Finish, Generation, Model, Options, Piece, Stream};

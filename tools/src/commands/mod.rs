@@ -9,6 +9,8 @@ pub mod new;
 pub mod profile;
 pub mod programs;
 pub mod run;
+#[cfg(feature = "server")]
+pub mod serve;
 pub mod tape;
 
 /// A comparison has failed, and its report has been printed.

@@ -19,6 +19,8 @@ mod output_file;
 mod profile;
 mod programs;
 mod project;
+#[cfg(feature = "server")]
+mod serve;
 mod speculation;
 mod support;
 mod tape;

@@ -1,0 +1,102 @@
+//! Errors in OpenAI's shape.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+/// Bytes of a message or a field's name, either of which may quote the request.
+const LONGEST: usize = 600;
+
+#[derive(Debug)]
+pub struct ApiError {
+    status: StatusCode,
+    code: &'static str,
+    message: String,
+    param: Option<String>,
+}
+
+pub type Result<T> = std::result::Result<T, ApiError>;
+
+impl ApiError {
+    pub fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
+        Self { status, code, message: shortened(message), param: None }
+    }
+
+    /// A fault in the request's field `param`.
+    pub fn field(code: &'static str, param: &str, cause: impl Display) -> Self {
+        let param = shortened(param);
+        Self { param: Some(param.clone()), ..Self::new(StatusCode::BAD_REQUEST, code, format!("`{param}`: {cause}")) }
+    }
+
+    pub fn invalid(param: &str, cause: impl Display) -> Self {
+        Self::field("invalid_value", param, cause)
+    }
+
+    pub fn unsupported(param: &str, cause: impl Display) -> Self {
+        Self::field("unsupported_parameter", param, cause)
+    }
+
+    pub fn too_long(param: &str, cause: impl Display) -> Self {
+        Self::field("context_length_exceeded", param, cause)
+    }
+
+    /// The prompt in `param` could not be encoded.
+    pub fn text(param: &str, error: &hipc_text::Error) -> Self {
+        if error.is_too_long() { Self::too_long(param, error.cause()) } else { Self::invalid(param, error.cause()) }
+    }
+
+    /// The scheduler will not take the prompt in `param`.
+    pub fn refused(param: &str, error: &hipc_dispatch::Error) -> Self {
+        match error {
+            hipc_dispatch::Error::Context { .. } => Self::too_long(param, error),
+            _ => Self::invalid(param, error),
+        }
+    }
+
+    /// A request has failed after it began. Only its schema can be at fault by then.
+    pub fn failed(error: hipc_dispatch::Error) -> Self {
+        match error {
+            hipc_dispatch::Error::Usage(cause) => Self::new(StatusCode::BAD_REQUEST, "constraint_failed", cause),
+            _ => Self::internal(error),
+        }
+    }
+
+    pub fn internal(cause: impl Display) -> Self {
+        tracing::warn!("a request has failed: {cause}");
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "generation_failed", cause)
+    }
+
+    pub fn body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
+        json!({ "error": { "message": self.message, "type": kind, "param": self.param, "code": self.code } })
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(self.body())).into_response();
+        let advice = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, HeaderValue::from_static("1"))),
+            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+            _ => None,
+        };
+        response.headers_mut().extend(advice);
+        response
+    }
+}
+
+fn shortened(text: impl Display) -> String {
+    let text = text.to_string();
+    if text.len() <= LONGEST {
+        return text;
+    }
+    let (head, tail) = (text.floor_char_boundary(LONGEST / 2), text.ceil_char_boundary(text.len() - LONGEST / 2));
+    format!("{}…{}", &text[..head], &text[tail..])
+}

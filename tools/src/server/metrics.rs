@@ -1,0 +1,118 @@
+//! Counters, in the text format of Prometheus.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use hipc_dispatch::Stats;
+
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// The upper bounds of a histogram's buckets.
+const SECONDS: [f64; 13] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0, 600.0];
+
+#[derive(Clone, Copy)]
+pub enum Outcome {
+    Finished,
+    Cancelled,
+    Failed,
+    /// The request was at fault.
+    Refused,
+    /// The queue was full.
+    Busy,
+}
+
+/// The labels of [`Outcome`], in its order.
+const OUTCOMES: [&str; 5] = ["finished", "cancelled", "failed", "refused", "busy"];
+
+#[derive(Default)]
+pub struct Metrics {
+    stats: Mutex<Stats>,
+    outcomes: [AtomicU64; OUTCOMES.len()],
+    pub first_token: Histogram,
+    pub duration: Histogram,
+}
+
+#[derive(Default)]
+pub struct Histogram(Mutex<Observed>);
+
+#[derive(Default)]
+struct Observed {
+    within: [u64; SECONDS.len()],
+    count: u64,
+    sum: f64,
+}
+
+impl Metrics {
+    pub fn new(stats: Stats) -> Self {
+        Self { stats: Mutex::new(stats), ..Self::default() }
+    }
+
+    pub fn publish(&self, stats: Stats) {
+        *locked(&self.stats) = stats;
+    }
+
+    pub fn count(&self, outcome: Outcome) {
+        self.outcomes[outcome as usize].fetch_add(1, Relaxed);
+    }
+
+    pub fn render(&self) -> String {
+        let stats = *locked(&self.stats);
+        let gauges = [
+            ("requests_running", "Requests that are being computed", stats.running),
+            ("requests_waiting", "Requests that wait for a place or for pages", stats.waiting),
+            ("prefixes", "Saved prefixes", stats.prefixes),
+            ("pages", "Pages in the cache", stats.pages),
+            ("pages_free", "Pages that nothing holds", stats.free_pages),
+            ("pages_cached", "Pages that only saved prefixes hold", stats.cached_pages),
+        ];
+        let counters = [
+            ("preemptions_total", "Times that a running request gave up its pages", stats.preemptions),
+            ("prompt_tokens_total", "Tokens of prompts", stats.prompt_tokens),
+            ("cached_tokens_total", "Tokens of prompts that a saved prefix had", stats.cached_tokens),
+            ("generated_tokens_total", "Tokens of replies", stats.generated_tokens),
+            ("drafted_tokens_total", "Tokens that the drafter proposed", stats.drafted),
+            ("accepted_tokens_total", "Proposed tokens that the model agreed with", stats.accepted),
+        ];
+        let mut text = heading("requests_total", "counter", "Requests that have ended");
+        for (label, count) in OUTCOMES.iter().zip(&self.outcomes) {
+            text += &format!("hipc_requests_total{{outcome=\"{label}\"}} {}\n", count.load(Relaxed));
+        }
+        let gauges = gauges.map(|(name, help, value)| ("gauge", name, help, value as u64));
+        let counters = counters.map(|(name, help, value)| ("counter", name, help, value));
+        for (kind, name, help, value) in gauges.into_iter().chain(counters) {
+            text += &format!("{}hipc_{name} {value}\n", heading(name, kind, help));
+        }
+        text += &self.first_token.render("first_token_seconds", "From a request's arrival to its first token");
+        text + &self.duration.render("request_seconds", "From a request's arrival to its last token")
+    }
+}
+
+impl Histogram {
+    pub fn observe(&self, time: Duration) {
+        let (mut observed, seconds) = (locked(&self.0), time.as_secs_f64());
+        for (count, bound) in observed.within.iter_mut().zip(SECONDS) {
+            *count += u64::from(seconds <= bound);
+        }
+        observed.count += 1;
+        observed.sum += seconds;
+    }
+
+    fn render(&self, name: &str, help: &str) -> String {
+        let Observed { within, count, sum } = *locked(&self.0);
+        let mut text = heading(name, "histogram", help);
+        for (bound, count) in SECONDS.iter().zip(within) {
+            text += &format!("hipc_{name}_bucket{{le=\"{bound}\"}} {count}\n");
+        }
+        text + &format!("hipc_{name}_bucket{{le=\"+Inf\"}} {count}\nhipc_{name}_sum {sum}\nhipc_{name}_count {count}\n")
+    }
+}
+
+fn heading(name: &str, kind: &str, help: &str) -> String {
+    format!("# HELP hipc_{name} {help}.\n# TYPE hipc_{name} {kind}\n")
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

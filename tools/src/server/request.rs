@@ -1,0 +1,186 @@
+//! From a body to what the scheduler is asked. The fields that only a chat has are in `chat.rs`.
+
+use axum::http::StatusCode;
+use hipc_dispatch::{Constraint, Request, Sampling};
+use hipc_text::{Expected, Grammar, Prompt};
+use serde::Deserialize;
+use serde_json::{Number, Value, json};
+
+use super::Model;
+use super::chat::ChatRequest;
+use super::error::{ApiError, Result};
+use super::fields::{Fields, read};
+
+const STOPS: usize = 16;
+const STOP_BYTES: usize = 1024;
+/// Alternatives that a token's log-probability may come with.
+const LIKELIEST: usize = 20;
+/// OpenAI's default for a completion. A chat may fill the context.
+const COMPLETION_TOKENS: usize = 16;
+/// Fields that cannot change a reply.
+const IGNORED: [&str; 7] =
+    ["user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Endpoint {
+    Chat,
+    Completion,
+}
+
+impl Endpoint {
+    /// The field that holds the prompt.
+    pub fn prompt(self) -> &'static str {
+        if self == Self::Chat { "messages" } else { "prompt" }
+    }
+}
+
+/// How the client wants its reply.
+#[derive(Clone, Copy)]
+pub struct Delivery {
+    pub endpoint: Endpoint,
+    pub stream: bool,
+    /// Whether a stream ends with a chunk of usage.
+    pub usage: bool,
+    pub logprobs: bool,
+}
+
+pub struct Prepared {
+    pub request: Request,
+    pub expected: Expected,
+    pub delivery: Delivery,
+}
+
+/// What an endpoint's own fields come to.
+pub struct Input {
+    pub prompt: Prompt,
+    pub expected: Expected,
+    pub grammar: Option<Grammar>,
+    pub banned: Option<u32>,
+}
+
+#[derive(Deserialize)]
+struct StreamOptions {
+    include_usage: Option<bool>,
+}
+
+/// Checks every field before it does anything slow.
+pub fn prepare(model: &Model, endpoint: Endpoint, body: &[u8]) -> Result<Prepared> {
+    let mut fields = Fields::parse(body)?;
+    if let Some(id) = fields.take::<String>("model")? {
+        known(model, &id)?;
+    }
+    fields.only("n", json!(1))?;
+    fields.only("logit_bias", json!({}))?;
+    let mut sampling = sampling(model, &mut fields)?;
+    let stops = stops(&mut fields)?;
+    let older = fields.within("max_tokens", 1..=u32::MAX)?;
+    let limit = fields.within("max_completion_tokens", 1..=u32::MAX)?.or(older).map(|limit| limit as usize);
+    let endless = fields.take("ignore_eos")? == Some(true);
+    let stream = fields.take("stream")? == Some(true);
+    let usage = fields.take::<StreamOptions>("stream_options")?.and_then(|options| options.include_usage) == Some(true);
+
+    let (input, logprobs, limit) = if endpoint == Endpoint::Chat {
+        let logprobs = match (fields.take("logprobs")?, fields.within("top_logprobs", 0..=LIKELIEST)?) {
+            (Some(true), count) => Some(count.unwrap_or(0)),
+            (_, None | Some(0)) => None,
+            _ => return Err(ApiError::invalid("top_logprobs", "it needs `logprobs` to be true")),
+        };
+        let chat = ChatRequest::take(model, &mut fields)?;
+        fields.finish(&IGNORED)?;
+        (chat.input(model)?, logprobs, limit.unwrap_or(usize::MAX))
+    } else {
+        fields.only("echo", json!(false))?;
+        fields.only("best_of", json!(1))?;
+        fields.only("suffix", json!(""))?;
+        let (logprobs, prompt) = (fields.within("logprobs", 0..=LIKELIEST)?, fields.require("prompt")?);
+        fields.finish(&IGNORED)?;
+        let prompt = Prompt::raw(raw_prompt(model, prompt)?);
+        let input = Input { prompt, expected: Expected::default(), grammar: None, banned: None };
+        (input, logprobs, limit.unwrap_or(COMPLETION_TOKENS))
+    };
+
+    let (length, context) = (input.prompt.tokens.len(), model.context);
+    if length == 0 {
+        return Err(ApiError::invalid(endpoint.prompt(), "the prompt is empty"));
+    }
+    if length >= context {
+        let cause = format!("{length} tokens leave no room for a reply in the context of {context}");
+        return Err(ApiError::too_long(endpoint.prompt(), cause));
+    }
+    if endless && input.grammar.is_some() {
+        return Err(ApiError::invalid("ignore_eos", "constrained output has to end"));
+    }
+    sampling.banned.extend(input.banned);
+    let request = Request {
+        settled: input.prompt.settled,
+        stop_tokens: if endless { Vec::new() } else { model.stop_tokens.clone() },
+        logprobs,
+        constraint: input.grammar.map(|grammar| Box::new(Enforced(grammar)) as Box<dyn Constraint>),
+        ..Request::new(input.prompt.tokens, sampling, limit.min(context - length))
+    };
+    let delivery = Delivery { endpoint, stream, usage, logprobs: logprobs.is_some() };
+    Ok(Prepared { request, expected: Expected { stops, ..input.expected }, delivery })
+}
+
+pub fn known(model: &Model, id: &str) -> Result<()> {
+    if id == model.id {
+        return Ok(());
+    }
+    let message = format!("there is no model `{id}`; this server has `{}`", model.id);
+    Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message))
+}
+
+fn sampling(model: &Model, fields: &mut Fields) -> Result<Sampling> {
+    let seed = |number: Number| {
+        let whole = number.as_u64().or(number.as_i64().map(i64::cast_unsigned));
+        whole.ok_or_else(|| ApiError::invalid("seed", format!("{number} is not an integer of 64 bits")))
+    };
+    let usual = crate::prompt::sampling(&model.defaults);
+    // Clients write -1 or 0 to keep every token.
+    let top_k = fields.within("top_k", -1..=i32::MAX)?.map(|count| count.max(0).cast_unsigned());
+    Ok(Sampling {
+        temperature: fields.within("temperature", 0.0..=2.0)?.unwrap_or(usual.temperature),
+        top_k: top_k.unwrap_or(usual.top_k),
+        top_p: fields.within("top_p", 0.0..=1.0)?.unwrap_or(usual.top_p),
+        min_p: fields.within("min_p", 0.0..=1.0)?.unwrap_or(usual.min_p),
+        repetition_penalty: fields.within("repetition_penalty", 0.01..=100.0)?.unwrap_or(usual.repetition_penalty),
+        presence_penalty: fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(usual.presence_penalty),
+        frequency_penalty: fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(usual.frequency_penalty),
+        seed: fields.take("seed")?.map(seed).transpose()?.unwrap_or(usual.seed),
+        banned: usual.banned,
+    })
+}
+
+fn stops(fields: &mut Fields) -> Result<Vec<String>> {
+    let stops: Vec<String> = match fields.take("stop")? {
+        None => Vec::new(),
+        Some(Value::String(stop)) => vec![stop],
+        Some(list) => read("stop", list)?,
+    };
+    if stops.len() > STOPS || stops.iter().any(|stop| stop.len() > STOP_BYTES) {
+        return Err(ApiError::invalid("stop", format!("at most {STOPS} strings of {STOP_BYTES} bytes are allowed")));
+    }
+    Ok(stops)
+}
+
+/// A text or token ids, or a list of one of those.
+fn raw_prompt(model: &Model, prompt: Value) -> Result<Vec<u32>> {
+    match prompt {
+        Value::String(text) => model.tokenizer.encode(&text).map_err(|error| ApiError::text("prompt", &error)),
+        Value::Array(mut prompts) if prompts.first().is_some_and(|first| first.is_string() || first.is_array()) => {
+            if prompts.len() > 1 {
+                return Err(ApiError::unsupported("prompt", "a request has one prompt; send several requests at once"));
+            }
+            raw_prompt(model, prompts.swap_remove(0))
+        }
+        ids => read("prompt", ids),
+    }
+}
+
+struct Enforced(Grammar);
+
+impl Constraint for Enforced {
+    fn allowed(&mut self, reply: &[u32]) -> std::result::Result<Option<Vec<u32>>, String> {
+        self.0.allowed(reply).map(Some).map_err(|error| error.to_string())
+    }
+}
