@@ -11,7 +11,7 @@ use hipc_ir::tape::{CacheShape, Key, Place, Type, Work};
 use hipc_ir::{CacheId, StateId, TensorId};
 use hipc_kernels::layout::Layout;
 
-use crate::state::MOST_LAG;
+use crate::state::{MOST_LAG, MOST_VERIFIED};
 use crate::{Compiler, Error, Result, Settings, size};
 
 /// Bytes of a device's memory.
@@ -90,7 +90,7 @@ impl Fit {
                 }
             }
         }
-        let wanted = sequences * if compiler.graph.drafter.is_some() { TENTATIVE } else { 1 };
+        let wanted = (sequences * TENTATIVE).min(MOST_VERIFIED).max(sequences);
         let mut largest = compiler.with_drafter(Key::serving(step_rows, wanted.min(step_rows), false));
         let scratch = largest.try_fold(0, |most, key| compiler.tape(key).map(|tape| tape.arena_bytes.max(most)))?;
         let mut fit = Self { compiler, shares, step_rows, context, pool_pages: Vec::new(), sequences, scratch };

@@ -8,7 +8,7 @@ use hipc_ir::limits::TENTATIVE;
 
 use super::job::Sampled;
 use super::{Finish, RequestId, Round, Running, Scheduler, Token};
-use crate::state::{Keep, Order};
+use crate::state::{Keep, MOST_VERIFIED, Order};
 use crate::{Probe, Result, Want};
 
 /// Tokens that a GPU decodes between two waits of the host. A delta rule replays its log in each pass, so it gets half.
@@ -49,7 +49,9 @@ impl Scheduler {
         let (mut turns, step_rows) = (Vec::new(), self.engine.step_rows());
         let decoding = Vec::from_iter((0..self.running.len()).filter(|&at| self.running[at].decodes).take(step_rows));
         // Each may have as many rows as any other.
-        let rows = (step_rows / decoding.len().max(1)).min(TENTATIVE);
+        let (prompts, share) = (self.running.len() - decoding.len(), step_rows.div_ceil(PREFILL_SHARE));
+        let free = (step_rows - if prompts > 0 { share } else { 0 }).min(MOST_VERIFIED.saturating_sub(prompts));
+        let rows = (free / decoding.len().max(1)).clamp(1, TENTATIVE);
         let block = self.engine.state.block(0);
         let most = if block > rows {
             0
@@ -81,8 +83,7 @@ impl Scheduler {
             turns.push(Turn { at, tokens, want, drafts, repeats });
         }
         let taken: usize = turns.iter().map(|turn| turn.tokens.len() + turn.drafts).sum();
-        let mut left =
-            if turns.is_empty() { step_rows } else { (step_rows - taken).min(step_rows.div_ceil(PREFILL_SHARE)) };
+        let mut left = if turns.is_empty() { step_rows } else { (step_rows - taken).min(share) };
         for (at, running) in self.running.iter().enumerate().filter(|(_, running)| !running.decodes) {
             let (known, all) = (self.engine.length(&running.sequence), running.job.tokens.len());
             let end =

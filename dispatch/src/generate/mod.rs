@@ -100,6 +100,14 @@ impl Scheduler {
         }
     }
 
+    /// As [`Self::cancel`], but keeps what the request has run for a later one.
+    pub fn break_off(&mut self, id: RequestId) {
+        if let Some(at) = self.running.iter().position(|running| running.job.id == id) {
+            self.prefixes.keep(&mut self.engine, self.running.remove(at).sequence);
+        }
+        self.cancel(id);
+    }
+
     /// Runs one request to its end, on a scheduler that has no other.
     pub fn generate(&mut self, request: Request, mut each: impl FnMut(Token) -> ControlFlow<()>) -> Result<Generated> {
         let id = self.submit(request)?;
@@ -149,11 +157,17 @@ impl Scheduler {
     /// Whether a request waits, and its tokens fit beside those that run, with a page for each to grow by.
     fn next_fits(&self) -> bool {
         let (Some(job), page) = (self.waiting.front(), self.engine.state.shape.page) else { return false };
+        let (holders, step_rows) = (self.holders(), self.engine.step_rows());
+        let new = job.tokens.len() - self.prefixes.held(&self.engine, &job.tokens[..job.tokens.len() - 1], &holders);
         let owed = self.running.iter().map(|running| running.job.tokens.len() - self.engine.length(&running.sequence));
-        let needed: usize = owed.chain([job.tokens.len()]).map(|tokens| tokens / page + 1).sum();
-        let holders = self.holders();
-        let mut whole = self.engine.state.pages(&holders).filter(|pool| pool.0.is_none());
-        self.running.is_empty() || whole.all(|(_, pages)| pages.held + needed <= pages.all)
+        self.running.is_empty()
+            || self.engine.state.pages(&holders).all(|(window, pages)| {
+                // A window is filled once, and the rows of a step pass through it.
+                let (kept, all) = owed.clone().chain([new]).fold((0, 0), |(kept, all), tokens| {
+                    (kept + tokens.min(window.unwrap_or(tokens)) / page + 1, all + tokens / page + 1)
+                });
+                pages.held + all.min(kept + step_rows / page) <= pages.all
+            })
     }
 
     fn start_next(&mut self) {
@@ -174,9 +188,8 @@ impl Scheduler {
     /// A job's sequence, and the lengths to save it at.
     fn open(&mut self, job: &Job) -> Result<(Sequence, Vec<usize>)> {
         // The last token must run, for its logits.
-        let (reusable, running) =
-            (&job.tokens[..job.tokens.len() - 1], self.running.iter().map(|running| &running.sequence));
-        let start = self.prefixes.start(&mut self.engine, reusable, running)?;
+        let (reusable, running) = (&job.tokens[..job.tokens.len() - 1], self.holders());
+        let start = self.prefixes.start(&mut self.engine, reusable, &running)?;
         let sequence = start.sequence.map_or_else(|| self.engine.open(Sampling::GREEDY), Ok)?;
         self.engine.state.set_sampling(sequence.0, job.request.sampling.clone(), job.prompt);
         // Where any length can be gone back to, the sequence that is kept at the end serves as well.

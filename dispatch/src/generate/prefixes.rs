@@ -67,24 +67,25 @@ impl Prefixes {
         Ok(())
     }
 
-    /// Goes on from the saved or `running` sequence that has most of `tokens`.
-    pub fn start<'a>(
-        &mut self,
-        engine: &mut Engine,
-        tokens: &[u32],
-        running: impl Iterator<Item = &'a Sequence>,
-    ) -> Result<Start> {
-        let sources = running
-            .filter(|_| self.is_on())
-            .map(|sequence| sequence.0)
-            .chain(self.saved.iter().map(|sequence| sequence.0));
+    /// The most of `tokens` that a saved or `running` sequence can go on from, with that sequence; and the most that any shares.
+    fn best(&self, engine: &Engine, tokens: &[u32], running: &[usize]) -> (Option<(usize, usize)>, usize) {
+        let sources =
+            running.iter().copied().filter(|_| self.is_on()).chain(self.saved.iter().map(|sequence| sequence.0));
         let lengths = Vec::from_iter(sources.map(|source| (shared(engine.tokens(&Sequence(source)), tokens), source)));
-        let shared = lengths.iter().map(|found| found.0).max().unwrap_or(0);
-        let usable =
-            lengths.into_iter().filter(|&(length, source)| length > 0 && engine.state.remembers(source, length));
-        let Some((length, source)) = usable.max_by_key(|found| found.0) else {
-            return Ok(Start { sequence: None, shared });
-        };
+        let usable = lengths.iter().filter(|&&(length, source)| length > 0 && engine.state.remembers(source, length));
+        (usable.max_by_key(|found| found.0).copied(), lengths.iter().map(|found| found.0).max().unwrap_or(0))
+    }
+
+    /// How many of `tokens` would be in pages that `running` sequences hold anyway.
+    pub fn held(&self, engine: &Engine, tokens: &[u32], running: &[usize]) -> usize {
+        let Some((length, _)) = self.best(engine, tokens, running).0 else { return 0 };
+        running.iter().map(|&other| shared(engine.tokens(&Sequence(other)), &tokens[..length])).max().unwrap_or(0)
+    }
+
+    /// Goes on from the saved or `running` sequence that has most of `tokens`.
+    pub fn start(&mut self, engine: &mut Engine, tokens: &[u32], running: &[usize]) -> Result<Start> {
+        let (best, shared) = self.best(engine, tokens, running);
+        let Some((length, source)) = best else { return Ok(Start { sequence: None, shared }) };
         if let Some(at) = self.saved.iter().position(|saved| saved.0 == source) {
             self.saved[at..].rotate_left(1);
         }

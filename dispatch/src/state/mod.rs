@@ -17,6 +17,8 @@ use crate::Sampling;
 
 /// Tokens that a drafter with a model of its own may fall behind while it is not asked for drafts.
 pub(crate) const MOST_LAG: usize = 64;
+/// Drafts never bring a step to more rows with logits than this. Rows are no longer cheap by then, and logits are large.
+pub(crate) const MOST_VERIFIED: usize = 128;
 
 #[derive(Clone)]
 struct Open {
@@ -38,7 +40,7 @@ struct Open {
 pub(crate) struct Fork {
     pub from: usize,
     pub to: usize,
-    /// (pool, from, to) for each page that is not yet full.
+    /// (pool, from, to) for each page that may yet be written.
     pub pages: Vec<(usize, usize, usize)>,
 }
 
@@ -190,15 +192,17 @@ impl State {
     pub fn fork(&mut self, from: usize, length: usize) -> Option<Fork> {
         let (to, mut open, page) =
             (self.sequences.iter().position(Option::is_none)?, self.get(from).clone(), self.shape.page);
-        if !length.is_multiple_of(page) && self.pools.iter().any(|pool| pool.free() == 0) {
+        open.cut(length);
+        // A page is shared only if nothing will write to it again, and a drafter may be behind.
+        let finished = length.min(open.shown) / page;
+        if self.pools.iter().any(|pool| pool.free() < length.div_ceil(page) - finished) {
             return None;
         }
-        open.cut(length);
         let mut copied = Vec::new();
         for (pool, (oldest, pages)) in open.pages.iter_mut().enumerate() {
             pages.truncate(length.div_ceil(page) - *oldest);
             for (nth, own) in (*oldest..).zip(pages) {
-                if nth < length / page {
+                if nth < finished {
                     self.pools[pool].share(*own);
                 } else {
                     let shared = std::mem::replace(own, self.pools[pool].take());

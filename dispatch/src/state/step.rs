@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use hipc_ir::drafter::Drafts;
+use hipc_ir::limits::TENTATIVE;
 use hipc_ir::table::{Header, Row, Table};
 use hipc_ir::tape::Key;
 
@@ -200,7 +201,9 @@ impl Step {
 
     /// Where each pass's rows would wait, if the step can run without the host.
     pub fn staged(&self, state: &State) -> Option<Vec<Staged>> {
-        let (room, chains) = (state.words.staging(), self.keys.len() > 1 && state.shape.fetched == 0);
+        // Steps with a prompt or a catch-up seldom come twice in one shape.
+        let repeats = self.runs.iter().all(|run| run.wanted > 0 && run.positions.len() <= TENTATIVE);
+        let (room, chains) = (state.words.staging(), repeats && self.keys.len() > 1 && state.shape.fetched == 0);
         let mut at = room.start;
         let staged = Vec::from_iter(self.keys.iter().filter(|_| chains).map(|&key| {
             at += Table::row_offset(key.rows);

@@ -41,8 +41,9 @@ impl Words {
         Table(&self.all)
     }
 
+    /// A chain copies all the rows of a tape's key to the front, however few the pass has.
     pub(super) fn fetched(&self, row: usize) -> usize {
-        Table::row_offset(self.shape.step_rows) + row * self.shape.fetched
+        Table::row_offset(self.shape.step_rows.next_power_of_two()) + row * self.shape.fetched
     }
 
     /// It has room for a token and a sample for each row, and for what each sequence needs of its earlier tokens.

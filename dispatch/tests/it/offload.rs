@@ -80,7 +80,7 @@ fn speculation_works_across_the_split() {
                 Settings { step_rows: Some(4), ..split(Some(2), false, 40) },
                 Speculation { guess: None, length: Some(3) },
             );
-            let request = Request::new(tokens(model, 8, 1), Sampling { temperature: 2.0, ..Sampling::GREEDY }, 12);
+            let request = Request::new(tokens(model, 8, 1), Sampling { temperature: 8.0, ..Sampling::GREEDY }, 12);
             generate(&mut scheduler(model, &settings, Capacity::ONE, speculation), request)
         };
         let (plain, found) = (run(&built_in(target)), run(&drafted(target, drafter)));

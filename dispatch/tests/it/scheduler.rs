@@ -118,6 +118,30 @@ fn clients_come_to_share_a_system_prompt_that_nobody_marked() {
     }
 }
 
+/// The most requests that ran at once, and the preemptions.
+fn crowd(scheduler: &mut Scheduler, prompts: impl Iterator<Item = Vec<u32>>) -> (usize, u64) {
+    prompts.for_each(|prompt| _ = scheduler.submit(Request::new(prompt, Sampling::GREEDY, 20)).unwrap());
+    let mut most = 0;
+    while !scheduler.is_idle() {
+        assert!(scheduler.advance(&mut |_, _| ControlFlow::Continue(())).iter().all(|ended| ended.1.is_ok()));
+        most = most.max(scheduler.stats().running);
+    }
+    (most, scheduler.stats().preemptions)
+}
+
+#[test]
+fn admission_counts_a_shared_prompt_once_and_a_window_too() {
+    let (model, capacity) = (built_in("llama"), Capacity { running: 4, prefixes: 1 });
+    let settings = Settings { cache_tokens: Some(512), ..settings(DeviceKind::Cpu, 512) };
+    let prompts = (0..4).map(|client| [tokens(&model, 320, 1), vec![client; 5]].concat());
+    assert_eq!(crowd(&mut scheduler(&model, &settings, capacity, Speculation::default()), prompts), (4, 0));
+    let steps = r#"Lookup(in: "token", out: "x", weight: "table", shape: "[40, 32]"),
+        Attention(heads: 1, head_dim: 16, freq: "frequencies(100, 16)", window: 400), Linear(weight: "head", shape: "[40]"), Logits()"#;
+    let model = program(steps, Format::BF16);
+    let prompts = (0..4).map(|seed| tokens(&model, 200, seed));
+    assert_eq!(crowd(&mut scheduler(&model, &settings, capacity, Speculation::default()), prompts), (2, 0));
+}
+
 /// Allows the token after the last, until it has no answer.
 struct Counting;
 

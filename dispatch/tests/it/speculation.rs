@@ -165,7 +165,9 @@ fn a_drafting_model_drafts_what_it_would_say_alone() {
 
 #[test]
 fn a_captured_round_equals_direct_launches_and_plain_decoding() {
-    let [.., sampling, _] = samplings(4);
+    // Random weights agree only where the noise decides.
+    let [.., penalized, _] = samplings(4);
+    let sampling = Sampling { temperature: 6.0, ..penalized };
     for (target, drafter) in DRAFTERS.into_iter().chain([("qwen35", "qwen35")]) {
         let (model, settings) =
             (drafted(target, drafter), Settings { step_rows: Some(4), ..settings(DeviceKind::Emulated, 64) });
@@ -181,6 +183,22 @@ fn a_captured_round_equals_direct_launches_and_plain_decoding() {
             assert_eq!(captured.tokens, run(&built_in(target), graphs, Speculation::default()).tokens, "{drafter}");
         }
     }
+}
+
+#[test]
+fn a_captured_round_may_have_a_key_with_more_rows_than_any_step() {
+    let steps = r#"Lookup(in: "token", out: "x", weight: "table", shape: "[30, 30]"), Logits()"#;
+    let text = format!("Program(version: 1, steps: [{steps}], safetensors: (model_types: []))");
+    let model = program(steps, Format::BF16)
+        .with_drafter(&programs::parse("own.ron", &text).unwrap(), &checkpoint("llama"))
+        .unwrap();
+    // Both count upwards.
+    let model = plant(model, "table", |row, column| f32::from(column == row + 1));
+    let generated = generate(
+        &mut alone(&model, &settings(DeviceKind::Emulated, 12), fixed(9)),
+        Request::new(vec![5, 9], Sampling::GREEDY, 9),
+    );
+    assert_eq!((generated.tokens, generated.rounds.len()), (Vec::from_iter(10..19), 1));
 }
 
 #[test]

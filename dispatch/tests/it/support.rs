@@ -14,13 +14,20 @@ use hipc_ir::graph::Graph;
 use hipc_ir::syntax::ContainerKind;
 
 pub const CONFIGS: [&str; 6] = ["llama", "qwen3-moe", "gemma4-e", "gemma4-moe", "qwen35", "qwen4"];
+/// These have their configs among the programs' own cases.
+pub const FAMILIES: [&str; 6] = ["gpt2", "qwen2", "mixtral", "phi3", "gemma3", "olmo2"];
 pub const TAPE_DEVICES: [DeviceKind; 2] = [DeviceKind::Cpu, DeviceKind::Emulated];
 
 /// Targets, with a drafter of each kind.
 pub const DRAFTERS: [(&str, &str); 3] = [("gemma4-e", "gemma4-assistant"), ("qwen35", "mtp"), ("qwen35", "dflash")];
 
 pub fn checkpoint(config: &str) -> Checkpoint {
-    Checkpoint::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/it/configs/{config}.json"))).unwrap()
+    let file = if FAMILIES.contains(&config) {
+        format!("../programs/cases/models/{config}/config.json")
+    } else {
+        format!("tests/it/configs/{config}.json")
+    };
+    Checkpoint::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join(file)).unwrap()
 }
 
 pub fn built_in(config: &str) -> Model {

@@ -5,11 +5,11 @@ use hipc_ir::format::Format;
 use hipc_ir::lower::{Options, Placement};
 use hipc_ir::tape::{Key, Place, Target};
 
-use crate::support::{CONFIGS, DRAFTERS, built_in, drafted, program};
+use crate::support::{CONFIGS, DRAFTERS, FAMILIES, built_in, drafted, program};
 
 #[test]
 fn lowered_tapes() {
-    for config in CONFIGS {
+    for config in CONFIGS.into_iter().chain(FAMILIES).chain(["deepseek"]) {
         let model = built_in(config);
         for target in [Target::Cpu, Target::Cuda(90)] {
             let compiler = Compiler::new(model.graph.clone(), &*model.weights, Options::new(target));

@@ -81,6 +81,6 @@ impl Iterator for Stream<'_> {
 
 impl Drop for Stream<'_> {
     fn drop(&mut self) {
-        self.scheduler.cancel(self.id);
+        self.scheduler.break_off(self.id);
     }
 }

@@ -38,6 +38,11 @@ pub(super) fn main(args: &Args, loaded: &Loaded) -> Result<()> {
     let settings = args.device.settings(loaded.context(args.device.context, longest + args.generate, TENTATIVE)?);
     let mut drafting = loaded.scheduler(&args.draft, &settings, Capacity::ONE)?;
     let mut plain = loaded.scheduler(&DraftArgs::default(), &settings, Capacity::ONE)?;
+    let placements = [&mut drafting, &mut plain].map(|scheduler| scheduler.engine().compiler().options.placement);
+    ensure!(
+        placements[0] == placements[1],
+        "this loads the model twice, and the GPU has no room for both: give --gpu-layers"
+    );
     let stop_tokens = [&prompt::defaults(&loaded.checkpoint)?.stop_tokens[..], tokenizer.stop_tokens()].concat();
 
     let (mut text, mut results) = (format!("device       {}\n", drafting.engine().name()), Vec::new());

@@ -20,19 +20,19 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
     /// Tokens to prefill, from an empty cache
-    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(0..=limits::CONTEXT))]
+    #[arg(long, value_name = "N", default_value_t = 512, conflicts_with = "draft", value_parser = count(0..=limits::CONTEXT))]
     prompt: usize,
     /// Tokens to decode. Stop tokens are ignored
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = count(0..=limits::CONTEXT))]
     generate: usize,
     /// Tokens in the cache before decode is timed
-    #[arg(long, value_name = "N", default_value_t = 0, value_parser = count(0..=limits::CONTEXT))]
+    #[arg(long, value_name = "N", default_value_t = 0, conflicts_with = "draft", value_parser = count(0..=limits::CONTEXT))]
     depth: usize,
     /// Sequences that decode together; the rate is their total
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1..=256))]
+    #[arg(long, value_name = "N", default_value_t = 1, conflicts_with = "draft", value_parser = count(1..=256))]
     sequences: usize,
     /// Also time verifying R rows at that depth, against one row
-    #[arg(long, value_name = "R", value_parser = count(2..=limits::TENTATIVE))]
+    #[arg(long, value_name = "R", conflicts_with = "draft", value_parser = count(2..=limits::TENTATIVE))]
     verify: Option<usize>,
     /// With --draft: a prompt, in place of the built-in ones; may be repeated
     #[arg(short = 'f', long, value_name = "FILE", requires = "draft")]
