@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -71,13 +72,21 @@ class Session:
         self.lines: list[str] = []
 
     def run(self, *words: object) -> str:
-        left = self.deadline - time.monotonic()
+        left, command = self.deadline - time.monotonic(), [str(word) for word in words]
         if left <= 0:
-            raise subprocess.TimeoutExpired(str(words[0]), 0)
-        done = subprocess.run([str(word) for word in words], capture_output=True, text=True, timeout=left, env=self.environment, check=False)
-        if done.returncode != 0:
-            raise Failed(f"exit {done.returncode}: {' '.join(map(str, words))}\n{(done.stdout + done.stderr)[-3000:]}")
-        return done.stdout
+            raise subprocess.TimeoutExpired(command, 0)
+        pipe = subprocess.PIPE
+        with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=self.environment, start_new_session=True) as process:
+            try:
+                out, errors = process.communicate(timeout=min(left, 60 * self.args.minutes / 4))
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
+                if time.monotonic() < self.deadline:
+                    raise Failed(f"it hangs, or takes over a quarter of the time: {' '.join(command)}") from None
+                raise
+        if process.returncode != 0:
+            raise Failed(f"exit {process.returncode}: {' '.join(command)}\n{(out + errors)[-3000:]}")
+        return out
 
     def hipc(self, *words: object) -> str:
         return self.run(self.args.hipc, *words, "--device", self.args.device)
@@ -111,6 +120,16 @@ def diff(session: Session, model: list[str], against: str) -> str:
     return session.hipc("diff", *model, "--against", against, "-n", length).splitlines()[0]
 
 
+def same_replies(session: Session, model: list[str]) -> str:
+    """Only generation runs several passes as one graph."""
+    run = ["run", *model, "--tokens", "5,9,7", "-n", 10 if session.args.rehearse else 100, "--temp", 0.8, "--seed", 1]
+    ways = (["--no-graph"], [], ["--draft", model[1], "--draft-quantize", "q4_0", "--draft-len", "3"], ["--draft", "ngram"])
+    replies = [session.json(*run, *way)["tokens"] for way in ways]
+    if any(reply != replies[0] for reply in replies):
+        raise Failed("\n".join(f"{way}: {reply}" for way, reply in zip(ways, replies, strict=True)))
+    return "the same"
+
+
 def sanitize(session: Session, tool: str, model: list[str]) -> str:
     run = [session.args.hipc, "run", *model, "--tokens", ",".join(["5"] * 40), "-n", 12, "--draft", "ngram", "--device", session.args.device]
     session.run("compute-sanitizer", "--tool", tool, "--error-exitcode", 1, *run)
@@ -127,6 +146,10 @@ def correctness(session: Session, rows: list[Row]) -> None:
     for model in small:
         for against in ("reference", "direct", "serial"):
             session.step(f"{Path(model[1]).name} against {against}", partial(diff, session, model, against))
+    for model in small[:1]:
+        session.step("replies with graphs, without, and with drafts", partial(same_replies, session, model))
+        for flags in (["--kv", "q8"], ["--gpu-layers", "2"]):
+            session.step(f"{' '.join(flags)} against reference", partial(diff, session, model + flags, "reference"))
     # A race may need launches of full size.
     session.step(f"{rows[0]} against serial", partial(diff, session, rows[0].model(), "serial"))
     if shutil.which("compute-sanitizer") and args.device == "cuda":
@@ -223,7 +246,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("gpu-report.md"))
     parser.add_argument("--minutes", type=float, default=10)
     fixtures = [HERE.parent / "tests" / "fixtures" / name for name in ("gemma4-e", "gemma4-moe", "qwen35", "qwen4", "mlx-gemma4-e-4bit")]
-    parser.add_argument("--checkpoints", type=Path, nargs="*", default=[path for path in fixtures if path.exists()], help="small ones, to compare with the reference")
+    parser.add_argument("--checkpoints", type=Path, nargs="+", default=fixtures, help="small ones; the first has floating-point weights")
     parser.add_argument("--conformance", type=Path, metavar="SCRIPT", help="a conformance suite's check.py")
     parser.add_argument("--llama-bench", type=Path, help="a CUDA build, to run on --gguf")
     parser.add_argument("--gguf", type=Path)
@@ -236,6 +259,8 @@ def main() -> int:
     rows = [Row(str(args.rehearse.resolve()), "q4_0")] if args.rehearse else [row for row in ROWS if args.only in str(row)]
     if not rows or bool(args.llama_bench) != bool(args.gguf):
         parser.error("--only must match a row, and --llama-bench goes with --gguf")
+    if not args.compile and not all(path.exists() for path in args.checkpoints):
+        parser.error("a checkpoint is absent: outside a clone, give --checkpoints")
     with tempfile.TemporaryDirectory() as cache:
         session = Session(args, cache)
         session.write("# hipc on a GPU\n")
