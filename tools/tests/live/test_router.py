@@ -1,6 +1,8 @@
 """Two replicas behind the shipped HAProxy configuration, of which only the ports are changed."""
 
+import http.client
 import itertools
+import json
 import signal
 import socket
 import subprocess
@@ -19,7 +21,7 @@ FIELDS = {"model": MODEL, "messages": user("hello"), "temperature": 0, "max_toke
 @pytest.fixture
 def replicas(serve, tiny):
     weights = tiny("llama")
-    return {name: serve(weights, "--threads", 1) for name in ("one", "two")}
+    return {name: serve(weights, "--threads", 1, "--context", 100_000, "--cache-tokens", 100_000) for name in ("one", "two")}
 
 
 @pytest.fixture
@@ -49,6 +51,19 @@ def test_a_session_stays_on_one_replica(client):
     assert [ask(client, user=session)[0] for session in SESSIONS] == homes
     assert [ask(client, prompt_cache_key=session, user="someone")[0] for session in SESSIONS] == homes
     assert {ask(client)[0] for _ in range(8)} == {"one", "two"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_the_router_is_cancelled_on_its_replica(client, replicas, stream):
+    def total(name):
+        return sum(replica.metrics()[name] for replica in replicas.values())
+
+    body = {"prompt": "a", "max_tokens": 100_000, "ignore_eos": True, "stream": stream}
+    connection = http.client.HTTPConnection(client.base_url.host, client.base_url.port)
+    connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+    until(lambda: total("requests_running") == 1, "the request to run")
+    connection.close()
+    until(lambda: total("cancelled") == 1 and total("requests_running") == 0, "the request to be cancelled")
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
