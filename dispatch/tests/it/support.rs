@@ -40,7 +40,12 @@ pub fn drafted(target: &str, drafter: &str) -> Model {
         checkpoint(if drafter == "mtp" { target } else { drafter }),
         if drafter == "mtp" { programs::choose_head } else { programs::choose },
     );
-    built_in(target).with_drafter(&choose(&own, &[]).unwrap().1, &own).unwrap()
+    let model = built_in(target).with_drafter(&choose(&own, &[]).unwrap().1, &own).unwrap();
+    if drafter != "gemma4-assistant" {
+        return model;
+    }
+    // Random integers would be no tokens.
+    plant(model, "masked_embedding.token_ordering", |_, place| (place * 37 % 128) as f32)
 }
 
 /// A model from the text of its steps.
@@ -77,7 +82,13 @@ impl<F: Fn(usize, usize) -> f32 + Send + Sync> Weights for Planted<F> {
             return self.model.1.read(id, row, out);
         }
         out.clear();
-        out.codes.extend((0..tensor.columns()).flat_map(|column| (self.value)(row, column).to_le_bytes()));
+        for value in (0..tensor.columns()).map(|column| (self.value)(row, column)) {
+            if tensor.integers {
+                out.codes.extend((value as i64).to_le_bytes())
+            } else {
+                out.codes.extend(value.to_le_bytes())
+            }
+        }
     }
 }
 
