@@ -62,7 +62,7 @@ class Failed(Exception):
     pass
 
 
-class Session:
+class Runner:
     """Runs commands until a deadline, and gathers the report."""
 
     def __init__(self, args: argparse.Namespace, cache: str) -> None:
@@ -115,124 +115,124 @@ def block(text: str) -> str:
     return "\n\n" + "".join(f"      {line}\n" for line in text.splitlines())
 
 
-def diff(session: Session, model: list[str], against: str) -> str:
-    length = 8 if session.args.rehearse else 200
-    return session.hipc("diff", *model, "--against", against, "-n", length).splitlines()[0]
+def diff(runner: Runner, model: list[str], against: str) -> str:
+    length = 8 if runner.args.rehearse else 200
+    return runner.hipc("diff", *model, "--against", against, "-n", length).splitlines()[0]
 
 
-def same_replies(session: Session, model: list[str]) -> str:
+def same_replies(runner: Runner, model: list[str]) -> str:
     """Only generation runs several passes as one graph."""
-    run = ["run", *model, "--tokens", "5,9,7", "-n", 10 if session.args.rehearse else 100, "--temp", 0.8, "--seed", 1]
+    run = ["run", *model, "--tokens", "5,9,7", "-n", 10 if runner.args.rehearse else 100, "--temp", 0.8, "--seed", 1]
     ways = (["--no-graph"], [], ["--draft", model[1], "--draft-quantize", "q4_0", "--draft-len", "3"], ["--draft", "ngram"])
-    replies = [session.json(*run, *way)["tokens"] for way in ways]
+    replies = [runner.json(*run, *way)["tokens"] for way in ways]
     if any(reply != replies[0] for reply in replies):
         raise Failed("\n".join(f"{way}: {reply}" for way, reply in zip(ways, replies, strict=True)))
     return "the same"
 
 
-def sanitize(session: Session, tool: str, model: list[str]) -> str:
-    run = [session.args.hipc, "run", *model, "--tokens", ",".join(["5"] * 40), "-n", 12, "--draft", "ngram", "--device", session.args.device]
-    session.run("compute-sanitizer", "--tool", tool, "--error-exitcode", 1, *run)
+def sanitize(runner: Runner, tool: str, model: list[str]) -> str:
+    run = [runner.args.hipc, "run", *model, "--tokens", ",".join(["5"] * 40), "-n", 12, "--draft", "ngram", "--device", runner.args.device]
+    runner.run("compute-sanitizer", "--tool", tool, "--error-exitcode", 1, *run)
     return "clean"
 
 
-def correctness(session: Session, rows: list[Row]) -> None:
-    args = session.args
-    session.write("\n## Correctness\n")
+def correctness(runner: Runner, rows: list[Row]) -> None:
+    args = runner.args
+    runner.write("\n## Correctness\n")
     if args.conformance:
-        check = partial(session.run, sys.executable, args.conformance, args.hipc, "--device", args.device, "--quick")
-        session.step("conformance", lambda: check().splitlines()[-1])
+        check = partial(runner.run, sys.executable, args.conformance, args.hipc, "--device", args.device, "--quick")
+        runner.step("conformance", lambda: check().splitlines()[-1])
     small = [["auto", str(folder)] for folder in args.checkpoints]
     for model in small:
         for against in ("reference", "direct", "serial"):
-            session.step(f"{Path(model[1]).name} against {against}", partial(diff, session, model, against))
+            runner.step(f"{Path(model[1]).name} against {against}", partial(diff, runner, model, against))
     for model in small[:1]:
-        session.step("replies with graphs, without, and with drafts", partial(same_replies, session, model))
+        runner.step("replies with graphs, without, and with drafts", partial(same_replies, runner, model))
         for flags in (["--kv", "q8"], ["--gpu-layers", "2"]):
-            session.step(f"{' '.join(flags)} against reference", partial(diff, session, model + flags, "reference"))
+            runner.step(f"{' '.join(flags)} against reference", partial(diff, runner, model + flags, "reference"))
     # A race may need launches of full size.
-    session.step(f"{rows[0]} against serial", partial(diff, session, rows[0].model(), "serial"))
+    runner.step(f"{rows[0]} against serial", partial(diff, runner, rows[0].model(), "serial"))
     if shutil.which("compute-sanitizer") and args.device == "cuda":
         for model in small:
-            session.step(f"memcheck of {Path(model[1]).name}", partial(sanitize, session, "memcheck", model))
+            runner.step(f"memcheck of {Path(model[1]).name}", partial(sanitize, runner, "memcheck", model))
         for model in small[:1]:
-            session.step(f"racecheck of {Path(model[1]).name}", partial(sanitize, session, "racecheck", model))
+            runner.step(f"racecheck of {Path(model[1]).name}", partial(sanitize, runner, "racecheck", model))
     else:
-        session.write("- compute-sanitizer: not run, since it is absent or the device is not a GPU")
+        runner.write("- compute-sanitizer: not run, since it is absent or the device is not a GPU")
 
 
-def bench(session: Session, row: Row, *more: object) -> Json:
-    return session.json("bench", *row.model(), "--generate", session.sizes.generate, "--depth", session.sizes.depth, *more)
+def bench(runner: Runner, row: Row, *more: object) -> Json:
+    return runner.json("bench", *row.model(), "--generate", runner.sizes.generate, "--depth", runner.sizes.depth, *more)
 
 
-def speed(session: Session, row: Row) -> str:
-    found = bench(session, row, "--prompt", session.sizes.prompt, "--verify", 8)
+def speed(runner: Runner, row: Row) -> str:
+    found = bench(runner, row, "--prompt", runner.sizes.prompt, "--verify", 8)
     share = f"{found['bandwidth_share']:.0%} of {found['bandwidth_bytes_s'] / 1e12:.2f} TB/s" if found["bandwidth_share"] else found["device"]
     return f"decode {found['decode_tok_s']:.0f} tok/s ({share}), prefill {found['prefill_tok_s']:.0f} tok/s, 8 rows cost {found['verify_cost']:.2f} times one"
 
 
-def batching(session: Session, row: Row) -> str:
-    one, many = (bench(session, row, "--prompt", 0, "--repeat", 1, "--sequences", count)["decode_tok_s"] for count in (1, 16))
+def batching(runner: Runner, row: Row) -> str:
+    one, many = (bench(runner, row, "--prompt", 0, "--repeat", 1, "--sequences", count)["decode_tok_s"] for count in (1, 16))
     return f"{many:.0f} tok/s, {many / one:.1f} times one sequence"
 
 
-def deep_attention(session: Session, row: Row) -> str:
-    found = session.json("profile", *row.model(), "--depth", session.sizes.deep)
+def deep_attention(runner: Runner, row: Row) -> str:
+    found = runner.json("profile", *row.model(), "--depth", runner.sizes.deep)
     attention = [launch for launch in found["launches"] if launch["kernel"] == "attend"]
     rate = sum(launch["bytes"] for launch in attention) / sum(launch["seconds"] for launch in attention)
     return f"{rate / found['bandwidth_bytes_s']:.0%} of bandwidth"
 
 
-def long_prompt(session: Session, row: Row) -> str:
-    found = session.json("bench", *row.model(), "--prompt", session.sizes.longest, "--generate", 0, "--repeat", 1)
+def long_prompt(runner: Runner, row: Row) -> str:
+    found = runner.json("bench", *row.model(), "--prompt", runner.sizes.longest, "--generate", 0, "--repeat", 1)
     return f"{found['prefill_tok_s']:.0f} tok/s"
 
 
-def starting(session: Session, row: Row) -> str:
+def starting(runner: Runner, row: Row) -> str:
     """Random weights are made where a file would be read, so the load is given apart."""
-    kept, times = session.environment, []
+    kept, times = runner.environment, []
     with tempfile.TemporaryDirectory() as empty:
-        session.environment = {**kept, "XDG_CACHE_HOME": empty}
+        runner.environment = {**kept, "XDG_CACHE_HOME": empty}
         try:
             for _ in range(2):
                 started = time.monotonic()
-                found = session.json("bench", *row.model(), "--prompt", min(32, session.sizes.prompt), "--generate", 1, "--repeat", 1)
+                found = runner.json("bench", *row.model(), "--prompt", min(32, runner.sizes.prompt), "--generate", 1, "--repeat", 1)
                 times.append(time.monotonic() - started)
         finally:
-            session.environment = kept
+            runner.environment = kept
     return f"{times[1]:.1f} s with warm caches, {found['load_s']:.1f} s of it loading; compiling from cold adds {times[0] - times[1]:.1f} s"
 
 
-def profile(session: Session, row: Row) -> str:
-    return block(session.hipc("profile", *row.model(), "--depth", session.sizes.depth, "--top", 8))
+def profile(runner: Runner, row: Row) -> str:
+    return block(runner.hipc("profile", *row.model(), "--depth", runner.sizes.depth, "--top", 8))
 
 
-def peer(session: Session) -> str:
-    sizes, gguf = session.sizes, session.args.gguf
-    ours = session.json("bench", "auto", gguf, "--prompt", sizes.prompt, "--generate", sizes.generate, "--depth", sizes.depth)
+def peer(runner: Runner) -> str:
+    sizes, gguf = runner.sizes, runner.args.gguf
+    ours = runner.json("bench", "auto", gguf, "--prompt", sizes.prompt, "--generate", sizes.generate, "--depth", sizes.depth)
     tests = (["-p", sizes.prompt, "-n", 0], ["-p", 0, "-n", sizes.generate, "-d", sizes.depth])
-    prefill, decode = (json.loads(session.run(session.args.llama_bench, "-m", gguf, "-o", "json", *test))[0]["avg_ts"] for test in tests)
+    prefill, decode = (json.loads(runner.run(runner.args.llama_bench, "-m", gguf, "-o", "json", *test))[0]["avg_ts"] for test in tests)
     return f"decode {ours['decode_tok_s']:.0f} against {decode:.0f} tok/s, prefill {ours['prefill_tok_s']:.0f} against {prefill:.0f} tok/s"
 
 
-def measure(session: Session, rows: list[Row]) -> None:
-    sizes, dense = session.sizes, rows[min(2, len(rows) - 1)]
-    session.write(f"\n## Speed\n\nRandom weights; `--prompt {sizes.prompt} --generate {sizes.generate} --depth {sizes.depth}`.\n")
+def measure(runner: Runner, rows: list[Row]) -> None:
+    sizes, dense = runner.sizes, rows[min(2, len(rows) - 1)]
+    runner.write(f"\n## Speed\n\nRandom weights; `--prompt {sizes.prompt} --generate {sizes.generate} --depth {sizes.depth}`.\n")
     for row in rows:
-        session.step(str(row), partial(speed, session, row))
-    session.step(f"16 sequences of {dense}", partial(batching, session, dense))
-    session.step(f"attention at depth {sizes.deep} of {rows[0]}", partial(deep_attention, session, rows[0]))
-    session.step(f"a prompt of {sizes.longest} tokens on {rows[0]}", partial(long_prompt, session, rows[0]))
-    session.step(f"first tokens of {dense}", partial(starting, session, dense))
-    if session.args.llama_bench:
-        session.step(f"{session.args.gguf.name} against llama.cpp", partial(peer, session))
-    session.write("\n## Profiles of one decode step\n")
+        runner.step(str(row), partial(speed, runner, row))
+    runner.step(f"16 sequences of {dense}", partial(batching, runner, dense))
+    runner.step(f"attention at depth {sizes.deep} of {rows[0]}", partial(deep_attention, runner, rows[0]))
+    runner.step(f"a prompt of {sizes.longest} tokens on {rows[0]}", partial(long_prompt, runner, rows[0]))
+    runner.step(f"first tokens of {dense}", partial(starting, runner, dense))
+    if runner.args.llama_bench:
+        runner.step(f"{runner.args.gguf.name} against llama.cpp", partial(peer, runner))
+    runner.write("\n## Profiles of one decode step\n")
     for row in rows:
-        session.step(str(row), partial(profile, session, row))
+        runner.step(str(row), partial(profile, runner, row))
 
 
-def resources(session: Session, row: Row, target: str, count: int) -> str:
-    found = json.loads(session.run(session.args.hipc, "tape", *row.model(), "--target", target, "--rows", count, "--compile", "--json"))
+def resources(runner: Runner, row: Row, target: str, count: int) -> str:
+    found = json.loads(runner.run(runner.args.hipc, "tape", *row.model(), "--target", target, "--rows", count, "--compile", "--json"))
     most = {key: max(kernel[key] for kernel in found["kernels"]) for key in ("registers", "shared_bytes", "spilled_bytes")}
     text = f"{found['launches']} launches; at most {most['registers']} registers, {most['shared_bytes']} bytes shared, {most['spilled_bytes']} spilled"
     if most["spilled_bytes"] and count <= 16:
@@ -262,16 +262,16 @@ def main() -> int:
     if not args.compile and not all(path.exists() for path in args.checkpoints):
         parser.error("a checkpoint is absent: outside a clone, give --checkpoints")
     with tempfile.TemporaryDirectory() as cache:
-        session = Session(args, cache)
-        session.write("# hipc on a GPU\n")
-        session.step("machine", lambda: block(session.run(args.hipc, "doctor")))
+        runner = Runner(args, cache)
+        runner.write("# hipc on a GPU\n")
+        runner.step("machine", lambda: block(runner.run(args.hipc, "doctor")))
         if args.compile:
             for row, target, count in ((row, target, count) for row in rows for target in args.targets for count in args.compile):
-                session.step(f"{row}, {target}, rows: {count}", partial(resources, session, row, target, count))
+                runner.step(f"{row}, {target}, rows: {count}", partial(resources, runner, row, target, count))
         else:
-            correctness(session, rows)
-            measure(session, rows)
-    return 1 if session.failures else 0
+            correctness(runner, rows)
+            measure(runner, rows)
+    return 1 if runner.failures else 0
 
 
 if __name__ == "__main__":
