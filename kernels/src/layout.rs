@@ -163,9 +163,10 @@ impl Layout {
         lane: usize,
         blocks: &mut [u8],
     ) {
-        let each = self.block_columns / format.group * format.scale.bytes();
+        let bytes = format.scale.bytes();
+        let each = self.block_columns / format.group * bytes;
         for (block, groups) in blocks.chunks_exact_mut(self.block_bytes).zip(factors.groups.chunks(each)) {
-            match format.scale.bytes() {
+            match bytes {
                 1 => scatter::<1>(groups, lane, &mut block[at..]),
                 2 => scatter::<2>(groups, lane, &mut block[at..]),
                 _ => scatter::<4>(groups, lane, &mut block[at..]),

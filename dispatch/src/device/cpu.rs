@@ -85,4 +85,8 @@ impl Device for Cpu {
         // SAFETY: the caller vouches for the range.
         Ok(unsafe { host::bandwidth(&self.pool, self.isa, at, bytes) })
     }
+
+    fn peak(&self, integers: bool) -> Option<f64> {
+        Some(host::peak(&self.pool, self.isa, integers))
+    }
 }

@@ -1,6 +1,9 @@
 //! The host's own memory, for the devices that run on it.
 
-use hipc_kernels::cpu::{Isa, Threads, stream};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use hipc_kernels::cpu::{Isa, Threads, limits};
 use memmap2::MmapMut;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
@@ -51,7 +54,20 @@ pub(super) unsafe fn bandwidth(threads: &dyn Threads, isa: Isa, at: Address, byt
     // SAFETY: the caller vouches for the range, and an allocation is aligned.
     let words = unsafe { std::slice::from_raw_parts(at as *const u32, bytes / 4) };
     let shares: Vec<_> = words.chunks(words.len().div_ceil(16 * threads.count()).max(1)).collect();
-    let started = std::time::Instant::now();
-    threads.run(shares.len(), &|share| _ = std::hint::black_box(stream(isa, shares[share])));
+    let started = Instant::now();
+    threads.run(shares.len(), &|share| limits::stream(isa, shares[share]));
     bytes as f64 / started.elapsed().as_secs_f64()
+}
+
+/// The operations a second of products in registers: the best of a few runs, since the first finds the threads asleep.
+pub(super) fn peak(threads: &dyn Threads, isa: Isa, integers: bool) -> f64 {
+    const RUNS: usize = 5;
+    const ROUNDS: usize = 4096;
+    let run = |_| {
+        let (operations, started) = (AtomicU64::new(0), Instant::now());
+        let task = |_| _ = operations.fetch_add(limits::churn(isa, integers, ROUNDS), Ordering::Relaxed);
+        threads.run(64 * threads.count(), &task);
+        operations.into_inner() as f64 / started.elapsed().as_secs_f64()
+    };
+    (0..RUNS).map(run).fold(0.0, f64::max)
 }

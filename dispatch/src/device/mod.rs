@@ -88,6 +88,11 @@ pub(crate) trait Device {
     /// Streams once through some of these bytes, as fast as the device can, and gives the bytes a second.
     unsafe fn bandwidth(&mut self, at: Address, bytes: usize) -> Result<f64>;
 
+    /// The most operations a second that its instructions do on int8 inputs, or on floats. Only the CPU measures it.
+    fn peak(&self, _integers: bool) -> Option<f64> {
+        None
+    }
+
     /// Runs launches one by one, and notes when each starts and ends.
     unsafe fn time(&mut self, launches: &[Bound], table: Table, spans: &mut Vec<Span>) -> Result<()> {
         let origin = std::time::Instant::now();

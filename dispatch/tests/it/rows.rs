@@ -11,7 +11,7 @@ fn the_cpu_gives_the_same_bits_for_any_rows_threads_and_instruction_set() {
         let tokens = tokens(&model, 150, 1);
         let single = run(&model, DeviceKind::Cpu, &tokens, 1);
 
-        for (isa, threads) in Isa::available().into_iter().zip([3, 2, 1, 5]) {
+        for (isa, threads) in Isa::available().into_iter().zip([3, 2, 1, 5].into_iter().cycle()) {
             let mut engine = engine(&model, &Settings { isa, threads, ..settings(DeviceKind::Cpu, 150) });
             for rows in [1, 2, 3, 5, 8, 9, 16, 17, 150] {
                 assert!(same_bits(&logits(&mut engine, &tokens, rows), &single), "{config}: {rows} rows, {isa:?}");

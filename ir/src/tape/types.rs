@@ -9,7 +9,7 @@ use crate::graph::State;
 
 /// Columns that a matmul takes at a time. Its inputs are padded with zeros to a multiple of this.
 pub const STEP: usize = 32;
-/// [`STEP`] signed bytes, their scale, and the scaled sums of both halves and of the whole.
+/// [`STEP`] signed bytes, their scale, and -128 times the scaled sums of both halves and of the whole.
 pub const INT8_BLOCK_BYTES: usize = STEP + 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]

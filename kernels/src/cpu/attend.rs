@@ -8,9 +8,11 @@ use std::ops::Range;
 
 use hipc_ir::tape::{Attend, CacheShape, Kernel, Kv, STEP};
 
-use super::panel::{Panel, Tiles};
+use super::floats::Pairs;
+use super::panel::Panel;
 use super::simd::{Simd, Vectorized};
-use super::{Call, math};
+use super::softmax::Softmax;
+use super::{Call, widen};
 use crate::layout::TILE;
 
 /// Queries that share one pass over the keys.
@@ -64,6 +66,8 @@ struct Scratch {
     queries: Vec<Query>,
     /// The current page in bf16, if the cache has 8 bits.
     expanded: Vec<u16>,
+    /// The queries as f32, where the product takes that.
+    widened: Vec<f32>,
     scores: Vec<f32>,
     weights: Vec<u16>,
     sums: Vec<f32>,
@@ -76,9 +80,9 @@ struct Scratch {
 struct Query {
     /// `row * heads + head`.
     at: usize,
+    row: usize,
     keys: Range<usize>,
-    largest: f32,
-    total: f32,
+    softmax: Softmax,
 }
 
 thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
@@ -99,7 +103,7 @@ impl Vectorized for Pass<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd>(self) {
         let Pass { kernel, attend, call, cache, head, .. } = self;
-        let Scratch { queries, expanded, scores, weights, sums, active, inputs, outputs } = self.scratch;
+        let Scratch { queries, expanded, widened, scores, weights, sums, active, inputs, outputs } = self.scratch;
         let (form, page, width) = (kernel.form(attend.queries), cache.page, cache.padded_value_width());
         queries.clear();
         for row in self.rows.clone() {
@@ -107,9 +111,18 @@ impl Vectorized for Pass<'_> {
             queries.extend(self.queries.clone().map(|query| Query {
                 at: row * form.vectors + query,
                 keys: keys.clone(),
-                largest: f32::MIN,
-                total: 0.0,
+                row,
+                softmax: Softmax::EMPTY,
             }));
+        }
+        let (pairs, floats) = (call.isa.takes_pairs(), form.pitch() / 2);
+        let stored = |query: &Query| call.args[attend.queries].wrapping_add(query.at * form.pitch()).cast_const();
+        if !pairs {
+            widened.resize(queries.len() * floats, 0.0);
+            for (query, widened) in queries.iter().zip(widened.chunks_mut(floats)) {
+                // SAFETY: the buffer has this query, with its padding.
+                unsafe { widen::vectors(call.isa, stored(query), widened) };
+            }
         }
         scores.resize(queries.len() * page, 0.0);
         weights.resize(queries.len() * page, 0);
@@ -149,13 +162,11 @@ impl Vectorized for Pass<'_> {
             inputs[0].extend(
                 active
                     .iter()
-                    .map(|&at| call.args[attend.queries].wrapping_add(queries[at].at * form.pitch()).cast_const()),
+                    .map(|&at| if pairs { stored(&queries[at]) } else { widened[at * floats..].as_ptr().cast() }),
             );
             pointers(&mut outputs[0], active, scores.as_mut_ptr(), page);
-            let kind =
-                Tiles::Bf16 { tile_bytes: 2 * TILE * cache.padded_key_width(), pairs: cache.key_width.div_ceil(2) };
             let panel = Panel {
-                kind,
+                tile_bytes: 2 * TILE * cache.padded_key_width(),
                 weights: keys,
                 tiles: 0..count / TILE,
                 inputs: &inputs[0],
@@ -164,30 +175,36 @@ impl Vectorized for Pass<'_> {
                 accumulate: false,
             };
             // SAFETY: the page has `count` keys as tiles, and each query has a page of scores.
-            unsafe { call.isa.run(&panel) };
+            unsafe { call.isa.run((Pairs(cache.key_width.div_ceil(2)), &panel)) };
 
             for &at in active.iter() {
                 let (scores, weights) = (&mut scores[at * page..][..count], &mut weights[at * page..][..count]);
-                let row = queries[at].at / form.vectors;
+                let Query { row, ref keys, ref mut softmax, .. } = queries[at];
                 let only = attend.only.map(|only| {
                     let len = kernel.form(only).width;
                     // SAFETY: the buffer has a count and then positions, for each row.
                     let list = unsafe { std::slice::from_raw_parts(call.args[only].cast::<f32>().add(row * len), len) };
                     &list[1..=(list[0] as usize).min(len - 1)]
                 });
-                queries[at].absorb(base, only, attend.scale.get(), scores, weights, &mut sums[at * width..][..width]);
+                let (seen, sums) = (keys.start.saturating_sub(base)..keys.end - base, &mut sums[at * width..][..width]);
+                // SAFETY: `S` is present.
+                unsafe { softmax.absorb::<S>(scores, attend.scale.get(), seen, only.map(|only| (only, base)), sums) };
+                if pairs {
+                    weights
+                        .iter_mut()
+                        .zip(&*scores)
+                        .for_each(|(weight, score)| *weight = (score.to_bits() >> 16) as u16);
+                }
             }
 
             inputs[1].clear();
-            inputs[1].extend(active.iter().map(|&at| weights[at * page..].as_ptr().cast::<u8>()));
+            inputs[1].extend(active.iter().map(|&at| {
+                if pairs { weights[at * page..].as_ptr().cast::<u8>() } else { scores[at * page..].as_ptr().cast() }
+            }));
             pointers(&mut outputs[1], active, sums.as_mut_ptr(), width);
-            let (kind, values) = (
-                Tiles::Bf16 { tile_bytes: 2 * TILE * page, pairs: count / 2 },
-                keys.wrapping_add(2 * page * cache.padded_key_width()),
-            );
             let panel = Panel {
-                kind,
-                weights: values,
+                weights: keys.wrapping_add(2 * page * cache.padded_key_width()),
+                tile_bytes: 2 * TILE * page,
                 tiles: 0..width / TILE,
                 inputs: &inputs[1],
                 outputs: &outputs[1],
@@ -195,7 +212,7 @@ impl Vectorized for Pass<'_> {
                 accumulate: true,
             };
             // SAFETY: the values follow the keys as `width` rows of one page, and each query has `width` sums.
-            unsafe { call.isa.run(&panel) };
+            unsafe { call.isa.run((Pairs(count / 2), &panel)) };
         }
 
         for (query, sums) in queries.iter().zip(sums.chunks(width)) {
@@ -206,7 +223,8 @@ impl Vectorized for Pass<'_> {
                     cache.value_width,
                 )
             };
-            output.iter_mut().zip(sums).for_each(|(output, sum)| *output = sum / query.total);
+            let total = query.softmax.total();
+            output.iter_mut().zip(sums).for_each(|(output, sum)| *output = sum / total);
         }
     }
 }
@@ -214,42 +232,4 @@ impl Vectorized for Pass<'_> {
 fn pointers(list: &mut Vec<*mut f32>, active: &[usize], all: *mut f32, each: usize) {
     list.clear();
     list.extend(active.iter().map(|&at| all.wrapping_add(at * each)));
-}
-
-impl Query {
-    /// Turns a page's scores into weights, and rescales the sums so far if the largest score has grown.
-    #[inline(always)]
-    fn absorb(
-        &mut self,
-        base: usize,
-        only: Option<&[f32]>,
-        scale: f32,
-        scores: &mut [f32],
-        weights: &mut [u16],
-        sums: &mut [f32],
-    ) {
-        let (from, to) = (self.keys.start.saturating_sub(base) as u32, (self.keys.end - base) as u32);
-        for (key, score) in (0u32..).zip(scores.iter_mut()) {
-            *score = if key >= from && key < to { *score * scale } else { f32::NEG_INFINITY };
-        }
-        if let Some(only) = only {
-            let mut chosen =
-                only[only.partition_point(|&key| key < base as f32)..].iter().map(|&key| key as usize).peekable();
-            for (key, score) in (base..).zip(scores.iter_mut()) {
-                *score = chosen.next_if_eq(&key).map_or(f32::NEG_INFINITY, |_| *score);
-            }
-        }
-        // A NaN is passed over here, and comes back as a weight.
-        let largest = math::fold(scores, self.largest, |score| score, |a, b| if b > a { b } else { a });
-        if largest > self.largest {
-            let shrink = math::exp(self.largest - largest);
-            sums.iter_mut().for_each(|sum| *sum *= shrink);
-            (self.largest, self.total) = (largest, self.total * shrink);
-        }
-        for (score, weight) in scores.iter_mut().zip(weights) {
-            *weight = math::to_bf16(math::exp(*score - largest));
-            *score = math::from_bf16(*weight);
-        }
-        self.total += math::fold(scores, 0.0, |weight| weight, |a, b| a + b);
-    }
 }

@@ -6,12 +6,14 @@ use std::cmp::Reverse;
 use hipc_ir::op::rank;
 use hipc_ir::tape::Kernel;
 
-use super::Call;
-use super::panel::{Panel, Tiles};
+use super::floats::Pairs;
+use super::panel::Panel;
+use super::{Call, widen};
 use crate::layout::TILE;
 
 #[derive(Default)]
 struct Scratch {
+    widened: Vec<f32>,
     dots: Vec<f32>,
     /// Each group's score and number.
     groups: Vec<(Reverse<u32>, usize)>,
@@ -32,7 +34,7 @@ pub(super) unsafe fn run(
     rows: usize,
 ) {
     let (form, cache, len) = (kernel.form(queries), kernel.cache(keys), kernel.form(output).width);
-    let choose = |row: usize, Scratch { dots, groups, inputs, outputs }: &mut Scratch| {
+    let choose = |row: usize, Scratch { widened, dots, groups, inputs, outputs }: &mut Scratch| {
         let (entry, page) = (call.table.row(row), cache.page);
         let (end, whole) = (entry.keys_end as usize, entry.keys_end as usize / group);
         groups.clear();
@@ -40,11 +42,10 @@ pub(super) unsafe fn run(
         if whole > count {
             dots.resize(form.vectors * page, 0.0);
             inputs.clear();
-            inputs.extend(
-                (0..form.vectors).map(|head| {
-                    call.args[queries].wrapping_add((row * form.vectors + head) * form.pitch()).cast_const()
-                }),
-            );
+            let own = call.args[queries].wrapping_add(row * form.row_bytes());
+            // SAFETY: the buffer has this row's queries.
+            let (first, pitch) = unsafe { widen::for_pairs(call.isa, own, form.vectors, form.pitch(), widened) };
+            inputs.extend((0..form.vectors).map(|head| first.wrapping_add(head * pitch)));
             let key = |nth: usize| nth * group + group - 1;
             for in_page in groups.chunk_by_mut(|a, b| key(a.1) / page == key(b.1) / page) {
                 outputs.clear();
@@ -52,20 +53,10 @@ pub(super) unsafe fn run(
                 let weights = call.args[keys].wrapping_add(
                     call.table.page(&entry, key(in_page[0].1) / page, cache.pool, cache.pools) * cache.page_bytes(),
                 );
-                let kind =
-                    Tiles::Bf16 { tile_bytes: 2 * TILE * cache.padded_key_width(), pairs: cache.key_width.div_ceil(2) };
+                let (tile_bytes, tiles) = (2 * TILE * cache.padded_key_width(), 0..page / TILE);
+                let panel = Panel { weights, tile_bytes, tiles, inputs, outputs, width: page, accumulate: false };
                 // SAFETY: the page has its keys as tiles, and each head has a page of dots.
-                unsafe {
-                    call.isa.run(&Panel {
-                        kind,
-                        weights,
-                        tiles: 0..page / TILE,
-                        inputs,
-                        outputs,
-                        width: page,
-                        accumulate: false,
-                    })
-                };
+                unsafe { call.isa.run((Pairs(cache.key_width.div_ceil(2)), &panel)) };
                 for (score, nth) in in_page {
                     *score =
                         Reverse(rank(dots.iter().skip(key(*nth) % page).step_by(page).map(|dot| dot.max(0.0)).sum()));

@@ -1,7 +1,7 @@
 //! Elementwise functions without branches or fused multiply-adds, so that loops over them vectorize to the same bits.
 
 /// Adding and subtracting this rounds a small float to the nearest whole number, which is then in the sum's low bits.
-const ROUNDER: f32 = 12_582_912.0;
+pub const ROUNDER: f32 = 12_582_912.0;
 
 /// Within two units of the last place. Results below 2^-125 are 0.
 #[inline(always)]
@@ -66,13 +66,18 @@ pub fn fold(items: &[f32], neutral: f32, map: impl Fn(f32) -> f32, join: impl Fn
             lanes[lane] = join(lanes[lane], map(chunk[lane]));
         }
     }
-    let mut total = lanes;
-    rest.iter().zip(&mut total).for_each(|(&item, lane)| *lane = join(*lane, map(item)));
-    for half in [8, 4, 2, 1] {
-        for lane in 0..half {
-            total[lane] = join(total[lane], total[lane + half]);
-        }
+    // Opaque copies keep what follows from breaking the lanes above into narrower registers.
+    let mut total = std::hint::black_box(lanes);
+    if !rest.is_empty() {
+        let mut ragged = total;
+        rest.iter().zip(&mut ragged).for_each(|(&item, lane)| *lane = join(*lane, map(item)));
+        total = std::hint::black_box(ragged);
     }
+    let mut halve = |half: usize| (0..half).for_each(|lane| total[lane] = join(total[lane], total[lane + half]));
+    halve(8);
+    halve(4);
+    halve(2);
+    halve(1);
     total[0]
 }
 

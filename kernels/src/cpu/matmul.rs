@@ -2,19 +2,28 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::slice::from_raw_parts_mut;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
 
+use hipc_ir::format::Format;
 use hipc_ir::op::index;
-use hipc_ir::tape::{Input, Kernel, Matmul};
+use hipc_ir::tape::{Encoding, Input, Kernel, Matmul, Matrix};
 
-use super::Call;
-use super::panel::{Panel, Tiles};
+use super::floats::{Bytes, Columns, Pairs};
+use super::panel::Panel;
+use super::{Call, Isa, integers, widen};
 use crate::layout::Layout;
 
 /// Vectors in a block, and bytes of them: half of a small second-level cache.
 const MOST_VECTORS: usize = 256;
 const BLOCK_BYTES: usize = 384 << 10;
+/// A number of vectors that fills every size of register block.
+const WHOLE: usize = 8;
 /// Weight bytes times vectors that are worth a task of their own. Finer tasks balance better but restart the prefetch.
 const TASK_WORK: usize = 512 << 10;
+/// Elements that are worth a task of widening.
+const WIDEN_TASK: usize = 64 << 10;
 
 #[derive(Default)]
 struct Grouping {
@@ -22,9 +31,44 @@ struct Grouping {
     pairs: Vec<(usize, usize)>,
     /// Runs of pairs with one expert.
     blocks: Vec<Range<usize>>,
+    /// The input as f32, for the products that take that.
+    widened: Vec<f32>,
 }
 
 thread_local!(static GROUPING: RefCell<Grouping> = RefCell::default());
+
+/// The first vector of an input, and the bytes from each to the next.
+#[derive(Clone, Copy)]
+struct Vectors(*const u8, usize);
+
+// SAFETY: tasks only read the vectors.
+unsafe impl Sync for Vectors {}
+
+impl Vectors {
+    fn at(&self, nth: usize) -> *const u8 {
+        self.0.wrapping_add(nth * self.1)
+    }
+
+    /// # Safety
+    /// There are `count` vectors of bf16.
+    unsafe fn widen(self, call: &Call, count: usize, room: &mut Vec<f32>) -> Vectors {
+        let floats = count * self.1 / 2;
+        room.resize(room.len().max(floats), 0.0);
+        let to = AtomicPtr::new(room.as_mut_ptr());
+        call.threads.run(floats.div_ceil(WIDEN_TASK), &|task| {
+            let (start, len) = (task * WIDEN_TASK, WIDEN_TASK.min(floats - task * WIDEN_TASK));
+            // SAFETY: both have this range, and no other task has it.
+            unsafe {
+                widen::vectors(
+                    call.isa,
+                    self.at(0).add(2 * start),
+                    from_raw_parts_mut(to.load(Relaxed).add(start), len),
+                )
+            };
+        });
+        Vectors(to.into_inner().cast(), 2 * self.1)
+    }
+}
 
 /// # Safety
 /// As for [`super::Prepared::run`].
@@ -33,7 +77,13 @@ pub(super) unsafe fn run(kernel: &Kernel, matmul: &Matmul, call: &Call, rows: us
     let (form, chosen) = (kernel.form(input), matmul.routing.map_or(1, |routing| routing.chosen));
     let layouts = || matmul.parts.iter().map(|part| (part, Layout::new(kernel.matrix(part.weight), false)));
     let experts = kernel.matrix(matmul.parts[0].weight).experts;
-    GROUPING.with_borrow_mut(|Grouping { pairs, blocks }| {
+    GROUPING.with_borrow_mut(|Grouping { pairs, blocks, widened }| {
+        let (stored, native) = (Vectors(call.args[input], form.pitch()), call.isa.takes_pairs());
+        let widens =
+            |layout: &Layout| form.encoding == Encoding::Bf16 && !(native && layout.matrix.format == Format::BF16);
+        let any_widens = layouts().any(|(_, layout)| widens(&layout));
+        // SAFETY: the input has these vectors.
+        let wide = if any_widens { unsafe { stored.widen(call, rows * form.vectors, widened) } } else { stored };
         // SAFETY: the ids have one float for each pair.
         let id = |ids: usize, pair| unsafe { *call.args[ids].cast::<f32>().add(pair) };
         let expert = |pair| matmul.routing.map_or(0, |routing| index(id(routing.ids, pair), experts));
@@ -41,10 +91,10 @@ pub(super) unsafe fn run(kernel: &Kernel, matmul: &Matmul, call: &Call, rows: us
         pairs.extend((0..rows * chosen).map(|pair| (expert(pair), pair)));
         pairs.sort_unstable();
         blocks.clear();
-        let most = (BLOCK_BYTES / form.pitch() / 8 * 8).clamp(32, MOST_VECTORS);
+        let most = (BLOCK_BYTES / wide.1 / WHOLE * WHOLE).clamp(4 * WHOLE, MOST_VECTORS);
         for run in pairs
             .chunk_by(|a, b| a.0 == b.0)
-            .flat_map(|same| same.chunks(same.len().div_ceil(same.len().div_ceil(most)).next_multiple_of(8)))
+            .flat_map(|same| same.chunks(same.len().div_ceil(same.len().div_ceil(most)).next_multiple_of(WHOLE)))
         {
             let first = blocks.last().map_or(0, |block| block.end);
             blocks.push(first..first + run.len());
@@ -66,26 +116,33 @@ pub(super) unsafe fn run(kernel: &Kernel, matmul: &Matmul, call: &Call, rows: us
                 let (Some(output), width) = (part.output.filter(|_| !tiles.is_empty()), layout.matrix.rows) else {
                     continue;
                 };
+                let vectors = if widens(&layout) { wide } else { stored };
                 for (at, &(_, pair)) in block.iter().enumerate() {
-                    inputs[at] =
-                        call.args[input].wrapping_add(pair * form.vectors / chosen * form.pitch()).cast_const();
+                    inputs[at] = vectors.at(pair * form.vectors / chosen);
                     outputs[at] = call.args[output].cast::<f32>().wrapping_add(pair * width);
                 }
                 let weights = call.args[part.weight].wrapping_add(block[0].0 * layout.expert_bytes());
                 let (inputs, outputs) = (&inputs[..block.len()], &outputs[..block.len()]);
+                let panel =
+                    Panel { weights, tile_bytes: layout.tile_bytes, tiles, inputs, outputs, width, accumulate: false };
                 // SAFETY: the verifier has matched the buffers to the matrix, and no other task has these pairs and tiles.
-                unsafe {
-                    call.isa.run(&Panel {
-                        kind: Tiles::Packed(&layout),
-                        weights,
-                        tiles,
-                        inputs,
-                        outputs,
-                        width,
-                        accumulate: false,
-                    })
-                };
+                unsafe { multiply(call.isa, &layout, &panel) };
             }
         });
     });
+}
+
+/// # Safety
+/// As for [`Panel`], with weights in this layout.
+unsafe fn multiply(isa: Isa, layout: &Layout, panel: &Panel) {
+    let Matrix { format, columns, .. } = layout.matrix;
+    // SAFETY: each product is the one for its format.
+    unsafe {
+        match format {
+            Format::BF16 => isa.run((Pairs(columns.div_ceil(2)), panel)),
+            Format::Float(float) => isa.run((Columns(float, columns), panel)),
+            Format::Quantized(codes) if format.is_integer() => integers::multiply(isa, layout, codes, panel),
+            Format::Quantized(codes) => isa.run((Bytes(layout, codes), panel)),
+        }
+    }
 }

@@ -2,7 +2,9 @@
 
 pub(crate) mod attend;
 mod choose;
-mod dot;
+mod floats;
+mod integers;
+pub mod limits;
 pub(crate) mod math;
 mod matmul;
 mod panel;
@@ -10,7 +12,9 @@ mod recurrent;
 mod rows;
 pub mod sample;
 mod simd;
+mod softmax;
 pub(crate) mod store;
+mod widen;
 
 use std::sync::LazyLock;
 
@@ -27,16 +31,22 @@ static SOURCE: LazyLock<String> = LazyLock::new(|| {
         "../kv.rs",
         "../layout.rs",
         "attend.rs",
-        "dot.rs",
+        "floats.rs",
+        "integers.rs",
+        "widen.rs",
         "math.rs",
         "matmul.rs",
         "panel.rs",
         "rows.rs",
         "sample.rs",
+        "softmax.rs",
         "store.rs"
     ];
-    let texts =
-        [&texts[..], &texts!["choose.rs", "recurrent.rs", "simd/mod.rs", "simd/portable.rs", "simd/x86.rs"]].concat();
+    let texts = [
+        &texts[..],
+        &texts!["choose.rs", "recurrent.rs", "simd/mod.rs", "simd/neon.rs", "simd/portable.rs", "simd/x86.rs"],
+    ]
+    .concat();
     digest(&texts.into_iter().map(crate::without_comments).collect::<Vec<_>>())
 });
 
@@ -114,31 +124,4 @@ impl Prepared {
             }
         }
     }
-}
-
-/// Reads all of `words` as fast as one thread can, which is the limit that decode is held against.
-pub fn stream(isa: Isa, words: &[u32]) -> f32 {
-    struct Stream<'a>(&'a [u32], &'a mut [f32; 16]);
-
-    impl simd::Vectorized for Stream<'_> {
-        #[inline(always)]
-        unsafe fn run<S: simd::Simd>(self) {
-            let (first, second) = self.0.split_at(self.0.len() / 2);
-            // SAFETY: each load is one chunk of the slice, and the store is the whole array.
-            unsafe {
-                let mut seen = S::splat(0);
-                for (a, b) in first.chunks_exact(16).zip(second.chunks_exact(16)) {
-                    S::prefetch(a.as_ptr().wrapping_add(384).cast());
-                    S::prefetch(b.as_ptr().wrapping_add(384).cast());
-                    seen = S::add_int(seen, S::add_int(S::load(a.as_ptr().cast()), S::load(b.as_ptr().cast())));
-                }
-                S::store(self.1.as_mut_ptr(), S::to_float(seen));
-            }
-        }
-    }
-
-    let mut lanes = [0.0; 16];
-    // SAFETY: `Stream` has no conditions.
-    unsafe { isa.run(Stream(words, &mut lanes)) };
-    lanes.iter().sum()
 }

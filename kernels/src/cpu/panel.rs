@@ -1,134 +1,150 @@
-//! Any number of vectors against a run of tiles, cut into register blocks. Matmuls and attention both use it.
+//! Any number of vectors against a run of tiles of floats, cut into register blocks. Matmuls and attention both use it.
+//!
+//! Each output is one chain of sums along the columns, whatever the block, so a row has the same bits in any batch. Decode
+//! and GEMM are the same code at different `R`.
 
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
 use std::ops::Range;
 
-use hipc_ir::format::{Float, Format};
+use super::simd::{Simd, Uses, Vectorized};
+use crate::layout::TILE;
 
-use super::dot;
-use super::simd::{Simd, Vectorized};
-use crate::layout::{Layout, Levels, TILE};
+/// How far ahead of its reads a single pass asks for weights, in bytes.
+pub(super) const AHEAD: usize = 3072;
 
+/// The innermost product for one family of formats.
+pub(super) trait Product: Copy {
+    /// Whether it needs a second accumulator for each output, which halves the largest block.
+    const GROUPED: bool;
+    /// As for [`Vectorized`].
+    const USES: Uses = Uses::Neither;
+
+    /// Adds the products of `R` vectors with `T` tiles.
+    ///
+    /// # Safety
+    /// `S` is present, the tiles are whole and in this product's layout, and the vectors in the encoding that it takes.
+    unsafe fn add<S: Simd, const T: usize, const R: usize>(
+        self,
+        tiles: Tiles,
+        x: &[*const u8; R],
+        sums: &mut [[S::F; T]; R],
+    );
+}
+
+/// The tiles of one register block.
 #[derive(Clone, Copy)]
-pub(super) enum Tiles<'a> {
-    Packed(&'a Layout),
-    /// bf16 tiles so many bytes apart, of which so many pairs of columns count.
-    Bf16 {
-        tile_bytes: usize,
-        pairs: usize,
-    },
+pub(super) struct Tiles {
+    pub first: *const u8,
+    /// Bytes from each to the next.
+    pub apart: usize,
+    /// What to prefetch for the first tile. It need not be valid.
+    pub ahead: *const u8,
+    /// The bytes to prefetch for each 64 that are read.
+    pub pace: usize,
+}
+
+impl Tiles {
+    /// Multiplies by the row scales that each tile starts with.
+    #[inline(always)]
+    pub unsafe fn scale_rows<S: Simd, const T: usize, const R: usize>(self, sums: &mut [[S::F; T]; R]) {
+        for t in 0..T {
+            let factor = S::load_floats(self.first.add(t * self.apart).cast());
+            for r in 0..R {
+                sums[r][t] = S::mul(sums[r][t], factor);
+            }
+        }
+    }
 }
 
 /// # Safety
-/// `weights` has the `tiles`, which start and end at even numbers. Each input is a whole vector in the encoding that the
-/// format takes. Each output has `width` floats, and nothing else touches those under these tiles.
+/// `weights` has the `tiles`, which are even in number. Each input is a whole vector in the encoding that the product
+/// takes. Each has an output of `width` floats, and nothing else touches those under these tiles.
 #[derive(Clone)]
 pub(super) struct Panel<'a> {
-    pub kind: Tiles<'a>,
     pub weights: *const u8,
+    pub tile_bytes: usize,
     pub tiles: Range<usize>,
     pub inputs: &'a [*const u8],
     pub outputs: &'a [*mut f32],
     pub width: usize,
-    /// Whether float tiles add to the outputs, which are then whole tiles wide.
+    /// Whether the products add to the outputs, which are then whole tiles wide.
     pub accumulate: bool,
 }
 
-impl Vectorized for &Panel<'_> {
+impl<P: Product> Vectorized for (P, &Panel<'_>) {
+    const USES: Uses = P::USES;
+
     #[inline(always)]
     unsafe fn run<S: Simd>(self) {
-        let quantized =
-            matches!(self.kind, Tiles::Packed(layout) if matches!(layout.matrix.format, Format::Quantized(_)));
-        for tile in self.tiles.clone().step_by(if S::ROOMY && !quantized { 2 } else { 1 }) {
-            let mut first = 0;
-            while first < self.inputs.len() {
-                first += match (self.inputs.len() - first, S::ROOMY, quantized) {
-                    (1, _, true) => self.quantized::<S, 1>(tile, first),
-                    (2, _, true) => self.quantized::<S, 2>(tile, first),
-                    (5.., true, true) => self.quantized::<S, 8>(tile, first),
-                    (_, _, true) => self.quantized::<S, 4>(tile, first),
-                    (1, true, _) => self.floats::<S, 2, 1>(tile, first),
-                    (2, true, _) => self.floats::<S, 2, 2>(tile, first),
-                    (3 | 4, true, _) => self.floats::<S, 2, 4>(tile, first),
-                    (5 | 6, true, _) => self.floats::<S, 2, 6>(tile, first),
-                    (_, true, _) => self.floats::<S, 2, 8>(tile, first),
-                    (1, ..) => self.floats::<S, 1, 1>(tile, first),
-                    _ => self.floats::<S, 1, 4>(tile, first),
+        let (product, panel) = self;
+        // A block takes one tile from each half of the run, so that memory sees two unbroken streams.
+        let (vectors, run) = (panel.inputs.len(), panel.tiles.len() / if S::ROOMY { 2 } else { 1 });
+        let most = if S::ROOMY { 8 } else { 4 } / if P::GROUPED { 2 } else { 1 };
+        // Several passes over a tile fetch the next one between them, so none waits for memory.
+        let passes = vectors.div_ceil(most).max(1);
+        let (pace, distance) = (64usize.div_ceil(passes), if passes > 1 { panel.tile_bytes } else { AHEAD });
+        for tile in panel.tiles.start..panel.tiles.start + run {
+            let first = panel.weights.add(tile * panel.tile_bytes);
+            let mut tiles = Tiles { first, apart: run * panel.tile_bytes, ahead: first.wrapping_add(distance), pace };
+            let mut done = 0;
+            while done < vectors {
+                let at = (done, tile, run);
+                // Conditions on constants alone keep the other blocks from being compiled at all.
+                done += if const { S::ROOMY } {
+                    match vectors - done {
+                        1 => panel.block::<S, P, 2, 1>(product, tiles, at),
+                        5.. if const { !P::GROUPED } => panel.block::<S, P, 2, 8>(product, tiles, at),
+                        _ => panel.block::<S, P, 2, 4>(product, tiles, at),
+                    }
+                } else {
+                    match vectors - done {
+                        1 => panel.block::<S, P, 1, 1>(product, tiles, at),
+                        3.. if const { !P::GROUPED } => panel.block::<S, P, 1, 4>(product, tiles, at),
+                        _ => panel.block::<S, P, 1, 2>(product, tiles, at),
+                    }
                 };
+                tiles.ahead = tiles.ahead.wrapping_add(panel.tile_bytes * pace / 64);
             }
         }
     }
 }
 
 impl Panel<'_> {
-    /// `R` inputs from `first`. A block that is not full repeats the last one.
+    /// `R` vectors from `first`, against `T` tiles that are `apart`. A block that is not full repeats its last vector.
     #[inline(always)]
-    fn block<const R: usize>(&self, first: usize) -> [*const u8; R] {
-        std::array::from_fn(|r| self.inputs[(first + r).min(self.inputs.len() - 1)])
-    }
-
-    #[inline(always)]
-    unsafe fn floats<S: Simd, const T: usize, const R: usize>(&self, tile: usize, first: usize) -> usize {
-        let (float, tile_bytes, pairs) = match self.kind {
-            Tiles::Packed(&Layout { matrix, tile_bytes, .. }) => (
-                if let Format::Float(float) = matrix.format { float } else { Float::Bf16 },
-                tile_bytes,
-                matrix.columns.div_ceil(2),
-            ),
-            Tiles::Bf16 { tile_bytes, pairs } => (Float::Bf16, tile_bytes, pairs),
-        };
-        let mut sums = [[S::splat_float(0.0); T]; R];
+    unsafe fn block<S: Simd, P: Product, const T: usize, const R: usize>(
+        &self,
+        product: P,
+        tiles: Tiles,
+        (first, tile, apart): (usize, usize, usize),
+    ) -> usize {
+        let (mut x, mut outputs) = ([std::ptr::null(); R], [std::ptr::null_mut::<f32>(); R]);
+        for r in 0..R {
+            let vector = (first + r).min(self.inputs.len() - 1);
+            (x[r], outputs[r]) = (*self.inputs.get_unchecked(vector), *self.outputs.get_unchecked(vector));
+        }
+        let (mut sums, column) = ([[S::splat_float(0.0); T]; R], |t: usize| (tile + t * apart) * TILE);
         if self.accumulate {
             for r in 0..R {
                 for t in 0..T {
-                    sums[r][t] = S::float_bits(S::load(
-                        self.outputs[(first + r).min(self.outputs.len() - 1)].add((tile + t) * TILE).cast(),
-                    ));
+                    sums[r][t] = S::load_floats(outputs[r].add(column(t)));
                 }
             }
         }
-        dot::floats::<S, T, R>(
-            float,
-            (self.weights.add(tile * tile_bytes), tile_bytes),
-            pairs,
-            &self.block(first),
-            &mut sums,
-        );
+        product.add::<S, T, R>(tiles, &x, &mut sums);
         for r in 0..R {
             for t in 0..T {
-                self.store::<S>(first + r, tile + t, sums[r][t]);
+                self.store::<S>(outputs[r], tile + t * apart, sums[r][t]);
             }
         }
         R
     }
 
+    /// Stores those of a tile's sums that are inside the matrix.
     #[inline(always)]
-    unsafe fn quantized<S: Simd, const R: usize>(&self, tile: usize, first: usize) -> usize {
-        let Tiles::Packed(layout) = self.kind else { return R };
-        let Format::Quantized(format) = layout.matrix.format else { return R };
-        let weights = self.weights.add(tile * layout.tile_bytes);
-        let sums = if layout.matrix.format.is_integer() {
-            dot::integers::<S, R>(layout, format, &Levels::of(format.code), weights, &self.block(first))
-        } else {
-            dot::small_floats::<S, R>(layout, format, weights, &self.block(first))
-        };
-        let factor = if format.row_scale { S::float_bits(S::load(weights)) } else { S::splat_float(1.0) };
-        for r in 0..R {
-            self.store::<S>(first + r, tile, S::mul(sums[r], factor));
-        }
-        R
-    }
-
-    #[inline(always)]
-    unsafe fn store<S: Simd>(&self, vector: usize, tile: usize, sums: S::F) {
-        let (Some(output), column) = (self.outputs.get(vector), tile * TILE) else { return };
-        if column + TILE <= self.width {
-            S::store(output.add(column), sums);
-        } else if column < self.width {
-            let mut lanes = [0.0; TILE];
-            S::store(lanes.as_mut_ptr(), sums);
-            output.add(column).copy_from_nonoverlapping(lanes.as_ptr(), self.width - column);
-        }
+    pub unsafe fn store<S: Simd>(&self, output: *mut f32, tile: usize, sums: S::F) {
+        let column = tile * TILE;
+        S::store_first(output.wrapping_add(column), self.width.saturating_sub(column).min(TILE), sums);
     }
 }

@@ -4,6 +4,9 @@ use hipc_ir::tape::{Encoding, Form, INT8_BLOCK_BYTES, STEP};
 
 use super::math;
 
+/// Blocks that go through each stage of quantizing together, so that none waits for its own divisions.
+const BATCH: usize = 16;
+
 /// Fills one row of a buffer, padding included.
 #[inline(always)]
 pub(crate) fn encode(form: Form, values: &[f32], row: &mut [u8]) {
@@ -23,11 +26,14 @@ pub(crate) fn encode(form: Form, values: &[f32], row: &mut [u8]) {
             }
             Encoding::Int8 => {
                 let ((whole, rest), blocks) = (values.as_chunks(), vector.as_chunks_mut().0);
-                for (values, block) in whole.iter().zip(&mut *blocks) {
-                    quantize(values, block);
+                for (values, blocks) in whole.chunks(BATCH).zip(blocks.chunks_mut(BATCH)) {
+                    quantize(values, blocks);
                 }
                 if !rest.is_empty() {
-                    quantize(&std::array::from_fn(|at| rest.get(at).copied().unwrap_or(0.0)), &mut blocks[whole.len()]);
+                    quantize(
+                        &[std::array::from_fn(|at| rest.get(at).copied().unwrap_or(0.0))],
+                        &mut blocks[whole.len()..],
+                    );
                 }
             }
         }
@@ -35,17 +41,38 @@ pub(crate) fn encode(form: Form, values: &[f32], row: &mut [u8]) {
 }
 
 #[inline(always)]
-fn quantize(values: &[f32; STEP], block: &mut [u8; INT8_BLOCK_BYTES]) {
-    // Magnitudes order as their bits do, with NaN above all: it becomes the unit, and so reaches the result.
-    let peak = f32::from_bits(values.iter().fold(0, |peak, value| peak.max(value.abs().to_bits())));
-    let (unit, inverse) = (peak / 127.0, if peak > 1e-30 { 127.0 / peak } else { 0.0 });
-    let mut codes = [0; STEP];
-    for at in 0..STEP {
-        codes[at] = math::to_int(values[at] * inverse);
-        block[at] = codes[at] as u8;
+fn quantize(steps: &[[f32; STEP]], blocks: &mut [[u8; INT8_BLOCK_BYTES]]) {
+    let (mut peaks, mut units, mut inverses) = ([0.0; BATCH], [0.0; BATCH], [0.0; BATCH]);
+    for (peak, values) in peaks.iter_mut().zip(steps) {
+        // Magnitudes order as their bits do, with NaN above all: it becomes the unit, and so reaches the result.
+        *peak = f32::from_bits(values.iter().fold(0, |peak, value| peak.max(value.abs().to_bits())));
+        one_at_a_time();
     }
-    let sum = |half: &[i32]| half.iter().fold(0i32, |sum, &code| sum.wrapping_add(code)) as f32;
-    let (low, high) = (sum(&codes[..STEP / 2]), sum(&codes[STEP / 2..]));
-    block[STEP..]
-        .copy_from_slice([unit, unit * low, unit * high, unit * (low + high)].map(f32::to_ne_bytes).as_flattened());
+    for at in 0..BATCH {
+        // With 12 bits, a unit's product with a sum of codes is exact. The peak still rounds to 127.
+        units[at] = f32::from_bits((peaks[at] / 127.0).to_bits() & !0xfff);
+        inverses[at] = if peaks[at] > 1e-30 { 1.0 / units[at] } else { 0.0 };
+    }
+    for ((values, block), inverse) in steps.iter().zip(&mut *blocks).zip(inverses) {
+        let mut codes = [0; STEP];
+        for at in 0..STEP {
+            codes[at] = math::to_int(values[at] * inverse) as u8;
+        }
+        block[..STEP].copy_from_slice(&codes);
+        one_at_a_time();
+    }
+    for (block, unit) in blocks.iter_mut().zip(units).take(steps.len()) {
+        // A sum of unsigned bytes is one instruction.
+        let sum = |half: &[u8]| half.iter().map(|&code| i32::from(code ^ 128)).sum::<i32>() - 64 * STEP as i32;
+        let offset = |half: &[u8]| sum(half) as f32 * (-128.0 * unit);
+        let (low, high) = (offset(&block[..STEP / 2]), offset(&block[STEP / 2..STEP]));
+        block[STEP..].copy_from_slice([unit, low, high, low + high].map(f32::to_ne_bytes).as_flattened());
+        one_at_a_time();
+    }
+}
+
+/// Keeps a loop over blocks from being vectorized across them, with gathers, rather than within each.
+#[inline(always)]
+fn one_at_a_time() {
+    std::hint::black_box(());
 }

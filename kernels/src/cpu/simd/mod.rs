@@ -4,6 +4,8 @@
 // Each function here is one instruction or a few, under the one contract of `Simd`.
 #![allow(unsafe_op_in_unsafe_fn)]
 
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -16,6 +18,9 @@ pub(super) trait Simd {
     type I: Copy;
     /// Whether there are registers for 24 accumulators.
     const ROOMY: bool;
+    const DOT: Dot;
+    /// Whether bf16 weights meet bf16 inputs in [`Self::dot_pairs`]. If not, they meet f32 inputs.
+    const PAIRS: bool = false;
 
     unsafe fn splat(value: u32) -> Self::I;
     unsafe fn load(from: *const u8) -> Self::I;
@@ -25,9 +30,11 @@ pub(super) trait Simd {
     /// Extends the sign.
     unsafe fn load_i8(from: *const u8) -> Self::I;
     unsafe fn float_bits(bits: Self::I) -> Self::F;
+    unsafe fn to_bits(value: Self::F) -> Self::I;
     unsafe fn to_float(value: Self::I) -> Self::F;
     unsafe fn and(a: Self::I, b: Self::I) -> Self::I;
     unsafe fn or(a: Self::I, b: Self::I) -> Self::I;
+    unsafe fn xor(a: Self::I, b: Self::I) -> Self::I;
     unsafe fn add_int(a: Self::I, b: Self::I) -> Self::I;
     unsafe fn shl(a: Self::I, by: usize) -> Self::I;
     unsafe fn shr(a: Self::I, by: usize) -> Self::I;
@@ -38,16 +45,46 @@ pub(super) trait Simd {
     unsafe fn fma(a: Self::F, b: Self::F, c: Self::F) -> Self::F;
     /// Each byte, which is below 16, through the table.
     unsafe fn look_up(table: &[u8; 16], bytes: Self::I) -> Self::I;
-    /// Adds the products of each lane's unsigned bytes with the signed bytes of `x`. They exceed 127 only if `wide`.
-    unsafe fn dot_bytes(sums: Self::I, bytes: Self::I, x: Self::I, wide: bool) -> Self::I;
+    /// Adds the products of each lane's bytes with the signed bytes of `x`, as [`Self::DOT`] says.
+    unsafe fn dot_bytes(sums: Self::I, bytes: Self::I, x: Self::I) -> Self::I;
 
+    /// The least lane. None is NaN.
+    #[inline(always)]
+    unsafe fn least(value: Self::F) -> f32 {
+        let mut lanes = [0.0; 16];
+        Self::store(lanes.as_mut_ptr(), value);
+        lanes.into_iter().fold(f32::INFINITY, f32::min)
+    }
+
+    /// Stores the first `count` lanes, which are all that the pointer need be valid for.
+    #[inline(always)]
+    unsafe fn store_first(to: *mut f32, count: usize, value: Self::F) {
+        if count == 16 {
+            return Self::store(to, value);
+        }
+        let mut lanes = [0.0; 16];
+        Self::store(lanes.as_mut_ptr(), value);
+        to.copy_from_nonoverlapping(lanes.as_ptr(), count);
+    }
+
+    /// The sum of each lane's two 16-bit halves, times `factor`.
+    #[inline(always)]
+    unsafe fn widen_shorts(_sums: Self::I, _factor: i16) -> Self::I {
+        unreachable!("only `Dot::Short` has 16-bit sums")
+    }
+
+    /// Into the first-level cache. The address need not be valid.
     #[inline(always)]
     unsafe fn prefetch(_at: *const u8) {}
 
+    /// Into the second-level cache.
+    #[inline(always)]
+    unsafe fn prefetch_far(_at: *const u8) {}
+
     /// Adds the products of each lane's two bf16 with those of `x`, the high one first as the instruction does.
     #[inline(always)]
-    unsafe fn dot_pairs(sums: Self::F, pairs: Self::I, x: Self::I) -> Self::F {
-        Self::fma(Self::low_half(pairs), Self::low_half(x), Self::fma(Self::high_half(pairs), Self::high_half(x), sums))
+    unsafe fn dot_pairs(_sums: Self::F, _pairs: Self::I, _x: Self::I) -> Self::F {
+        unreachable!("without `PAIRS`, inputs are f32")
     }
 
     #[inline(always)]
@@ -65,6 +102,11 @@ pub(super) trait Simd {
         Self::float_bits(Self::splat(value.to_bits()))
     }
 
+    #[inline(always)]
+    unsafe fn load_floats(from: *const f32) -> Self::F {
+        Self::float_bits(Self::load(from.cast()))
+    }
+
     /// One word, in every lane.
     #[inline(always)]
     unsafe fn broadcast(from: *const u8) -> Self::I {
@@ -72,9 +114,32 @@ pub(super) trait Simd {
     }
 }
 
+/// The kinds of byte product.
+pub(super) enum Dot {
+    /// Four unsigned bytes into a 32-bit sum.
+    Unsigned,
+    /// Four signed bytes into a 32-bit sum.
+    #[cfg_attr(not(target_arch = "aarch64"), allow(dead_code))]
+    Signed,
+    /// Two unsigned bytes into each of two 16-bit sums, which the caller keeps from overflowing.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    Short,
+}
+
+/// Which product some code calls. It is compiled once for all the instruction sets that differ only in another.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub(super) enum Uses {
+    Neither,
+    Bytes,
+    Pairs,
+}
+
 /// Code that is compiled once for each instruction set. `run` must be `#[inline(always)]`, and so must all that it calls
 /// with `S`: only inlined code gets the instruction set.
 pub(super) trait Vectorized {
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    const USES: Uses = Uses::Neither;
+
     /// # Safety
     /// `S` is present, and the implementer's own conditions hold.
     unsafe fn run<S: Simd>(self);
@@ -89,9 +154,15 @@ enum Kind {
     #[cfg(target_arch = "x86_64")]
     Avx512Bf16,
     #[cfg(target_arch = "x86_64")]
+    Avx512Vnni,
+    #[cfg(target_arch = "x86_64")]
     Avx512,
     #[cfg(target_arch = "x86_64")]
+    AvxVnni,
+    #[cfg(target_arch = "x86_64")]
     Avx2,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
     Portable,
 }
 
@@ -103,15 +174,18 @@ impl Isa {
         {
             use std::arch::is_x86_feature_detected as has;
             let avx2 = has!("avx2") && has!("fma") && has!("f16c");
-            let avx512 = avx2
-                && has!("avx512f")
-                && has!("avx512bw")
-                && has!("avx512vl")
-                && has!("avx512dq")
-                && has!("avx512vnni");
-            let all = [(Kind::Avx512Bf16, avx512 && has!("avx512bf16")), (Kind::Avx512, avx512), (Kind::Avx2, avx2)];
+            let avx512 = avx2 && has!("avx512f") && has!("avx512bw") && has!("avx512vl") && has!("avx512dq");
+            let all = [
+                (Kind::Avx512Bf16, avx512 && has!("avx512vnni") && has!("avx512bf16")),
+                (Kind::Avx512Vnni, avx512 && has!("avx512vnni")),
+                (Kind::Avx512, avx512),
+                (Kind::AvxVnni, avx2 && has!("avxvnni")),
+                (Kind::Avx2, avx2),
+            ];
             kinds.extend(all.into_iter().filter(|kind| kind.1).map(|kind| Isa(kind.0)));
         }
+        #[cfg(target_arch = "aarch64")]
+        kinds.extend(std::arch::is_aarch64_feature_detected!("dotprod").then_some(Isa(Kind::Neon)));
         kinds.push(Isa(Kind::Portable));
         kinds
     }
@@ -120,29 +194,72 @@ impl Isa {
         Self::available()[0]
     }
 
-    pub fn name(self) -> String {
-        format!("{:?}", self.0).to_lowercase()
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512Bf16 => "avx512bf16",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512Vnni => "avx512vnni",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Kind::AvxVnni => "avxvnni",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2 => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon => "neon",
+            Kind::Portable => "portable",
+        }
+    }
+
+    /// [`Simd::PAIRS`].
+    pub(super) fn takes_pairs(self) -> bool {
+        struct Ask<'a>(&'a mut bool);
+
+        impl Vectorized for Ask<'_> {
+            const USES: Uses = Uses::Pairs;
+
+            #[inline(always)]
+            unsafe fn run<S: Simd>(self) {
+                *self.0 = S::PAIRS;
+            }
+        }
+
+        let mut pairs = false;
+        // SAFETY: `Ask` has no conditions.
+        unsafe { self.run(Ask(&mut pairs)) };
+        pairs
     }
 
     /// # Safety
     /// The conditions of `code` hold. An `Isa` is made only for what is present.
-    pub(super) unsafe fn run(self, code: impl Vectorized) {
+    pub(super) unsafe fn run<V: Vectorized>(self, code: V) {
+        // Conditions on constants alone keep the other versions from being compiled at all.
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512Bf16 => x86::with_avx512_bf16(code),
+            Kind::Avx512Bf16 if const { matches!(V::USES, Uses::Pairs) } => x86::with_avx512_bf16(code),
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512 => x86::with_avx512(code),
+            Kind::Avx512Bf16 | Kind::Avx512Vnni if const { matches!(V::USES, Uses::Bytes) } => {
+                x86::with_avx512_vnni(code)
+            }
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx2 => x86::with_avx2(code),
+            Kind::Avx512Bf16 | Kind::Avx512Vnni | Kind::Avx512 => x86::with_avx512(code),
+            #[cfg(target_arch = "x86_64")]
+            Kind::AvxVnni if const { matches!(V::USES, Uses::Bytes) } => x86::with_avx_vnni(code),
+            #[cfg(target_arch = "x86_64")]
+            Kind::AvxVnni | Kind::Avx2 => x86::with_avx2(code),
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon => neon::with_neon(code),
             Kind::Portable => code.run::<portable::Portable>(),
         }
     }
 }
 
-/// Writes the methods of a [`Simd`], each `#[inline(always)] unsafe`.
+/// Writes the methods of a [`Simd`], each `unsafe`. They are inlined always, or after `never:` never.
 macro_rules! methods {
-    ($(fn $name:ident($($arg:ident: $ty:ty),*) $(-> $result:ty)? $body:block)*) => {$(
-        #[inline(always)]
+    (fn $($rest:tt)*) => { methods! { always: fn $($rest)* } };
+    ($inline:ident: $(fn $name:ident($($arg:ident: $ty:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline($inline)]
         unsafe fn $name($($arg: $ty),*) $(-> $result)? $body
     )*};
 }

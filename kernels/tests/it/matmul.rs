@@ -1,0 +1,159 @@
+//! Every kind of code and scale, at ragged sizes.
+
+use fastrand::Rng;
+use half::{bf16, f16};
+use hipc_ir::format::{Code, Factors, Float, Format, NESTED_COLUMNS, Quantized, Row, Scale, Weights};
+use hipc_ir::tape::{Encoding, Form, Input, Matmul, Matrix, Part, Type, Work};
+use hipc_ir::{TensorId, table};
+use hipc_kernels::codec::{decode, encode};
+use hipc_kernels::cpu::Isa;
+use hipc_kernels::layout::Layout;
+
+use crate::support::*;
+
+/// Four tiles and a part, so that the last is all padding.
+const OUTPUTS: usize = 69;
+/// More than one pass of any kernel, and odd.
+const VECTORS: usize = 67;
+
+fn formats() -> Vec<Format> {
+    let (int, half) = (|bits, zero| Code::Int { bits, zero }, Scale::Float(Float::F16));
+    let plain = |code, group, scale| Quantized { code, group, scale, bias: false, row_scale: false };
+    let biased = |code, group, scale| Quantized { bias: true, ..plain(code, group, scale) };
+    let quantized = [
+        plain(int(3, 4), 16, Scale::Nested),
+        plain(int(4, 8), 32, half),
+        plain(int(4, 3), 32, half),
+        plain(int(5, 16), 32, half),
+        plain(int(6, 32), 16, Scale::Nested),
+        plain(int(8, 128), 32, half),
+        biased(int(2, 0), 16, Scale::Nested),
+        biased(int(3, 0), 64, half),
+        biased(int(4, 0), 32, Scale::Nested),
+        biased(int(5, 0), 32, Scale::Float(Float::F32)),
+        biased(int(6, 0), 64, Scale::Float(Float::Bf16)),
+        biased(int(8, 0), 128, Scale::Float(Float::Bf16)),
+        plain(Code::NonLinear, 32, Scale::Nested),
+        plain(Code::E2M1, 32, Scale::E8M0),
+        Quantized { row_scale: true, ..plain(Code::E2M1, 16, Scale::E4M3) },
+        Quantized { row_scale: true, ..plain(Code::E4M3, 32, Scale::E8M0) },
+        plain(Code::E4M3, 128, Scale::Float(Float::F32)),
+    ];
+    [Float::Bf16, Float::F16, Float::F32]
+        .map(Format::Float)
+        .into_iter()
+        .chain(quantized.map(Format::Quantized))
+        .collect()
+}
+
+fn floats(float: Float, values: Vec<f32>) -> Vec<u8> {
+    match float {
+        Float::F32 => values.into_iter().flat_map(f32::to_le_bytes).collect(),
+        Float::F16 => values.into_iter().flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
+        Float::Bf16 => values.into_iter().flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
+    }
+}
+
+/// Random rows. Of integer codes, the first row is all the largest and the second all the smallest.
+struct Noise(Matrix);
+
+impl Weights for Noise {
+    fn format(&self, _: TensorId) -> Format {
+        self.0.format
+    }
+
+    fn read(&self, _: TensorId, row: usize, out: &mut Row) {
+        let (random, columns) = (&mut Rng::with_seed(row as u64), self.0.columns);
+        out.clear();
+        let format = match self.0.format {
+            Format::Float(float) => return out.codes = floats(float, noise(random, columns)),
+            Format::Quantized(format) => format,
+        };
+        let largest = u8::MAX >> (8 - format.code.bits());
+        out.codes.extend((0..columns).map(|_| match (format.code, row) {
+            (Code::E4M3, _) => random.u8(..127) | random.u8(..2) << 7,
+            (_, 0) => largest,
+            (_, 1) => 0,
+            _ => random.u8(..=largest),
+        }));
+        let (groups, mut factors) = (columns.div_ceil(format.group), Factors::default());
+        for wanted in [Some(&mut out.scales), format.bias.then_some(&mut out.biases)].into_iter().flatten() {
+            factors.groups = match format.scale {
+                Scale::Float(float) => floats(float, noise(random, groups)),
+                Scale::E4M3 => (0..groups).map(|_| random.u8(..127)).collect(),
+                Scale::E8M0 => (0..groups).map(|_| random.u8(124..130)).collect(),
+                Scale::Nested => (0..groups).map(|_| random.u8(..)).collect(),
+            };
+            if format.scale == Scale::Nested {
+                factors.outer = floats(Float::F16, noise(random, columns / NESTED_COLUMNS));
+            }
+            wanted.clone_from(&factors);
+        }
+        out.row_scale = 0.5 + random.f32();
+    }
+}
+
+fn columns(format: Format) -> usize {
+    match format {
+        Format::Float(_) | Format::Quantized(Quantized { code: Code::E4M3, group: 128, .. }) => 163,
+        Format::Quantized(Quantized { scale: Scale::Nested, .. }) => 2 * NESTED_COLUMNS,
+        Format::Quantized(format) => 3 * format.group,
+    }
+}
+
+#[test]
+fn products_are_right_and_have_the_same_bits_everywhere() {
+    for format in formats() {
+        let matrix = Matrix { format, experts: 1, rows: OUTPUTS, columns: columns(format) };
+        let (layout, width) = (Layout::new(matrix, false), matrix.columns);
+        let mut packed = vec![0; layout.bytes()];
+        layout.pack(&Noise(matrix), TensorId(0), 0, &mut packed);
+        let form =
+            Form { encoding: if format.is_integer() { Encoding::Int8 } else { Encoding::Bf16 }, vectors: 1, width };
+        // The two constant vectors take 16-bit sums to their limits.
+        let values =
+            [vec![0.7; width], vec![-0.3; width], noise(&mut Rng::with_seed(1000), (VECTORS - 2) * width)].concat();
+        let inputs = Vec::from_iter(values.chunks(width).flat_map(|vector| encode(form, vector)));
+        let multiply = |how: (Isa, usize), rows: usize| -> Vec<f32> {
+            let step = |inputs: &[u8]| {
+                let parts = vec![Part { weight: 1, output: Some(2) }];
+                let work =
+                    Work::Matmul(Matmul { input: Input::Param(0), parts, routing: None, epilogue: None, batch: 1 });
+                let rows = vec![table::Row::default(); inputs.len() / form.pitch()];
+                let buffers = [(Type::Rows(form), inputs), (Type::Matrix(matrix), &packed[..])];
+                // SAFETY: the input is in the format's encoding, and the matrix in its layout.
+                unsafe { launch(how, work, &buffers, Type::Rows(Form::f32(OUTPUTS)), &rows, &[]) }
+            };
+            inputs.chunks(rows * form.pitch()).flat_map(step).collect()
+        };
+
+        let mut weights = vec![0.0; OUTPUTS * width];
+        for (row, out) in weights.chunks_mut(width).enumerate() {
+            Noise(matrix).dequantize(TensorId(0), row, &mut Row::default(), out);
+        }
+        let single = multiply((Isa::best(), 1), 1);
+        for (vector, found) in decode(form, &inputs).chunks(width).zip(single.chunks(OUTPUTS)) {
+            let product = |row: &[f32]| row.iter().zip(vector).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum();
+            let distance = distance(found, &Vec::from_iter(weights.chunks(width).map(product)));
+            assert!(distance < 2e-6, "{format}: {distance}");
+        }
+        for isa in Isa::available() {
+            for (rows, threads) in [(1, 1), (2, 3), (5, 1), (8, 2), (15, 1), (VECTORS, 2)] {
+                assert!(bits(&multiply((isa, threads), rows)) == bits(&single), "{format}: {rows} rows, {isa:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn int8_inputs_are_within_half_a_step_of_their_block() {
+    let form = Form { encoding: Encoding::Int8, vectors: 1, width: 32 };
+    for seed in 0..2000 {
+        let size = 1.37f32.powi(seed % 200 - 100);
+        let values = Vec::from_iter(noise(&mut Rng::with_seed(seed as u64), 32).into_iter().map(|value| value * size));
+        let peak = values.iter().fold(0f32, |peak, value| peak.max(value.abs()));
+        for (found, value) in decode(form, &encode(form, &values)).into_iter().zip(&values) {
+            assert!((found - value).abs() <= 0.5001 * peak / 127.0, "{value} became {found}");
+        }
+    }
+}
