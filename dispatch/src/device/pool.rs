@@ -84,16 +84,20 @@ impl Shared {
 pub(crate) struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
+    /// The threads that were asked for, and that launches are cut up for.
+    count: usize,
     /// One job at a time.
     turn: Mutex<()>,
 }
 
 impl Pool {
-    /// Has fewer threads than asked if the system refuses some.
+    /// Starts no more threads than the process's cores and quota can run, since the others would spin on their time.
+    /// It starts fewer still if the system refuses some.
     pub fn new(threads: usize) -> Self {
         let shared = Arc::new(Shared::default());
         let spawn = |shared: Arc<Shared>| thread::Builder::new().name("hipc".into()).spawn(move || shared.serve()).ok();
-        Self { workers: (1..threads).map_while(|_| spawn(shared.clone())).collect(), shared, turn: Mutex::new(()) }
+        let workers = (1..threads.min(num_cpus::get())).map_while(|_| spawn(shared.clone())).collect();
+        Self { workers, shared, count: threads.max(1), turn: Mutex::new(()) }
     }
 
     fn wake(&self) {
@@ -103,7 +107,7 @@ impl Pool {
 
 impl Threads for Pool {
     fn count(&self) -> usize {
-        self.workers.len() + 1
+        self.count
     }
 
     fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
@@ -132,5 +136,39 @@ impl Drop for Pool {
         self.shared.closing.store(true, Release);
         self.wake();
         self.workers.drain(..).for_each(|worker| _ = worker.join());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once_even_after_a_panic() {
+        let pool = Pool::new(64);
+        assert!(pool.workers.len() < num_cpus::get());
+        assert!(catch_unwind(AssertUnwindSafe(|| pool.run(9, &|task| assert_ne!(task, 4)))).is_err());
+        for tasks in 0..200 {
+            let counts = Vec::from_iter((0..tasks).map(|_| AtomicUsize::new(0)));
+            pool.run(tasks, &|task| _ = counts[task].fetch_add(1, Relaxed));
+            assert!(counts.iter().all(|count| count.load(Relaxed) == 1), "{tasks} tasks");
+        }
+    }
+
+    #[test]
+    fn idle_workers_sleep_and_all_wake_for_the_next_job() {
+        let pool = Pool::new(4);
+        for _ in 0..3 {
+            let asleep = (0..60_000).any(|_| {
+                thread::sleep(Duration::from_millis(1));
+                pool.shared.sleepers.load(SeqCst) == pool.workers.len()
+            });
+            assert!(asleep);
+            // No task ends until every thread has one.
+            let everyone = Barrier::new(pool.workers.len() + 1);
+            pool.run(pool.workers.len() + 1, &|_| _ = everyone.wait());
+        }
     }
 }
