@@ -6,7 +6,7 @@ use hipc_ir::TensorId;
 use hipc_ir::format::{Format, Weights};
 use hipc_ir::graph::{Graph, State};
 use hipc_ir::lower::{Options, lower};
-use hipc_ir::tape::{Access, Kernel, Key, Source, Type, Verified, Work, digest};
+use hipc_ir::tape::{Access, Domain, Kernel, Key, Source, Type, Verified, Work, digest};
 use hipc_kernels::layout::{Layout, TILE};
 
 use crate::Result;
@@ -55,6 +55,21 @@ impl Compiler {
     pub fn bytes_per_token(&self) -> Result<u64> {
         let tape = self.tape(Key::serving(1, 1, false))?;
         Ok(tape.launches.iter().map(|launch| self.weight_bytes(&tape.kernels[launch.kernel], 1) as u64).sum())
+    }
+
+    /// Two for each product of a weight in a prefill: with floats, and with integer codes. What feeds only the logits
+    /// counts for the last token alone.
+    pub(crate) fn operations(&self, tokens: usize, step_rows: usize) -> Result<[u64; 2]> {
+        let (tape, mut counts) = (self.tape(Key::serving(tokens.min(step_rows), 1, false))?, [0; 2]);
+        for kernel in tape.launches.iter().map(|launch| &tape.kernels[launch.kernel]) {
+            let Work::Matmul(matmul) = &kernel.work else { continue };
+            let rows = if kernel.domain == Domain::All { tokens } else { 1 };
+            let vectors = (rows * matmul.routing.map_or(1, |routing| routing.chosen)) as u64;
+            for matrix in matmul.parts.iter().map(|part| kernel.matrix(part.weight)) {
+                counts[usize::from(matrix.format.is_integer())] += 2 * vectors * (matrix.rows * matrix.columns) as u64;
+            }
+        }
+        Ok(counts)
     }
 
     /// Every row is taken to choose other experts, as long as there are any.

@@ -129,6 +129,17 @@ impl Engine {
         self.executor.bandwidth()
     }
 
+    /// The operations that the matrices take in feeding so many tokens, and the operations a second that the CPU's
+    /// instructions reach just now on that mix of int8 and floats. Other devices have none.
+    pub fn arithmetic(&self, tokens: usize) -> Result<Option<(u64, f64)>> {
+        let counts = self.compiler.operations(tokens, self.step_rows())?;
+        let kinds = [false, true].into_iter().zip(counts).filter(|kind| kind.1 > 0);
+        let seconds: Option<f64> =
+            kinds.map(|(integers, count)| Some(count as f64 / self.executor.peak(integers)?)).sum();
+        let total: u64 = counts.iter().sum();
+        Ok(seconds.filter(|_| total > 0).map(|seconds| (total, total as f64 / seconds)))
+    }
+
     pub fn step_rows(&self) -> usize {
         self.state.shape.step_rows
     }

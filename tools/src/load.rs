@@ -1,12 +1,12 @@
 //! The arguments that commands share, and what they load.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use hipc_arch::{Checkpoint, Model, Quantization, RANDOM_FORMATS, Random, programs};
-use hipc_dispatch::{DeviceKind, Engine, Settings};
+use hipc_dispatch::{DeviceKind, Engine, Isa, Settings};
 use hipc_ir::format::Format;
 use hipc_ir::graph::Graph;
 use hipc_ir::limits;
@@ -26,6 +26,12 @@ pub fn one_of<T: Copy + Send + Sync + 'static>(
         values.iter().find(|value| value.0.eq_ignore_ascii_case(&name)).map(|value| value.1).ok_or("unknown value")
     };
     PossibleValuesParser::new(values.iter().map(|value| value.0)).try_map(find)
+}
+
+fn instruction_set() -> impl TypedValueParser<Value = Isa> {
+    static AVAILABLE: LazyLock<Vec<(&str, Isa)>> =
+        LazyLock::new(|| Isa::available().into_iter().map(|isa| (isa.name(), isa)).collect());
+    one_of(AVAILABLE.as_slice())
 }
 
 pub fn count(range: std::ops::RangeInclusive<usize>) -> RangedU64ValueParser<usize> {
@@ -230,6 +236,9 @@ pub struct DeviceArgs {
     /// CPU threads [default: the physical cores]
     #[arg(long, value_name = "N", value_parser = count(1..=1024))]
     threads: Option<usize>,
+    /// The CPU's instruction set, of those that this processor has [default: the first]
+    #[arg(long, value_parser = instruction_set())]
+    isa: Option<Isa>,
     /// On a GPU, launch kernels one by one in place of replaying a graph
     #[arg(long)]
     no_graph: bool,
@@ -279,6 +288,7 @@ impl DeviceArgs {
     pub fn settings(&self, context: usize) -> Settings {
         let mut settings = usual_settings(self.device, context);
         settings.threads = self.threads.unwrap_or(settings.threads);
+        settings.isa = self.isa.unwrap_or(settings.isa);
         settings.lowering = self.lowering.options(Target::Cpu);
         settings.gpu_memory = self.gpu_memory.map(|gigabytes| (f64::from(gigabytes) * 1e9) as u64);
         settings.graphs = !self.no_graph;

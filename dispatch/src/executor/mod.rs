@@ -56,6 +56,10 @@ pub(crate) trait Executor {
         Ok(None)
     }
 
+    fn peak(&self, _integers: bool) -> Option<f64> {
+        None
+    }
+
     /// Copies what a new sequence cannot share with the one that it starts from.
     fn fork(&mut self, fork: &Fork) -> Result<()>;
 

@@ -245,6 +245,10 @@ impl Executor for TapeExecutor {
         if let [side] = &mut self.sides[..] { side.bandwidth().map(Some) } else { Ok(None) }
     }
 
+    fn peak(&self, integers: bool) -> Option<f64> {
+        if let [side] = &self.sides[..] { side.device.peak(integers) } else { None }
+    }
+
     fn fork(&mut self, fork: &Fork) -> Result<()> {
         self.sides.iter_mut().try_for_each(|side| side.fork(fork))
     }

@@ -54,6 +54,7 @@ fn wrong_usage_exits_with_2() {
         "tape auto w --target gpu",
         "tape auto w --hash --family-hash",
         "bench auto w --repeat 0",
+        "bench auto w --isa mmx",
     ] {
         let done = hipc(&line.split_whitespace().collect::<Vec<_>>());
         assert_eq!(done.code, Some(2), "hipc {line}\n{}", done.stderr);

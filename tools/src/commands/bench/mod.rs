@@ -1,4 +1,5 @@
-//! `hipc bench`: prefill and decode speed, held against the bandwidth that the same device reaches in the same run.
+//! `hipc bench`: prefill and decode speed, held against the arithmetic and the bandwidth that the same device
+//! reaches in the same run.
 
 mod drafts;
 
@@ -19,9 +20,12 @@ use crate::output::{print, print_json};
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
-    /// Tokens to prefill, from an empty cache
+    /// Tokens to prefill
     #[arg(long, value_name = "N", default_value_t = 512, conflicts_with = "draft", value_parser = count(0..=limits::CONTEXT))]
     prompt: usize,
+    /// Tokens in the cache before prefill is timed
+    #[arg(long, value_name = "N", default_value_t = 0, conflicts_with = "draft", value_parser = count(0..=limits::CONTEXT))]
+    prompt_depth: usize,
     /// Tokens to decode. Stop tokens are ignored
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = count(0..=limits::CONTEXT))]
     generate: usize,
@@ -60,13 +64,24 @@ pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
 /// Decode steps between two looks at the bandwidth. On a shared machine it changes within seconds.
 const STEPS_PER_LOOK: usize = 8;
 
-/// The tokens a second of one prefill.
-fn prefill(engine: &mut Engine, tokens: &[u32]) -> hipc_dispatch::Result<f64> {
-    let (sequence, started) = (engine.open(Sampling::GREEDY)?, Instant::now());
+struct Prefill {
+    tokens_s: f64,
+    /// The device's peak operations a second, and the share of them that the prefill reached.
+    peak: Option<(f64, f64)>,
+}
+
+/// One prefill of `tokens` after `before`.
+fn prefill(engine: &mut Engine, before: &[u32], tokens: &[u32]) -> hipc_dispatch::Result<Prefill> {
+    let sequence = engine.open(Sampling::GREEDY)?;
+    if !before.is_empty() {
+        engine.feed(&sequence, before)?;
+    }
+    let started = Instant::now();
     engine.feed(&sequence, tokens)?;
     let seconds = started.elapsed().as_secs_f64();
     engine.close(sequence);
-    Ok(tokens.len() as f64 / seconds)
+    let peak = engine.arithmetic(tokens.len())?.map(|(operations, peak)| (peak, operations as f64 / seconds / peak));
+    Ok(Prefill { tokens_s: tokens.len() as f64 / seconds, peak })
 }
 
 /// The tokens a second of `sequences` that each decode `count` after `tokens`, and the median bandwidth meanwhile.
@@ -142,7 +157,7 @@ pub fn main(args: &Args) -> Result<()> {
         return drafts::main(args, &loaded);
     }
     let (verified, others) = (args.verify.unwrap_or(0), args.sequences - 1);
-    let needed = args.prompt.max(args.depth + 1 + args.generate.max(verified));
+    let needed = (args.prompt_depth + args.prompt).max(args.depth + 1 + args.generate.max(verified));
     // The first sequence decodes a token in each step that the others' prompts take.
     let settings = args.device.settings(loaded.context(args.device.context, needed, others * (args.depth / 64 + 2))?);
     let mut scheduler = loaded.scheduler(&args.draft, &settings, Capacity { running: args.sequences, prefixes: 0 })?;
@@ -150,7 +165,9 @@ pub fn main(args: &Args) -> Result<()> {
 
     // The first run of each is a warm-up.
     let runs = |tokens: usize| 0..if tokens > 0 { args.repeat + 1 } else { 0 };
-    let prefills = runs(args.prompt).map(|_| prefill(scheduler.engine(), &tokens[..args.prompt]));
+    let (before, prompt) = tokens[..args.prompt_depth + args.prompt].split_at(args.prompt_depth);
+    let prefills =
+        runs(args.prompt).map(|nth| prefill(scheduler.engine(), if nth == 0 { &[] } else { before }, prompt));
     let prefills: Vec<_> = loaded.blame(prefills.collect())?;
     let decodes =
         runs(args.generate).map(|_| decode(&mut scheduler, &tokens[..=args.depth], args.sequences, args.generate));
@@ -158,7 +175,9 @@ pub fn main(args: &Args) -> Result<()> {
     let cost = args.verify.map(|rows| verify(engine, &tokens[..=args.depth + rows], rows, 8 * args.repeat));
     let verify_cost = loaded.blame(cost.transpose())?.flatten();
     let (bytes, device, peak) = (engine.compiler().bytes_per_token()?, engine.name(), peak_memory());
-    let (prefill, decodes) = (median(prefills.into_iter().skip(1)), || decodes.iter().skip(1));
+    let (prefills, decodes) = (|| prefills.iter().skip(1), || decodes.iter().skip(1));
+    let (prefill, peaks) = (median(prefills().map(|run| run.tokens_s)), || prefills().filter_map(|run| run.peak));
+    let (peak_ops, ops_share) = (median(peaks().map(|peak| peak.0)), median(peaks().map(|peak| peak.1)));
     let (decode, bandwidth) = (median(decodes().map(|run| run.0)), median(decodes().filter_map(|run| run.1)));
     let share = median(
         decodes().filter_map(|&(speed, bandwidth)| Some(speed / args.sequences as f64 * bytes as f64 / bandwidth?)),
@@ -166,21 +185,28 @@ pub fn main(args: &Args) -> Result<()> {
 
     if args.json {
         return print_json(&serde_json::json!({
-            "device": device, "prompt": args.prompt, "generate": args.generate, "depth": args.depth,
+            "device": device, "prompt": args.prompt, "prompt_depth": args.prompt_depth,
+            "generate": args.generate, "depth": args.depth,
             "sequences": args.sequences, "verify": args.verify, "verify_cost": verify_cost,
             "prefill_tok_s": prefill, "decode_tok_s": decode,
+            "peak_ops_s": peak_ops, "prefill_ops_share": ops_share,
             "bytes_per_token": bytes, "bandwidth_bytes_s": bandwidth, "bandwidth_share": share,
             "load_s": load, "peak_memory_bytes": peak,
         }));
     }
     let lines = [
         Some(format!("device       {device}")),
-        prefill.map(|prefill| format!("prefill      {prefill:.1} tokens/s ({} tokens)", args.prompt)),
+        prefill.map(|prefill| {
+            format!("prefill      {prefill:.1} tokens/s ({} tokens at depth {})", args.prompt, args.prompt_depth)
+        }),
         decode.map(|decode| {
             let each = if others > 0 { format!(", for each of {} sequences", args.sequences) } else { String::new() };
             format!("decode       {decode:.1} tokens/s ({} tokens at depth {}{each})", args.generate, args.depth)
         }),
         verify_cost.map(|cost| format!("verify       {verified} rows cost {cost:.2} times one")),
+        ops_share.zip(peak_ops).map(|(share, peak)| {
+            format!("arithmetic   {:.0}% of the measured {:.1} billion operations/s", 100.0 * share, peak / 1e9)
+        }),
         share.zip(bandwidth).map(|(share, bandwidth)| {
             format!(
                 "bandwidth    {} a token, {:.0}% of the measured {}/s",
