@@ -101,3 +101,21 @@ fn the_two_partial_rotations_are_told_apart() {
         }
     }
 }
+
+/// A bf16 row whose width is a multiple of 512 has a gap after it, and so has nearly every row of a real model.
+#[test]
+fn every_kernel_keeps_to_the_pitch_of_a_wide_row() {
+    let steps = r#"Lookup(in: "token", out: "x", weight: "table", shape: "[20, 32]"),
+        Attention(heads: 1, head_dim: 512, freq: "frequencies(100, 512)"), Mlp(width: 512, act: "'silu'"),
+        MoeMlp(scope: "routed", experts: 2, top: 2, width: 512, act: "'silu'"),
+        Linear(weight: "wide", shape: "[512]"), Norm(), Linear(weight: "head", shape: "[20]"), Logits()"#;
+    let model = program(steps, Format::BF16);
+    let text = tokens(&model, 18, 1);
+    let expected = run(&model, DeviceKind::Reference, &text, 18);
+    for device in TAPE_DEVICES {
+        for (rows, length) in [(2, 4), (4, 4), (18, 18)] {
+            let found = run(&model, device, &text[..length], rows);
+            assert!(errors(&found, &expected[..20 * length], length)[length - 1] < 0.03, "{device:?}, {rows} rows");
+        }
+    }
+}

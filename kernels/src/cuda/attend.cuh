@@ -183,7 +183,7 @@ template <class S> struct Attend {
       float sum = 0;
 #pragma unroll 8
       for (u32 split = 0; split < splits; split++) sum = fmaf(shared.scores[slot][split], load_fresh(partial(slot, split) + column), sum);
-      S::store(args, query_at(slot) * C::VALUE_WIDTH + column, sum);
+      S::store(args, query_at(slot), column, sum);
     }
   }
 
@@ -208,7 +208,7 @@ template <class S> struct Attend {
         gather((first_chunk + chunk) * CHUNK);
       }
       if (splits > 1) combine(splits);
-      else each_sum([&](u32 slot, u32 column, float sum) { S::store(args, query_at(slot) * C::VALUE_WIDTH + column, sum / shared.total[slot]); });
+      else each_sum([&](u32 slot, u32 column, float sum) { S::store(args, query_at(slot), column, sum / shared.total[slot]); });
       __syncthreads();
     }
   }

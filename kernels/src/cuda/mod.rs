@@ -174,6 +174,8 @@ fn attend(kernel: &Kernel, attend: &Attend) -> (String, Geometry) {
     } else {
         ("float", "value")
     };
+    let (heads, width) = (queries.vectors, cache.value_width);
+    let row = format!("(args.p[{}] + query / {heads} * {})", attend.output, kernel.form(attend.output).row_bytes());
     let spec = Constants::new("Spec")
         .numbers(&[("GROUP", group), ("SLOTS", slots), ("SLICE", slice), ("SLICES", slices), ("TILE_ROWS", tile_rows), ("SPLITS", attend.splits)])
         .numbers(&[("WINDOW", attend.window.unwrap_or(u32::MAX as usize)), ("PITCH", queries.pitch()), ("SHARED_BYTES", shared_bytes)])
@@ -186,7 +188,7 @@ fn attend(kernel: &Kernel, attend: &Attend) -> (String, Geometry) {
         .getter("float* partials", format!("(float*)args.p[{partials}]"))
         .getter("u32* counters", format!("(u32*)args.p[{counters}]"))
         .line(format!("DEVICE static float scale() {{ return {}; }}", constants::float(attend.scale.get())))
-        .line(format!("DEVICE static void store(const Args& args, u64 at, float value) {{ (({element}*)args.p[{}])[at] = {stored}; }}", attend.output))
+        .line(format!("DEVICE static void store(const Args& args, u64 query, u32 column, float value) {{ (({element}*){row})[query % {heads} * {width} + column] = {stored}; }}"))
         .end();
     let grid = [attend.splits, cache.heads * slices, kernel.rows.div_ceil(tile_rows)];
     let code = [include_str!("attend.cuh"), &spec, "KERNEL(THREADS, 1) { Attend<Spec>(args).run(); }\n"].concat();
