@@ -22,12 +22,24 @@ fn mix(mut bits: u64) -> u64 {
     bits ^ bits >> 31
 }
 
-fn gumbel(row: &Row, token: u32) -> f32 {
+/// The token with the largest sum of its score and its noise.
+fn draw(row: &Row, scores: impl Iterator<Item = (f32, u32)>) -> u32 {
     let seed = mix((u64::from(row.seed_high) << 32 | u64::from(row.seed_low)).wrapping_add(0x9e37_79b9_7f4a_7c15));
-    let bits = mix(seed ^ mix(u64::from(row.draws) << 32 | u64::from(token)));
-    // 23 bits and a half are exact in f32, and strictly inside (0, 1).
-    let uniform = ((bits >> 41) as f32 + 0.5) / 8_388_608.0;
-    -libm::logf(-libm::logf(uniform))
+    let mut best = (f32::NEG_INFINITY, NOT_FINITE);
+    for (score, token) in scores {
+        let bits = mix(seed ^ mix(u64::from(row.draws) << 32 | u64::from(token)));
+        // The noise is below -ln(1 - uniform), which the leading ones bound. Few tokens need their logarithms.
+        if score + 0.7 * (bits.leading_ones() + 1) as f32 + 0.01 < best.0 {
+            continue;
+        }
+        // 23 bits and a half are exact in f32, and strictly inside (0, 1).
+        let uniform = ((bits >> 41) as f32 + 0.5) / 8_388_608.0;
+        let noisy = score + -libm::logf(-libm::logf(uniform));
+        if noisy > best.0 || (noisy == best.0 && token < best.1) {
+            best = (noisy, token);
+        }
+    }
+    best.1
 }
 
 #[derive(Default)]
@@ -91,8 +103,7 @@ pub fn sample(raw: &[f32], ids: Option<&[f32]>, vocabulary: usize, table: Table,
         kept.clear();
         kept.extend(logits.iter().copied().zip(0..).filter(|entry| scaled(entry.0) > REACH));
         filter(kept, &row, |logit| math::exp(scaled(logit)));
-        let noisy = kept.iter().map(|&(logit, token)| (rank(scaled(logit) + gumbel(&row, token)), Reverse(token)));
-        noisy.max().map_or(NOT_FINITE, |chosen| chosen.1.0)
+        draw(&row, kept.iter().map(|&(logit, token)| (scaled(logit), token)))
     })
 }
 
@@ -105,7 +116,11 @@ fn filter(kept: &mut Vec<(f32, u32)>, row: &Row, weight: impl Fn(f32) -> f32) {
     }
     if row.top_p < 1.0 {
         let mass = |entry: &(f32, u32)| (weight(entry.0) * UNIT) as u64;
-        let (needed, mut reached) = ((kept.iter().map(mass).sum::<u64>() as f64 * f64::from(row.top_p)) as u64, 0);
+        let all = kept.iter().map(mass).sum::<u64>();
+        let (needed, mut reached) = ((all as f64 * f64::from(row.top_p)) as u64, 0);
+        // Tokens this light cannot make up the mass that is left out, so the cut comes before them.
+        let light = (all - needed.min(all)) / kept.len() as u64;
+        kept.retain(|entry| mass(entry) >= light.min(UNIT as u64));
         kept.sort_unstable_by_key(order);
         let last = kept.iter().find(|entry| {
             reached += mass(entry);
@@ -114,5 +129,7 @@ fn filter(kept: &mut Vec<(f32, u32)>, row: &Row, weight: impl Fn(f32) -> f32) {
         let floor = last.map_or(f32::NEG_INFINITY, |entry| entry.0);
         kept.retain(|entry| entry.0 >= floor);
     }
-    kept.retain(|entry| weight(entry.0) >= row.min_p);
+    if row.min_p > 0.0 {
+        kept.retain(|entry| weight(entry.0) >= row.min_p);
+    }
 }
