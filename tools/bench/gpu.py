@@ -123,7 +123,7 @@ def diff(runner: Runner, model: list[str], against: str) -> str:
 def same_replies(runner: Runner, model: list[str]) -> str:
     """Only generation runs several passes as one graph."""
     run = ["run", *model, "--tokens", "5,9,7", "-n", 10 if runner.args.rehearse else 100, "--temp", 0.8, "--seed", 1]
-    ways = (["--no-graph"], [], ["--draft", model[1], "--draft-quantize", "q4_0", "--draft-len", "3"], ["--draft", "ngram"])
+    ways: list[list[str]] = [["--no-graph"], [], ["--draft", model[1], "--draft-quantize", "q4_0", "--draft-len", "3"], ["--draft", "ngram"]]
     replies = [runner.json(*run, *way)["tokens"] for way in ways]
     if any(reply != replies[0] for reply in replies):
         raise Failed("\n".join(f"{way}: {reply}" for way, reply in zip(ways, replies, strict=True)))

@@ -270,15 +270,13 @@ impl Emitter<'_> {
     /// The value of a node that the program has computed already, or else can load or repeat.
     fn operand(&mut self, code: &mut Code, id: NodeId) -> usize {
         let (node, class) = (&self.context.graph[id], self.context.class(id));
-        let param = match class {
+        let param = match (class, self.part(code, id)) {
             _ if code.values.contains_key(&id) => return code.values[&id],
-            Class::Floating if let Some((buffer, start)) = self.part(code, id) => {
-                self.new_param(buffer, Access::ReadPart, start)
-            }
+            (Class::Floating, Some((buffer, start))) => self.new_param(buffer, Access::ReadPart, start),
             _ if class == Class::Floating || matches!(node.op, Op::Row(RowOp::Scalar(_))) => {
                 return self.compute(code, id);
             }
-            Class::Constant => self.fixed(Place::Constant(id), Type::Constant(node.len), Access::Read),
+            (Class::Constant, _) => self.fixed(Place::Constant(id), Type::Constant(node.len), Access::Read),
             _ => self.read((id, self.f32(id))),
         };
         code.push(id, Source::Load(param), Vec::new(), node.len)

@@ -36,7 +36,7 @@ impl Reader<'_> {
         let (follow, drafts) = (self.calls(fields["follow"]), self.drafts(fields["drafts"]));
         let inside = match fields.get("inside") {
             None => false,
-            Some(Tree { form: Form::Bare(word), .. }) if let Ok(flag) = word.parse() => flag,
+            Some(Tree { form: Form::Bare(word), .. }) if word.parse::<bool>().is_ok() => word.parse() == Ok(true),
             Some(other) => return self.mismatch(other, "true or false"),
         };
         Some(DrafterPart { follow, drafts: drafts?, inside })
