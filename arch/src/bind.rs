@@ -30,7 +30,8 @@ pub(crate) struct Bound {
 impl Bound {
     /// The module, the row in it, and how many rows it has.
     fn locate(&self, row: usize) -> (&Module, usize, usize) {
-        let (expert, within) = (row / self.rows, self.first + row % self.rows);
+        let expert = row / self.rows;
+        let within = self.first + row % self.rows;
         match &self.modules[..] {
             [only] => (only, expert * self.stride + within, self.experts * self.stride),
             each => (&each[expert], within, self.stride),
@@ -139,14 +140,16 @@ impl<'a> Binder<'a> {
     }
 
     pub fn bind(&mut self, tensor: &Tensor) -> Result<Bound, Vec<Problem>> {
-        let (experts, rows) = (tensor.experts(), tensor.rows() / tensor.experts());
+        let experts = tensor.experts();
+        let rows = tensor.rows() / tensor.experts();
         let own = (tensor.name.clone(), 0, extent(tensor));
         let wholes = self.names.rules.iter().filter_map(|rule| self.whole(rule, tensor));
         let present = |name: &str| self.has(name) || (tensor.stacked && self.apart(name, experts).is_some());
         let (name, first, stride) =
             std::iter::once(own.clone()).chain(wholes).find(|whole| present(&whole.0)).unwrap_or(own);
         let mut shape = tensor.shape[usize::from(tensor.stacked)..].to_vec();
-        let (cut, vector) = (stride != extent(tensor), shape.len() == 1);
+        let cut = stride != extent(tensor);
+        let vector = shape.len() == 1;
         if cut {
             shape = if vector { vec![stride] } else { vec![stride, tensor.columns()] };
         }
@@ -158,7 +161,8 @@ impl<'a> Binder<'a> {
                 tensor.integers,
             )],
         };
-        let (mut modules, mut problems) = (Vec::<Module>::new(), Vec::new());
+        let mut modules = Vec::<Module>::new();
+        let mut problems = Vec::new();
         for result in found {
             match (result, modules.first()) {
                 (Ok(module), Some(first)) if module.format != first.format => problems.push(Problem::Format(format!(

@@ -132,7 +132,8 @@ pub(crate) fn check(
 
 /// The heads of an n-gram table must lie one after another inside it.
 fn check_partition(sizes: &Bound, offsets: &Bound, rows: usize) -> Result<(), String> {
-    let ([sizes_name, offsets_name], mut total) = ([sizes, offsets].map(|bound| &bound.modules[0].codes.name), 0i64);
+    let [sizes_name, offsets_name] = [sizes, offsets].map(|bound| &bound.modules[0].codes.name);
+    let mut total = 0i64;
     for (head, (size, offset)) in sizes.integers().into_iter().zip(offsets.integers()).enumerate() {
         if size < 1 {
             return Err(format!("`{sizes_name}` gives head {head} a size of {size}"));

@@ -51,7 +51,8 @@ impl Model {
             let weights = Arc::new(Random::new(graph.clone(), Format::Float(float)));
             return Ok(Model { weights, graph, summary: None });
         };
-        let (own, is_head) = (&graph.tensors[graph.first_own_tensor()..], program.role() == Role::Head);
+        let own = &graph.tensors[graph.first_own_tensor()..];
+        let is_head = program.role() == Role::Head;
         let absent = |tensor: &Tensor| bind::stored_shape(&names, catalog, &tensor.name).is_none();
         if let Some(first) = own.first().filter(|_| is_head && own.iter().all(absent)) {
             let cause = format!("it has no draft head: there is no `{}`", names.in_file(&first.name));

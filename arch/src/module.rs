@@ -141,8 +141,9 @@ impl Module {
         // An override stands alone: without `mode` it is affine, whatever the model's mode is.
         let own = name.strip_suffix(".weight").and_then(|path| table.get(path)?.as_object()).unwrap_or(table);
         let number = |key| own.get(key).or(table.get(key)).and_then(Value::as_u64).unwrap_or(0) as usize;
-        let (mode, bits, group) =
-            (own.get("mode").and_then(Value::as_str).unwrap_or("affine"), number("bits"), number("group_size"));
+        let mode = own.get("mode").and_then(Value::as_str).unwrap_or("affine");
+        let bits = number("bits");
+        let group = number("group_size");
         let scales = take(sides, codes, ".scales", "quantized codes need their scales")?;
         let (code, scale) = match (mode, bits, group) {
             ("affine", 2..=6 | 8, 32 | 64 | 128) => {
@@ -194,7 +195,8 @@ impl Module {
         if grid.is_none() && !columns.is_multiple_of(format.group) {
             return Err(format!("`{}`: a row of {columns} is not whole groups of {}", codes.name, format.group));
         }
-        let (shared, mut expected) = (grid.unwrap_or(1), codes.leading().to_vec());
+        let shared = grid.unwrap_or(1);
+        let mut expected = codes.leading().to_vec();
         expected.last_mut().into_iter().for_each(|rows| *rows = rows.div_ceil(shared));
         expected.push(columns.div_ceil(format.group));
         for side in std::iter::once(&scales).chain(&biases) {
@@ -217,7 +219,8 @@ impl Module {
                 ));
             }
         }
-        let (shape, coding) = ([codes.leading(), &[columns]].concat(), Coding::Stream { scales, biases, shared });
+        let shape = [codes.leading(), &[columns]].concat();
+        let coding = Coding::Stream { scales, biases, shared };
         Ok(Module { label, format: Format::Quantized(format), shape, codes: codes.clone(), coding, global: None })
     }
 
@@ -263,15 +266,16 @@ impl Module {
         match (&self.coding, self.format) {
             (Coding::Blocks(kind), _) => kind.unpack(bytes, out),
             (Coding::Columns(float), _) => {
-                let (each, size) = (self.codes.columns(), float.bytes());
+                let each = self.codes.columns();
+                let size = float.bytes();
                 let stored_rows = self.codes.row(row / each, rows / each).chunks(each * size);
                 out.codes.extend(stored_rows.flat_map(|stored| &stored[row % each * size..][..size]));
             }
             (Coding::Stream { scales, biases, shared }, Format::Quantized(format)) => {
                 unpack_stream(bytes, format.code.bits(), &mut out.codes);
                 let each = self.codes.leading().last().copied().unwrap_or(1);
-                let (at, count) =
-                    (row / each * each.div_ceil(*shared) + row % each / shared, scales.leading().iter().product());
+                let at = row / each * each.div_ceil(*shared) + row % each / shared;
+                let count = scales.leading().iter().product();
                 out.scales.groups.extend(scales.row(at, count));
                 out.biases.groups.extend(biases.as_ref().map_or(&[][..], |biases| biases.row(at, count)));
             }

@@ -14,7 +14,8 @@ pub(crate) fn after<'a>(name: &'a str, prefix: &str) -> Option<&'a str> {
 
 /// One pass from the left, taking the longest pattern at each segment.
 fn rename<'a>(name: &str, pairs: impl Iterator<Item = (&'a str, &'a str)> + Clone) -> String {
-    let (mut rest, mut segments) = (name, Vec::new());
+    let mut rest = name;
+    let mut segments = Vec::new();
     while !rest.is_empty() {
         let matches =
             pairs.clone().filter(|pair| !pair.0.is_empty()).filter_map(|(from, to)| Some((to, after(rest, from)?)));

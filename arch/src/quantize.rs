@@ -62,7 +62,8 @@ impl Quantization {
 
 /// The matrices whose rows are whole groups, routers aside: those are small, and an error there changes the experts.
 pub(crate) fn quantizable(graph: &Graph, group: usize) -> Vec<bool> {
-    let (mut chosen, mut routes) = (vec![false; graph.tensors.len()], vec![false; graph.node_count()]);
+    let mut chosen = vec![false; graph.tensors.len()];
+    let mut routes = vec![false; graph.node_count()];
     for id in graph.ids().rev() {
         match graph[id].op {
             Op::Row(ref op) if routes[id.0] || matches!(op, RowOp::TopK { .. }) => {

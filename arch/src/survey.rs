@@ -57,7 +57,8 @@ impl Survey {
     fn new(name: &'static str, program: &Program, checkpoint: &Checkpoint) -> Option<Survey> {
         let container = program.containers.get(&checkpoint.kind).filter(|_| program.role() == Role::Model)?;
         let listed = checkpoint.model_types.first().is_some_and(|found| container.model_types.contains(found));
-        let (mut survey, mentioned) = (Survey { program: name, listed, ..Survey::default() }, container.keys());
+        let mut survey = Survey { program: name, listed, ..Survey::default() };
+        let mentioned = container.keys();
         for (key, value) in leaves(&checkpoint.config, checkpoint.kind == ContainerKind::Gguf) {
             let idle = BOOKKEEPING.contains(&key.as_str())
                 || BOOKKEEPING_ENDINGS.iter().any(|ending| key.ends_with(ending))

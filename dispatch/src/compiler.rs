@@ -31,7 +31,7 @@ impl Compiler {
     }
 
     /// The rows of a prefill chunk. Exact attention on a GPU needs far more scratch for each row.
-    pub fn step_rows(&self) -> usize {
+    pub fn batch_rows(&self) -> usize {
         match (self.options.target.is_gpu(), self.options.exact) {
             (true, false) => 2048,
             (true, true) => 256,
@@ -41,7 +41,7 @@ impl Compiler {
 
     /// One hash for all the tapes that a run may use.
     pub fn family_hash(&self) -> Result<String> {
-        let keys = Key::family(self.step_rows()).into_iter().flat_map(|key| self.with_drafter(key));
+        let keys = Key::family(self.batch_rows()).into_iter().flat_map(|key| self.with_drafter(key));
         let hashes = keys.map(|key| Ok(self.tape(key)?.hash(&self.graph)));
         Ok(digest(&hashes.collect::<Result<Vec<_>>>()?))
     }
@@ -59,8 +59,9 @@ impl Compiler {
 
     /// Two for each product of a weight in a prefill: with floats, and with integer codes. What feeds only the logits
     /// counts for the last token alone.
-    pub(crate) fn operations(&self, tokens: usize, step_rows: usize) -> Result<[u64; 2]> {
-        let (tape, mut counts) = (self.tape(Key::serving(tokens.min(step_rows), 1, false))?, [0; 2]);
+    pub(crate) fn operations(&self, tokens: usize, batch_rows: usize) -> Result<[u64; 2]> {
+        let tape = self.tape(Key::serving(tokens.min(batch_rows), 1, false))?;
+        let mut counts = [0; 2];
         for kernel in tape.launches.iter().map(|launch| &tape.kernels[launch.kernel]) {
             let Work::Matmul(matmul) = &kernel.work else { continue };
             let rows = if kernel.domain == Domain::All { tokens } else { 1 };

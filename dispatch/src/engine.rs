@@ -12,7 +12,7 @@ use hipc_ir::tape::Key;
 use crate::executor::{Executor, Output};
 use crate::load::{Loader, Resident};
 use crate::ngram::Ngrams;
-use crate::state::{Keep, Order, State, Step};
+use crate::state::{Batch, Keep, Order, State};
 use crate::{Compiler, Error, Probe, Progress, Result, Sampling, Settings};
 
 /// An open sequence of one engine.
@@ -42,7 +42,7 @@ pub struct Engine {
     token_limit: usize,
     ngrams: Ngrams,
     /// The last step, whether it had taps, and the samples of its wanted rows.
-    pub(crate) step: Step,
+    pub(crate) step: Batch,
     tapped: bool,
     sampled: Vec<u32>,
 }
@@ -65,7 +65,7 @@ impl Engine {
             state,
             token_limit: graph.token_limit(),
             ngrams: Ngrams::new(&graph, weights),
-            step: Step::default(),
+            step: Batch::default(),
             tapped: false,
             sampled: Vec::new(),
         })
@@ -94,7 +94,7 @@ impl Engine {
     /// The operations that the matrices take in feeding so many tokens, and the operations a second that the CPU's
     /// instructions reach just now on that mix of int8 and floats. Other devices have none.
     pub fn arithmetic(&self, tokens: usize) -> Result<Option<(u64, f64)>> {
-        let counts = self.compiler.operations(tokens, self.step_rows())?;
+        let counts = self.compiler.operations(tokens, self.batch_rows())?;
         let kinds = [false, true].into_iter().zip(counts).filter(|kind| kind.1 > 0);
         let seconds: Option<f64> =
             kinds.map(|(integers, count)| Some(count as f64 / self.executor.peak(integers)?)).sum();
@@ -102,8 +102,8 @@ impl Engine {
         Ok(seconds.filter(|_| total > 0).map(|seconds| (total, total as f64 / seconds)))
     }
 
-    pub fn step_rows(&self) -> usize {
-        self.state.shape.step_rows
+    pub fn batch_rows(&self) -> usize {
+        self.state.shape.batch_rows
     }
 
     pub fn context(&self) -> usize {
@@ -175,7 +175,8 @@ impl Engine {
     }
 
     pub(crate) fn admit_after(&self, known: usize, tokens: &[u32]) -> Result<()> {
-        let (length, context) = (known + tokens.len(), self.context());
+        let length = known + tokens.len();
+        let context = self.context();
         match tokens.iter().find(|&&token| token as usize >= self.token_limit) {
             Some(&token) => Err(Error::Token { token, vocabulary: self.token_limit }),
             None if length > context => Err(Error::Context { length, context }),
@@ -186,35 +187,36 @@ impl Engine {
     /// Appends any number of tokens, in as many steps as they need, and samples the next.
     pub fn feed(&mut self, sequence: &Sequence, tokens: &[u32]) -> Result<u32> {
         self.admit(sequence, tokens)?;
-        let (mut chunks, mut next) = (tokens.chunks(self.step_rows()).peekable(), None);
+        let mut chunks = tokens.chunks(self.batch_rows()).peekable();
+        let mut next = None;
         while let Some(tokens) = chunks.next() {
             let want = if chunks.peek().is_some() { Want::Nothing } else { Want::Last };
-            next = self.step(&[Feed { sequence, tokens, want }], false)?.first().copied();
+            next = self.run_batch(&[Feed { sequence, tokens, want }], false)?.first().copied();
         }
         next.ok_or_else(|| Error::Usage("the prompt has no tokens".into()))
     }
 
     /// Appends tokens to sequences in one pass, and gives the token sampled for each wanted row, in the order fed. With
     /// `hidden`, the residual after each layer is kept too.
-    pub fn step(&mut self, feeds: &[Feed], hidden: bool) -> Result<&[u32]> {
+    pub fn run_batch(&mut self, feeds: &[Feed], hidden: bool) -> Result<&[u32]> {
         self.run_feeds(feeds, Keep::All, hidden, Probe::None)
     }
 
-    /// As [`Self::step`]. With a probe, launches run one by one.
-    pub fn probed_step(&mut self, feeds: &[Feed], hidden: bool, probe: Probe) -> Result<&[u32]> {
+    /// As [`Self::run_batch`]. With a probe, launches run one by one.
+    pub fn run_probed(&mut self, feeds: &[Feed], hidden: bool, probe: Probe) -> Result<&[u32]> {
         self.run_feeds(feeds, Keep::All, hidden, probe)
     }
 
-    /// As [`Self::step`], for rows that may be taken back.
-    pub fn tentative_step(&mut self, feeds: &[Feed]) -> Result<&[u32]> {
+    /// As [`Self::run_batch`], for rows that may be taken back.
+    pub fn run_tentative(&mut self, feeds: &[Feed]) -> Result<&[u32]> {
         self.run_feeds(feeds, Keep::Tentatively, false, Probe::None)
     }
 
     fn run_feeds(&mut self, feeds: &[Feed], keep: Keep, hidden: bool, probe: Probe) -> Result<&[u32]> {
         let rows = feeds.iter().map(|feed| feed.tokens.len()).sum();
         let twice = (0..feeds.len()).any(|at| feeds[..at].iter().any(|earlier| earlier.sequence == feeds[at].sequence));
-        if twice || !(1..=self.step_rows()).contains(&rows) {
-            return Err(Error::Usage(format!("a step takes 1 to {} rows, and each sequence once", self.step_rows())));
+        if twice || !(1..=self.batch_rows()).contains(&rows) {
+            return Err(Error::Usage(format!("a step takes 1 to {} rows, and each sequence once", self.batch_rows())));
         }
         feeds.iter().try_for_each(|feed| self.admit(feed.sequence, feed.tokens))?;
         let too_many =
@@ -245,7 +247,7 @@ impl Engine {
         sampled.clear();
         self.tapped = false;
         step.plan(state, orders, hidden);
-        assert!(step.rows() <= state.shape.step_rows);
+        assert!(step.rows() <= state.shape.batch_rows);
         if !step.has_room(state) {
             return Ok(None);
         }

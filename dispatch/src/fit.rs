@@ -76,7 +76,7 @@ pub(crate) struct Fit {
     pub compiler: Compiler,
     /// The tape's own device, and then the host if it runs part of a GPU's tape.
     pub shares: Vec<Share>,
-    pub step_rows: usize,
+    pub batch_rows: usize,
     /// No more than the cache holds.
     pub context: usize,
     pub pool_pages: Vec<usize>,
@@ -87,35 +87,37 @@ pub(crate) struct Fit {
 impl Compiler {
     /// What one sequence needs of the tape's own device.
     pub fn footprint(&self, context: usize) -> Result<Footprint> {
-        Ok(Fit::new(self.clone(), &Settings::new(crate::DeviceKind::Cpu, context), self.step_rows())?.footprint(0))
+        Ok(Fit::new(self.clone(), &Settings::new(crate::DeviceKind::Cpu, context), self.batch_rows())?.footprint(0))
     }
 }
 
 impl Fit {
     fn new(compiler: Compiler, settings: &Settings, usual_rows: usize) -> Result<Self> {
-        let (&Settings { context, sequences, .. }, options) = (settings, compiler.options);
-        let step_rows = settings.step_rows.unwrap_or(usual_rows).min(context * sequences);
+        let &Settings { context, sequences, .. } = settings;
+        let options = compiler.options;
+        let batch_rows = settings.batch_rows.unwrap_or(usual_rows).min(context * sequences);
         let mut shares = Share::empty(&options);
         // With taps, a tape has every matrix that any other has.
         for key in compiler.with_drafter(Key::serving(1, 1, true)) {
             Share::take_in(&mut shares, &*compiler.tape(key)?);
         }
         let wanted = most_wanted(sequences, TENTATIVE);
-        let mut largest = compiler.with_drafter(Key::serving(step_rows, wanted.min(step_rows), false));
+        let mut largest = compiler.with_drafter(Key::serving(batch_rows, wanted.min(batch_rows), false));
         let scratch = largest.try_fold(0, |most, key| compiler.tape(key).map(|tape| tape.arena_bytes.max(most)))?;
-        let mut fit = Self { compiler, shares, step_rows, context, pool_pages: Vec::new(), sequences, scratch };
+        let mut fit = Self { compiler, shares, batch_rows, context, pool_pages: Vec::new(), sequences, scratch };
         fit.size_cache(settings.cache_tokens.unwrap_or(usize::MAX));
         Ok(fit)
     }
 
     /// A windowed pool holds each sequence's window and tentative rows, what a drafter has yet to see, and one step's rows.
     fn size_cache(&mut self, tokens: usize) {
-        let (graph, page) = (&self.compiler.graph, self.compiler.options.page);
+        let graph = &self.compiler.graph;
+        let page = self.compiler.options.page;
         let all = tokens.div_ceil(page).min(self.sequences * self.context.div_ceil(page));
         let lags = graph.drafter.as_ref().is_some_and(|drafter| drafter.drafts == Drafts::Model);
         let beyond = TENTATIVE + if lags { MOST_LAG + TENTATIVE } else { 0 };
         let windowed =
-            |window: usize| self.sequences * ((window + beyond).div_ceil(page) + 2) + self.step_rows.div_ceil(page);
+            |window: usize| self.sequences * ((window + beyond).div_ceil(page) + 2) + self.batch_rows.div_ceil(page);
         self.pool_pages =
             Options::pools(graph).into_iter().map(|window| window.map_or(all, windowed).min(all)).collect();
         self.context = self.context.min(all * page);
@@ -147,7 +149,8 @@ impl Fit {
 
     /// Refuses a model that cannot be made to fit.
     pub fn find(compiler: &Compiler, settings: &Settings, usual_rows: usize, room: &Room) -> Result<Self> {
-        let (asked, layers) = (compiler.options.placement, compiler.graph.hidden.len());
+        let asked = compiler.options.placement;
+        let layers = compiler.graph.hidden.len();
         let placed = |placement: Placement| -> Result<(Fit, bool)> {
             let mut compiler = compiler.clone();
             compiler.options.placement = placement;
@@ -164,7 +167,8 @@ impl Fit {
                 (fit, fits) = if fits { (fit, fits) } else { placed(placement)? };
             }
             // The most layers that fit, by halves.
-            let (mut low, mut high) = (0, if fits { 0 } else { layers });
+            let mut low = 0;
+            let mut high = if fits { 0 } else { layers };
             while low < high {
                 let middle = (low + high) / 2;
                 let found = placed(Placement { gpu_layers: Some(middle), ..experts })?;

@@ -92,7 +92,7 @@ impl Loader<'_> {
         let Self { settings, weights, progress, .. } = *self;
         let compiler = Compiler::new(self.graph.clone(), &**weights, device.options(self.asked_options()));
         let room = Room::of(&*device, &compiler, settings)?;
-        let fit = Fit::find(&compiler, settings, compiler.step_rows(), &room)?;
+        let fit = Fit::find(&compiler, settings, compiler.batch_rows(), &room)?;
         let tapes = self.tapes_to_prepare(&fit)?;
         let checks_itself = settings.self_check && !tapes.is_empty();
         let check = checks_itself.then(|| SelfCheck::plan(&*device, &fit.compiler, settings, &tapes)).transpose()?;
@@ -126,7 +126,7 @@ impl Loader<'_> {
         match self.settings.workload {
             Some(workload) if fit.compiler.options.target.is_gpu() => {
                 let drafts = self.graph.drafter.as_ref().map(|drafter| drafter.drafts);
-                workload.keys(fit.step_rows, drafts).into_iter().map(|key| fit.compiler.tape(key)).collect()
+                workload.keys(fit.batch_rows, drafts).into_iter().map(|key| fit.compiler.tape(key)).collect()
             }
             _ => Ok(Vec::new()),
         }
@@ -135,7 +135,7 @@ impl Loader<'_> {
     fn state(&self, fit: &Fit) -> State {
         let graph = self.graph;
         let shape = Shape {
-            step_rows: fit.step_rows,
+            batch_rows: fit.batch_rows,
             context: fit.context,
             sequences: self.settings.sequences,
             vocabulary: graph.vocabulary(),

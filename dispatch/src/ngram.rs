@@ -29,7 +29,8 @@ impl Ngrams {
     pub fn fetch(&mut self, graph: &Graph, tokens: &[u32], out: &mut [f32]) {
         self.fetched += 1;
         for (ngram, [multipliers, sizes, offsets]) in graph.ngrams.iter().zip(&self.integers) {
-            let (table, each) = (&graph.tensors[ngram.table], sizes.len() / (multipliers.len() - 1));
+            let table = &graph.tensors[ngram.table];
+            let each = sizes.len() / (multipliers.len() - 1);
             let earlier = tokens.iter().rev().skip(1).take_while(|&&token| token != ngram.boundary);
             let newest = tokens.last().into_iter().chain(earlier).chain(std::iter::repeat(&ngram.boundary));
             let hashes = newest.zip(multipliers).scan(0, |hash, (&token, multiplier)| {

@@ -3,7 +3,7 @@
 //! Each rounding adds an independent error of its dtype's unit, so several add as squares.
 
 use hipc_ir::format::{Code, Float, Format};
-use hipc_ir::tape::{Encoding, Form, Input, Kernel, Kv, Matmul, Type, Work};
+use hipc_ir::tape::{Encoding, Input, Kernel, Kv, Matmul, RowType, Type, Work};
 use hipc_kernels::codec;
 
 use crate::Seen;
@@ -87,7 +87,7 @@ impl Distance {
 pub fn round_like_a_tape(seen: Seen, gpu: bool) {
     let encoding = if gpu && seen.encoding == Encoding::Int8 { Encoding::Bf16 } else { seen.encoding };
     for row in seen.values.iter_mut().filter(|_| encoding != Encoding::F32) {
-        let form = Form { encoding, vectors: row.len() / seen.width, width: seen.width };
+        let form = RowType { encoding, vectors: row.len() / seen.width, width: seen.width };
         *row = codec::decode(form, &codec::encode(form, row));
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use hipc_ir::NodeId;
 use hipc_ir::table::{NO_SLOT, Table};
-use hipc_ir::tape::{Access, CacheShape, Encoding, Form, Tape, Type};
+use hipc_ir::tape::{Access, CacheShape, Encoding, RowType, Tape, Type};
 use hipc_kernels::{codec, kv};
 
 use crate::device::{Address, Device};
@@ -49,7 +49,8 @@ pub(crate) unsafe fn visit_launch(
     table: Table,
     visit: &mut dyn FnMut(Seen),
 ) -> Result<()> {
-    let (launch, kernel) = (&tape.launches[at], &tape.kernels[tape.launches[at].kernel]);
+    let launch = &tape.launches[at];
+    let kernel = &tape.kernels[tape.launches[at].kernel];
     let rows = kernel.domain.count(table.header());
     for (_, &arg) in
         kernel.params.iter().zip(&launch.args).filter(|(param, _)| param.access == Access::Write && rows > 0)
@@ -86,7 +87,7 @@ type Changed<'a> = &'a mut dyn FnMut(Encoding, usize, &mut Vec<Vec<f32>>) -> boo
 unsafe fn visit_rows(
     device: &mut dyn Device,
     address: Address,
-    form: Form,
+    form: RowType,
     rows: usize,
     changed: Changed,
 ) -> Result<()> {
@@ -127,8 +128,8 @@ unsafe fn visit_cache(
         return Ok(());
     }
     for ((page, slot), both) in slots.iter().zip(values) {
-        let ((keys, values), bytes) =
-            (both.split_at(cache.heads * cache.key_width), pages.get_mut(page).expect("it was read"));
+        let (keys, values) = both.split_at(cache.heads * cache.key_width);
+        let bytes = pages.get_mut(page).expect("it was read");
         // SAFETY: this is our own copy of a whole page.
         unsafe { kv::write(cache, gpu, bytes.as_mut_ptr(), *slot, keys, values) };
     }

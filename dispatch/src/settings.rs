@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use hipc_ir::limits;
 use hipc_ir::lower::Options;
-use hipc_ir::tape::{STEP, Target};
+use hipc_ir::tape::{STRIP, Target};
 use hipc_kernels::cpu::Isa;
 
 use crate::Workload;
@@ -49,7 +49,7 @@ pub struct Settings {
     /// The most bytes of a GPU's memory to use, if not all that is free.
     pub gpu_memory: Option<u64>,
     /// The most rows in a step. Without it, what suits the device.
-    pub step_rows: Option<usize>,
+    pub batch_rows: Option<usize>,
     /// Where compiled kernels are kept between runs.
     pub kernel_cache: Option<PathBuf>,
     /// A GPU compiles and binds all the tapes for this as it loads. Any other tape waits for the step that needs it.
@@ -75,7 +75,7 @@ impl Settings {
             sequences: 1,
             cache_tokens: None,
             gpu_memory: None,
-            step_rows: None,
+            batch_rows: None,
             kernel_cache: None,
             workload: None,
             self_check: false,
@@ -91,13 +91,13 @@ impl Settings {
             ("count of threads", self.threads, 1024),
             ("count of sequences", self.sequences, 1024),
             ("count of tokens in the cache", self.cache_tokens.unwrap_or(1), 1024 * limits::CONTEXT),
-            ("count of rows in a step", self.step_rows.unwrap_or(1), 8192),
+            ("count of rows in a step", self.batch_rows.unwrap_or(1), 8192),
             ("count of attention splits", attention_splits, 32),
         ];
         let fault = match sizes.into_iter().find(|(_, size, most)| !(1..=*most).contains(size)) {
             Some((name, size, most)) => format!("the {name} is {size}, and must be from 1 to {most}"),
-            None if !page.is_power_of_two() || page < STEP => {
-                format!("a page has {page} positions, and must have a power of two from {STEP}")
+            None if !page.is_power_of_two() || page < STRIP => {
+                format!("a page has {page} positions, and must have a power of two from {STRIP}")
             }
             None => return Ok(()),
         };

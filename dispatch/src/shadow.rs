@@ -40,7 +40,7 @@ struct Record {
 
 /// A value that is not finite is a finding here, and no reason to stop.
 fn step(engine: &mut Engine, feed: Feed, visit: &mut dyn FnMut(Seen)) -> Result<()> {
-    match engine.probed_step(&[feed], false, Probe::Values(visit)) {
+    match engine.run_probed(&[feed], false, Probe::Values(visit)) {
         Ok(_) | Err(Error::NotFinite(_)) => Ok(()),
         Err(other) => Err(other),
     }
@@ -53,14 +53,18 @@ pub fn shadow(
     steps: &[(&[u32], Want)],
     progress: &dyn Fn(usize),
 ) -> Result<Vec<Compared>> {
-    let (ours, theirs, graph) =
-        (engine.open(Sampling::GREEDY)?, shadow.open(Sampling::GREEDY)?, engine.compiler().graph.clone());
+    let ours = engine.open(Sampling::GREEDY)?;
+    let theirs = shadow.open(Sampling::GREEDY)?;
+    let graph = engine.compiler().graph.clone();
     // Two tapes differ in what they fuse and in how they round a matmul's input.
     let integers =
         (0..graph.tensors.len()).any(|tensor| engine.compiler().format(hipc_ir::TensorId(tensor)).is_integer());
-    let (mut compared, mut position, mut earlier) = (Vec::new(), 0, HashMap::<NodeId, Vec<Distance>>::new());
+    let mut compared = Vec::new();
+    let mut position = 0;
+    let mut earlier = HashMap::<NodeId, Vec<Distance>>::new();
     for &(tokens, want) in steps {
-        let (mut records, mut taped) = (HashMap::<NodeId, Vec<Record>>::new(), [false; 2]);
+        let mut records = HashMap::<NodeId, Vec<Record>>::new();
+        let mut taped = [false; 2];
         step(
             engine,
             Feed { sequence: &ours, tokens, want },
@@ -121,10 +125,8 @@ pub fn shadow(
             ]);
             compared.push(Compared { position, key, launch: record.launch, node, sampled: false, error, noise });
         }
-        let (error, launch) = (
-            f64::from(engine.sampled() != shadow.sampled()),
-            if taped[0] { tape.launches.len() - 1 } else { graph.node_count() },
-        );
+        let error = f64::from(engine.sampled() != shadow.sampled());
+        let launch = if taped[0] { tape.launches.len() - 1 } else { graph.node_count() };
         compared.push(Compared { position, key, launch, node: graph.logits(), sampled: true, error, noise: 0.0 });
         compared[first_new..].sort_by_key(|found| (found.launch, found.node));
         position += tokens.len();

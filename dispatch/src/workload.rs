@@ -27,10 +27,10 @@ fn all_wanted(rows: usize) -> impl Iterator<Item = Key> {
 
 impl Workload {
     /// Those with the fewest rows come first.
-    pub fn keys(&self, step_rows: usize, drafter: Option<Drafts>) -> Vec<Key> {
-        let mut keys = self.target_keys(step_rows);
+    pub fn keys(&self, batch_rows: usize, drafter: Option<Drafts>) -> Vec<Key> {
+        let mut keys = self.target_keys(batch_rows);
         if let Some(drafter) = drafter {
-            keys.extend(self.drafter_keys(step_rows, drafter).into_iter().map(|key| Key { draft: true, ..key }));
+            keys.extend(self.drafter_keys(batch_rows, drafter).into_iter().map(|key| Key { draft: true, ..key }));
         }
         keys.sort_by_key(|key| (key.rows, key.logit_rows, key.draft));
         keys.dedup();
@@ -38,36 +38,36 @@ impl Workload {
     }
 
     /// The most rows that want logits in a step, if each request has up to `each`.
-    fn decoding_rows(&self, each: usize, step_rows: usize) -> usize {
-        most_wanted(self.running, each).min(step_rows)
+    fn decoding_rows(&self, each: usize, batch_rows: usize) -> usize {
+        most_wanted(self.running, each).min(batch_rows)
     }
 
-    fn target_keys(&self, step_rows: usize) -> Vec<Key> {
-        let decoding = self.decoding_rows(1 + self.drafts, step_rows);
+    fn target_keys(&self, batch_rows: usize) -> Vec<Key> {
+        let decoding = self.decoding_rows(1 + self.drafts, batch_rows);
         let mut keys = Vec::from_iter(all_wanted(decoding));
         match self.only_prompt {
             Some(length) => {
-                let chunks = [length.min(step_rows), length % step_rows];
+                let chunks = [length.min(batch_rows), length % batch_rows];
                 keys.extend(chunks.map(|rows| Key::serving(rows, 1, false)));
             }
-            None if self.running == 1 => keys.extend(Key::up_to(step_rows, 1)),
-            None => keys.extend(Key::up_to(step_rows, decoding)),
+            None if self.running == 1 => keys.extend(Key::up_to(batch_rows, 1)),
+            None => keys.extend(Key::up_to(batch_rows, decoding)),
         }
         if self.scores_texts {
-            keys.extend(all_wanted(step_rows.min(LOGIT_ROWS)));
+            keys.extend(all_wanted(batch_rows.min(LOGIT_ROWS)));
         }
         keys
     }
 
-    fn drafter_keys(&self, step_rows: usize, drafter: Drafts) -> Vec<Key> {
+    fn drafter_keys(&self, batch_rows: usize, drafter: Drafts) -> Vec<Key> {
         match drafter {
-            Drafts::Chain { .. } => all_wanted(self.decoding_rows(1, step_rows)).collect(),
-            Drafts::Block { size, .. } => all_wanted(self.decoding_rows(size, step_rows)).collect(),
+            Drafts::Chain { .. } => all_wanted(self.decoding_rows(1, batch_rows)).collect(),
+            Drafts::Block { size, .. } => all_wanted(self.decoding_rows(size, batch_rows)).collect(),
             // It catches up in passes that want no logits, and its first draft takes one more token along.
             Drafts::Model => {
-                let behind = self.only_prompt.map_or(step_rows, |length| length + MOST_LAG + TENTATIVE);
-                let drafting = Key::up_to((2 * self.running).min(step_rows), self.running);
-                [Key::up_to(behind.min(step_rows), 1), drafting].concat()
+                let behind = self.only_prompt.map_or(batch_rows, |length| length + MOST_LAG + TENTATIVE);
+                let drafting = Key::up_to((2 * self.running).min(batch_rows), self.running);
+                [Key::up_to(behind.min(batch_rows), 1), drafting].concat()
             }
         }
     }

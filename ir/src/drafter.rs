@@ -66,7 +66,8 @@ impl Graph {
 
     /// The nodes that compute `root` from `from`, inputs first, unless they look at other rows.
     pub(crate) fn function(&self, from: NodeId, root: NodeId) -> Option<BTreeSet<NodeId>> {
-        let (mut found, mut open) = (BTreeSet::new(), vec![root]);
+        let mut found = BTreeSet::new();
+        let mut open = vec![root];
         while let Some(id) = open.pop() {
             if self[id].op.writes_state() || matches!(self[id].op, Op::Ngram(_)) {
                 return None;
@@ -85,7 +86,8 @@ impl Graph {
             let writes = self.writes(false).filter(|&id| !matches!(self[id].op, Op::Carry(_)));
             self.needed_by(writes.filter(|id| (id.0 < first_node) == own))
         };
-        let (own, followed) = (for_all_rows(true), for_all_rows(false));
+        let own = for_all_rows(true);
+        let followed = for_all_rows(false);
         let mut tail = self.recipe(self.logits());
         tail.retain(|&id| !own[id.0] && !self[id].constant);
         tail.iter().find(|id| followed[id.0])?;

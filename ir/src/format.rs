@@ -63,7 +63,8 @@ pub const NON_LINEAR: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 1
 pub const E2M1_DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 pub fn e4m3(byte: u8) -> f32 {
-    let (exponent, mantissa) = (u32::from(byte >> 3 & 15), f32::from(byte & 7));
+    let exponent = u32::from(byte >> 3 & 15);
+    let mantissa = f32::from(byte & 7);
     let magnitude = match (exponent, byte & 127) {
         (_, 127) => f32::NAN,
         (0, _) => mantissa / 512.0,
@@ -158,7 +159,8 @@ impl fmt::Display for Format {
             code => lower(&code),
         };
         let scale = if let Scale::Float(float) = format.scale { lower(&float) } else { lower(&format.scale) };
-        let (bias, row) = (if format.bias { "+bias" } else { "" }, if format.row_scale { "*row" } else { "" });
+        let bias = if format.bias { "+bias" } else { "" };
+        let row = if format.row_scale { "*row" } else { "" };
         write!(f, "{code}/{}*{scale}{bias}{row}", format.group)
     }
 }
@@ -232,7 +234,8 @@ pub trait Weights: Send + Sync {
         if tensor.integers {
             return self.integers(id).into_iter().map(|integer| integer as f32).collect();
         }
-        let (mut values, mut scratch) = (vec![0.0; tensor.rows() * tensor.columns()], Row::default());
+        let mut values = vec![0.0; tensor.rows() * tensor.columns()];
+        let mut scratch = Row::default();
         for (row, out) in values.chunks_mut(tensor.columns()).enumerate() {
             self.dequantize(id, row, &mut scratch, out);
         }

@@ -251,7 +251,8 @@ impl Graph {
 
     /// For each node, whether one of `roots` depends on it.
     pub fn needed_by(&self, roots: impl IntoIterator<Item = NodeId>) -> Vec<bool> {
-        let (inputs, mut needed) = (Reversed(&self.nodes), vec![false; self.node_count()]);
+        let inputs = Reversed(&self.nodes);
+        let mut needed = vec![false; self.node_count()];
         let mut search = Dfs::empty(inputs);
         search.stack.extend(roots.into_iter().map(|root| NodeIndex::new(root.0)));
         while let Some(found) = search.next(inputs) {
@@ -325,7 +326,8 @@ impl Graph {
 
     /// A node and all that it depends on, inputs first. Unlike [`Self::needed_by`], its cost follows the result's size.
     pub fn recipe(&self, root: NodeId) -> std::collections::BTreeSet<NodeId> {
-        let (mut found, mut open) = (std::collections::BTreeSet::new(), vec![root]);
+        let mut found = std::collections::BTreeSet::new();
+        let mut open = vec![root];
         while let Some(id) = open.pop() {
             if found.insert(id) {
                 open.extend(&self[id].inputs);

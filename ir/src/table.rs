@@ -129,7 +129,8 @@ impl Row {
 
     /// The positions of the keys that it sees. With `ahead`, those of all its run.
     pub fn keys(&self, window: Option<usize>, ahead: bool) -> std::ops::Range<usize> {
-        let (start, end) = (self.keys_start as usize, self.keys_end as usize);
+        let start = self.keys_start as usize;
+        let end = self.keys_end as usize;
         let later = if ahead { self.run_length - self.run_index - 1 } else { 0 };
         window.map_or(start, |window| end.saturating_sub(window).max(start))..end + later as usize
     }

@@ -1,31 +1,31 @@
 //! Between f32 and what lies in a tape's buffers, for the tools that look at a run.
 
-use hipc_ir::tape::{Encoding, Form, INT8_BLOCK_BYTES, STEP};
+use hipc_ir::tape::{Encoding, INT8_BLOCK_BYTES, RowType, STRIP};
 
 pub use crate::cpu::math::{from_bf16, to_bf16};
 use crate::cpu::store;
 
 /// The values in one row of a buffer.
-pub fn decode(form: Form, row: &[u8]) -> Vec<f32> {
+pub fn decode(form: RowType, row: &[u8]) -> Vec<f32> {
     let word = |bytes: &[u8], at: usize| u32::from_ne_bytes(bytes[at..].as_chunks().0[0]);
     let value = |vector: &[u8], at: usize| match form.encoding {
         Encoding::F32 => f32::from_bits(word(vector, 4 * at)),
         Encoding::U32 => word(vector, 4 * at) as f32,
         Encoding::Bf16 => from_bf16(u16::from_ne_bytes(vector.as_chunks().0[at])),
         Encoding::Int8 => {
-            let block = &vector[at / STEP * INT8_BLOCK_BYTES..];
-            f32::from(block[at % STEP] as i8) * f32::from_bits(word(block, STEP))
+            let block = &vector[at / STRIP * INT8_BLOCK_BYTES..];
+            f32::from(block[at % STRIP] as i8) * f32::from_bits(word(block, STRIP))
         }
     };
     row.chunks(form.pitch()).flat_map(|vector| (0..form.width).map(move |at| value(vector, at))).collect()
 }
 
 /// The values in each of several rows.
-pub fn decode_rows(form: Form, rows: &[u8]) -> Vec<Vec<f32>> {
+pub fn decode_rows(form: RowType, rows: &[u8]) -> Vec<Vec<f32>> {
     rows.chunks(form.row_bytes()).map(|row| decode(form, row)).collect()
 }
 
-pub fn encode(form: Form, values: &[f32]) -> Vec<u8> {
+pub fn encode(form: RowType, values: &[f32]) -> Vec<u8> {
     let mut row = vec![0; form.row_bytes()];
     store::encode(form, values, &mut row);
     row

@@ -1,12 +1,12 @@
 //! A page of a K/V cache, as the host reads and writes it. `cuda/cache.cuh` does the same on a GPU.
 
-use hipc_ir::tape::{CacheShape, Kv, STEP};
+use hipc_ir::tape::{CacheShape, Kv, STRIP};
 
 use crate::cpu::attend::tiled;
 use crate::cpu::math::{from_bf16, to_bf16};
 use crate::layout::TILE;
 
-/// The scale of up to [`STEP`] elements. Magnitudes order as their bits do, so a NaN becomes the scale, and is read back.
+/// The scale of up to [`STRIP`] elements. Magnitudes order as their bits do, so a NaN becomes the scale, and is read back.
 #[inline(always)]
 fn scale(step: &[f32]) -> u16 {
     to_bf16(f32::from_bits(step.iter().fold(0, |peak, value| peak.max(value.abs().to_bits()))) / 127.0)
@@ -24,7 +24,7 @@ fn product(code: i8, scale: u16) -> u16 {
 
 /// Replaces a vector with what an 8-bit cache would give back.
 pub fn round(vector: &mut [f32]) {
-    for step in vector.chunks_mut(STEP) {
+    for step in vector.chunks_mut(STRIP) {
         let scale = scale(step);
         step.iter_mut().for_each(|value| *value = from_bf16(product(code(*value, scale), scale)));
     }
@@ -61,7 +61,8 @@ impl<'a> Vector<'a> {
     /// The byte of an element. Keys are a row for each slot, and values follow as a row for each element.
     #[inline(always)]
     fn element(self, at: usize) -> usize {
-        let (page, pitch) = (self.cache.page, self.cache.padded_key_width());
+        let page = self.cache.page;
+        let pitch = self.cache.padded_key_width();
         let (start, row, column, columns) =
             if self.is_value { (page * pitch, at, self.slot, page) } else { (0, self.slot, at, pitch) };
         let place = start + if self.gpu { row * columns + column } else { tiled(row, column, columns) };
@@ -71,7 +72,7 @@ impl<'a> Vector<'a> {
     /// The byte of its scale.
     #[inline(always)]
     fn scale(self, at: usize) -> usize {
-        let step = (at + if self.is_value { self.cache.padded_key_width() } else { 0 }) / STEP;
+        let step = (at + if self.is_value { self.cache.padded_key_width() } else { 0 }) / STRIP;
         self.head * self.cache.head_bytes() + self.cache.head_elements() + 2 * (step * self.cache.page + self.slot)
     }
 }
@@ -90,7 +91,7 @@ pub unsafe fn write(cache: &CacheShape, gpu: bool, page: *mut u8, slot: usize, k
                 own.iter().enumerate().for_each(|(at, &value)| half(vector.element(at), to_bf16(value)));
                 continue;
             }
-            for (first, step) in (0..).step_by(STEP).zip(own.chunks(STEP)) {
+            for (first, step) in (0..).step_by(STRIP).zip(own.chunks(STRIP)) {
                 let scale = scale(step);
                 half(vector.scale(first), scale);
                 (first..).zip(step).for_each(|(at, &value)| *page.add(vector.element(at)) = code(value, scale) as u8);
@@ -111,25 +112,28 @@ pub fn read(cache: &CacheShape, gpu: bool, page: &[u8], slot: usize) -> Vec<f32>
         .collect()
 }
 
-/// Turns the first `slots`, a multiple of [`STEP`], of one head of a CPU's 8-bit page into the tiles of a bf16 page.
+/// Turns the first `slots`, a multiple of [`STRIP`], of one head of a CPU's 8-bit page into the tiles of a bf16 page.
 #[inline(always)]
 pub(crate) fn expand(cache: &CacheShape, head: &[u8], slots: usize, out: &mut [u16]) {
     const RUN: usize = 2 * TILE;
-    let (page, pitch, (codes, scales)) = (cache.page, cache.padded_key_width(), head.split_at(cache.head_elements()));
+    let page = cache.page;
+    let pitch = cache.padded_key_width();
+    let (codes, scales) = head.split_at(cache.head_elements());
     let scale = |step: usize, slot: usize| u16::from_ne_bytes(scales.as_chunks().0[step * page + slot]);
-    let (codes, out) = (codes.as_chunks::<RUN>().0, out.as_chunks_mut::<RUN>().0);
+    let codes = codes.as_chunks::<RUN>().0;
+    let out = out.as_chunks_mut::<RUN>().0;
     // A run of keys has two columns of 16 slots.
     for tile in 0..slots / TILE {
-        for step in 0..pitch / STEP {
-            let (scales, first) =
-                (std::array::from_fn(|at| scale(step, tile * TILE + at / 2)), (tile * pitch + step * STEP) / 2);
-            for run in first..first + STEP / 2 {
+        for step in 0..pitch / STRIP {
+            let scales = std::array::from_fn(|at| scale(step, tile * TILE + at / 2));
+            let first = (tile * pitch + step * STRIP) / 2;
+            for run in first..first + STRIP / 2 {
                 expand_run(&codes[run], &scales, &mut out[run]);
             }
         }
     }
     // A run of values has two slots of 16 columns.
-    for step in pitch / STEP..(pitch + cache.padded_value_width()) / STEP {
+    for step in pitch / STRIP..(pitch + cache.padded_value_width()) / STRIP {
         for pair in 0..slots / 2 {
             let both = [scale(step, 2 * pair), scale(step, 2 * pair + 1)];
             let scales = std::array::from_fn(|at| both[at % 2]);

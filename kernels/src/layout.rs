@@ -17,7 +17,7 @@ use hipc_ir::TensorId;
 use hipc_ir::format::{
     Code, E2M1_DOUBLED, Factors, Float, Format, NESTED_COLUMNS, NON_LINEAR, Quantized, Row, Scale, Weights,
 };
-use hipc_ir::tape::{Matrix, STEP};
+use hipc_ir::tape::{Matrix, STRIP};
 
 pub const TILE: usize = 16;
 /// Bytes of one 32-bit word for each row of a tile.
@@ -71,12 +71,15 @@ impl Levels {
 
 impl Layout {
     pub fn new(matrix: Matrix, gpu: bool) -> Self {
-        let (mut blocks_at, mut scales_at, mut biases_at, mut codes_at) = (0, 0, 0, 0);
+        let mut blocks_at = 0;
+        let mut scales_at = 0;
+        let mut biases_at = 0;
+        let mut codes_at = 0;
         let (block_columns, bits) = match matrix.format {
-            Format::Float(float) => (STEP, 8 * float.bytes()),
+            Format::Float(float) => (STRIP, 8 * float.bytes()),
             Format::Quantized(format) => {
                 let nested = format.scale == Scale::Nested;
-                let columns = if nested { NESTED_COLUMNS } else { format.group.max(STEP) };
+                let columns = if nested { NESTED_COLUMNS } else { format.group.max(STRIP) };
                 let factors = columns / format.group * TILE * format.scale.bytes();
                 blocks_at = usize::from(format.row_scale) * VECTOR;
                 scales_at = usize::from(nested) * 2 * TILE * (1 + usize::from(format.bias));
@@ -85,9 +88,10 @@ impl Layout {
                 (columns, format.code.bits())
             }
         };
-        let (blocks, block_bytes) =
-            (matrix.columns.div_ceil(block_columns), codes_at + TILE * block_columns * bits / 8);
-        let (row_major, tiles) = (gpu && matches!(matrix.format, Format::Float(_)), 2 * matrix.rows.div_ceil(2 * TILE));
+        let blocks = matrix.columns.div_ceil(block_columns);
+        let block_bytes = codes_at + TILE * block_columns * bits / 8;
+        let row_major = gpu && matches!(matrix.format, Format::Float(_));
+        let tiles = 2 * matrix.rows.div_ceil(2 * TILE);
         let tile_bytes = blocks_at + blocks * block_bytes;
         Self {
             matrix,
@@ -114,7 +118,8 @@ impl Layout {
 
     /// Fills the zeroed `out` with tiles from `first` on, counted through all experts, and releases their source.
     pub fn pack(&self, weights: &dyn Weights, tensor: TensorId, first: usize, out: &mut [u8]) {
-        let (mut row, rows) = (Row::default(), self.matrix.rows);
+        let mut row = Row::default();
+        let rows = self.matrix.rows;
         let first_row = |tile: usize| tile / self.tiles * rows + (tile % self.tiles * TILE).min(rows);
         let end = first + out.len() / self.tile_bytes;
         for (at, tile) in (first..).zip(out.chunks_exact_mut(self.tile_bytes)) {
@@ -180,7 +185,8 @@ impl Layout {
     fn place_codes<const BITS: usize>(&self, codes: &[u8], lane: usize, blocks: &mut [u8]) {
         let (low, high) = planes(BITS);
         for (block, codes) in blocks.chunks_exact_mut(self.block_bytes).zip(codes.chunks_exact(self.block_columns)) {
-            for (step, codes) in block[self.codes_at..].chunks_exact_mut(BITS * VECTOR).zip(codes.as_chunks::<STEP>().0)
+            for (step, codes) in
+                block[self.codes_at..].chunks_exact_mut(BITS * VECTOR).zip(codes.as_chunks::<STRIP>().0)
             {
                 let mut words = [0; BITS];
                 for (j, four) in codes.as_chunks().0.iter().map(|four| u32::from_le_bytes(*four)).enumerate() {

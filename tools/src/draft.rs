@@ -97,7 +97,8 @@ impl Loaded {
 
     /// A scheduler for an instrument. It checks nothing, so that the instrument can find a fault.
     pub fn scheduler(&self, draft: &DraftArgs, settings: &Settings, capacity: Capacity) -> Result<Scheduler> {
-        let (linked, settings) = (draft.link(self)?, Settings { sequences: capacity.sequences(), ..settings.clone() });
+        let linked = draft.link(self)?;
+        let settings = Settings { sequences: capacity.sequences(), ..settings.clone() };
         let guess = (draft.draft.is_some() && linked.is_none()).then(|| Box::new(look_back) as _);
         let engine = self.engine_of(linked.as_ref().unwrap_or(&self.model), &settings)?;
         Ok(Scheduler::new(engine, capacity, Speculation { guess, length: draft.draft_len })?)

@@ -117,7 +117,8 @@ impl<'a> Id<'a> {
                 .into_iter()
                 .filter_map(|entry| if let RepoTreeEntry::File { path, .. } = entry { Some(path) } else { None }),
         );
-        let ((wanted, model), mut found) = (self.select(&files)?, PathBuf::new());
+        let (wanted, model) = self.select(&files)?;
+        let mut found = PathBuf::new();
         for name in wanted {
             let bar = Bar(crate::output::byte_progress(name));
             let path = repository

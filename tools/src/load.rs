@@ -165,7 +165,8 @@ impl Loaded {
 
     /// The same ones in every run.
     pub fn random_tokens(&self, count: usize) -> Vec<u32> {
-        let (mut random, limit) = (fastrand::Rng::with_seed(0), self.model.graph.token_limit() as u32);
+        let mut random = fastrand::Rng::with_seed(0);
+        let limit = self.model.graph.token_limit() as u32;
         (0..count).map(|_| random.u32(..limit)).collect()
     }
 

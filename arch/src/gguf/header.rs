@@ -47,7 +47,8 @@ impl<'a> Cursor<'a> {
 
     /// A count of things that each take at least `each` bytes.
     fn count(&mut self, what: &str, each: u64, most: u64) -> Read<usize> {
-        let (at, count) = (self.at, self.u64()?);
+        let at = self.at;
+        let count = self.u64()?;
         if count > (self.bytes.len() - self.at) as u64 / each {
             return Err(format!(
                 "cut short or damaged: {count} {what} at byte {at} exceed the file's {} bytes",
@@ -102,7 +103,8 @@ impl<'a> Cursor<'a> {
             return Err(format!("{rank} axes are past the limit of {MOST_RANK}"));
         }
         let sizes = (0..rank).map(|_| self.u64()).collect::<Read<Vec<_>>>()?;
-        let (id, offset) = (self.u32()?, self.u64()?);
+        let id = self.u32()?;
+        let offset = self.u64()?;
         let (element, weights, bytes) = match (id, BLOCK_TYPES.iter().find(|kind| kind.id == id)) {
             (0, _) => (Element::Plain(Dtype::F32), 1, 4),
             (1, _) => (Element::Plain(Dtype::F16), 1, 2),
@@ -139,7 +141,8 @@ pub(super) fn read(file: &Arc<Mapped>) -> Read<Header> {
     if !(2..=3).contains(&version) {
         return Err(format!("GGUF version {version}; hipc reads little-endian versions 2 and 3"));
     }
-    let (tensor_count, key_count) = (cursor.count("tensors", 24, MOST_TENSORS)?, cursor.count("keys", 13, MOST_KEYS)?);
+    let tensor_count = cursor.count("tensors", 24, MOST_TENSORS)?;
+    let key_count = cursor.count("keys", 13, MOST_KEYS)?;
     let mut keys = Map::new();
     for _ in 0..key_count {
         let name = cursor.string()?;

@@ -88,7 +88,8 @@ fn assert_every_layout(config: &Value, case: &str, make: impl FnMut() -> Matrix)
 
 /// Two blocks in each row, of any bytes that stand for finite weights.
 fn ggml_matrix(random: &mut Rng, (name, _, weights, size): Kind) -> Matrix {
-    let (mut bytes, mut values) = (Vec::new(), Vec::new());
+    let mut bytes = Vec::new();
+    let mut values = Vec::new();
     while bytes.len() < ROWS * 2 * size {
         let block: Vec<_> = (0..size).map(|_| random.u8(..)).collect();
         let decoded: Vec<_> = (0..weights).map(|i| ggml(name, &block, i)).collect();
@@ -106,10 +107,12 @@ fn finite_bytes(random: &mut Rng, count: usize) -> Vec<u8> {
 }
 
 fn mlx_matrix(random: &mut Rng, columns: usize, (mode, bits, group): (&str, usize, usize), float: &str) -> Matrix {
-    let (codes, groups) = (finite_bytes(random, ROWS * columns * bits / 8), columns / group);
+    let codes = finite_bytes(random, ROWS * columns * bits / 8);
+    let groups = columns / group;
     // Signed, and exact in each of the three float types.
     let mut numbers = || (0..ROWS * groups).map(|_| f32::from(random.i8(..)) / 64.0).collect::<Vec<_>>();
-    let (scales, biases) = (numbers(), numbers());
+    let scales = numbers();
+    let biases = numbers();
     let encode = |&number: &f32| match float {
         "BF16" => bf16::from_f32(number).to_le_bytes().to_vec(),
         "F16" => f16::from_f32(number).to_le_bytes().to_vec(),
@@ -141,7 +144,8 @@ fn every_block_type_dequantizes_exactly() {
     assert_eq!(BLOCK_TYPES.len(), BLOCKS.len());
     for (name, _, weights, size) in BLOCKS {
         let data = |part: &str| fixture.tensor(&format!("{name}.{part}")).unwrap().data().to_vec();
-        let (bytes, floats) = (data("bytes"), data("values"));
+        let bytes = data("bytes");
+        let floats = data("values");
         let expected: Vec<_> = floats.as_chunks::<4>().0.iter().map(|&float| f32::from_le_bytes(float)).collect();
         let by_formula = bytes.chunks(size).flat_map(|block| (0..weights).map(move |i| ggml(name, block, i) as f32));
         assert_eq!(by_formula.collect::<Vec<_>>(), expected, "the formula for {name}");
@@ -247,11 +251,14 @@ fn each_nvfp4_writer_keeps_its_convention_for_every_plane_and_expert() {
 #[test]
 fn an_fp8_grid_rounds_up_within_each_expert() {
     // The second tile of rows holds the end of gate and the start of up, and the last tiles are partial.
-    let (rows, columns, mut random) = (150, 130, Rng::with_seed(5));
+    let rows = 150;
+    let columns = 130;
+    let mut random = Rng::with_seed(5);
     let codes = finite_bytes(&mut random, 3 * 2 * rows * columns);
     let scales: Vec<_> = (0..3 * 3 * 2).map(|_| random.f32() + 0.5).collect();
     let value = |matrix: usize, i: usize| {
-        let (expert, row) = (matrix / 2, matrix % 2 * rows + i / columns);
+        let expert = matrix / 2;
+        let row = matrix % 2 * rows + i / columns;
         e4m3(codes[matrix * rows * columns + i]) * f64::from(scales[(expert * 3 + row / 128) * 2 + i % columns / 128])
     };
     let matrices: Vec<_> = (0..6)

@@ -31,7 +31,8 @@ fn keys_keep_their_values() {
 
 #[test]
 fn a_file_cut_at_any_byte_is_refused_by_name() {
-    let (whole, folder) = (sample(), folder(&[]));
+    let whole = sample();
+    let folder = folder(&[]);
     let path = folder.path().join("cut.gguf");
     for length in 0..whole.len() {
         fs::write(&path, &whole[..length]).unwrap();
@@ -51,9 +52,12 @@ fn a_count_past_the_file_is_refused_before_anything_is_made_of_it() {
 
 #[test]
 fn any_changed_header_byte_is_refused_or_loads() {
-    let (whole, folder, program) = (sample(), folder(&[]), programs::parse("test.ron", MATRIX).unwrap());
+    let whole = sample();
+    let folder = folder(&[]);
+    let program = programs::parse("test.ron", MATRIX).unwrap();
     let path = folder.path().join("changed.gguf");
-    let (mut loaded, mut rejected) = (0, 0);
+    let mut loaded = 0;
+    let mut rejected = 0;
     for (at, &byte) in whole[..whole.len() - DATA].iter().enumerate() {
         for changed in [0, 0xff, byte ^ 1, byte ^ 2, byte ^ 8, byte ^ 0x80] {
             fs::write(&path, [&whole[..at], &[changed], &whole[at + 1..]].concat()).unwrap();

@@ -35,9 +35,12 @@ pub fn ggml(kind: &str, block: &[u8], i: usize) -> f64 {
     let nib = |at: usize, n: usize, i: usize| (byte(at + n * (i / (2 * n)) + i % n) >> (4 * (i / n % 2))) & 15;
     let two = |at: usize| (byte(at + 32 * (i / 128) + i % 32) >> (2 * (i / 32 % 4))) & 3;
     let one = |at: usize| (byte(at + i % 32) >> (i / 32)) & 1;
-    let (sixteenth, group) = (i / 16, i / 32);
+    let sixteenth = i / 16;
+    let group = i / 32;
     let with_minimum = |code: i32| {
-        let (first, second, third) = (byte(group), byte(group + 4), byte(group + 8));
+        let first = byte(group);
+        let second = byte(group + 4);
+        let third = byte(group + 8);
         let (scale, minimum) = match group {
             0..4 => (second % 64, third % 64),
             _ => (third % 16 + 16 * (first / 64), third / 16 + 16 * (second / 64)),

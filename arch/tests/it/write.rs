@@ -69,7 +69,8 @@ impl Tensor {
 }
 
 pub fn safetensors(tensors: &[Tensor]) -> Vec<u8> {
-    let (mut header, mut data) = (Map::new(), Vec::<u8>::new());
+    let mut header = Map::new();
+    let mut data = Vec::<u8>::new();
     for tensor in tensors {
         let offsets = [data.len(), data.len() + tensor.size()];
         header.insert(
@@ -111,7 +112,8 @@ fn encoded(value: &Value) -> (u32, Vec<u8>) {
 
 /// The file ends with its last tensor, so that every cut takes something away.
 pub fn gguf(keys: &Value, tensors: &[Tensor]) -> Vec<u8> {
-    let (keys, mut data) = (keys.as_object().unwrap(), Vec::<u8>::new());
+    let keys = keys.as_object().unwrap();
+    let mut data = Vec::<u8>::new();
     let mut file = [b"GGUF".to_vec(), word(3), long(tensors.len()), long(keys.len())].concat();
     for (key, value) in keys {
         let (kind, bytes) = encoded(value);

@@ -61,7 +61,9 @@ impl Device for Cpu {
     unsafe fn launch(&mut self, launch: &Bound, table: Table) -> Result<()> {
         self.pointers.clear();
         self.pointers.extend(launch.args[1..].iter().map(|&address| address as *mut u8));
-        let (weights, places, module) = (&*self.weights, &launch.places, own::<Prepared>(&*launch.module));
+        let weights = &*self.weights;
+        let places = &launch.places;
+        let module = own::<Prepared>(&*launch.module);
         // A kernel that looks up many ids for each row comes back to the same pages.
         let is_large = |value: &Instruction| matches!(value.source, Source::Lookup(table) if value.len > module.kernel().matrix(table).columns);
         let keeps_pages = module.kernel().work.programs().flat_map(|program| &program.values).any(is_large);

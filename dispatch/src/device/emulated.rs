@@ -89,8 +89,8 @@ unsafe fn gemm(gemm: &Gemm) {
         std::slice::from_raw_parts((matrix as *const bf16).add(row * pitch), gemm.columns)
     };
     for at in 0..gemm.rows * gemm.outputs {
-        let (input, weights) =
-            (row(gemm.input, gemm.input_pitch, at / gemm.outputs), row(gemm.weight, gemm.columns, at % gemm.outputs));
+        let input = row(gemm.input, gemm.input_pitch, at / gemm.outputs);
+        let weights = row(gemm.weight, gemm.columns, at % gemm.outputs);
         // SAFETY: the output has `rows * outputs` floats.
         unsafe {
             *(gemm.output as *mut f32).add(at) = input.iter().zip(weights).map(|(a, b)| a.to_f32() * b.to_f32()).sum()

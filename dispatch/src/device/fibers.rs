@@ -61,18 +61,17 @@ impl Fibers {
             );
         }
         self.reverse = !self.reverse;
-        let ([x, y, z], args) = (geometry.grid, args.as_ptr());
-        let (mut shared, mut mail) =
-            (vec![0u128; geometry.shared_bytes.div_ceil(16) + 1], vec![0u32; 16 * geometry.threads]);
+        let [x, y, z] = geometry.grid;
+        let args = args.as_ptr();
+        let mut shared = vec![0u128; geometry.shared_bytes.div_ceil(16) + 1];
+        let mut mail = vec![0u32; 16 * geometry.threads];
         for nth in 0..x * y * z {
             let at = if self.reverse { x * y * z - 1 - nth } else { nth };
             // All ones are NaN in every format. The last word is a guard.
             shared.fill(u128::MAX);
-            let (block, shared_at, mail) = (
-                [at % x, at / x % y, at / x / y].map(|index| index as u32),
-                shared.as_mut_ptr().cast(),
-                mail.as_mut_ptr(),
-            );
+            let block = [at % x, at / x % y, at / x / y].map(|index| index as u32);
+            let shared_at = shared.as_mut_ptr().cast();
+            let mail = mail.as_mut_ptr();
             let mut threads = Vec::from_iter(self.stacks.drain(..geometry.threads).zip(0..).map(|(stack, thread)| {
                 Thread::with_stack(stack, move |yielder, ()| {
                     let fiber = Fiber {

@@ -64,7 +64,8 @@ pub(super) fn peak(threads: &dyn Threads, isa: Isa, integers: bool) -> f64 {
     const RUNS: usize = 5;
     const ROUNDS: usize = 4096;
     let run = |_| {
-        let (operations, started) = (AtomicU64::new(0), Instant::now());
+        let operations = AtomicU64::new(0);
+        let started = Instant::now();
         let task = |_| _ = operations.fetch_add(limits::churn(isa, integers, ROUNDS), Ordering::Relaxed);
         threads.run(64 * threads.count(), &task);
         operations.into_inner() as f64 / started.elapsed().as_secs_f64()

@@ -21,7 +21,7 @@ pub(crate) use cuda::Cuda;
 pub(crate) use emulated::Emulated;
 use hipc_ir::lower::Options;
 use hipc_ir::table::Table;
-use hipc_ir::tape::{Geometry, Kernel, Place, STEP, Work};
+use hipc_ir::tape::{Geometry, Kernel, Place, STRIP, Work};
 pub(crate) use host::available_bytes as host_bytes;
 
 use crate::{Result, Span};
@@ -172,8 +172,9 @@ pub(crate) struct Gemm {
 impl Gemm {
     pub fn of(kernel: &Kernel, args: &[Address], table: Table) -> Option<Gemm> {
         let Work::Gemm { input, weight, output } = kernel.work else { return None };
-        let (matrix, input_pitch, rows) =
-            (kernel.matrix(weight), kernel.form(input).pitch() / 2, kernel.domain.count(table.header()));
+        let matrix = kernel.matrix(weight);
+        let input_pitch = kernel.form(input).pitch() / 2;
+        let rows = kernel.domain.count(table.header());
         let [input, weight, output] = [input, weight, output].map(|param| args[1 + param]);
         Some(Gemm {
             input,
@@ -181,7 +182,7 @@ impl Gemm {
             output,
             rows,
             outputs: matrix.rows,
-            columns: matrix.columns.next_multiple_of(STEP),
+            columns: matrix.columns.next_multiple_of(STRIP),
             input_pitch,
         })
     }

@@ -114,7 +114,8 @@ impl Threads for Pool {
         if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(task);
         }
-        let (shared, _turn) = (&*self.shared, self.turn.lock());
+        let shared = &*self.shared;
+        let _turn = self.turn.lock();
         // SAFETY: no task is claimed, so nothing reads the job. Only the borrow's lifetime is erased, and this call
         // outlives every use of it.
         unsafe { *shared.job.get() = Some(std::mem::transmute::<&(dyn Fn(usize) + Sync), Job>(task)) };

@@ -38,7 +38,9 @@ pub(crate) struct Reference {
 }
 
 pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest), mut sums) = (a.as_chunks::<8>(), b.as_chunks::<8>(), [0.0; 8]);
+    let (a, a_rest) = a.as_chunks::<8>();
+    let (b, b_rest) = b.as_chunks::<8>();
+    let mut sums = [0.0; 8];
     for (a, b) in a.iter().zip(b) {
         sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane]);
     }
@@ -95,8 +97,8 @@ impl Reference {
                 self.products(tensor, 0, &Vec::from_iter((0..rows).map(|row| input(0, row))))
             }
             Op::Linear(tensor) => each(&|row| {
-                let (experts, vectors) =
-                    (self.graph.tensors[tensor].experts(), input(0, row).chunks(self.graph.tensors[tensor].columns()));
+                let experts = self.graph.tensors[tensor].experts();
+                let vectors = input(0, row).chunks(self.graph.tensors[tensor].columns());
                 input(1, row)
                     .iter()
                     .zip(vectors.cycle())
@@ -118,11 +120,13 @@ impl Reference {
                 results.into_values().collect()
             }
             Op::ChooseKeys { cache, group, count } => each(&|row| {
-                let (entry, width) = (table.row(row), self.graph.caches[cache].key_width);
+                let entry = table.row(row);
+                let width = self.graph.caches[cache].key_width;
                 let key = |nth: usize| &self.caches[&(cache, entry.sequence, nth * group + group - 1)][..width];
                 let score =
                     |nth: usize| input(0, row).chunks(width).map(|query| dot(query, key(nth)).max(0.0)).sum::<f32>();
-                let (end, mut groups) = (entry.keys_end as usize, Vec::from_iter(0..entry.keys_end as usize / group));
+                let end = entry.keys_end as usize;
+                let mut groups = Vec::from_iter(0..entry.keys_end as usize / group);
                 groups.sort_by_cached_key(|&nth| std::cmp::Reverse(rank(score(nth))));
                 let positions = groups
                     .into_iter()
@@ -145,7 +149,8 @@ impl Reference {
                 kept.map_or_else(|| vec![0.0; node.len], |kept| kept[0].clone())
             }),
             Op::Attend { cache, heads, scale, window, ahead } => each(&|row| {
-                let (entry, shape) = (table.row(row), &self.graph.caches[cache]);
+                let entry = table.row(row);
+                let shape = &self.graph.caches[cache];
                 let only = node.inputs.get(2).map(|_| &input(2, row)[1..=input(2, row)[0] as usize]);
                 let visible = entry.keys(window, ahead).filter(|&position| {
                     only.is_none_or(|only| only.binary_search_by(|key| key.total_cmp(&(position as f32))).is_ok())
@@ -196,8 +201,8 @@ impl Reference {
         let State::Matrices { heads, key_width, value_width } = self.graph.states[state] else {
             unreachable!("a delta rule has matrices")
         };
-        let (mut saved, position) =
-            (self.matrices.lock().unwrap_or_else(PoisonError::into_inner), row.position as usize);
+        let mut saved = self.matrices.lock().unwrap_or_else(PoisonError::into_inner);
+        let position = row.position as usize;
         let usable = saved.remove(&(state, row.sequence)).filter(|(taken, _)| *taken <= position);
         let (taken, mut matrices) = usable.unwrap_or((0, vec![0.0; heads * key_width * value_width]));
         let read = |matrix: &[f32], by: &[f32]| {
@@ -242,8 +247,10 @@ impl Reference {
 /// The logits that a model would give if each of `residuals` were what its last layer left. Gives nothing if the logits
 /// depend on more than that.
 pub fn lens(graph: Arc<Graph>, weights: Arc<dyn Weights>, residuals: Vec<Vec<f32>>) -> Option<Vec<Vec<f32>>> {
-    let (last, header) = (*graph.hidden.last()?, Header { rows: residuals.len() as u32, ..Header::default() });
-    let (mut after, mut open) = (BTreeSet::new(), vec![graph.logits()]);
+    let last = *graph.hidden.last()?;
+    let header = Header { rows: residuals.len() as u32, ..Header::default() };
+    let mut after = BTreeSet::new();
+    let mut open = vec![graph.logits()];
     while let Some(id) = open.pop() {
         if id != last && after.insert(id) {
             open.extend(&graph[id].inputs);
@@ -263,7 +270,8 @@ pub fn lens(graph: Arc<Graph>, weights: Arc<dyn Weights>, residuals: Vec<Vec<f32
 
 impl Executor for Reference {
     fn run(&mut self, key: Key, table: Table, mut probe: Probe) -> Result<()> {
-        let (graph, header) = (self.graph.clone(), table.header());
+        let graph = self.graph.clone();
+        let header = table.header();
         let probing = matches!(probe, Probe::Values(_));
         let mut show = |node: NodeId, encoding, width, values: &mut Value| {
             if let Probe::Values(visit) = &mut probe {

@@ -119,15 +119,19 @@ impl Side {
     /// Packs the matrices into one allocation: in place where the host can reach it, and otherwise in batches.
     pub fn load(&mut self, packed: &BTreeMap<TensorId, Layout>, threads: usize, progress: Progress) -> Result<()> {
         let room = |layout: &Layout| layout.bytes().next_multiple_of(ALIGNMENT as usize);
-        let (total, done) = (packed.values().map(room).sum::<usize>(), AtomicU64::new(0));
-        let (mut memory, mut start, mut staging) = (self.device.allocate(total)?, 0, Vec::new());
+        let total = packed.values().map(room).sum::<usize>();
+        let done = AtomicU64::new(0);
+        let mut memory = self.device.allocate(total)?;
+        let mut start = 0;
+        let mut staging = Vec::new();
         memory.will_stream();
         let workers = rayon::ThreadPoolBuilder::new()
             .num_threads(threads)
             .build()
             .map_err(|error| Error::Device(error.to_string()))?;
         for (&tensor, layout) in packed {
-            let (piece, weights) = (PIECE_BYTES.div_ceil(layout.tile_bytes), &*self.weights);
+            let piece = PIECE_BYTES.div_ceil(layout.tile_bytes);
+            let weights = &*self.weights;
             let pack = |offset: usize, out: &mut [u8]| {
                 workers.install(|| {
                     out.par_chunks_mut(piece * layout.tile_bytes).enumerate().for_each(|(nth, out)| {

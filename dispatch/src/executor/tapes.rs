@@ -150,7 +150,9 @@ impl TapeExecutor {
         let graph = &self.compiler.graph;
         let addresses =
             tape.buffers.iter().map(|buffer| self.sides[usize::from(buffer.on_host)].address(graph, buffer));
-        let (addresses, mut stretches, mut first) = (addresses.collect::<Result<Vec<_>>>()?, Vec::new(), 0);
+        let addresses = addresses.collect::<Result<Vec<_>>>()?;
+        let mut stretches = Vec::new();
+        let mut first = 0;
         let kind = |launch: &hipc_ir::tape::Launch| {
             let kernel = &tape.kernels[launch.kernel];
             (usize::from(kernel.on_host), matches!(kernel.work, Work::Transfer { .. }))
@@ -259,14 +261,16 @@ impl Executor for TapeExecutor {
 
     fn run(&mut self, key: Key, table: Table, mut probe: Probe) -> Result<()> {
         assert!(table.header().rows as usize <= key.rows && table.header().wanted as usize <= key.logit_rows);
-        let (bound, origin) = (&self.bound[&key], Instant::now());
+        let bound = &self.bound[&key];
+        let origin = Instant::now();
         let lifetimes = if self.settings.poison { bound.tape.lifetimes() } else { Vec::new() };
         self.last = Some(key);
         if self.settings.overlap == Overlap::Stressed {
             self.sides[0].spoil_arena()?;
         }
         for stretch in &bound.stretches {
-            let (start, mut spans) = (origin.elapsed().as_secs_f64(), Vec::new());
+            let start = origin.elapsed().as_secs_f64();
+            let mut spans = Vec::new();
             // SAFETY: the tape is verified and bound to live memory. The table has no more rows than its key, and the
             // engine's state gives each row pages of its pools.
             unsafe {
@@ -299,7 +303,8 @@ impl Executor for TapeExecutor {
     }
 
     fn run_chain(&mut self, at: usize, out: &mut [u32]) -> Result<()> {
-        let (side, words) = (&mut self.sides[0], at..at + out.len());
+        let side = &mut self.sides[0];
+        let words = at..at + out.len();
         let from = side.table_at(&words);
         self.last = self.chain.last().map(|pass| pass.0);
         // SAFETY: the graph's tapes are still bound, the staged rows fit their keys, and the table has these words.

@@ -46,11 +46,13 @@ impl Scheduler {
 
     /// Decoding comes first, and prompts fill the rest. Without `ahead`, no row is tentative.
     pub(super) fn turns(&mut self, ahead: bool) -> Vec<Turn> {
-        let (mut turns, step_rows) = (Vec::new(), self.engine.step_rows());
-        let decoding = Vec::from_iter((0..self.running.len()).filter(|&at| self.running[at].decodes).take(step_rows));
+        let mut turns = Vec::new();
+        let batch_rows = self.engine.batch_rows();
+        let decoding = Vec::from_iter((0..self.running.len()).filter(|&at| self.running[at].decodes).take(batch_rows));
         // Each may have as many rows as any other.
-        let (prompts, share) = (self.running.len() - decoding.len(), step_rows.div_ceil(PREFILL_SHARE));
-        let free = (step_rows - if prompts > 0 { share } else { 0 }).min(MOST_VERIFIED.saturating_sub(prompts));
+        let prompts = self.running.len() - decoding.len();
+        let share = batch_rows.div_ceil(PREFILL_SHARE);
+        let free = (batch_rows - if prompts > 0 { share } else { 0 }).min(MOST_VERIFIED.saturating_sub(prompts));
         let rows = (free / decoding.len().max(1)).clamp(1, TENTATIVE);
         let block = self.engine.state.block(0);
         let most = if block > rows {
@@ -70,7 +72,8 @@ impl Scheduler {
             let job = &self.running[at].job;
             let room = self.engine.context() - job.tokens.len();
             let useful = if self.speculation.length.is_some() { room } else { room.min(job.remaining() - 1) };
-            let (mut tokens, mut drafts) = (job.tokens[job.tokens.len() - 1..].to_vec(), length.min(useful));
+            let mut tokens = job.tokens[job.tokens.len() - 1..].to_vec();
+            let mut drafts = length.min(useful);
             drafts *= usize::from(job.request.constraint.is_none());
             if self.engine.state.shape.drafts.is_none()
                 && let Some(guess) = self.speculation.guess.as_mut().filter(|_| drafts > 0)
@@ -83,13 +86,14 @@ impl Scheduler {
             turns.push(Turn { at, tokens, want, drafts, repeats });
         }
         let taken: usize = turns.iter().map(|turn| turn.tokens.len() + turn.drafts).sum();
-        let mut left = if turns.is_empty() { step_rows } else { (step_rows - taken).min(share) };
+        let mut left = if turns.is_empty() { batch_rows } else { (batch_rows - taken).min(share) };
         for (at, running) in self.running.iter().enumerate().filter(|(_, running)| !running.decodes) {
-            let (known, all) = (self.engine.length(&running.sequence), running.job.tokens.len());
+            let known = self.engine.length(&running.sequence);
+            let all = running.job.tokens.len();
             let end =
                 running.saves.iter().copied().filter(|&save| save > known).fold(all.min(known + left), usize::min);
-            let (tokens, want) =
-                (running.job.tokens[known..end].to_vec(), if end == all { Want::Last } else { Want::Nothing });
+            let tokens = running.job.tokens[known..end].to_vec();
+            let want = if end == all { Want::Last } else { Want::Nothing };
             left -= tokens.len();
             turns.extend((end > known).then_some(Turn { at, tokens, want, drafts: 0, repeats: 0 }));
         }
@@ -98,7 +102,8 @@ impl Scheduler {
 
     /// Tokens that the next step decodes for each request, if it has no drafts.
     fn burst(&self) -> usize {
-        let (compiler, jobs) = (self.engine.compiler(), || self.running.iter().map(|running| &running.job));
+        let compiler = self.engine.compiler();
+        let jobs = || self.running.iter().map(|running| &running.job);
         let needs_host = compiler.graph.fetched() > 0
             || self.running.iter().any(|running| !running.decodes)
             || jobs().any(|job| job.request.constraint.is_some() || job.request.logprobs.is_some());
@@ -124,7 +129,9 @@ impl Scheduler {
         took: Duration,
         each: &mut dyn FnMut(RequestId, Token) -> ControlFlow<()>,
     ) -> Result<Vec<(usize, Result<Finish>)>> {
-        let (speculates, mut ended, mut row) = (self.speculates(), Vec::new(), 0);
+        let speculates = self.speculates();
+        let mut ended = Vec::new();
+        let mut row = 0;
         if speculates && turns.iter().all(|turn| self.running[turn.at].decodes) {
             let most = |of: fn(&Turn) -> usize| turns.iter().map(of).max().unwrap_or(0);
             let seconds = took.as_secs_f64() / (1 + most(|turn| turn.repeats)) as f64;
@@ -136,12 +143,13 @@ impl Scheduler {
             if scored { (self.engine.logits()?, self.engine.state.shape.vocabulary) } else { (Vec::new(), 0) };
         for (nth, turn) in turns.iter().enumerate() {
             let wanted = turn.order(&self.running).wanted();
-            let (Running { job, sequence, decodes, saves }, engine) = (&mut self.running[turn.at], &mut self.engine);
+            let Running { job, sequence, decodes, saves } = &mut self.running[turn.at];
+            let engine = &mut self.engine;
             if wanted > 0 {
-                let (before, assumed) =
-                    (job.tokens.len(), engine.state.tentative(sequence.0).get(1..).unwrap_or_default().to_vec());
-                let (tokens, logits) =
-                    (engine.step.samples(&engine.state, nth), &logits[row * width..][..wanted * width]);
+                let before = job.tokens.len();
+                let assumed = engine.state.tentative(sequence.0).get(1..).unwrap_or_default().to_vec();
+                let tokens = engine.step.samples(&engine.state, nth);
+                let logits = &logits[row * width..][..wanted * width];
                 let outcome = job.take(engine, Sampled { tokens, assumed: &assumed, logits }, each);
                 let new = &job.tokens[before..];
                 self.totals.generated_tokens += new.len() as u64;

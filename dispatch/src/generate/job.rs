@@ -33,7 +33,8 @@ pub(super) struct Sampled<'a> {
 
 impl Job {
     pub fn new(id: RequestId, mut request: Request) -> Self {
-        let (tokens, submitted) = (std::mem::take(&mut request.prompt), Instant::now());
+        let tokens = std::mem::take(&mut request.prompt);
+        let submitted = Instant::now();
         Self { id, request, prompt: tokens.len(), tokens, cached: None, rounds: Vec::new(), submitted, prefill: None }
     }
 
@@ -83,7 +84,8 @@ impl Job {
     }
 
     pub fn end(mut self, finish: Finish) -> Generated {
-        let (tokens, prefill) = (self.tokens.split_off(self.prompt), self.prefill.unwrap_or_default());
+        let tokens = self.tokens.split_off(self.prompt);
+        let prefill = self.prefill.unwrap_or_default();
         let decode = self.submitted.elapsed() - prefill;
         Generated { tokens, finish, cached: self.cached.unwrap_or(0), rounds: self.rounds, prefill, decode }
     }

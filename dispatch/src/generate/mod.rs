@@ -52,8 +52,9 @@ impl Scheduler {
         if capacity.running == 0 || capacity.sequences() > engine.state.shape.sequences {
             return Err(Error::Usage(format!("{capacity:?} does not fit {} sequences", engine.state.shape.sequences)));
         }
-        let (pace, prefixes, (running, waiting, ended, totals)) =
-            (Pace::new(), Prefixes::new(capacity.prefixes), Default::default());
+        let pace = Pace::new();
+        let prefixes = Prefixes::new(capacity.prefixes);
+        let (running, waiting, ended, totals) = Default::default();
         Ok(Self { engine, capacity, speculation, pace, prefixes, running, waiting, ended, totals, submitted: 0 })
     }
 
@@ -70,7 +71,9 @@ impl Scheduler {
     }
 
     pub fn stats(&self) -> Stats {
-        let (running, waiting, prefixes) = (self.running.len(), self.waiting.len(), self.prefixes.len());
+        let running = self.running.len();
+        let waiting = self.waiting.len();
+        let prefixes = self.prefixes.len();
         let mut stats = Stats { running, waiting, prefixes, ..self.totals };
         for (_, pages) in self.engine.state.pages(&self.holders()) {
             stats.pages += pages.all;
@@ -122,10 +125,11 @@ impl Scheduler {
     pub fn logits(&mut self, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
         while self.prefixes.evict(&mut self.engine) {}
         self.engine.admit_after(0, tokens)?;
-        let (sequence, width) = (self.engine.open(Sampling::GREEDY)?, self.engine.state.shape.vocabulary);
+        let sequence = self.engine.open(Sampling::GREEDY)?;
+        let width = self.engine.state.shape.vocabulary;
         let mut rows = Vec::new();
-        let done = tokens.chunks(self.engine.step_rows().min(LOGIT_ROWS)).try_for_each(|tokens| {
-            self.engine.step(&[Feed { sequence: &sequence, tokens, want: Want::All }], false)?;
+        let done = tokens.chunks(self.engine.batch_rows().min(LOGIT_ROWS)).try_for_each(|tokens| {
+            self.engine.run_batch(&[Feed { sequence: &sequence, tokens, want: Want::All }], false)?;
             self.engine.logits().map(|logits| rows.extend(logits.chunks(width).map(<[f32]>::to_vec)))
         });
         self.engine.close(sequence);
@@ -157,7 +161,8 @@ impl Scheduler {
     /// Whether a request waits, and its tokens fit beside those that run, with a page for each to grow by.
     fn next_fits(&self) -> bool {
         let (Some(job), page) = (self.waiting.front(), self.engine.state.shape.page) else { return false };
-        let (holders, step_rows) = (self.holders(), self.engine.step_rows());
+        let holders = self.holders();
+        let batch_rows = self.engine.batch_rows();
         let new = job.tokens.len() - self.prefixes.held(&self.engine, &job.tokens[..job.tokens.len() - 1], &holders);
         let owed = self.running.iter().map(|running| running.job.tokens.len() - self.engine.length(&running.sequence));
         self.running.is_empty()
@@ -166,7 +171,7 @@ impl Scheduler {
                 let (kept, all) = owed.clone().chain([new]).fold((0, 0), |(kept, all), tokens| {
                     (kept + tokens.min(window.unwrap_or(tokens)) / page + 1, all + tokens / page + 1)
                 });
-                pages.held + all.min(kept + step_rows / page) <= pages.all
+                pages.held + all.min(kept + batch_rows / page) <= pages.all
             })
     }
 
@@ -188,13 +193,14 @@ impl Scheduler {
     /// A job's sequence, and the lengths to save it at.
     fn open(&mut self, job: &Job) -> Result<(Sequence, Vec<usize>)> {
         // The last token must run, for its logits.
-        let (reusable, running) = (&job.tokens[..job.tokens.len() - 1], self.holders());
+        let reusable = &job.tokens[..job.tokens.len() - 1];
+        let running = self.holders();
         let start = self.prefixes.start(&mut self.engine, reusable, &running)?;
         let sequence = start.sequence.map_or_else(|| self.engine.open(Sampling::GREEDY), Ok)?;
         self.engine.state.set_sampling(sequence.0, job.request.sampling.clone(), job.prompt);
         // Where any length can be gone back to, the sequence that is kept at the end serves as well.
-        let (known, needed) =
-            (self.engine.length(&sequence), self.prefixes.is_on() && !self.engine.state.forgets_nothing());
+        let known = self.engine.length(&sequence);
+        let needed = self.prefixes.is_on() && !self.engine.state.forgets_nothing();
         let parting = Some(start.shared).filter(|&shared| shared >= known + WORTH_SAVING);
         let saves =
             parting.into_iter().chain([job.request.settled.min(job.prompt)]).filter(|&save| needed && save > known);
@@ -205,7 +211,7 @@ impl Scheduler {
     fn constrain(&mut self) {
         let mut failed = Vec::new();
         for (at, Running { job, sequence, .. }) in self.running.iter_mut().enumerate() {
-            let near = job.tokens.len() - self.engine.length(sequence) <= self.engine.step_rows();
+            let near = job.tokens.len() - self.engine.length(sequence) <= self.engine.batch_rows();
             match job
                 .request
                 .constraint

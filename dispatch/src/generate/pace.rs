@@ -40,7 +40,8 @@ impl Pace {
     }
 
     pub fn choose(&mut self, sequences: usize, most: usize) -> usize {
-        let (costs, rate) = (self.costs.entry(sequences.next_power_of_two()).or_default(), self.accepted / self.judged);
+        let costs = self.costs.entry(sequences.next_power_of_two()).or_default();
+        let rate = self.accepted / self.judged;
         let speed = |length: usize| {
             let (timed, cost) = (0..=length).rev().find_map(|timed| Some((timed, costs[timed]?)))?;
             let tokens: f64 = (0..=length as i32).map(|power| rate.powi(power)).sum();
@@ -84,11 +85,13 @@ mod tests {
 
     /// Tokens for each unit of time, where a plain round takes one unit and each draft `per_draft` more.
     fn simulate(pace: &mut Pace, acceptance: f64, per_draft: f64) -> f64 {
-        let (mut random, mut tokens, mut time) = (fastrand::Rng::with_seed(1), 0, 0.0);
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut tokens = 0;
+        let mut time = 0.0;
         for _ in 0..2000 {
             let length = pace.choose(1, 15);
-            let (accepted, cost) =
-                ((0..length).take_while(|_| random.f64() < acceptance).count(), 1.0 + per_draft * length as f64);
+            let accepted = (0..length).take_while(|_| random.f64() < acceptance).count();
+            let cost = 1.0 + per_draft * length as f64;
             pace.timed(1, length, cost * (1.0 + 0.1 * random.f64()));
             pace.judged(length, accepted);
             (tokens, time) = (tokens + accepted + 1, time + cost);
@@ -105,8 +108,8 @@ mod tests {
                     (0..=length).map(|power| f64::powi(acceptance, power)).sum::<f64>()
                         / (1.0 + per_draft * f64::from(length))
                 };
-                let (found, best) =
-                    (simulate(&mut pace, acceptance, per_draft), (0..16).map(speed).fold(0.0, f64::max));
+                let found = simulate(&mut pace, acceptance, per_draft);
+                let best = (0..16).map(speed).fold(0.0, f64::max);
                 assert!(found >= least * best, "{found} of {best}, at {acceptance} and {per_draft}");
             }
         }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use hipc_ir::op::{Binary, RowOp, Unary, index, rank};
-use hipc_ir::tape::{Access, Attend, CacheShape, Encoding, Form, Kernel, Source, Type, Work};
+use hipc_ir::tape::{Access, Attend, CacheShape, Encoding, Kernel, RowType, Source, Type, Work};
 use hipc_kernels::{codec, kv};
 use rayon::prelude::*;
 
@@ -78,7 +78,7 @@ fn stored_values(call: &Call, param: usize, found: &[u8], operand: &mut Operand)
             vec![Value { name: "its result", found, expected, noise }]
         }
         (Type::State(state), _, _) => {
-            let form = Form::f32(state.floats());
+            let form = RowType::f32(state.floats());
             let found = codec::decode_rows(form, found);
             let expected = codec::decode_rows(form, operand.bytes());
             vec![Value { name: "the state that it leaves", found, expected, noise: Some(0.0) }]
@@ -156,7 +156,7 @@ fn expansion(oracle: &Oracle, call: &Call, weight: usize, found: &[u8]) -> Judge
 /// The order within a task is free, so this compares the experts to which the tasks give each pair.
 fn grouping(call: &Call, ids: usize, found: &[u8], experts: usize, batch: usize) -> Value {
     let chosen = call.kernel.form(ids).width;
-    let ids = codec::decode(Form::f32(call.rows() * chosen), &call.inputs[ids]);
+    let ids = codec::decode(RowType::f32(call.rows() * chosen), &call.inputs[ids]);
     let expected = Vec::from_iter(ids.iter().map(|&id| vec![index(id, experts) as f32]));
 
     let words = Vec::from_iter(found.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word) as usize));

@@ -10,7 +10,7 @@ use hipc_ir::format::{Row, Weights};
 use hipc_ir::op::index;
 use hipc_ir::table::Table;
 use hipc_ir::tape::{
-    Access, Attend, CacheShape, Encoding, Form, Input, Kernel, Kv, Matmul, Param, Place, RowProgram, STEP, Source,
+    Access, Attend, CacheShape, Encoding, Input, Kernel, Kv, Matmul, Param, Place, RowProgram, RowType, STRIP, Source,
     Store, Type, Work,
 };
 use hipc_kernels::{codec, kv};
@@ -53,7 +53,7 @@ impl Operand {
     /// Each vector of a buffer of rows.
     fn vectors(&mut self) -> Vec<Vec<f32>> {
         let Type::Rows(form) = self.param.ty else { unreachable!("the verifier has matched it to rows") };
-        codec::decode_rows(Form { vectors: 1, ..form }, self.bytes())
+        codec::decode_rows(RowType { vectors: 1, ..form }, self.bytes())
     }
 }
 
@@ -117,7 +117,7 @@ impl Oracle {
         Ok(Operand { param, place: Place::Arena(0), start: 0, memory: self.cpu.allocate(length)?, length })
     }
 
-    fn rows_to_write(&mut self, form: Form, rows: usize) -> Result<Operand> {
+    fn rows_to_write(&mut self, form: RowType, rows: usize) -> Result<Operand> {
         self.allocate(Param { ty: Type::Rows(form), access: Access::Write }, rows * form.row_bytes())
     }
 
@@ -128,7 +128,7 @@ impl Oracle {
             (Type::Rows(form), Access::Write) if form.encoding == Encoding::U32 => {
                 self.rows_to_write(form, call.rows())?
             }
-            (Type::Rows(form), Access::Write) => self.rows_to_write(Form::f32(form.elements()), call.rows())?,
+            (Type::Rows(form), Access::Write) => self.rows_to_write(RowType::f32(form.elements()), call.rows())?,
             (Type::Cache(cache), access) => {
                 let host = CacheShape { kv: Kv::Bf16, ..cache };
                 let pages = input.len() / cache.page_bytes();
@@ -173,7 +173,7 @@ impl Oracle {
         let input = match &matmul.input {
             Input::Param(input) => *input,
             Input::Prologue { program, value } => {
-                let form = Form { encoding: Encoding::Bf16, vectors: 1, width: first.columns };
+                let form = RowType { encoding: Encoding::Bf16, vectors: 1, width: first.columns };
                 let mut program = program.clone();
                 program.stores.push(Store::Value { value: *value, to: operands.len() });
                 operands.push(self.rows_to_write(form, call.rows())?);
@@ -199,7 +199,7 @@ impl Oracle {
             let output = match part.output {
                 Some(output) => output,
                 None => {
-                    let form = Form::f32(chosen * call.kernel.matrix(part.weight).rows);
+                    let form = RowType::f32(chosen * call.kernel.matrix(part.weight).rows);
                     operands.push(self.rows_to_write(form, call.rows())?);
                     operands.len() - 1
                 }
@@ -263,6 +263,6 @@ pub(super) fn weight_row(weights: &dyn Weights, call: &Call, param: usize, row: 
 
 /// One row of a [`Type::Expanded`].
 pub(super) fn expanded_row(matrix: &[u8], columns: usize, row: usize) -> Vec<f32> {
-    let halves = &matrix.as_chunks().0[row * columns.next_multiple_of(STEP)..][..columns];
+    let halves = &matrix.as_chunks().0[row * columns.next_multiple_of(STRIP)..][..columns];
     halves.iter().map(|&half| codec::from_bf16(u16::from_ne_bytes(half))).collect()
 }

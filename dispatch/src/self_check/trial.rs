@@ -8,7 +8,7 @@ use hipc_ir::tape::{CacheShape, Key, Kv, Place, Type};
 use hipc_kernels::codec::to_bf16;
 
 use crate::executor::{Rig, StateSize};
-use crate::state::{Keep, Order, Shape, State, Step};
+use crate::state::{Batch, Keep, Order, Shape, State};
 use crate::{Compiler, Result, Sampling, Want};
 
 /// A tape for more rows is tried on this many: more than any kernel's tile of 64, with an odd tail.
@@ -58,7 +58,7 @@ pub(super) struct Trial {
 
 fn shape(compiler: &Compiler, key: Key) -> Shape {
     Shape {
-        step_rows: key.rows.max(PAST_ROWS),
+        batch_rows: key.rows.max(PAST_ROWS),
         context: DEEP + MOST_ROWS,
         sequences: SEQUENCES,
         vocabulary: compiler.graph.vocabulary(),
@@ -133,8 +133,8 @@ fn runs(compiler: &Compiler, key: Key, kind: Kind, seed: u64) -> Vec<Run> {
 }
 
 /// Writes a step into the table as the engine does, and runs nothing.
-fn lay_out(state: &mut State, orders: &[Order]) -> Step {
-    let mut step = Step::default();
+fn lay_out(state: &mut State, orders: &[Order]) -> Batch {
+    let mut step = Batch::default();
     step.plan(state, orders, false);
     step.begin(state, orders);
     step.write(state, 0, 0);

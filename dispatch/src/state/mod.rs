@@ -2,15 +2,15 @@
 //!
 //! Every kind of state is addressed by position, so dropping tentative rows is only a change of length here.
 
+mod batch;
 mod pool;
-mod step;
 mod words;
 
 use std::collections::{HashSet, VecDeque};
 
+pub(crate) use batch::{Batch, Keep, Order};
 use hipc_ir::drafter::Drafts;
 use pool::Pool;
-pub(crate) use step::{Keep, Order, Step};
 use words::Words;
 
 use crate::Sampling;
@@ -51,7 +51,7 @@ pub(crate) struct Fork {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
-    pub step_rows: usize,
+    pub batch_rows: usize,
     pub context: usize,
     pub sequences: usize,
     pub vocabulary: usize,
@@ -86,7 +86,8 @@ impl State {
     /// `pools` has each pool's window and pages.
     pub fn new(shape: Shape, pools: impl Iterator<Item = (Option<usize>, usize)>) -> Self {
         let pools = Vec::from_iter(pools.map(|(window, pages)| Pool::new(window, pages)));
-        let (words, sequences) = (Words::new(shape, pools.len()), vec![None; shape.sequences]);
+        let words = Words::new(shape, pools.len());
+        let sequences = vec![None; shape.sequences];
         Self { words, fresh: Vec::new(), shape, pools, sequences }
     }
 
@@ -116,8 +117,8 @@ impl State {
     }
 
     pub fn open(&mut self) -> Option<usize> {
-        let (sequence, pages) =
-            (self.sequences.iter().position(Option::is_none)?, vec![Default::default(); self.pools.len()]);
+        let sequence = self.sequences.iter().position(Option::is_none)?;
+        let pages = vec![Default::default(); self.pools.len()];
         let shown = if self.shape.drafts == Some(Drafts::Model) { 0 } else { usize::MAX };
         let sampling = Sampling::GREEDY;
         self.sequences[sequence] =
@@ -150,7 +151,8 @@ impl State {
     /// Bans the tokens that the settings ban, and those that are not in `allowed`.
     pub fn allow(&mut self, sequence: usize, allowed: Option<&[u32]>) {
         self.with(sequence, |state, open| {
-            let (region, vocabulary) = (state.words.region(sequence), state.shape.vocabulary);
+            let region = state.words.region(sequence);
+            let vocabulary = state.shape.vocabulary;
             let banned = state.words.change(region.banned..region.pages);
             for (at, word) in banned.iter_mut().enumerate() {
                 let exists = u32::MAX >> (32 * (at + 1)).saturating_sub(vocabulary);
@@ -163,12 +165,14 @@ impl State {
     }
 
     fn penalize(&mut self, sequence: usize, open: &Open, positions: std::ops::Range<usize>) {
-        let (region, vocabulary) = (self.words.region(sequence), self.shape.vocabulary);
+        let region = self.words.region(sequence);
+        let vocabulary = self.shape.vocabulary;
         for (position, token) in positions.map(|at| (at, open.tokens[at] as usize)).filter(|found| found.1 < vocabulary)
         {
             *self.words.word(region.seen + token / 32) |= 1 << (token % 32);
             if position >= open.reply {
-                let (word, shift) = (self.words.word(region.counts + token / 2), token % 2 * 16);
+                let word = self.words.word(region.counts + token / 2);
+                let shift = token % 2 * 16;
                 // A count stops at its largest.
                 *word += u32::from(*word >> shift & 0xffff < 0xffff) << shift;
             }
@@ -195,8 +199,9 @@ impl State {
 
     /// Starts a sequence from a length that another remembers. Gives nothing if it has no place or no page.
     pub fn fork(&mut self, from: usize, length: usize) -> Option<Fork> {
-        let (to, mut open, page) =
-            (self.sequences.iter().position(Option::is_none)?, self.get(from).clone(), self.shape.page);
+        let to = self.sequences.iter().position(Option::is_none)?;
+        let mut open = self.get(from).clone();
+        let page = self.shape.page;
         open.cut(length);
         // A page is shared only if nothing will write to it again, and a drafter may be behind.
         let finished = length.min(open.shown) / page;
@@ -236,8 +241,8 @@ impl State {
         self.keep(sequence, rows);
         self.with(sequence, |state, open| {
             for pool in 0..state.pools.len() {
-                let (first, end) =
-                    (state.first_page(pool, open, open.committed), open.committed.div_ceil(state.shape.page));
+                let first = state.first_page(pool, open, open.committed);
+                let end = open.committed.div_ceil(state.shape.page);
                 let (oldest, pages) = &mut open.pages[pool];
                 state.pools[pool].give_back(pages.drain(end - *oldest..).rev());
                 state.pools[pool].give_back(pages.drain(..first - *oldest));

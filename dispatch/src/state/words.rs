@@ -43,22 +43,23 @@ impl Words {
 
     /// A chain copies all the rows of a tape's key to the front, however few the pass has.
     pub(super) fn fetched(&self, row: usize) -> usize {
-        Table::row_offset(self.shape.step_rows.next_power_of_two()) + row * self.shape.fetched
+        Table::row_offset(self.shape.batch_rows.next_power_of_two()) + row * self.shape.fetched
     }
 
     /// It has room for a token and a sample for each row, and for what each sequence needs of its earlier tokens.
     pub(super) fn mailbox(&self) -> usize {
-        self.fetched(self.shape.step_rows)
+        self.fetched(self.shape.batch_rows)
     }
 
     pub fn staging(&self) -> Range<usize> {
-        let start = self.mailbox() + 2 + 2 * self.shape.step_rows + self.shape.sequences * (MOST_LAG + 4 * TENTATIVE);
+        let start = self.mailbox() + 2 + 2 * self.shape.batch_rows + self.shape.sequences * (MOST_LAG + 4 * TENTATIVE);
         start..start + Table::row_offset(STAGED_ROWS)
     }
 
     pub(super) fn region(&self, sequence: usize) -> Region {
         let Shape { vocabulary, context, page, .. } = self.shape;
-        let (set, counts) = (vocabulary.div_ceil(32), vocabulary.div_ceil(2));
+        let set = vocabulary.div_ceil(32);
+        let counts = vocabulary.div_ceil(2);
         let seen = self.staging().end + sequence * (2 * set + counts + context.div_ceil(page) * self.pools);
         Region { seen, counts: seen + set, banned: seen + set + counts, pages: seen + 2 * set + counts }
     }

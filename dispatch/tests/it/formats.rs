@@ -113,7 +113,8 @@ fn on_a_gpu(formats: impl Iterator<Item = Format>) {
     let tokens: Vec<_> = (0..17).collect();
     for format in formats {
         for (nth, width) in widths(format).into_iter().enumerate().filter(|&(nth, width)| nth == 0 || width >= 704) {
-            let (model, what) = (model(format, width), format!("{format} at {width}"));
+            let model = model(format, width);
+            let what = format!("{format} at {width}");
             let mut engine = engine(&model, &settings(gpu(), 17));
             let single = logits(&mut engine, &tokens[..if nth == 0 { 11 } else { 2 }], 1);
             check(&model, &single, &tokens, 3e-5, &what);
@@ -142,7 +143,8 @@ fn packing_in_pieces_equals_packing_whole() {
         let model = model(format, 2816);
         for gpu in [false, true] {
             let layout = Layout::new(Matrix { format, experts: 3, rows: OUTPUTS, columns: 2816 }, gpu);
-            let (mut whole, mut pieces) = (vec![0; layout.bytes()], vec![0; layout.bytes()]);
+            let mut whole = vec![0; layout.bytes()];
+            let mut pieces = vec![0; layout.bytes()];
             layout.pack(&*model.weights, TensorId(2), 0, &mut whole);
             for (nth, piece) in pieces.chunks_mut(5 * layout.tile_bytes).enumerate() {
                 layout.pack(&*model.weights, TensorId(2), 5 * nth, piece);
@@ -159,7 +161,8 @@ fn packing_round_trips() {
         let steps =
             r#"Linear(in: "127 * (range(256) == token)", out: "x", weight: "matrix", shape: "[256]"), Logits()"#;
         let model = program(steps, format);
-        let (matrix, tokens) = (model.weights.values(TensorId(0), &model.graph.tensors[0]), Vec::from_iter(0..256));
+        let matrix = model.weights.values(TensorId(0), &model.graph.tensors[0]);
+        let tokens = Vec::from_iter(0..256);
         for (at, found) in run(&model, DeviceKind::Cpu, &tokens, 256).into_iter().enumerate() {
             // One step of the finest format is a thousand times this.
             assert!((found / 127.0 - matrix[at % 256 * 256 + at / 256]).abs() < 1e-7, "{format}, element {at}");

@@ -25,13 +25,17 @@ impl Writer {
     }
 
     fn step(&mut self) {
-        let (n, (a, len), other, new) = (self.lengths.len(), self.pick(), self.pick(), self.length());
+        let n = self.lengths.len();
+        let (a, len) = self.pick();
+        let other = self.pick();
+        let new = self.length();
         let twin = self
             .lengths
             .iter()
             .rposition(|&known| known == len && self.random.bool())
             .map_or(a.clone(), |at| format!("v{at}"));
-        let (half, map) = (len / 2, |expression: String| format!(r#"Map(out: "v{n}", is: "{expression}")"#));
+        let half = len / 2;
+        let map = |expression: String| format!(r#"Map(out: "v{n}", is: "{expression}")"#);
         let (step, len) = match self.random.usize(..16) {
             0..=2 => (
                 format!(
@@ -79,11 +83,9 @@ impl Writer {
             ),
             10 => (format!(r#"Glu(in: "{a}", out: "v{n}", scope: "s{n}", width: {new}, act: "'silu'")"#), len),
             11 | 12 => {
-                let (kv, group, width) = (
-                    self.random.usize(1..3),
-                    self.random.choice([1, 3, 18]).unwrap(),
-                    self.random.choice([8, 32, 40]).unwrap(),
-                );
+                let kv = self.random.usize(1..3);
+                let group = self.random.choice([1, 3, 18]).unwrap();
+                let width = self.random.choice([8, 32, 40]).unwrap();
                 let window = self.random.choice(["\"none\"", "1", "5"]).unwrap();
                 let shape = format!("heads: {}, kv_heads: {kv}, head_dim: {width}, window: {window}", kv * group);
                 (
@@ -138,7 +140,8 @@ fn random_steps(seed: u64) -> String {
 fn check(device: DeviceKind, seed: u64, row_counts: &[usize]) {
     let steps = random_steps(seed);
     let model = program(&steps, Format::BF16);
-    let (tokens, width) = (tokens(&model, 18, seed), model.graph.vocabulary());
+    let tokens = tokens(&model, 18, seed);
+    let width = model.graph.vocabulary();
     let expected = run(&model, DeviceKind::Reference, &tokens, 18);
     let mut engine = engine(&model, &Settings { poison: true, ..settings(device, 18) });
     let single = logits(&mut engine, &tokens, 1);

@@ -46,8 +46,8 @@ fn it_agrees_with_the_reference_and_keeps_its_bits_for_any_rows() {
     let text = tokens(&model, 76, 1);
     let exact = run(&model, DeviceKind::Reference, &text, 16);
     for device in tape_devices() {
-        let (mut ours, mut reference) =
-            (engine(&model, &q8(device, 76)), engine(&model, &q8(DeviceKind::Reference, 76)));
+        let mut ours = engine(&model, &q8(device, 76));
+        let mut reference = engine(&model, &q8(DeviceKind::Reference, 76));
         let compared =
             shadow(&mut ours, &mut reference, &[(&text[..60], Want::All), (&text[60..], Want::All)], &|_| {}).unwrap();
         assert!(

@@ -14,7 +14,8 @@ fn huge_residuals_and_saturated_gates_stay_close_to_f64() {
     let gate = |column: usize| [100.0, -100.0, 96.0, -2.0][column % 4];
     let model = plant(plant(program(steps, Format::BF16), "table", move |_, column| gate(column)), "ones", |_, _| 1.0);
     let all = || (0..32).map(|column| f64::from(gate(column)));
-    let (root, total) = ((all().map(|x| x * x).sum::<f64>() / 32.0).sqrt(), all().sum::<f64>());
+    let root = (all().map(|x| x * x).sum::<f64>() / 32.0).sqrt();
+    let total = all().sum::<f64>();
     let gelu = |x: f64| x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh());
     let functions: [&dyn Fn(f64) -> f64; 5] =
         [&|x| x / (1.0 + (-x).exp()), &gelu, &|x| 30.0 * (x * 1000.0 / 30.0).tanh(), &|x| x / root, &|_| {
@@ -59,7 +60,8 @@ fn a_planted_nan_ends_in_an_error_and_harms_no_later_sequence() {
     );
     for device in all_devices() {
         let mut engine = engine(&model, &settings(device, 8));
-        let (before, sequence) = (logits(&mut engine, &[0, 1, 2], 1), engine.open(Sampling::GREEDY).unwrap());
+        let before = logits(&mut engine, &[0, 1, 2], 1);
+        let sequence = engine.open(Sampling::GREEDY).unwrap();
         assert!(matches!(engine.feed(&sequence, &[3; 8]), Err(Error::NotFinite(7))));
         engine.close(sequence);
         assert!(same_bits(&logits(&mut engine, &[0, 1, 2], 1), &before), "{device:?}");
@@ -76,7 +78,8 @@ fn the_two_partial_rotations_are_told_apart() {
         for pair in 0..4 {
             let frequency = 1e6f64.powf(-(pair as f64) / gap as f64) as f32;
             let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
-            let (low, high) = (pair, pair + gap);
+            let low = pair;
+            let high = pair + gap;
             for (from, to, value) in [(low, low, cos), (low, high, sin), (high, low, -sin), (high, high, cos)] {
                 heads[from * 32 + to] = value as f32;
             }

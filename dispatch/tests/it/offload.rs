@@ -22,7 +22,8 @@ fn every_placement_agrees_with_the_reference_launch_by_launch() {
         [("qwen3-moe", None, true), ("gemma4-e", Some(2), false), ("qwen35", Some(2), false), ("qwen4", Some(0), false)]
     {
         let model = built_in(config);
-        let (text, settings) = (tokens(&model, 12, 1), Settings { poison: true, ..split(layers, experts, 12) });
+        let text = tokens(&model, 12, 1);
+        let settings = Settings { poison: true, ..split(layers, experts, 12) };
         let (mut engine, mut reference) =
             (engine(&model, &settings), engine(&model, &Settings::new(DeviceKind::Reference, 12)));
         let steps = Vec::from_iter(text.chunks(4).map(|tokens| (tokens, Want::All)));
@@ -76,14 +77,13 @@ fn with_no_layer_on_the_gpu_the_bits_are_the_cpus() {
 fn speculation_works_across_the_split() {
     for (target, drafter) in DRAFTERS {
         let run = |model: &Model| {
-            let (settings, speculation) = (
-                Settings { step_rows: Some(4), ..split(Some(2), false, 40) },
-                Speculation { guess: None, length: Some(3) },
-            );
+            let settings = Settings { batch_rows: Some(4), ..split(Some(2), false, 40) };
+            let speculation = Speculation { guess: None, length: Some(3) };
             let request = Request::new(tokens(model, 8, 1), Sampling { temperature: 8.0, ..Sampling::GREEDY }, 12);
             generate(&mut scheduler(model, &settings, Capacity::ONE, speculation), request)
         };
-        let (plain, found) = (run(&built_in(target)), run(&drafted(target, drafter)));
+        let plain = run(&built_in(target));
+        let found = run(&drafted(target, drafter));
         assert!(plain.tokens == found.tokens && found.rounds.iter().any(|round| round.accepted > 0), "{drafter}");
     }
 }
@@ -99,7 +99,8 @@ fn a_gpu_keeps_as_much_as_fits() {
             &|_, _| {},
         )
     };
-    let (mut memory, mut chosen) = (u64::MAX, Vec::new());
+    let mut memory = u64::MAX;
+    let mut chosen = Vec::new();
     // Each time there is one byte too few for the last choice.
     while let Ok(engine) = open(memory, split(None, false, 64)) {
         let needed = engine.compiler().footprint(64).unwrap().total();

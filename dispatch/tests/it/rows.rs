@@ -42,9 +42,10 @@ fn a_graph_captured_early_serves_every_position_and_a_later_sequence() {
         Attention(scope: "a", heads: 2, kv_heads: 1, head_dim: 16, freq: "frequencies(100, 16)", window: 70),
         Attention(scope: "b", heads: 2, kv_heads: 1, head_dim: 16, freq: "frequencies(100, 16)"), Logits()"#;
     let model = program(steps, hipc_ir::format::Format::BF16);
-    let (long, short) = (tokens(&model, 200, 3), tokens(&model, 5, 4));
+    let long = tokens(&model, 200, 3);
+    let short = tokens(&model, 5, 4);
     let [replayed, direct] = [true, false].map(|graphs| {
-        let mut engine = engine(&model, &Settings { graphs, step_rows: Some(1), ..settings(gpu(), 200) });
+        let mut engine = engine(&model, &Settings { graphs, batch_rows: Some(1), ..settings(gpu(), 200) });
         [logits(&mut engine, &long, 1), logits(&mut engine, &short, 1)].concat()
     });
     assert!(same_bits(&replayed, &direct));
@@ -57,9 +58,10 @@ fn a_graph_captured_early_serves_every_position_and_a_later_sequence() {
 #[test]
 fn pruned_prefill_gives_the_last_row_of_a_full_one() {
     let model = built_in("gemma4-e");
-    let (tokens, width) = (tokens(&model, 45, 5), model.graph.vocabulary());
-    for (device, step_rows) in [(DeviceKind::Cpu, 20), (gpu(), 16)] {
-        let mut engine = engine(&model, &Settings { step_rows: Some(step_rows), ..settings(device, 45) });
+    let tokens = tokens(&model, 45, 5);
+    let width = model.graph.vocabulary();
+    for (device, batch_rows) in [(DeviceKind::Cpu, 20), (gpu(), 16)] {
+        let mut engine = engine(&model, &Settings { batch_rows: Some(batch_rows), ..settings(device, 45) });
         let all = logits(&mut engine, &tokens, 16);
         let sequence = engine.open(Sampling::GREEDY).unwrap();
         engine.feed(&sequence, &tokens).unwrap();
@@ -70,8 +72,8 @@ fn pruned_prefill_gives_the_last_row_of_a_full_one() {
 #[test]
 fn sequences_in_one_step_do_not_affect_each_other() {
     let model = built_in("gemma4-moe");
-    let (texts, width) =
-        ([tokens(&model, 60, 6), tokens(&model, 27, 7), tokens(&model, 3, 8)], model.graph.vocabulary());
+    let texts = [tokens(&model, 60, 6), tokens(&model, 27, 7), tokens(&model, 3, 8)];
+    let width = model.graph.vocabulary();
     for device in all_devices() {
         let mut settings = Settings { sequences: 3, ..settings(device, 60) };
         settings.lowering.exact = true;
@@ -85,7 +87,7 @@ fn sequences_in_one_step_do_not_affect_each_other() {
                 tokens: &texts[nth][part(nth)],
                 want,
             });
-            assert_eq!(engine.step(&feeds, false).unwrap().len(), 2);
+            assert_eq!(engine.run_batch(&feeds, false).unwrap().len(), 2);
             let expected = [0, 2].map(|nth| &alone[nth][(part(nth).end - 1) * width..][..width]).concat();
             assert!(same_bits(&engine.logits().unwrap(), &expected), "{device:?}, step {step}");
         }

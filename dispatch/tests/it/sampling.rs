@@ -17,11 +17,12 @@ fn fixed(logits: Vec<f32>) -> Model {
 
 fn draws(model: &Model, device: DeviceKind, sampling: &Sampling, count: usize) -> Vec<u32> {
     let mut engine = engine(model, &settings(device, count));
-    let (sequence, tokens) = (engine.open(sampling.clone()).unwrap(), vec![0; count]);
+    let sequence = engine.open(sampling.clone()).unwrap();
+    let tokens = vec![0; count];
     tokens
         .chunks(16)
         .flat_map(|tokens| {
-            engine.step(&[Feed { sequence: &sequence, tokens, want: Want::All }], false).unwrap().to_vec()
+            engine.run_batch(&[Feed { sequence: &sequence, tokens, want: Want::All }], false).unwrap().to_vec()
         })
         .collect()
 }
@@ -53,7 +54,8 @@ fn an_exact_tie_gives_the_lowest_id() {
 
 #[test]
 fn tokens_follow_the_softmax_at_the_temperature() {
-    let (count, weights) = (40_000, PROBABILITIES.map(|p| f64::from(p).powi(2)));
+    let count = 40_000;
+    let weights = PROBABILITIES.map(|p| f64::from(p).powi(2));
     let drawn = draws(
         &fixed(PROBABILITIES.map(f32::ln).to_vec()),
         DeviceKind::Cpu,

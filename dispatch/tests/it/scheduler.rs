@@ -24,9 +24,10 @@ fn scored(scheduler: &mut Scheduler, request: Request) -> (Generated, Vec<Token>
 fn a_crowd_with_too_little_cache_changes_no_reply_and_loses_no_page() {
     for (target, drafter) in [("llama", "ngram"), ("gemma4-e", "qwen35"), ("qwen4", "none")].into_iter().chain(DRAFTERS)
     {
-        let (model, mut random) = (built_in(target), fastrand::Rng::with_seed(1));
+        let model = built_in(target);
+        let mut random = fastrand::Rng::with_seed(1);
         let linked = if ["ngram", "none"].contains(&drafter) { built_in(target) } else { drafted(target, drafter) };
-        let settings = Settings { step_rows: Some(48), ..settings(DeviceKind::Cpu, 200) };
+        let settings = Settings { batch_rows: Some(48), ..settings(DeviceKind::Cpu, 200) };
         let mut solo = scheduler(&model, &settings, Capacity::ONE, Speculation::default());
         let speculation =
             Speculation { guess: (drafter == "ngram").then(|| Box::new(look_back) as _), length: Some(3) };
@@ -36,7 +37,9 @@ fn a_crowd_with_too_little_cache_changes_no_reply_and_loses_no_page() {
             Capacity { running: 6, prefixes: 4 },
             speculation,
         );
-        let (mut expected, mut left, mut finished) = (HashMap::new(), 60, 0);
+        let mut expected = HashMap::new();
+        let mut left = 60;
+        let mut finished = 0;
         while left > 0 || !crowd.is_idle() {
             if left > 0 && crowd.stats().waiting < 3 {
                 let start = tokens(&model, random.usize(..70), random.u64(..2));
@@ -47,7 +50,8 @@ fn a_crowd_with_too_little_cache_changes_no_reply_and_loses_no_page() {
                     seed: left,
                     ..Sampling::GREEDY
                 };
-                let (settled, new_tokens) = (random.usize(..=prompt.len()), random.usize(..120));
+                let settled = random.usize(..=prompt.len());
+                let new_tokens = random.usize(..120);
                 let request = || Request {
                     settled,
                     stop_tokens: vec![9],
@@ -65,7 +69,8 @@ fn a_crowd_with_too_little_cache_changes_no_reply_and_loses_no_page() {
                 ControlFlow::Continue(())
             });
             for (id, found) in ended {
-                let ((alone, shown), found) = (expected.remove(&id).unwrap(), found.unwrap());
+                let (alone, shown) = expected.remove(&id).unwrap();
+                let found = found.unwrap();
                 assert_eq!((&found.tokens, found.finish), (&alone.tokens, alone.finish), "{target} with {drafter}");
                 assert_eq!(shown, alone.tokens[..alone.tokens.len() - usize::from(alone.finish == Finish::Stop)]);
                 finished += 1;
@@ -85,16 +90,19 @@ fn a_crowd_with_too_little_cache_changes_no_reply_and_loses_no_page() {
 #[test]
 fn a_later_turn_runs_only_its_new_tokens_and_has_a_cold_runs_logits() {
     for config in ["llama", "gemma4-e", "qwen35", "qwen4"] {
-        let (model, settings) = (built_in(config), Settings { step_rows: Some(64), ..settings(DeviceKind::Cpu, 512) });
+        let model = built_in(config);
+        let settings = Settings { batch_rows: Some(64), ..settings(DeviceKind::Cpu, 512) };
         let mut cold = scheduler(&model, &settings, Capacity::ONE, Speculation::default());
         let mut warm = scheduler(&model, &settings, Capacity { running: 1, prefixes: 2 }, Speculation::default());
-        let (mut history, mut reusable) = (tokens(&model, 70, 1), 0);
+        let mut history = tokens(&model, 70, 1);
+        let mut reusable = 0;
         for turn in 0..4 {
             let request = || Request {
                 settled: history.len(),
                 ..Request::new([&history[..], &[1, 2, 3]].concat(), Sampling::GREEDY, 80)
             };
-            let ((generated, found), (_, expected)) = (scored(&mut warm, request()), scored(&mut cold, request()));
+            let (generated, found) = scored(&mut warm, request());
+            let (_, expected) = scored(&mut cold, request());
             assert!(found == expected, "{config}, turn {turn}");
             assert_eq!(generated.cached, reusable, "{config}, turn {turn}");
             // Every other time, the template drops the reply.
@@ -108,7 +116,8 @@ fn a_later_turn_runs_only_its_new_tokens_and_has_a_cold_runs_logits() {
 #[test]
 fn clients_come_to_share_a_system_prompt_that_nobody_marked() {
     for (config, expected) in [("llama", [0, 100, 100]), ("gemma4-e", [0, 0, 100]), ("qwen35", [0, 0, 100])] {
-        let (model, capacity) = (built_in(config), Capacity { running: 1, prefixes: 4 });
+        let model = built_in(config);
+        let capacity = Capacity { running: 1, prefixes: 4 };
         let mut scheduler = scheduler(&model, &settings(DeviceKind::Cpu, 256), capacity, Speculation::default());
         let prompt = |client: u32| [tokens(&model, 100, 1), vec![client; 90]].concat();
         assert_eq!(
@@ -131,7 +140,8 @@ fn crowd(scheduler: &mut Scheduler, prompts: impl Iterator<Item = Vec<u32>>) -> 
 
 #[test]
 fn admission_counts_a_shared_prompt_once_and_a_window_too() {
-    let (model, capacity) = (built_in("llama"), Capacity { running: 4, prefixes: 1 });
+    let model = built_in("llama");
+    let capacity = Capacity { running: 4, prefixes: 1 };
     let settings = Settings { cache_tokens: Some(512), ..settings(DeviceKind::Cpu, 512) };
     let prompts = (0..4).map(|client| [tokens(&model, 320, 1), vec![client; 5]].concat());
     assert_eq!(crowd(&mut scheduler(&model, &settings, capacity, Speculation::default()), prompts), (4, 0));
@@ -158,7 +168,8 @@ fn a_request_that_fails_harms_no_other() {
     let model = plant(program(steps, Format::BF16), "table", |row, column| {
         if row == 39 { f32::NAN } else { ((row * 7 + column * 3) % 11) as f32 - 5.0 }
     });
-    let (settings, good) = (settings(DeviceKind::Cpu, 64), || Request::new(vec![1, 2], Sampling::GREEDY, 40));
+    let settings = settings(DeviceKind::Cpu, 64);
+    let good = || Request::new(vec![1, 2], Sampling::GREEDY, 40);
     let mut crowd = scheduler(
         &model,
         &settings,

@@ -38,7 +38,8 @@ fn a_dropped_column_is_blamed_on_its_own_launch_alone() {
     const NAME: &str = "layers.1.mlp.down_proj";
     let sound = built_in("llama");
     let id = TensorId(sound.graph.tensors.iter().position(|tensor| tensor.name == NAME).unwrap());
-    let (values, width) = (sound.weights.values(id, &sound.graph.tensors[id]), sound.graph.tensors[id].columns());
+    let values = sound.weights.values(id, &sound.graph.tensors[id]);
+    let width = sound.graph.tensors[id].columns();
     let faulty = plant(
         built_in("llama"),
         NAME,

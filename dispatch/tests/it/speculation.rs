@@ -55,7 +55,8 @@ impl Weights for Moved {
 
 /// The drafter has the weights that it has alone.
 fn with_model(target: &str, drafter: &str) -> Model {
-    let (own, alone) = (built_in(target), built_in(drafter));
+    let own = built_in(target);
+    let alone = built_in(drafter);
     let weights = Arc::new(Moved { parts: [own.weights, alone.weights], first: own.graph.tensors.len() });
     Model { weights, ..drafted(target, drafter) }
 }
@@ -64,7 +65,8 @@ fn with_model(target: &str, drafter: &str) -> Model {
 fn every_drafter_gives_the_plain_tokens_however_the_run_ends() {
     let others = [("gemma4-e", "qwen35"), ("qwen35", "gemma4-e"), ("qwen4", "qwen4"), ("llama", "ngram")];
     for (target, drafter) in DRAFTERS.into_iter().chain(others) {
-        let (model, settings) = (built_in(target), Settings { step_rows: Some(32), ..settings(DeviceKind::Cpu, 150) });
+        let model = built_in(target);
+        let settings = Settings { batch_rows: Some(32), ..settings(DeviceKind::Cpu, 150) };
         let linked = if drafter == "ngram" { built_in(target) } else { drafted(target, drafter) };
         let mut plain = alone(&model, &settings, Speculation::default());
         let mut all = [Some(1), Some(4), Some(15), None]
@@ -90,7 +92,8 @@ fn every_drafter_gives_the_plain_tokens_however_the_run_ends() {
                     });
                     (generated.unwrap(), shown)
                 };
-                let (expected, found) = (run(&mut plain), run(&mut all[(seed as usize + limit + broken_at) % 4]));
+                let expected = run(&mut plain);
+                let found = run(&mut all[(seed as usize + limit + broken_at) % 4]);
                 assert_eq!(
                     (&found.0.tokens, found.0.finish, found.1),
                     (&expected.0.tokens, expected.0.finish, expected.1),
@@ -108,10 +111,12 @@ fn every_drafter_gives_the_plain_tokens_however_the_run_ends() {
 #[test]
 fn a_scripted_drafter_leaves_the_logits_of_plain_decoding() {
     for config in ["gemma4-e", "qwen35", "qwen4"] {
-        let (model, settings) = (built_in(config), settings(DeviceKind::Cpu, 480));
+        let model = built_in(config);
+        let settings = settings(DeviceKind::Cpu, 480);
         let sampling = Sampling { temperature: 1.0, ..Sampling::GREEDY };
         let run = |speculation| {
-            let (request, mut seen) = (Request::new(vec![5, 6, 7, 8], sampling.clone(), 460), Vec::new());
+            let request = Request::new(vec![5, 6, 7, 8], sampling.clone(), 460);
+            let mut seen = Vec::new();
             let generated =
                 alone(&model, &settings, speculation).generate(Request { logprobs: Some(8), ..request }, |token| {
                     seen.push(token);
@@ -121,8 +126,9 @@ fn a_scripted_drafter_leaves_the_logits_of_plain_decoding() {
         };
         let (plain, expected) = run(Speculation::default());
         let script = Vec::from_iter((0..49).flat_map(|pair| [Some(pair / 7), Some(pair % 7), None]));
-        let (mut rounds, truth, vocabulary) =
-            (script.clone().into_iter(), plain.tokens, model.graph.vocabulary() as u32);
+        let mut rounds = script.clone().into_iter();
+        let truth = plain.tokens;
+        let vocabulary = model.graph.vocabulary() as u32;
         let guess = move |known: &[u32], most: usize| {
             let Some(Some(right)) = rounds.next() else { return Vec::new() };
             let next = truth[known.len() - 4..].iter().take(most).enumerate();
@@ -145,11 +151,11 @@ fn a_scripted_drafter_leaves_the_logits_of_plain_decoding() {
 #[test]
 fn a_drafting_model_drafts_what_it_would_say_alone() {
     for (target, drafter) in [("gemma4-e", "qwen35"), ("qwen35", "gemma4-e"), ("qwen4", "qwen4")] {
-        let (model, settings) =
-            (with_model(target, drafter), Settings { step_rows: Some(24), ..settings(DeviceKind::Cpu, 220) });
+        let model = with_model(target, drafter);
+        let settings = Settings { batch_rows: Some(24), ..settings(DeviceKind::Cpu, 220) };
         let mut itself = alone(&built_in(drafter), &settings, Speculation::default());
-        let (prompt, sampling) =
-            (tokens(&model, 90, 1), Sampling { temperature: 2.0, repetition_penalty: 1.2, ..Sampling::GREEDY });
+        let prompt = tokens(&model, 90, 1);
+        let sampling = Sampling { temperature: 2.0, repetition_penalty: 1.2, ..Sampling::GREEDY };
         let generated =
             generate(&mut alone(&model, &settings, fixed(3)), Request::new(prompt.clone(), sampling.clone(), 60));
         let mut known = 1;
@@ -170,7 +176,7 @@ fn a_captured_round_equals_direct_launches_and_plain_decoding() {
     let sampling = Sampling { temperature: 6.0, ..penalized };
     for (target, drafter) in DRAFTERS.into_iter().chain([("qwen35", "qwen35")]) {
         let model = drafted(target, drafter);
-        let settings = Settings { step_rows: Some(4), ..settings(gpu(), 64) };
+        let settings = Settings { batch_rows: Some(4), ..settings(gpu(), 64) };
         let run = |model: &Model, graphs, speculation| {
             let request = Request::new(tokens(model, 16, 1), sampling.clone(), 21);
             generate(&mut alone(model, &Settings { graphs, ..settings.clone() }, speculation), request)
@@ -207,7 +213,8 @@ fn speculated_tokens_follow_the_targets_distribution() {
     let target = plant(program(&steps("table"), Format::BF16), "table", |_, column| PROBABILITIES[column].ln());
     let model = target.with_drafter(&programs::parse("other.ron", &text).unwrap(), &checkpoint("llama")).unwrap();
     let model = plant(model, "other", |_, column| PROBABILITIES[5 - column].ln());
-    let (count, sampling) = (30_000, Sampling { temperature: 1.0, seed: 3, ..Sampling::GREEDY });
+    let count = 30_000;
+    let sampling = Sampling { temperature: 1.0, seed: 3, ..Sampling::GREEDY };
     let generated = generate(
         &mut alone(&model, &settings(DeviceKind::Cpu, count + 8), fixed(4)),
         Request::new(vec![0], sampling, count),

@@ -20,20 +20,23 @@ fn every_state() -> Model {
 }
 
 fn tentative(engine: &mut Engine, sequence: &Sequence, tokens: &[u32]) -> Vec<f32> {
-    engine.tentative_step(&[Feed { sequence, tokens, want: Want::All }]).unwrap();
+    engine.run_tentative(&[Feed { sequence, tokens, want: Want::All }]).unwrap();
     engine.logits().unwrap()
 }
 
 /// Each round feeds the next true token, `kept` more, and then wrong ones, in one step or two.
 fn speculate(model: &Model, device: DeviceKind, length: usize, seed: u64) {
-    let (text, width, mut random) =
-        (tokens(model, length + 16, seed), model.graph.vocabulary(), fastrand::Rng::with_seed(seed));
-    let mut engine = engine(model, &Settings { step_rows: Some(16), ..settings(device, length + 16) });
+    let text = tokens(model, length + 16, seed);
+    let width = model.graph.vocabulary();
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut engine = engine(model, &Settings { batch_rows: Some(16), ..settings(device, length + 16) });
     let plain = logits(&mut engine, &text, 16);
-    let (sequence, mut at) = (engine.open(Sampling::GREEDY).unwrap(), 0);
+    let sequence = engine.open(Sampling::GREEDY).unwrap();
+    let mut at = 0;
     while at < length {
         let rows = random.choice([1, 3, 7, 7, 16]).unwrap();
-        let (kept, cut) = (random.usize(..=rows.min(7)), random.usize(..rows));
+        let kept = random.usize(..=rows.min(7));
+        let cut = random.usize(..rows);
         let drafts =
             Vec::from_iter((0..rows).map(|row| if row < kept { text[at + row] } else { (text[at + row] + 1) % 30 }));
         let steps = [&drafts[..cut], &drafts[cut..]].into_iter().filter(|tokens| !tokens.is_empty());
@@ -69,10 +72,11 @@ fn rejected_rows_leave_no_trace() {
 #[test]
 fn a_snapshot_and_its_source_go_their_own_ways() {
     let model = every_state();
-    let (start, ends, width) =
-        (tokens(&model, 37, 1), [2, 3, 4].map(|seed| tokens(&model, 11, seed)), model.graph.vocabulary());
+    let start = tokens(&model, 37, 1);
+    let ends = [2, 3, 4].map(|seed| tokens(&model, 11, seed));
+    let width = model.graph.vocabulary();
     for device in all_devices() {
-        let mut engine = engine(&model, &Settings { sequences: 2, step_rows: Some(16), ..settings(device, 48) });
+        let mut engine = engine(&model, &Settings { sequences: 2, batch_rows: Some(16), ..settings(device, 48) });
         let cold =
             ends.each_ref().map(|end| logits(&mut engine, &[&start[..], end].concat(), 16).split_off(47 * width));
         let mut sequence = engine.open(Sampling::GREEDY).unwrap();
@@ -93,7 +97,8 @@ fn a_snapshot_and_its_source_go_their_own_ways() {
 #[test]
 fn sequences_keep_their_own_states_in_one_step() {
     let model = every_state();
-    let (texts, width) = ([tokens(&model, 40, 1), tokens(&model, 6, 2)], model.graph.vocabulary());
+    let texts = [tokens(&model, 40, 1), tokens(&model, 6, 2)];
+    let width = model.graph.vocabulary();
     for device in tape_devices() {
         let mut engine = engine(&model, &Settings { sequences: 2, ..settings(device, 40) });
         let sequences = [(); 2].map(|()| engine.open(Sampling::GREEDY).unwrap());
@@ -103,7 +108,7 @@ fn sequences_keep_their_own_states_in_one_step() {
                 tokens: texts[nth].chunks(texts[nth].len() / 2).nth(half).unwrap(),
                 want: Want::Last,
             });
-            engine.step(&feeds, false).unwrap();
+            engine.run_batch(&feeds, false).unwrap();
         }
         let expected = texts
             .each_ref()
@@ -119,7 +124,7 @@ fn no_more_than_sixteen_rows_are_tentative() {
     let sequence = engine.open(Sampling::GREEDY).unwrap();
     tentative(&mut engine, &sequence, &[2; 16]);
     assert!(matches!(
-        engine.tentative_step(&[Feed { sequence: &sequence, tokens: &[2], want: Want::Last }]),
+        engine.run_tentative(&[Feed { sequence: &sequence, tokens: &[2], want: Want::Last }]),
         Err(Error::Usage(_))
     ));
     assert!(matches!(engine.commit(&sequence, 17), Err(Error::Usage(_))));

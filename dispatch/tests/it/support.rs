@@ -52,10 +52,8 @@ pub fn built_in(config: &str) -> Model {
 }
 
 pub fn drafted(target: &str, drafter: &str) -> Model {
-    let (own, choose) = (
-        checkpoint(if drafter == "mtp" { target } else { drafter }),
-        if drafter == "mtp" { programs::choose_head } else { programs::choose },
-    );
+    let own = checkpoint(if drafter == "mtp" { target } else { drafter });
+    let choose = if drafter == "mtp" { programs::choose_head } else { programs::choose };
     let model = built_in(target).with_drafter(&choose(&own, &[]).unwrap().1, &own).unwrap();
     if drafter != "gemma4-assistant" {
         return model;
@@ -149,7 +147,7 @@ pub fn tokens(model: &Model, count: usize, seed: u64) -> Vec<u32> {
 pub fn logits(engine: &mut Engine, tokens: &[u32], rows: usize) -> Vec<f32> {
     let sequence = engine.open(Sampling::GREEDY).unwrap();
     let step = |tokens| {
-        engine.step(&[Feed { sequence: &sequence, tokens, want: Want::All }], false).unwrap();
+        engine.run_batch(&[Feed { sequence: &sequence, tokens, want: Want::All }], false).unwrap();
         engine.logits().unwrap()
     };
     let logits = tokens.chunks(rows).flat_map(step).collect();

@@ -35,8 +35,8 @@ fn drafters_tapes() {
 
 #[test]
 fn a_split_tape_shows_its_placement() {
-    let (model, placement) =
-        (built_in("qwen3-moe"), Placement { gpu_layers: Some(1), host_experts: true, host_tables: false });
+    let model = built_in("qwen3-moe");
+    let placement = Placement { gpu_layers: Some(1), host_experts: true, host_tables: false };
     let compiler =
         Compiler::new(model.graph.clone(), &*model.weights, Options { placement, ..Options::new(Target::Cuda(90)) });
     insta::assert_snapshot!(compiler.tape(Key::serving(1, 1, false)).unwrap().text(&model.graph));

@@ -49,15 +49,15 @@ fn no_step_needs_another_tape() {
         let only_prompt = (running == 1 && random.bool()).then(|| random.usize(1..CONTEXT));
         let workload = Workload { running, drafts: random.usize(..16), only_prompt, scores_texts: random.bool() };
         let capacity = Capacity { running, prefixes: if only_prompt.is_some() { 0 } else { 2 } };
-        let step_rows = [5, 48, 256][random.usize(..3)];
-        let settings = Settings { step_rows: Some(step_rows), ..settings(DeviceKind::Cpu, CONTEXT) };
+        let batch_rows = [5, 48, 256][random.usize(..3)];
+        let settings = Settings { batch_rows: Some(batch_rows), ..settings(DeviceKind::Cpu, CONTEXT) };
         let guess: Guess = Box::new(|tokens, most| vec![1; tokens.len() % (most + 1)]);
         let speculation = Speculation { guess: Some(guess), length: Some(workload.drafts) };
         let mut scheduler = scheduler(model, &settings, capacity, speculation);
         let needed = serve(&mut scheduler, model, workload, &mut random);
 
         let engine = scheduler.engine();
-        let keys = workload.keys(engine.step_rows(), model.graph.drafter.as_ref().map(|drafter| drafter.drafts));
+        let keys = workload.keys(engine.batch_rows(), model.graph.drafter.as_ref().map(|drafter| drafter.drafts));
         assert!(!needed.is_empty());
         for key in needed {
             assert!(keys.contains(&key), "seed {seed}: {workload:?} lacks {key:?}");
@@ -69,7 +69,7 @@ fn no_step_needs_another_tape() {
 fn a_gpu_has_every_tape_before_its_first_step() {
     let model = program(r#"Lookup(in: "token", out: "x", weight: "table", shape: "[30, 30]"), Logits()"#, Format::BF16);
     let workload = Workload { running: 2, drafts: 0, only_prompt: None, scores_texts: false };
-    let settings = Settings { workload: Some(workload), step_rows: Some(8), ..settings(gpu(), CONTEXT) };
+    let settings = Settings { workload: Some(workload), batch_rows: Some(8), ..settings(gpu(), CONTEXT) };
     let mut scheduler = scheduler(&model, &settings, Capacity { running: 2, prefixes: 2 }, Speculation::default());
     let ready = |scheduler: &mut Scheduler| {
         let mut keys = Vec::from_iter(scheduler.engine().ready_keys().iter().map(|key| (key.rows, key.logit_rows)));

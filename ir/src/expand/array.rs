@@ -15,7 +15,8 @@ fn strides(shape: &[usize]) -> Vec<usize> {
 /// The view that repeats `array` to fill `copies` of `shape`.
 fn stretched(array: &Array, shape: &[usize], copies: usize) -> View {
     let own = [vec![1; shape.len() - array.shape.len()], array.shape.clone()].concat();
-    let (own, all) = ([&[array.copies], &own[..]].concat(), [&[copies], shape].concat());
+    let own = [&[array.copies], &own[..]].concat();
+    let all = [&[copies], shape].concat();
     let strides = strides(&own);
     View::new(0, (0..all.len()).map(|axis| (all[axis], if own[axis] == 1 { 0 } else { strides[axis] })))
 }
@@ -25,7 +26,8 @@ impl<'a> Expander<'a> {
     pub(super) fn measure(&mut self, span: Span, shape: &[usize], copies: usize) -> Outcome<usize> {
         let len = shape.iter().try_fold(copies, |len, &size| len.checked_mul(size));
         len.filter(|&len| len <= limits::ELEMENTS && shape.len() <= limits::RANK).ok_or_else(|| {
-            let (elements, axes) = (limits::ELEMENTS, limits::RANK);
+            let elements = limits::ELEMENTS;
+            let axes = limits::RANK;
             self.fail_at(
                 span,
                 format!("an array of shape {shape:?} is past the limit of {elements} elements or {axes} axes"),
@@ -166,11 +168,14 @@ impl<'a> Expander<'a> {
     }
 
     pub(super) fn concat(&mut self, expr: &Expr, a: &Array, b: &Array) -> Outcome<Array> {
-        let (left, right, copies) = (a.width(), b.width(), a.copies.max(b.copies));
+        let left = a.width();
+        let right = b.width();
+        let copies = a.copies.max(b.copies);
         if a.with_width(1) != b.with_width(1) {
             return Err(self.fail_about(expr, format!("{:?} and {:?} differ before their last axis", a.shape, b.shape)));
         }
-        let (a, b) = (self.broadcast(expr.span, a, &a.shape, copies)?, self.broadcast(expr.span, b, &b.shape, copies)?);
+        let a = self.broadcast(expr.span, a, &a.shape, copies)?;
+        let b = self.broadcast(expr.span, b, &b.shape, copies)?;
         self.row(expr.span, RowOp::Concat { left, right }, &[&a, &b], a.with_width(left + right))
     }
 
@@ -189,7 +194,8 @@ impl<'a> Expander<'a> {
 
     /// Picks along the first axis.
     pub(super) fn gather(&mut self, expr: &Expr, array: &Array, ids: &Array) -> Outcome<Array> {
-        let (count, rest) = (array.shape[0], &array.shape[1..]);
+        let count = array.shape[0];
+        let rest = &array.shape[1..];
         self.check_ids(expr, ids, count)?;
         let copies = array.copies.max(ids.copies);
         let all_ids = self.broadcast(expr.span, ids, &ids.shape, copies)?;
@@ -201,7 +207,8 @@ impl<'a> Expander<'a> {
 
     pub(super) fn index(&mut self, expr: &Expr, array: Array, subscripts: &'a [Subscript]) -> Outcome<Array> {
         let mut own = array.shape.iter().copied().zip(strides(&array.shape));
-        let (mut offset, mut axes) = (0, Vec::new());
+        let mut offset = 0;
+        let mut axes = Vec::new();
         for subscript in subscripts {
             let at = if let Subscript::At(index) = subscript { Some(self.eval(index)?) } else { None };
             if at.as_ref().is_some_and(Value::is_none) {

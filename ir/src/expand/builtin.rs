@@ -95,12 +95,13 @@ impl<'a> Expander<'a> {
                 Ok(shape.map_or(Value::NONE, |shape| Value::shape(&shape)))
             }
             Builtin::Weight => {
-                let (name, shape) = (self.typed(&args[0], "a tensor's name", Value::as_text)?, self.shape(&args[1])?);
+                let name = self.typed(&args[0], "a tensor's name", Value::as_text)?;
+                let shape = self.shape(&args[1])?;
                 Ok(self.small_tensor(&args[1], &name, shape)?.into())
             }
             Builtin::Integers => {
-                let (name, first_new) =
-                    (self.typed(&args[0], "a tensor's name", Value::as_text)?, self.graph.tensors.len());
+                let name = self.typed(&args[0], "a tensor's name", Value::as_text)?;
+                let first_new = self.graph.tensors.len();
                 let count = self.typed(&args[1], "a whole number above 0", Value::as_size)?;
                 let values = self.small_tensor(&args[1], &name, vec![count])?;
                 match self.graph.tensors.get_mut(first_new).filter(|tensor| !tensor.stacked) {

@@ -3,14 +3,15 @@
 use super::value::{Array, Value};
 use super::{Expander, Frame, Outcome, Reported, Sees};
 use crate::graph::Site;
-use crate::syntax::expr::{Expr, Form};
+use crate::syntax::expr::{Expr, ExprKind};
 use crate::syntax::{Argument, Call, Param, Primitive, Step, Type};
 use crate::{SiteId, limits};
 
 impl<'a> Expander<'a> {
     pub(super) fn calls(&mut self, calls: &'a [Call]) {
         for call in calls {
-            let (site, scope) = (self.site, self.frame.scope.clone());
+            let site = self.site;
+            let scope = self.frame.scope.clone();
             let result =
                 self.spend(call.name.span, 40).and_then(|()| self.nested(call.name.span, |this| this.call(call)));
             (self.site, self.frame.scope) = (site, scope);
@@ -128,7 +129,7 @@ impl<'a> Expander<'a> {
     }
 
     fn parameter(&mut self, param: &Param, expr: &'a Expr) -> Outcome<Value> {
-        let optional = param.default.as_ref().is_some_and(|default| matches!(default.form, Form::None));
+        let optional = param.default.as_ref().is_some_and(|default| matches!(default.kind, ExprKind::None));
         self.typed(expr, &format!("{} for `{}`", param.ty.describe(), param.name), |value| match param.ty {
             _ if optional && value.is_none() => Some(value.clone()),
             Type::Int => value.as_int().map(Value::Int),

@@ -24,7 +24,8 @@ pub(super) struct Drafting<'a> {
 
 /// The target's graph with a drafter in it: a program with a `drafter` field, or any model's. Its config gains `target`.
 pub fn link(target: &Graph, program: &Program, container: &Container, facts: &Facts) -> Result<Graph, Report> {
-    let (mut config, width) = (facts.config.clone(), target.head_input().map(|input| target[input].len));
+    let mut config = facts.config.clone();
+    let width = target.head_input().map(|input| target[input].len);
     config["target"] = serde_json::json!({"vocab": target.vocabulary(), "layers": target.hidden.len(), "width": width});
     let facts = Facts { config: &config, ..*facts };
     let mut expander = Expander::new(program, container, &facts, target.clone());
@@ -36,13 +37,15 @@ pub fn link(target: &Graph, program: &Program, container: &Container, facts: &Fa
     let first_in_pass = expander.graph.node_count();
     if let (Some(scores), Ok(drafts)) = (expander.body(), drafts) {
         let graph = &mut expander.graph;
-        let (own, scored, nodes) =
-            (target.vocabulary(), graph[scores.logits].len, target.node_count()..graph.node_count());
+        let own = target.vocabulary();
+        let scored = graph[scores.logits].len;
+        let nodes = target.node_count()..graph.node_count();
         let of_target = |id: usize| match graph[NodeId(id)].op {
             Op::Attend { cache, .. } | Op::ChooseKeys { cache, .. } => cache.0 < target.caches.len(),
             _ => false,
         };
-        let (reads_target, first_tensor) = (nodes.clone().any(of_target), target.tensors.len());
+        let reads_target = nodes.clone().any(of_target);
+        let first_tensor = target.tensors.len();
         (graph.hidden, graph.embedding) = (target.hidden.clone(), target.embedding);
         let drafter = Drafter { drafts, reads_target, nodes, first_in_pass, first_tensor, scores, logits_apart: None };
         graph.drafter = Some(drafter.clone());
@@ -146,8 +149,11 @@ impl<'a> Expander<'a> {
 
     pub(super) fn borrow(&mut self, call: &'a Call, at: &Expr) -> Outcome<Array> {
         let known = |value: &Value| value.as_text().filter(|part| ["embedding", "head"].contains(&part.as_str()));
-        let (x, part) = (self.input(call), self.needed(call, "part", "`embedding` or `head`", known));
-        let (x, part, target) = (x?, part?, self.target());
+        let x = self.input(call);
+        let part = self.needed(call, "part", "`embedding` or `head`", known);
+        let x = x?;
+        let part = part?;
+        let target = self.target();
         let (from, root) = match part.as_str() {
             "head" => (self.head_input(at)?, Some(target.logits())),
             _ => (self.graph.add(Op::Token, Vec::new(), 1, self.site), target.embedding),

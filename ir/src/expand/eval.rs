@@ -4,7 +4,7 @@ use super::value::{Array, Value};
 use super::{Builtin, Expander, Outcome};
 use crate::op::{Binary, Unary};
 use crate::syntax::Word;
-use crate::syntax::expr::{Expr, Form, Infix, Subscript};
+use crate::syntax::expr::{Expr, ExprKind, Infix, Subscript};
 
 /// Items in a list, or bytes in a text, that an expression may build.
 const LARGEST_LITERAL: usize = 4096;
@@ -45,28 +45,28 @@ impl<'a> Expander<'a> {
 
     pub(super) fn eval(&mut self, expr: &'a Expr) -> Outcome<Value> {
         self.spend(expr.span, 1)?;
-        Ok(match &expr.form {
-            Form::None => Value::NONE,
-            Form::Bool(flag) => Value::Bool(*flag),
-            Form::Int(number) => Value::Int(*number),
-            Form::Float(number) => Value::Float(*number),
-            Form::Text(text) => Value::Text(text.as_str().into()),
-            Form::Join(pieces) => self.join(expr, pieces)?,
-            Form::Name(name) => self.lookup(name, expr.span)?,
-            Form::List(items) => {
+        Ok(match &expr.kind {
+            ExprKind::None => Value::NONE,
+            ExprKind::Bool(flag) => Value::Bool(*flag),
+            ExprKind::Int(number) => Value::Int(*number),
+            ExprKind::Float(number) => Value::Float(*number),
+            ExprKind::Text(text) => Value::Text(text.as_str().into()),
+            ExprKind::Join(pieces) => self.join(expr, pieces)?,
+            ExprKind::Name(name) => self.lookup(name, expr.span)?,
+            ExprKind::List(items) => {
                 let list = Value::List(self.all(items)?.into());
                 self.bounded(expr, list)?
             }
-            Form::Field(table, key) => self.typed(table, "a table of the config", |table| table.key(key))?,
-            Form::Index(inner, subscripts) => self.subscripted(expr, inner, subscripts)?,
-            Form::Call(name, args) => self.function(expr, name, args)?,
-            Form::Not(inner) => Value::Bool(!self.truth(inner)?),
-            Form::Negate(inner) => {
+            ExprKind::Field(table, key) => self.typed(table, "a table of the config", |table| table.key(key))?,
+            ExprKind::Index(inner, subscripts) => self.subscripted(expr, inner, subscripts)?,
+            ExprKind::Call(name, args) => self.function(expr, name, args)?,
+            ExprKind::Not(inner) => Value::Bool(!self.truth(inner)?),
+            ExprKind::Negate(inner) => {
                 let value = self.eval(inner)?;
                 self.arithmetic(expr, Infix::Multiply, &Value::Int(-1), &value)?
             }
-            Form::Infix(infix, sides) => self.infix(expr, *infix, sides)?,
-            Form::Choice(parts) => self.choice(expr, parts)?,
+            ExprKind::Infix(infix, sides) => self.infix(expr, *infix, sides)?,
+            ExprKind::Choice(parts) => self.choice(expr, parts)?,
         })
     }
 
@@ -108,8 +108,10 @@ impl<'a> Expander<'a> {
             Infix::And => return Ok(Value::Bool(self.truth(left)? && self.truth(right)?)),
             _ => {}
         }
-        let (a, b) = (self.eval(left), self.eval(right));
-        let (a, b) = (a?, b?);
+        let a = self.eval(left);
+        let b = self.eval(right);
+        let a = a?;
+        let b = b?;
         let has_array = matches!(a, Value::Array(_)) || matches!(b, Value::Array(_));
         match (infix, &b) {
             (Infix::In | Infix::NotIn, Value::List(items)) => {

@@ -21,7 +21,7 @@ use value::{Array, Data, Value};
 use crate::diagnostic::{Diagnostic, Report, Span};
 use crate::drafter::Scores;
 use crate::graph::{Graph, Op, Site};
-use crate::syntax::expr::{Expr, Form, Infix};
+use crate::syntax::expr::{Expr, ExprKind, Infix};
 use crate::syntax::{Call, Container, Program};
 use crate::{CacheId, NodeId, SiteId, TensorId, limits};
 
@@ -160,7 +160,7 @@ impl<'a> Expander<'a> {
         let mut per_layer = std::collections::HashSet::from(["layer"]);
         let mentions = |expr: &Expr, names: &std::collections::HashSet<&str>| {
             let mut found = false;
-            expr.walk(&mut |part| found |= matches!(&part.form, Form::Name(name) if names.contains(name.as_str())));
+            expr.walk(&mut |part| found |= matches!(&part.kind, ExprKind::Name(name) if names.contains(name.as_str())));
             found
         };
         for (name, value) in &self.container.config {
@@ -182,11 +182,12 @@ impl<'a> Expander<'a> {
         let message = format!("the program cannot honour {}: this requirement is false", self.facts.origin);
         let mut notes = self.explain(condition);
         // The names in a call say less than its result. A comparison has evaluated both sides already, so neither fails here.
-        if let Form::Infix(infix, sides) = &condition.form
+        if let ExprKind::Infix(infix, sides) = &condition.kind
             && !matches!(infix, Infix::And | Infix::Or)
         {
-            for side in
-                sides.iter().filter(|side| matches!(side.form, Form::Call(..) | Form::Index(..) | Form::Infix(..)))
+            for side in sides
+                .iter()
+                .filter(|side| matches!(side.kind, ExprKind::Call(..) | ExprKind::Index(..) | ExprKind::Infix(..)))
             {
                 notes.insert(0, format!("`{}` is {}", self.program.sources.text(side.span), self.eval(side)?));
             }
@@ -283,10 +284,12 @@ impl<'a> Expander<'a> {
 
     /// The value of a name or a path, if it is at hand without evaluating anything.
     fn peek(&self, expr: &Expr) -> Option<Value> {
-        match &expr.form {
-            Form::Name(name) if name == "cfg" && self.frame.sees == Sees::Container => Some(self.cfg.clone()),
-            Form::Name(name) => self.frame.locals.get(name.as_str()).or(self.entries.get(name.as_str()))?.clone().ok(),
-            Form::Field(table, key) => self.peek(table)?.key(key),
+        match &expr.kind {
+            ExprKind::Name(name) if name == "cfg" && self.frame.sees == Sees::Container => Some(self.cfg.clone()),
+            ExprKind::Name(name) => {
+                self.frame.locals.get(name.as_str()).or(self.entries.get(name.as_str()))?.clone().ok()
+            }
+            ExprKind::Field(table, key) => self.peek(table)?.key(key),
             _ => None,
         }
     }

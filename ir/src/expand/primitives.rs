@@ -48,7 +48,8 @@ impl<'a> Expander<'a> {
 
     /// Adds a tensor to the contract. Inside `Experts` it gains a first axis. `from` is where its shape was written.
     pub(super) fn tensor(&mut self, from: &Expr, name: &str, shape: &[usize]) -> Outcome<TensorId> {
-        let (name, stacked) = (format!("{}{name}", self.frame.scope), self.frame.routing.is_some());
+        let name = format!("{}{name}", self.frame.scope);
+        let stacked = self.frame.routing.is_some();
         let shape: Vec<_> =
             self.frame.routing.iter().map(|routing| routing.count).chain(shape.iter().copied()).collect();
         if let Some(&known) = self.tensors.get(&name) {
@@ -93,17 +94,21 @@ impl<'a> Expander<'a> {
     fn table(&mut self, call: &'a Call, at: &Expr) -> Outcome<Array> {
         let name = self.needed(call, "weight", "text", Value::as_text)?;
         let two = |value: &Value| value.as_shape().filter(|shape| shape.len() == 2);
-        let (ids, shape) = (self.input(call), self.needed(call, "shape", "a table's rows and width", two));
-        let (ids, shape) = (ids?, shape?);
+        let ids = self.input(call);
+        let shape = self.needed(call, "shape", "a table's rows and width", two);
+        let ids = ids?;
+        let shape = shape?;
         self.check_ids(at, &ids, shape[0])?;
-        let (table, input) = (self.tensor(call.expr("shape").unwrap_or(at), &name, &shape)?, self.node(&ids));
+        let table = self.tensor(call.expr("shape").unwrap_or(at), &name, &shape)?;
+        let input = self.node(&ids);
         self.emit(at.span, Op::Lookup(table), vec![input], [&ids.shape, &shape[1..]].concat(), 1)
     }
 
     fn linear(&mut self, call: &'a Call, at: &Expr) -> Outcome<Array> {
         let name = self.needed(call, "weight", "text", Value::as_text)?;
-        let (x, shape, biased) =
-            (self.input(call), self.needed(call, "shape", SHAPE, Value::as_shape), self.flag(call, "bias"));
+        let x = self.input(call);
+        let shape = self.needed(call, "shape", SHAPE, Value::as_shape);
+        let biased = self.flag(call, "bias");
         let (x, shape, from) = (x?, shape?, call.expr("shape").unwrap_or(at));
         if x.len() != x.width() {
             return Err(
@@ -126,8 +131,11 @@ impl<'a> Expander<'a> {
     fn norm(&mut self, call: &'a Call, at: &Expr) -> Outcome<Array> {
         let eps = self
             .needed(call, "eps", "a number that is not negative", |value| value.as_number().filter(|&eps| eps >= 0.0));
-        let (x, offset) = (self.input(call), self.given(call, "offset", "a number", Value::as_number));
-        let (mut x, eps, offset) = (x?, Real::new(eps? as f32), offset?.unwrap_or(0.0));
+        let x = self.input(call);
+        let offset = self.given(call, "offset", "a number", Value::as_number);
+        let mut x = x?;
+        let eps = Real::new(eps? as f32);
+        let offset = offset?.unwrap_or(0.0);
         let width = x.width();
         if self.flag(call, "center")? {
             let total = self.reduce(at.span, Binary::Add, &x, x.shape.len().saturating_sub(1))?;
@@ -158,9 +166,13 @@ impl<'a> Expander<'a> {
 
     fn rope(&mut self, call: &'a Call, at: &Expr) -> Outcome<Array> {
         let vector = |value: &Value| value.as_array().filter(|freq| freq.shape.len() == 1 && freq.copies == 1);
-        let (x, freq) = (self.input(call), self.needed(call, "freq", "a vector of frequencies", vector));
-        let (x, freq, adjacent) = (x?, freq?, self.flag(call, "adjacent")?);
-        let (width, pairs) = (x.width(), freq.len());
+        let x = self.input(call);
+        let freq = self.needed(call, "freq", "a vector of frequencies", vector);
+        let x = x?;
+        let freq = freq?;
+        let adjacent = self.flag(call, "adjacent")?;
+        let width = x.width();
+        let pairs = freq.len();
         if 2 * pairs > width {
             return Err(self.fail_at(
                 at.span,
@@ -171,13 +183,15 @@ impl<'a> Expander<'a> {
         let shift = self.given(call, "shift", "a whole number", Value::as_int)?.unwrap_or(0);
         let position = self.binary(at, Binary::Add, position, Array::scalar(shift as f64))?;
         let angles = self.binary(at, Binary::Mul, position, freq)?;
-        let (cos, sin) = (self.unary(at, Unary::Cos, angles.clone())?, self.unary(at, Unary::Sin, angles)?);
+        let cos = self.unary(at, Unary::Cos, angles.clone())?;
+        let sin = self.unary(at, Unary::Sin, angles)?;
         self.row(at.span, RowOp::Rope { width, pairs, adjacent }, &[&x, &cos, &sin], x.shape.clone())
     }
 
     fn top_k(&mut self, call: &'a Call, at: &Expr) -> Outcome<Array> {
         let x = self.input(call)?;
-        let (width, most) = (x.width(), x.width().min(limits::TOP_K));
+        let width = x.width();
+        let most = x.width().min(limits::TOP_K);
         let count = self.needed(call, "count", &format!("a count from 1 to {most}"), |value| {
             value.as_size().filter(|&count| count <= most)
         })?;
@@ -190,10 +204,14 @@ impl<'a> Expander<'a> {
 
     fn experts(&mut self, call: &'a Call, at: &Expr) -> Outcome<Array> {
         let vector = |value: &Value| value.as_array().filter(|ids| ids.shape.len() == 1 && ids.len() <= limits::TOP_K);
-        let (x, count) = (self.input(call), self.needed(call, "count", SIZE, Value::as_size));
-        let (ids, mix) =
-            (self.needed(call, "ids", "a vector of ids", vector), self.needed(call, "mix", "a vector", vector));
-        let (x, count, ids, mix) = (x?, count?, ids?, mix?);
+        let x = self.input(call);
+        let count = self.needed(call, "count", SIZE, Value::as_size);
+        let ids = self.needed(call, "ids", "a vector of ids", vector);
+        let mix = self.needed(call, "mix", "a vector", vector);
+        let x = x?;
+        let count = count?;
+        let ids = ids?;
+        let mix = mix?;
         self.check_ids(call.expr("ids").unwrap_or(at), &ids, count)?;
         let chosen = ids.len();
         if mix.len() != chosen {
@@ -208,14 +226,15 @@ impl<'a> Expander<'a> {
         })?;
         let mix = Array { shape: Vec::new(), data: Data::Node(self.node(&mix)), copies: chosen, below: None };
         let weighted = self.elementwise(at, RowOp::Binary(Binary::Mul), &[each, mix])?;
-        let (sum, input) =
-            (RowOp::Reduce { fold: Binary::Add, count: chosen, inner: weighted.len() }, self.node(&weighted));
+        let sum = RowOp::Reduce { fold: Binary::Add, count: chosen, inner: weighted.len() };
+        let input = self.node(&weighted);
         self.emit(at.span, Op::Row(sum), vec![input], weighted.shape, 1)
     }
 
     fn logits(&mut self, call: &'a Call, at: &Expr) -> Outcome<()> {
         let x = self.input(call)?;
-        let (logits, ids) = (self.node(&x), self.scored_ids(call, x.len(), at)?);
+        let logits = self.node(&x);
+        let ids = self.scored_ids(call, x.len(), at)?;
         let fault = match x.shape[..] {
             [_] if self.graph[logits].constant => "these logits do not depend on the token".into(),
             [_] if self.scores.replace(Scores { logits, ids }).is_none() => return Ok(()),

@@ -17,9 +17,10 @@ impl<'a> Expander<'a> {
         let heads = |value: &Value| {
             value.as_array().filter(|heads| heads.shape.len() == 2 && heads.width() <= limits::HEAD_WIDTH)
         };
-        let (keys, values) =
-            (self.needed(call, "keys", &expected, heads), self.needed(call, "values", &expected, heads));
-        let (keys, values) = (keys?, values?);
+        let keys = self.needed(call, "keys", &expected, heads);
+        let values = self.needed(call, "values", &expected, heads);
+        let keys = keys?;
+        let values = values?;
         if keys.shape[0] != values.shape[0] {
             return Err(
                 self.fail_at(at.span, format!("{} heads of keys, but {} of values", keys.shape[0], values.shape[0]))
@@ -35,9 +36,11 @@ impl<'a> Expander<'a> {
 
     pub(super) fn attend(&mut self, call: &'a Call, at: &Expr) -> Outcome<Array> {
         let name = self.needed(call, "cache", "text", Value::as_text)?;
-        let (queries, scale) = (self.input(call), self.needed(call, "scale", "a number", Value::as_number));
+        let queries = self.input(call);
+        let scale = self.needed(call, "scale", "a number", Value::as_number);
         let window = self.given(call, "window", SIZE, Value::as_size)?.filter(|&window| window < limits::CONTEXT);
-        let (queries, scale) = (queries?, Real::new(scale? as f32));
+        let queries = queries?;
+        let scale = Real::new(scale? as f32);
         let (id, write) = self.written(&name, window, at)?;
         let Cache { heads: kv_heads, key_width, value_width, .. } = self.graph.caches[id];
         let heads = match queries.shape[..] {
@@ -83,12 +86,13 @@ impl<'a> Expander<'a> {
 
     pub(super) fn choose_keys(&mut self, call: &'a Call, at: &Expr) -> Outcome<Array> {
         let name = self.needed(call, "cache", "text", Value::as_text)?;
-        let (queries, group, count) = (
-            self.input(call),
-            self.size_to(call, "group", limits::REACH),
-            self.size_to(call, "count", limits::CHOSEN_GROUPS),
-        );
-        let (queries, group, count, (cache, write)) = (queries?, group?, count?, self.written(&name, None, at)?);
+        let queries = self.input(call);
+        let group = self.size_to(call, "group", limits::REACH);
+        let count = self.size_to(call, "count", limits::CHOSEN_GROUPS);
+        let queries = queries?;
+        let group = group?;
+        let count = count?;
+        let (cache, write) = self.written(&name, None, at)?;
         let Cache { heads, key_width, .. } = self.graph.caches[cache];
         if heads != 1 || queries.width() != key_width || queries.len() > limits::CHOOSING_WIDTH {
             let wanted =
@@ -112,10 +116,15 @@ impl<'a> Expander<'a> {
     }
 
     pub(super) fn conv(&mut self, call: &'a Call, at: &Expr) -> Outcome<Array> {
-        let (x, weights) = (self.input(call), self.needed(call, "taps", ARRAY, Value::as_array));
-        let (x, weights, dilation) = (x?, weights?, self.given(call, "dilation", SIZE, Value::as_size)?.unwrap_or(1));
-        let (width, taps) = (x.len(), weights.width());
-        let (node, fits) = (self.node(&weights), [taps, taps * width].contains(&weights.len()));
+        let x = self.input(call);
+        let weights = self.needed(call, "taps", ARRAY, Value::as_array);
+        let x = x?;
+        let weights = weights?;
+        let dilation = self.given(call, "dilation", SIZE, Value::as_size)?.unwrap_or(1);
+        let width = x.len();
+        let taps = weights.width();
+        let node = self.node(&weights);
+        let fits = [taps, taps * width].contains(&weights.len());
         if !self.graph[node].constant || !fits || (taps - 1).saturating_mul(dilation) > limits::REACH {
             let wanted =
                 format!("a constant [taps] or [{width}, taps] that reaches back at most {} rows", limits::REACH);
@@ -126,8 +135,8 @@ impl<'a> Expander<'a> {
         }
         let by_tap = View::new(0, [(taps, 1), (width, if weights.len() == taps { 0 } else { taps })]);
         let weights = self.view(at.span, &weights, by_tap, vec![taps, width], 1)?;
-        let (inputs, state) =
-            (vec![self.node(&x), self.node(&weights)], self.state(State::History { width, taps, dilation }));
+        let inputs = vec![self.node(&x), self.node(&weights)];
+        let state = self.state(State::History { width, taps, dilation });
         self.emit(at.span, Op::Conv(state), inputs, x.shape, 1)
     }
 
@@ -137,8 +146,9 @@ impl<'a> Expander<'a> {
             ["keys", "values", "beta", "log_decay"].map(|param| self.needed(call, param, ARRAY, Value::as_array));
         let operands = std::iter::once(queries).chain(others).collect::<Outcome<Vec<_>>>()?;
         let shapes: Vec<_> = operands.iter().map(|operand| &operand.shape[..]).collect();
-        let (heads, key_width, value_width) =
-            (shapes[0].first().copied().unwrap_or(1), operands[0].width(), operands[2].width());
+        let heads = shapes[0].first().copied().unwrap_or(1);
+        let key_width = operands[0].width();
+        let value_width = operands[2].width();
         if shapes != [&[heads, key_width][..], &[heads, key_width], &[heads, value_width], &[heads], &[heads]]
             || key_width > limits::DELTA_WIDTH
         {
@@ -151,39 +161,37 @@ impl<'a> Expander<'a> {
                 format!("queries, keys, values, beta and log_decay are {shapes:?}: expected {wanted}"),
             ));
         }
-        let (inputs, state) = (
-            operands.iter().map(|operand| self.node(operand)).collect(),
-            self.state(State::Matrices { heads, key_width, value_width }),
-        );
+        let inputs = operands.iter().map(|operand| self.node(operand)).collect();
+        let state = self.state(State::Matrices { heads, key_width, value_width });
         self.emit(at.span, Op::DeltaRule(state), inputs, vec![heads, value_width], 1)
     }
 
     pub(super) fn ngram_lookup(&mut self, call: &'a Call, at: &Expr) -> Outcome<Array> {
         let three = |value: &Value| <[usize; 3]>::try_from(value.as_shape()?).ok();
-        let (shape, longest) =
-            (self.needed(call, "shape", "[shards, rows, width]", three), self.size_to(call, "longest", limits::REACH));
-        let (heads, boundary) = (
-            self.size_to(call, "heads", limits::REACH),
-            self.needed(call, "boundary", "a token id", |value| u32::try_from(value.as_int()?).ok()),
-        );
-        let ([shards, rows, width], longest, heads, boundary) = (shape?, longest?, heads?, boundary?);
+        let shape = self.needed(call, "shape", "[shards, rows, width]", three);
+        let longest = self.size_to(call, "longest", limits::REACH);
+        let heads = self.size_to(call, "heads", limits::REACH);
+        let boundary = self.needed(call, "boundary", "a token id", |value| u32::try_from(value.as_int()?).ok());
+        let [shards, rows, width] = shape?;
+        let longest = longest?;
+        let heads = heads?;
+        let boundary = boundary?;
         if longest < 2 || shards > limits::LAYERS {
             return Err(self.fail_at(
                 at.span,
                 format!("an n-gram has at least 2 tokens, and a table at most {} shards", limits::LAYERS),
             ));
         }
-        let (heads, first_new) = (heads * (longest - 1), self.graph.tensors.len());
+        let heads = heads * (longest - 1);
+        let first_new = self.graph.tensors.len();
         let mut tensor = |param, shape: &[usize]| {
             let name = self.needed(call, param, "text", Value::as_text)?;
             self.tensor(call.expr("shape").filter(|_| param == "weight").unwrap_or(at), &name, shape)
         };
-        let (table, multipliers, sizes, offsets) = (
-            tensor("weight", &[rows, width])?,
-            tensor("multipliers", &[longest])?,
-            tensor("sizes", &[heads])?,
-            tensor("offsets", &[heads])?,
-        );
+        let table = tensor("weight", &[rows, width])?;
+        let multipliers = tensor("multipliers", &[longest])?;
+        let sizes = tensor("sizes", &[heads])?;
+        let offsets = tensor("offsets", &[heads])?;
         if self.graph.tensors.len() != first_new + 4 {
             return Err(self.fail_at(at.span, "its four tensors can have no other use".into()));
         }

@@ -8,8 +8,8 @@ use crate::drafter::Scores;
 use crate::graph::Op;
 use crate::op::RowOp;
 use crate::tape::{
-    Access, Attend, Buffer, Build, Domain, Encoding, Form, Input, Instruction, Kernel, Launch, Matmul, Param, Part,
-    Place, Routing, RowProgram, Source, Store, Tape, Type, Work,
+    Access, Attend, Buffer, Build, Domain, Encoding, Input, Instruction, Kernel, Launch, Matmul, Param, Part, Place,
+    Routing, RowProgram, RowType, Source, Store, Tape, Type, Work,
 };
 use crate::{BufferId, CacheId, KernelId, NodeId, StateId};
 
@@ -62,8 +62,8 @@ pub(super) fn tape(context: &Context, units: &[Unit], build: &dyn Fn(&Kernel) ->
     let mut kernels = Vec::from_iter(emitter.kernels);
     kernels.sort_by_key(|kernel| kernel.1);
     let kernels: Vec<_> = kernels.into_iter().map(|kernel| kernel.0).collect();
-    let (builds, Emitter { buffers, launches, .. }) =
-        (kernels.iter().map(build).collect(), Emitter { kernels: HashMap::new(), ..emitter });
+    let builds = kernels.iter().map(build).collect();
+    let Emitter { buffers, launches, .. } = Emitter { kernels: HashMap::new(), ..emitter };
     Tape {
         target: context.options.target,
         key: context.key,
@@ -79,10 +79,11 @@ pub(super) fn tape(context: &Context, units: &[Unit], build: &dyn Fn(&Kernel) ->
 }
 
 /// The forms in which each value is read by a launch other than the one that computes it.
-fn needs(context: &Context, units: &[Unit]) -> HashMap<NodeId, BTreeSet<Form>> {
-    let (graph, mut needs) = (context.graph, HashMap::<NodeId, BTreeSet<Form>>::new());
-    let mut need = |id: NodeId, form: Option<Form>| {
-        _ = needs.entry(id).or_default().insert(form.unwrap_or(Form::f32(graph[id].len)))
+fn needs(context: &Context, units: &[Unit]) -> HashMap<NodeId, BTreeSet<RowType>> {
+    let graph = context.graph;
+    let mut needs = HashMap::<NodeId, BTreeSet<RowType>>::new();
+    let mut need = |id: NodeId, form: Option<RowType>| {
+        _ = needs.entry(id).or_default().insert(form.unwrap_or(RowType::f32(graph[id].len)))
     };
     for unit in units {
         let nodes = unit.nodes();
@@ -110,12 +111,12 @@ fn needs(context: &Context, units: &[Unit]) -> HashMap<NodeId, BTreeSet<Form>> {
 
 struct Emitter<'a> {
     context: &'a Context<'a>,
-    needs: HashMap<NodeId, BTreeSet<Form>>,
+    needs: HashMap<NodeId, BTreeSet<RowType>>,
     buffers: Vec<Buffer>,
     kernels: HashMap<Kernel, KernelId>,
     launches: Vec<Launch>,
     /// Where each stored value is, on each device that has it.
-    values: HashMap<(NodeId, Form, bool), BufferId>,
+    values: HashMap<(NodeId, RowType, bool), BufferId>,
     /// The buffers outside the arena.
     fixed: HashMap<(Place, Type, bool), BufferId>,
     /// The grouping of each set of expert ids.
@@ -145,8 +146,8 @@ impl Code {
 }
 
 impl Emitter<'_> {
-    fn f32(&self, id: NodeId) -> Form {
-        Form::f32(self.context.graph[id].len)
+    fn f32(&self, id: NodeId) -> RowType {
+        RowType::f32(self.context.graph[id].len)
     }
 
     fn scratch(&mut self, ty: Type, domain: Domain, value: Option<NodeId>) -> BufferId {
@@ -202,7 +203,7 @@ impl Emitter<'_> {
         self.fixed(Place::State(state), Type::State(self.context.graph.states[state]), Access::Update)
     }
 
-    fn read(&mut self, (id, form): (NodeId, Form)) -> usize {
+    fn read(&mut self, (id, form): (NodeId, RowType)) -> usize {
         if !self.values.contains_key(&(id, form, self.on_host)) {
             let unfinished = (take(&mut self.params), take(&mut self.args), take(&mut self.starts));
             self.fetch(id, form);
@@ -212,7 +213,7 @@ impl Emitter<'_> {
     }
 
     /// Brings a value from the other device. What a GPU cannot encode comes as f32.
-    fn fetch(&mut self, id: NodeId, form: Form) {
+    fn fetch(&mut self, id: NodeId, form: RowType) {
         let domain = self.context.domain(id);
         let work = match self.values.get(&(id, form, !self.on_host)).copied() {
             Some(from) => {
@@ -232,17 +233,19 @@ impl Emitter<'_> {
 
     /// Gives the buffers of the logits and the tokens.
     fn sample(&mut self) -> [BufferId; 2] {
-        let (Scores { logits: node, ids }, vocabulary) = (self.context.scores, self.context.graph.vocabulary());
+        let Scores { logits: node, ids } = self.context.scores;
+        let vocabulary = self.context.graph.vocabulary();
         self.on_host = self.context.on_host[node.0];
-        let (logits, ids) = (self.read((node, self.f32(node))), ids.map(|ids| self.read((ids, self.f32(ids)))));
-        let form = Form { encoding: Encoding::U32, vectors: 1, width: 1 };
+        let logits = self.read((node, self.f32(node)));
+        let ids = ids.map(|ids| self.read((ids, self.f32(ids))));
+        let form = RowType { encoding: Encoding::U32, vectors: 1, width: 1 };
         let buffers = [self.args[logits], self.scratch(Type::Rows(form), Domain::Wanted, None)];
         let sample = Work::Sample { logits, ids, vocabulary, tokens: self.param(buffers[1], Access::Write) };
         self.launch(sample, Domain::Wanted, Vec::new(), Some(&node));
         buffers
     }
 
-    fn write(&mut self, id: NodeId, form: Form) -> usize {
+    fn write(&mut self, id: NodeId, form: RowType) -> usize {
         let buffer = self.scratch(Type::Rows(form), self.context.domain(id), Some(id));
         self.values.insert((id, form, self.on_host), buffer);
         self.param(buffer, Access::Write)
@@ -251,7 +254,8 @@ impl Emitter<'_> {
     /// `anchor` is the node whose layer the launch counts to.
     fn launch(&mut self, work: Work, domain: Domain, nodes: Vec<NodeId>, anchor: Option<&NodeId>) {
         let graph = self.context.graph;
-        let (params, rows) = (take(&mut self.params), self.context.key.rows_of(domain));
+        let params = take(&mut self.params);
+        let rows = self.context.key.rows_of(domain);
         let kernel = Kernel { work, params, domain, rows, on_host: self.on_host };
         let may_overlap = kernel.may_overlap(self.context.options.target);
         let overlaps = self.last_may_overlap && may_overlap;
@@ -270,7 +274,8 @@ impl Emitter<'_> {
 
     /// The value of a node that the program has computed already, or else can load or repeat.
     fn operand(&mut self, code: &mut Code, id: NodeId) -> usize {
-        let (node, class) = (&self.context.graph[id], self.context.class(id));
+        let node = &self.context.graph[id];
+        let class = self.context.class(id);
         let param = match (class, self.part(code, id)) {
             _ if code.values.contains_key(&id) => return code.values[&id],
             (Class::Floating, Some((buffer, start))) => self.new_param(buffer, Access::ReadPart, start),
@@ -308,8 +313,9 @@ impl Emitter<'_> {
         code.push(id, source, operands, node.len)
     }
 
-    fn store(&mut self, code: &mut Code, id: NodeId, form: Form) {
-        let (value, to) = (self.operand(code, id), self.write(id, form));
+    fn store(&mut self, code: &mut Code, id: NodeId, form: RowType) {
+        let value = self.operand(code, id);
+        let to = self.write(id, form);
         code.program.stores.push(Store::Value { value, to });
     }
 
@@ -317,8 +323,9 @@ impl Emitter<'_> {
         for &id in members {
             self.compute(code, id);
             let gpu = self.context.on_gpu(id);
-            let storable =
-                |form: Form| if gpu && form.encoding == Encoding::Int8 { Form::f32(form.elements()) } else { form };
+            let storable = |form: RowType| {
+                if gpu && form.encoding == Encoding::Int8 { RowType::f32(form.elements()) } else { form }
+            };
             for form in BTreeSet::from_iter(self.needs.remove(&id).unwrap_or_default().into_iter().map(storable)) {
                 self.store(code, id, form);
             }
@@ -333,7 +340,8 @@ impl Emitter<'_> {
     }
 
     fn gemm(&mut self, id: NodeId) {
-        let (matrix, domain) = (self.context.matrix(id), self.context.domain(id));
+        let matrix = self.context.matrix(id);
+        let domain = self.context.domain(id);
         let mut weight = self.weight(id, Access::Read);
         if matrix.format != crate::format::Format::BF16 {
             let expanded = self.scratch(Type::Expanded { rows: matrix.rows, columns: matrix.columns }, domain, None);
@@ -341,13 +349,16 @@ impl Emitter<'_> {
             self.launch(Work::Expand { weight, output }, domain, Vec::new(), Some(&id));
             weight = self.param(expanded, Access::Read);
         }
-        let (input, output) = (self.read(self.context.reads(id)[0]), self.write(id, self.f32(id)));
+        let input = self.read(self.context.reads(id)[0]);
+        let output = self.write(id, self.f32(id));
         self.launch(Work::Gemm { input, weight, output }, domain, vec![id], Some(&id));
     }
 
-    fn routing(&mut self, first: NodeId, ids: (NodeId, Form), batch: usize) -> Routing {
-        let (context, chosen) = (self.context, ids.1.width);
-        let (domain, experts) = (context.domain(first), context.matrix(first).experts);
+    fn routing(&mut self, first: NodeId, ids: (NodeId, RowType), batch: usize) -> Routing {
+        let context = self.context;
+        let chosen = ids.1.width;
+        let domain = context.domain(first);
+        let experts = context.matrix(first).experts;
         let grouped = context.on_gpu(first) && context.rows(first) > context.options.fused_rows;
         if grouped && !self.tasks.contains_key(&(ids.0, domain, experts)) {
             let tasks =
@@ -361,8 +372,10 @@ impl Emitter<'_> {
     }
 
     fn matmul(&mut self, products: &Products, nodes: Vec<NodeId>) {
-        let (context, first) = (self.context, products.parts[0]);
-        let (reads, gpu) = (context.reads(first), context.on_gpu(first));
+        let context = self.context;
+        let first = products.parts[0];
+        let reads = context.reads(first);
+        let gpu = context.on_gpu(first);
         let batch =
             if gpu { context.rows(first).next_power_of_two().clamp(8, 2 * FEW_ROWS) } else { context.rows(first) };
         let routing = reads.get(1).map(|&ids| self.routing(first, ids, batch));
@@ -401,13 +414,15 @@ impl Emitter<'_> {
     }
 
     fn single(&mut self, id: NodeId) {
-        let (context, node) = (self.context, &self.context.graph[id]);
+        let context = self.context;
+        let node = &self.context.graph[id];
         let reads = Vec::from_iter(context.reads(id).into_iter().map(|value| self.read(value)));
         let output = self.write(id, context.writes(id));
 
         let work = match node.op {
             Op::Conv(history) => {
-                let (state, weights) = (self.state(history), node.inputs[1]);
+                let state = self.state(history);
+                let weights = node.inputs[1];
                 Work::Conv {
                     input: reads[0],
                     weights: self.fixed(
@@ -437,7 +452,8 @@ impl Emitter<'_> {
     }
 
     fn attend(&mut self, id: NodeId, reads: &[usize], output: usize) -> Work {
-        let (context, domain) = (self.context, self.context.domain(id));
+        let context = self.context;
+        let domain = self.context.domain(id);
         let Op::Attend { cache, heads, scale, window, ahead } = context.graph[id].op else {
             unreachable!("the unit holds an attention")
         };
@@ -452,7 +468,7 @@ impl Emitter<'_> {
         let cache = self.cache(cache, Access::Read);
         let partials = split.then(|| {
             let sums =
-                self.scratch(Type::Rows(Form::f32(heads * splits * (shape.padded_value_width() + 2))), domain, None);
+                self.scratch(Type::Rows(RowType::f32(heads * splits * (shape.padded_value_width() + 2))), domain, None);
             (
                 self.param(sums, Access::Scratch),
                 self.fixed(Place::Counters, Type::Words(context.rows(id) * heads), Access::Scratch),

@@ -17,7 +17,8 @@ const MOST_PROLOGUE: usize = 12 << 10;
 /// One unit for all `Linear`s of one input, and one for each other heavy node. Each matrix keeps its own memory and order of
 /// sums, so merging changes no bit.
 pub(super) fn merge(context: &Context) -> Vec<Unit> {
-    let (mut units, mut open) = (Vec::new(), HashMap::new());
+    let mut units = Vec::new();
+    let mut open = HashMap::new();
     for id in context.graph.ids().filter(|&id| context.class(id) == Class::Heavy) {
         if !matches!(context.graph[id].op, Op::Linear(_)) {
             units.push(Unit::Single(id));
@@ -40,7 +41,8 @@ pub(super) fn merge(context: &Context) -> Vec<Unit> {
 
 /// On a GPU, a matmul takes the elementwise nodes whose other inputs are ready before it starts.
 pub(super) fn epilogues(context: &Context, earliest: &[usize], units: &mut [Unit]) {
-    let (graph, mut taken) = (context.graph, BTreeSet::new());
+    let graph = context.graph;
+    let mut taken = BTreeSet::new();
     for unit in units.iter_mut() {
         let Unit::Products(Products { parts, epilogue, .. }) = unit else { continue };
         let first = parts[0];
@@ -96,7 +98,8 @@ pub(super) fn prologues(context: &Context, units: Vec<Unit>) -> Vec<Unit> {
 }
 
 fn fits(context: &Context, rows: &Rows, products: &Products) -> bool {
-    let (graph, first) = (context.graph, products.parts[0]);
+    let graph = context.graph;
+    let first = products.parts[0];
     let &[input] = &graph[first].inputs[..] else { return false };
     let few = context.rows(first) <= context.options.fused_rows.min(8)
         && context.rows(first) * graph[input].len <= MOST_PROLOGUE;

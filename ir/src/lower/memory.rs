@@ -14,7 +14,8 @@ pub(super) fn plan(tape: &mut Tape, reuse: bool) {
         };
         // A launch's inputs are live while it writes, so an output never takes their place.
         live.retain(|&(_, _, until)| until >= first || !reuse);
-        let (mut start, mut at) = (0, 0);
+        let mut start = 0;
+        let mut at = 0;
         while let Some(&(_, end, _)) = live.get(at).filter(|next| next.0 < start + bytes) {
             (start, at) = (end, at + 1);
         }

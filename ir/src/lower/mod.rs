@@ -14,7 +14,7 @@ use crate::drafter::Scores;
 use crate::format::Format;
 use crate::graph::{Graph, Op};
 use crate::op::RowOp;
-use crate::tape::{Build, CacheShape, Domain, Encoding, Fault, Form, Kernel, Key, Kv, Matrix, Target, Verified};
+use crate::tape::{Build, CacheShape, Domain, Encoding, Fault, Kernel, Key, Kv, Matrix, RowType, Target, Verified};
 use crate::{CacheId, NodeId, TensorId};
 
 /// The rows up to which a GPU gives the same bits as for one.
@@ -93,7 +93,8 @@ pub fn lower(
     if options.target.is_gpu() && !options.exact && !key.draft && key.rows > FEW_ROWS.max(key.logit_rows) {
         scores.logits = graph.drafter.as_ref().and_then(|drafter| drafter.logits_apart).unwrap_or(scores.logits);
     }
-    let (domains, on_host) = (prune(graph, key, scores), options.on_host(graph));
+    let domains = prune(graph, key, scores);
+    let on_host = options.on_host(graph);
     let context = Context { graph, formats, options, key, scores, domains, on_host };
     let earliest = schedule::earliest(&context);
     let mut heavy = fuse::merge(&context);
@@ -134,7 +135,7 @@ struct Rows {
     on_host: bool,
     members: Vec<NodeId>,
     /// Values from elsewhere that it only stores in another form.
-    copies: Vec<(NodeId, Form)>,
+    copies: Vec<(NodeId, RowType)>,
 }
 
 #[derive(Debug)]
@@ -223,14 +224,15 @@ impl Context<'_> {
     }
 
     fn matrix(&self, id: NodeId) -> Matrix {
-        let (tensor, format) = (&self.graph.tensors[self.tensor(id)], self.formats[self.tensor(id).0]);
+        let tensor = &self.graph.tensors[self.tensor(id)];
+        let format = self.formats[self.tensor(id).0];
         Matrix { format, experts: tensor.experts(), rows: tensor.rows() / tensor.experts(), columns: tensor.columns() }
     }
 
     /// The inputs of a heavy node, in the forms that it reads. These are the rounding points; fusion moves none.
-    fn reads(&self, id: NodeId) -> Vec<(NodeId, Form)> {
+    fn reads(&self, id: NodeId) -> Vec<(NodeId, RowType)> {
         let node = &self.graph[id];
-        let exact = |&input: &NodeId| (input, Form::f32(self.graph[input].len));
+        let exact = |&input: &NodeId| (input, RowType::f32(self.graph[input].len));
         let (encoding, width) = match node.op {
             Op::Conv(_) => return vec![exact(&node.inputs[0])],
             Op::DeltaRule(_) => return node.inputs.iter().map(exact).collect(),
@@ -240,26 +242,26 @@ impl Context<'_> {
             _ if self.matrix(id).format.is_integer() && !self.on_gpu(id) => (Encoding::Int8, self.matrix(id).columns),
             _ => (Encoding::Bf16, self.matrix(id).columns),
         };
-        let first = (node.inputs[0], Form { encoding, vectors: self.graph[node.inputs[0]].len / width, width });
+        let first = (node.inputs[0], RowType { encoding, vectors: self.graph[node.inputs[0]].len / width, width });
         // Attention's second input only orders it after a write.
         let ids = node.inputs.iter().skip(if matches!(node.op, Op::Linear(_)) { 1 } else { 2 });
         std::iter::once(first).chain(ids.map(exact)).collect()
     }
 
     /// The form that a heavy node writes. A GPU's attention rounds for the matmuls after it, if they are its only users.
-    fn writes(&self, id: NodeId) -> Form {
+    fn writes(&self, id: NodeId) -> RowType {
         let len = self.graph[id].len;
-        let rounded = Form { encoding: Encoding::Bf16, vectors: 1, width: len };
+        let rounded = RowType { encoding: Encoding::Bf16, vectors: 1, width: len };
         let takes_rounded = |user: NodeId| match self.class(user) {
             Class::Heavy => self.reads(user).iter().all(|read| read.0 != id || read.1 == rounded),
             class => class == Class::Dead,
         };
         let direct =
-            self.on_gpu(id) && matches!(self.graph[id].op, Op::Attend { .. }) && len.is_multiple_of(crate::tape::STEP);
+            self.on_gpu(id) && matches!(self.graph[id].op, Op::Attend { .. }) && len.is_multiple_of(crate::tape::STRIP);
         if direct && self.graph.users(id).all(takes_rounded) && !self.outputs().any(|output| output == id) {
             rounded
         } else {
-            Form::f32(len)
+            RowType::f32(len)
         }
     }
 

@@ -32,7 +32,8 @@ impl Placement {
         let layers = graph.hidden.len();
         let host_layers = layers.saturating_sub(self.gpu_layers.unwrap_or(layers));
         let is_drafters = |id: NodeId| graph.drafter.as_ref().is_some_and(|drafter| drafter.nodes.contains(&id.0));
-        let (mut on_host, mut caches) = (Vec::<bool>::new(), vec![None; graph.caches.len()]);
+        let mut on_host = Vec::<bool>::new();
+        let mut caches = vec![None; graph.caches.len()];
         for id in graph.ids() {
             let by_layer = match graph.layer_of(id).filter(|_| !is_drafters(id)) {
                 Some(layer) => layer < host_layers,

@@ -9,7 +9,7 @@ use super::{Class, Context, Rows, Unit};
 use crate::NodeId;
 use crate::graph::Op;
 use crate::op::RowOp;
-use crate::tape::{Domain, Form};
+use crate::tape::{Domain, RowType};
 
 /// Nodes in one row kernel.
 const MOST_MEMBERS: usize = 96;
@@ -48,7 +48,8 @@ pub(super) fn order(context: &Context, earliest: &[usize], heavy: Vec<Unit>) -> 
     }
 
     // Within a phase, a row-wise node waits one turn more for what the other device computes.
-    let (mut groups, mut turns) = (Groups::new(), HashMap::new());
+    let mut groups = Groups::new();
+    let mut turns = HashMap::new();
     let turn_after = |turns: &HashMap<NodeId, usize>, origin: NodeId, phase: usize, on_host: bool| {
         (phases.get(&origin) == Some(&phase))
             .then(|| turns[&origin] + usize::from(context.on_host[origin.0] != on_host))
@@ -67,7 +68,7 @@ pub(super) fn order(context: &Context, earliest: &[usize], heavy: Vec<Unit>) -> 
     });
     let after = |id: NodeId| context.origin(id).map_or(0, |origin| earliest[origin.0] + 1);
     let mut reads: Vec<_> = heavy_reads
-        .chain(context.outputs().map(|id| (after(id), id, Form::f32(graph[id].len), context.on_host[id.0])))
+        .chain(context.outputs().map(|id| (after(id), id, RowType::f32(graph[id].len), context.on_host[id.0])))
         .collect();
     reads.sort();
     let mut copied = HashSet::new();
@@ -97,8 +98,11 @@ fn group(groups: &mut Groups, key @ (_, _, domain, on_host): (usize, usize, Doma
 
 /// Cuts a group wherever one kernel would grow too large.
 fn split(context: &Context, rows: Rows) -> Vec<Rows> {
-    let (graph, empty) = (context.graph, || Rows { members: Vec::new(), copies: Vec::new(), ..rows });
-    let (mut pieces, mut piece, mut costs) = (Vec::new(), empty(), HashMap::new());
+    let graph = context.graph;
+    let empty = || Rows { members: Vec::new(), copies: Vec::new(), ..rows };
+    let mut pieces = Vec::new();
+    let mut piece = empty();
+    let mut costs = HashMap::new();
     for &id in &rows.members {
         let cost = |costs: &HashMap<NodeId, usize>| {
             let of =

@@ -2,7 +2,7 @@
 
 use super::expr::{self, Expr};
 use super::read::Reader;
-use super::tree::{Form, Tree};
+use super::tree::{Tree, TreeKind};
 use super::{Argument, Call, Primitive, Type};
 use crate::diagnostic::Diagnostic;
 
@@ -16,11 +16,12 @@ impl Reader<'_> {
 
     /// A faulty call is kept as far as it can be read: what it binds still counts, so its fault stays the only one.
     fn call(&mut self, tree: &Tree) -> Option<Call> {
-        let record = match &tree.form {
-            Form::Record(record) if !record.name.text.is_empty() => record,
+        let record = match &tree.kind {
+            TreeKind::Record(record) if !record.name.text.is_empty() => record,
             _ => return self.mismatch(tree, "a call, such as `Norm(weight: \"norm\")`"),
         };
-        let (name, primitive) = (record.name.clone(), Primitive::named(&record.name.text));
+        let name = record.name.clone();
+        let primitive = Primitive::named(&record.name.text);
         let mut params: Vec<(String, Type)> = COMMON.iter().map(|&(name, ty)| (name.to_owned(), ty)).collect();
         match (primitive, self.program.steps.get(&name.text)) {
             (Some(primitive), _) => {
@@ -66,7 +67,7 @@ impl Reader<'_> {
             Type::Steps => Argument::Steps(self.calls(tree)),
             _ => {
                 let value = self.expression(tree)?;
-                if !literal_fits(&value.form, ty) {
+                if !literal_fits(&value.kind, ty) {
                     return self.mismatch(tree, &format!("{} for `{param}`", ty.describe()));
                 }
                 Argument::Expr(value)
@@ -76,16 +77,16 @@ impl Reader<'_> {
 }
 
 /// Whether a literal can have this type. Any other expression is checked when its value is known.
-fn literal_fits(form: &expr::Form, ty: Type) -> bool {
-    match form {
+fn literal_fits(kind: &expr::ExprKind, ty: Type) -> bool {
+    match kind {
         _ if ty == Type::Any => true,
-        expr::Form::Bool(_) => matches!(ty, Type::Bool | Type::Value),
-        expr::Form::Int(_) => matches!(ty, Type::Int | Type::Float | Type::Value),
-        expr::Form::Float(number) => {
+        expr::ExprKind::Bool(_) => matches!(ty, Type::Bool | Type::Value),
+        expr::ExprKind::Int(_) => matches!(ty, Type::Int | Type::Float | Type::Value),
+        expr::ExprKind::Float(number) => {
             matches!(ty, Type::Float | Type::Value) || (ty == Type::Int && number.fract() == 0.0)
         }
-        expr::Form::Text(_) => ty == Type::Text,
-        expr::Form::List(_) => matches!(ty, Type::Shape | Type::Value),
+        expr::ExprKind::Text(_) => ty == Type::Text,
+        expr::ExprKind::List(_) => matches!(ty, Type::Shape | Type::Value),
         _ => true,
     }
 }

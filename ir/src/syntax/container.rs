@@ -5,7 +5,7 @@ use std::fmt;
 use super::Word;
 use super::expr::{self, Expr};
 use super::read::Reader;
-use super::tree::{Form, Tree};
+use super::tree::{Tree, TreeKind};
 use crate::diagnostic::{Diagnostic, Span};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,9 +52,9 @@ impl Container {
     /// The dotted paths under `cfg` that it mentions.
     pub fn keys(&self) -> std::collections::BTreeSet<String> {
         fn path(expr: &Expr) -> Option<String> {
-            match &expr.form {
-                expr::Form::Name(name) if name == "cfg" => Some(String::new()),
-                expr::Form::Field(table, key) => {
+            match &expr.kind {
+                expr::ExprKind::Name(name) if name == "cfg" => Some(String::new()),
+                expr::ExprKind::Field(table, key) => {
                     path(table).map(|path| if path.is_empty() { key.clone() } else { format!("{path}.{key}") })
                 }
                 _ => None,
@@ -115,7 +115,7 @@ impl Reader<'_> {
 
     fn rule(&mut self, tree: &Tree) -> Option<Vec<Rule>> {
         const KINDS: [&str; 6] = ["Skip", "Rename", "Cut", "Stack", "Transpose", "Use"];
-        let Form::Record(record) = &tree.form else {
+        let TreeKind::Record(record) = &tree.kind else {
             return self.mismatch(tree, "a tensor rule, such as `Skip([..])`");
         };
         let rule = match (record.name.text.as_str(), &record.items[..]) {

@@ -2,7 +2,7 @@
 
 use super::call::COMMON;
 use super::read::{Fields, Reader};
-use super::tree::{Form, Tree};
+use super::tree::{Tree, TreeKind};
 use super::{Function, Param, Primitive, Step, Type, Word};
 use crate::diagnostic::{Diagnostic, Span};
 
@@ -19,7 +19,7 @@ const TYPES: [(&str, Type); 8] = [
 
 impl Reader<'_> {
     pub(super) fn definition(&mut self, tree: &Tree) -> Option<()> {
-        let kind = if let Form::Record(record) = &tree.form { record.name.text.as_str() } else { "" };
+        let kind = if let TreeKind::Record(record) = &tree.kind { record.name.text.as_str() } else { "" };
         match kind {
             "Step" => {
                 let fields = self.fields(tree, &["name", "steps"], &["doc", "params", "require"])?;
@@ -31,7 +31,8 @@ impl Reader<'_> {
             }
             "Tensors" => {
                 let fields = self.fields(tree, &["name", "rules"], &["doc"])?;
-                let (name, rules) = (self.text(fields["name"])?, self.rules(fields["rules"]));
+                let name = self.text(fields["name"])?;
+                let rules = self.rules(fields["rules"]);
                 self.shared_rules.insert(name.text, rules);
                 Some(())
             }
@@ -71,7 +72,7 @@ impl Reader<'_> {
             return self.fail(Diagnostic::at(name.span, format!("every step has `{}` already", name.text)));
         }
         let name = self.name(name)?.text;
-        let Form::Record(record) = &tree.form else { return self.mismatch(tree, "a type, such as `Int`") };
+        let TreeKind::Record(record) = &tree.kind else { return self.mismatch(tree, "a type, such as `Int`") };
         let Some(&(_, ty)) = TYPES.iter().find(|known| known.0 == record.name.text) else {
             let names = TYPES.map(|known| known.0);
             let unknown = Diagnostic::at(record.name.span, format!("there is no type `{}`", record.name.text));

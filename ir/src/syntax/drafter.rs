@@ -3,7 +3,7 @@
 use super::Call;
 use super::expr::Expr;
 use super::read::Reader;
-use super::tree::{Form, Tree};
+use super::tree::{Tree, TreeKind};
 
 #[derive(Debug)]
 pub(crate) struct DrafterPart {
@@ -33,23 +33,24 @@ impl DraftsPart {
 impl Reader<'_> {
     pub(super) fn drafter(&mut self, tree: &Tree) -> Option<DrafterPart> {
         let fields = self.fields(tree, &["follow", "drafts"], &["inside"])?;
-        let (follow, drafts) = (self.calls(fields["follow"]), self.drafts(fields["drafts"]));
+        let follow = self.calls(fields["follow"]);
+        let drafts = self.drafts(fields["drafts"]);
         let inside = match fields.get("inside") {
             None => false,
-            Some(Tree { form: Form::Bare(word), .. }) if word.parse::<bool>().is_ok() => word.parse() == Ok(true),
+            Some(Tree { kind: TreeKind::Bare(word), .. }) if word.parse::<bool>().is_ok() => word.parse() == Ok(true),
             Some(other) => return self.mismatch(other, "true or false"),
         };
         Some(DrafterPart { follow, drafts: drafts?, inside })
     }
 
     fn drafts(&mut self, tree: &Tree) -> Option<DraftsPart> {
-        match &tree.form {
-            Form::Record(record) if record.name.text == "Chain" => {
+        match &tree.kind {
+            TreeKind::Record(record) if record.name.text == "Chain" => {
                 let fields = self.fields(tree, &["advance"], &["first_key"])?;
                 let first_key = fields.get("first_key").and_then(|first| self.expression(first));
                 Some(DraftsPart::Chain { advance: self.expression(fields["advance"])?, first_key })
             }
-            Form::Record(record) if record.name.text == "Block" => {
+            TreeKind::Record(record) if record.name.text == "Block" => {
                 let fields = self.fields(tree, &["size", "fill"], &[])?;
                 Some(DraftsPart::Block {
                     size: self.expression(fields["size"])?,

@@ -7,12 +7,12 @@ use crate::limits;
 #[derive(Clone, Debug)]
 pub(crate) struct Expr {
     pub span: Span,
-    pub form: Form,
+    pub kind: ExprKind,
     depth: usize,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Form {
+pub(crate) enum ExprKind {
     None,
     Bool(bool),
     Int(i64),
@@ -116,17 +116,22 @@ impl Expr {
     }
 
     pub fn none(span: Span) -> Expr {
-        Expr { span, form: Form::None, depth: 1 }
+        Expr { span, kind: ExprKind::None, depth: 1 }
     }
 
     pub fn children(&self) -> Vec<&Expr> {
-        match &self.form {
-            Form::None | Form::Bool(_) | Form::Int(_) | Form::Float(_) | Form::Text(_) | Form::Name(_) => Vec::new(),
-            Form::Join(items) | Form::List(items) | Form::Call(_, items) => items.iter().collect(),
-            Form::Field(inner, _) | Form::Negate(inner) | Form::Not(inner) => vec![inner],
-            Form::Infix(_, sides) => sides.iter().collect(),
-            Form::Choice(parts) => parts.iter().collect(),
-            Form::Index(array, subscripts) => {
+        match &self.kind {
+            ExprKind::None
+            | ExprKind::Bool(_)
+            | ExprKind::Int(_)
+            | ExprKind::Float(_)
+            | ExprKind::Text(_)
+            | ExprKind::Name(_) => Vec::new(),
+            ExprKind::Join(items) | ExprKind::List(items) | ExprKind::Call(_, items) => items.iter().collect(),
+            ExprKind::Field(inner, _) | ExprKind::Negate(inner) | ExprKind::Not(inner) => vec![inner],
+            ExprKind::Infix(_, sides) => sides.iter().collect(),
+            ExprKind::Choice(parts) => parts.iter().collect(),
+            ExprKind::Index(array, subscripts) => {
                 let bounds = subscripts.iter().flat_map(|subscript| match subscript {
                     Subscript::At(index) => [Some(index), None],
                     Subscript::Slice(from, to) => [from.as_ref(), to.as_ref()],
@@ -183,7 +188,8 @@ impl<'a> Parser<'a> {
     }
 
     fn expected(&self, what: &str) -> Diagnostic {
-        let (start, next) = (self.next_start(), self.rest().chars().next());
+        let start = self.next_start();
+        let next = self.rest().chars().next();
         let found = next.map_or("the end of the expression".into(), |c| format!("`{c}`"));
         Diagnostic::at(
             self.span(start, start + next.map_or(0, char::len_utf8)),
@@ -195,8 +201,8 @@ impl<'a> Parser<'a> {
         Diagnostic::at(self.span, format!("this expression nests more than {} deep", limits::EXPRESSION_NESTING))
     }
 
-    fn node(&self, start: usize, form: Form) -> Parsed {
-        let mut expr = Expr { span: self.span(start, self.at), form, depth: 0 };
+    fn node(&self, start: usize, kind: ExprKind) -> Parsed {
+        let mut expr = Expr { span: self.span(start, self.at), kind, depth: 0 };
         expr.depth = 1 + expr.children().iter().map(|child| child.depth).max().unwrap_or(0);
         if expr.depth > limits::EXPRESSION_NESTING { Err(self.too_deep()) } else { Ok(expr) }
     }
@@ -217,14 +223,15 @@ impl<'a> Parser<'a> {
         let condition = self.binding(0)?;
         self.expect("else")?;
         let otherwise = self.nested(Self::expression)?;
-        self.node(start, Form::Choice(Box::new([value, condition, otherwise])))
+        self.node(start, ExprKind::Choice(Box::new([value, condition, otherwise])))
     }
 
     /// An expression whose operators all bind tighter than `floor`.
     fn binding(&mut self, floor: u8) -> Parsed {
         self.nested(|parser| {
             let start = parser.next_start();
-            let (mut left, mut compared) = (parser.prefixed()?, false);
+            let mut left = parser.prefixed()?;
+            let mut compared = false;
             while let Some(&(spelling, infix, level)) = INFIXES.iter().find(|entry| parser.sees(entry.0)) {
                 if level <= floor {
                     break;
@@ -235,7 +242,7 @@ impl<'a> Parser<'a> {
                 compared = level == COMPARE;
                 parser.eat(spelling);
                 let right = parser.binding(if infix == Infix::Power { SIGN } else { level })?;
-                left = parser.node(start, Form::Infix(infix, Box::new([left, right])))?;
+                left = parser.node(start, ExprKind::Infix(infix, Box::new([left, right])))?;
             }
             Ok(left)
         })
@@ -243,28 +250,28 @@ impl<'a> Parser<'a> {
 
     fn prefixed(&mut self) -> Parsed {
         let start = self.next_start();
-        let form = if self.eat("not") {
-            Form::Not(Box::new(self.binding(NOT)?))
+        let kind = if self.eat("not") {
+            ExprKind::Not(Box::new(self.binding(NOT)?))
         } else if self.eat("-") {
-            Form::Negate(Box::new(self.binding(SIGN)?))
+            ExprKind::Negate(Box::new(self.binding(SIGN)?))
         } else {
             return self.postfixed();
         };
-        self.node(start, form)
+        self.node(start, kind)
     }
 
     fn postfixed(&mut self) -> Parsed {
         let start = self.next_start();
         let mut value = self.atom()?;
         loop {
-            let form = if self.eat(".") {
-                Form::Field(Box::new(value), self.word().ok_or_else(|| self.expected("a key"))?.text)
+            let kind = if self.eat(".") {
+                ExprKind::Field(Box::new(value), self.word().ok_or_else(|| self.expected("a key"))?.text)
             } else if self.eat("[") {
-                Form::Index(Box::new(value), self.separated("]", Self::subscript)?)
+                ExprKind::Index(Box::new(value), self.separated("]", Self::subscript)?)
             } else {
                 return Ok(value);
             };
-            value = self.node(start, form)?;
+            value = self.node(start, kind)?;
         }
     }
 
@@ -289,7 +296,8 @@ impl<'a> Parser<'a> {
     }
 
     fn word(&mut self) -> Option<Word> {
-        let (start, rest) = (self.next_start(), self.rest());
+        let start = self.next_start();
+        let rest = self.rest();
         let length = rest.find(|c| !is_word(c)).unwrap_or(rest.len());
         self.at = start + length;
         (length > 0).then(|| Word { text: rest[..length].to_owned(), span: self.span(start, self.at) })
@@ -304,50 +312,53 @@ impl<'a> Parser<'a> {
         }
         if self.eat("'") {
             let text = self.template(Some('\''))?;
-            return self.node(start, text.form);
+            return self.node(start, text.kind);
         }
-        let form = if self.eat("[") {
-            Form::List(self.separated("]", Self::expression)?)
+        let kind = if self.eat("[") {
+            ExprKind::List(self.separated("]", Self::expression)?)
         } else if self.rest().starts_with(|c: char| c.is_ascii_digit()) {
             self.number()?
         } else {
             let word = self.word().ok_or_else(|| self.expected("a value"))?;
             match word.text.as_str() {
-                "none" => Form::None,
-                "true" => Form::Bool(true),
-                "false" => Form::Bool(false),
-                "pi" => Form::Float(std::f64::consts::PI),
+                "none" => ExprKind::None,
+                "true" => ExprKind::Bool(true),
+                "false" => ExprKind::Bool(false),
+                "pi" => ExprKind::Float(std::f64::consts::PI),
                 text if !is_name(text) => {
                     return Err(Diagnostic::at(word.span, format!("expected a value, found `{text}`")));
                 }
-                _ if self.eat("(") => Form::Call(word, self.separated(")", Self::expression)?),
-                _ => Form::Name(word.text),
+                _ if self.eat("(") => ExprKind::Call(word, self.separated(")", Self::expression)?),
+                _ => ExprKind::Name(word.text),
             }
         };
-        self.node(start, form)
+        self.node(start, kind)
     }
 
-    fn number(&mut self) -> Result<Form, Diagnostic> {
-        let (start, rest) = (self.next_start(), self.rest());
+    fn number(&mut self) -> Result<ExprKind, Diagnostic> {
+        let start = self.next_start();
+        let rest = self.rest();
         let continues =
             |at: usize, c: char| is_word(c) || c == '.' || (matches!(c, '+' | '-') && rest[..at].ends_with(['e', 'E']));
         let length = rest.char_indices().find(|&(at, c)| !continues(at, c)).map_or(rest.len(), |found| found.0);
         self.at = start + length;
         let digits = rest[..length].replace('_', "");
-        let float = || digits.parse().ok().filter(|number: &f64| number.is_finite()).map(Form::Float);
-        let number = digits.parse().ok().map(Form::Int).or_else(float);
+        let float = || digits.parse().ok().filter(|number: &f64| number.is_finite()).map(ExprKind::Float);
+        let number = digits.parse().ok().map(ExprKind::Int).or_else(float);
         number
             .ok_or_else(|| Diagnostic::at(self.span(start, self.at), format!("`{}` is not a number", &rest[..length])))
     }
 
     /// Text up to the closing quote, or to the end if there is none to look for.
     fn template(&mut self, quote: Option<char>) -> Parsed {
-        let (start, mut pieces) = (self.at, Vec::new());
+        let start = self.at;
+        let mut pieces = Vec::new();
         loop {
-            let (from, rest) = (self.at, &self.text[self.at..]);
+            let from = self.at;
+            let rest = &self.text[self.at..];
             let length = rest.find(|c| c == '{' || Some(c) == quote).unwrap_or(rest.len());
             self.at += length;
-            pieces.push(self.node(from, Form::Text(rest[..length].to_owned()))?);
+            pieces.push(self.node(from, ExprKind::Text(rest[..length].to_owned()))?);
             if !self.eat("{") {
                 break;
             }
@@ -357,6 +368,6 @@ impl<'a> Parser<'a> {
         if quote.is_some() {
             self.expect("'")?;
         }
-        if pieces.len() == 1 { Ok(pieces.remove(0)) } else { self.node(start, Form::Join(pieces)) }
+        if pieces.len() == 1 { Ok(pieces.remove(0)) } else { self.node(start, ExprKind::Join(pieces)) }
     }
 }

@@ -36,7 +36,7 @@ pub struct File {
 
 impl File {
     pub fn is_library(&self) -> bool {
-        matches!(tree::Tree::parse(0, &self.text), Ok(tree::Tree { form: tree::Form::Record(record), .. }) if record.name.text == "Library")
+        matches!(tree::Tree::parse(0, &self.text), Ok(tree::Tree { kind: tree::TreeKind::Record(record), .. }) if record.name.text == "Library")
     }
 }
 
@@ -168,8 +168,8 @@ impl Call {
         if self.primitive.is_some_and(|primitive| !primitive.has_result()) {
             return None;
         }
-        self.binding("out").or(match self.expr("in").map(|input| &input.form) {
-            Some(expr::Form::Name(name)) => Some(name),
+        self.binding("out").or(match self.expr("in").map(|input| &input.kind) {
+            Some(expr::ExprKind::Name(name)) => Some(name),
             Some(_) => None,
             None => Some("x"),
         })

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use petgraph::algo::kosaraju_scc;
 use petgraph::graph::DiGraph;
 
-use super::expr::{Expr, Form};
+use super::expr::{Expr, ExprKind};
 use super::{Argument, Call, Primitive, Program, Word};
 use crate::diagnostic::Diagnostic;
 use crate::expand::Builtin;
@@ -19,7 +19,8 @@ pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
         sees_config: false,
         is_called: false,
     };
-    let (mut definitions, reachable) = (Vec::new(), reachable(program));
+    let mut definitions = Vec::new();
+    let reachable = reachable(program);
     for step in program.steps.values() {
         // `defaults` need not serve a library's step that the program never calls.
         checker.is_called = reachable.contains(step.name.text.as_str());
@@ -69,7 +70,8 @@ pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
 
 /// The steps that the program's own can lead to, through any branch.
 fn reachable(program: &Program) -> BTreeSet<&str> {
-    let (mut found, mut open) = (BTreeSet::new(), Vec::from_iter(&program.body));
+    let mut found = BTreeSet::new();
+    let mut open = Vec::from_iter(&program.body);
     open.extend(program.drafter.iter().flat_map(|drafter| &drafter.follow));
     while let Some(call) = open.pop() {
         open.extend(call.args.iter().flat_map(|(name, _)| call.steps(name)));
@@ -148,9 +150,9 @@ impl<'a> Checker<'a> {
     }
 
     fn expr(&mut self, expr: &'a Expr, bound: &BTreeSet<&str>) {
-        expr.walk(&mut |part| match &part.form {
-            Form::Name(name) if !bound.contains(name.as_str()) => self.unbound(part, name, bound),
-            Form::Call(name, args) => self.function(name, args.len()),
+        expr.walk(&mut |part| match &part.kind {
+            ExprKind::Name(name) if !bound.contains(name.as_str()) => self.unbound(part, name, bound),
+            ExprKind::Call(name, args) => self.function(name, args.len()),
             _ => {}
         });
     }

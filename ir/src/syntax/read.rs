@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::expr::{self, Expr};
-use super::tree::{Form, Tree};
+use super::tree::{Tree, TreeKind};
 use super::{ContainerKind, File, Libraries, Program, Rule, VERSION, Word};
 use crate::diagnostic::{Diagnostic, Span};
 use crate::limits;
@@ -103,12 +103,12 @@ impl Reader<'_> {
         let text = file.text.trim_start_matches('\u{feff}');
         let tree = Tree::parse(self.program.sources.add(&file.name, text), text);
         let tree = self.kept(tree)?;
-        let record = match &tree.form {
-            Form::Record(record) if record.name.text == kind => record,
+        let record = match &tree.kind {
+            TreeKind::Record(record) if record.name.text == kind => record,
             _ => return self.mismatch(&tree, &format!("`{kind}(..)`")),
         };
         match record.fields.iter().find(|field| field.0.text == "version") {
-            Some((_, version)) if !matches!(&version.form, Form::Bare(number) if number.parse() == Ok(VERSION)) => {
+            Some((_, version)) if !matches!(&version.kind, TreeKind::Bare(number) if number.parse() == Ok(VERSION)) => {
                 self.mismatch(version, &format!("version {VERSION}, the one that this hipc reads"))
             }
             _ => Some(tree),
@@ -125,9 +125,9 @@ impl Reader<'_> {
     }
 
     pub fn mismatch<T>(&mut self, tree: &Tree, expected: &str) -> Option<T> {
-        let span = match &tree.form {
-            Form::Text(_) | Form::Bare(_) => tree.span,
-            Form::Record(record) if !record.name.text.is_empty() => record.name.span,
+        let span = match &tree.kind {
+            TreeKind::Text(_) | TreeKind::Bare(_) => tree.span,
+            TreeKind::Record(record) if !record.name.text.is_empty() => record.name.span,
             _ => tree.span.first_byte(),
         };
         self.fail(Diagnostic::at(span, format!("expected {expected}, found {}", tree.describe())))
@@ -135,8 +135,8 @@ impl Reader<'_> {
 
     /// A record's fields. Unknown ones are reported and left out; with a required one missing there is no result.
     pub fn fields<'t>(&mut self, tree: &'t Tree, required: &[&str], optional: &[&str]) -> Option<Fields<'t>> {
-        let record = match &tree.form {
-            Form::Record(record) => record,
+        let record = match &tree.kind {
+            TreeKind::Record(record) => record,
             _ => return self.mismatch(tree, "fields in round brackets"),
         };
         if let Some(item) = record.items.first() {
@@ -163,14 +163,16 @@ impl Reader<'_> {
     }
 
     pub fn list<'t>(&mut self, tree: &'t Tree) -> &'t [Tree] {
-        match &tree.form {
-            Form::List(items) => items,
+        match &tree.kind {
+            TreeKind::List(items) => items,
             _ => self.mismatch(tree, "a list in square brackets").unwrap_or_default(),
         }
     }
 
     pub fn entries<'t>(&mut self, tree: &'t Tree) -> Vec<(Word, &'t Tree)> {
-        let Form::Map(pairs) = &tree.form else { return self.mismatch(tree, "a map in braces").unwrap_or_default() };
+        let TreeKind::Map(pairs) = &tree.kind else {
+            return self.mismatch(tree, "a map in braces").unwrap_or_default();
+        };
         let mut keys = BTreeSet::new();
         let entry = |(key, value): &'t (Tree, Tree)| match self.text(key)? {
             key if keys.insert(key.text.clone()) => Some((key, value)),
@@ -181,9 +183,10 @@ impl Reader<'_> {
 
     /// A string, with the span inside its quotes.
     pub fn text(&mut self, tree: &Tree) -> Option<Word> {
-        let Form::Text(text) = &tree.form else { return self.mismatch(tree, "a string in double quotes") };
+        let TreeKind::Text(text) = &tree.kind else { return self.mismatch(tree, "a string in double quotes") };
         let written = self.program.sources.text(tree.span);
-        let (first, last) = (written.find('"')?, written.rfind('"')?);
+        let first = written.find('"')?;
+        let last = written.rfind('"')?;
         let span = Span { start: tree.span.start + first + 1, end: tree.span.start + last, ..tree.span };
         Some(Word { text: text.clone(), span })
     }
@@ -206,9 +209,9 @@ impl Reader<'_> {
     }
 
     pub fn expression(&mut self, tree: &Tree) -> Option<Expr> {
-        let word = match &tree.form {
-            Form::Bare(text) => Word { text: text.clone(), span: tree.span },
-            Form::Text(_) => self.text(tree)?,
+        let word = match &tree.kind {
+            TreeKind::Bare(text) => Word { text: text.clone(), span: tree.span },
+            TreeKind::Text(_) => self.text(tree)?,
             _ => return self.mismatch(tree, "a number, a bool, or an expression in double quotes"),
         };
         self.kept(Expr::parse(&word.text, word.span))

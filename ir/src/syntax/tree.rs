@@ -11,11 +11,11 @@ use crate::limits;
 #[derive(Clone, Debug)]
 pub(crate) struct Tree {
     pub span: Span,
-    pub form: Form,
+    pub kind: TreeKind,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Form {
+pub(crate) enum TreeKind {
     /// A string's contents.
     Text(String),
     /// A number or bool, as it was written.
@@ -48,13 +48,13 @@ impl Tree {
     }
 
     pub fn describe(&self) -> String {
-        match &self.form {
-            Form::Text(text) => format!("the string {text:?}"),
-            Form::Bare(text) => format!("`{text}`"),
-            Form::List(_) => "a list".into(),
-            Form::Map(_) => "a map".into(),
-            Form::Record(record) if record.name.text.is_empty() => "`(..)`".into(),
-            Form::Record(record) => format!("`{}`", record.name.text),
+        match &self.kind {
+            TreeKind::Text(text) => format!("the string {text:?}"),
+            TreeKind::Bare(text) => format!("`{text}`"),
+            TreeKind::List(_) => "a list".into(),
+            TreeKind::Map(_) => "a map".into(),
+            TreeKind::Record(record) if record.name.text.is_empty() => "`(..)`".into(),
+            TreeKind::Record(record) => format!("`{}`", record.name.text),
         }
     }
 }
@@ -73,7 +73,8 @@ impl<'a> Reader<'a> {
 
     /// The RON parser looks ahead at every bracket, so depth is refused before it starts.
     fn check_nesting(&self) -> Result<(), Diagnostic> {
-        let (mut depth, mut rest) = (0usize, self.text);
+        let mut depth = 0usize;
+        let mut rest = self.text;
         while let Some(first) = rest.chars().next() {
             let past = |end: &str, from: usize| rest[from..].find(end).map_or(rest.len(), |at| from + at + end.len());
             let taken = match first {
@@ -126,20 +127,20 @@ impl<'a> Reader<'a> {
         let text = raw.trim().get_ron();
         let (name, rest) = text.split_at(text.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(text.len()));
         let named = name.starts_with(char::is_alphabetic) && !matches!(name, "true" | "false");
-        let form = if text.starts_with('"') || (name == "r" && rest.starts_with(['"', '#'])) {
-            Form::Text(self.decode(text)?)
+        let kind = if text.starts_with('"') || (name == "r" && rest.starts_with(['"', '#'])) {
+            TreeKind::Text(self.decode(text)?)
         } else if text.starts_with('[') {
-            Form::List(self.trees(self.decode(text)?)?)
+            TreeKind::List(self.trees(self.decode(text)?)?)
         } else if text.starts_with('{') {
             let Entries(entries) = self.decode(text)?;
             let pairs = entries.into_iter().map(|(key, value)| Ok((self.tree(key)?, self.tree(value)?)));
-            Form::Map(pairs.collect::<Result<_, _>>()?)
+            TreeKind::Map(pairs.collect::<Result<_, _>>()?)
         } else if named || text.starts_with('(') {
-            Form::Record(self.record(name, rest)?)
+            TreeKind::Record(self.record(name, rest)?)
         } else {
-            Form::Bare(text.to_owned())
+            TreeKind::Bare(text.to_owned())
         };
-        Ok(Tree { span: self.span(text), form })
+        Ok(Tree { span: self.span(text), kind })
     }
 
     fn record(&self, name: &'a str, rest: &'a str) -> Result<Record, Diagnostic> {

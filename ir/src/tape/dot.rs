@@ -13,7 +13,9 @@ fn quoted(text: &str) -> String {
 impl Tape {
     /// One box for each launch, grouped by layer, and one arrow for each buffer that a launch reads from another.
     pub fn dot(&self, graph: &Graph) -> String {
-        let (mut boxes, mut arrows, mut writers) = (String::new(), String::new(), vec![None; self.buffers.len()]);
+        let mut boxes = String::new();
+        let mut arrows = String::new();
+        let mut writers = vec![None; self.buffers.len()];
         for (at, launch) in self.launches.iter().enumerate() {
             let kernel = &self.kernels[launch.kernel];
             let mut label = format!("{at} {}", kernel.work.name());

@@ -64,8 +64,8 @@ impl Tape {
 
     /// A hash of each launch by itself. It leaves out which scratch buffers it has, since adding a launch renumbers those.
     pub fn launch_hashes(&self, graph: &Graph) -> Vec<String> {
-        let (contents, kernels) =
-            (self.contents(graph), Vec::from_iter(self.kernels.iter().zip(&self.builds).map(|kernel| digest(&kernel))));
+        let contents = self.contents(graph);
+        let kernels = Vec::from_iter(self.kernels.iter().zip(&self.builds).map(|kernel| digest(&kernel)));
         let args = |launch: &Launch| Vec::from_iter(launch.args.iter().map(|arg| &contents[arg.0]));
         self.launches
             .iter()

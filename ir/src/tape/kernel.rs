@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{CacheShape, Domain, Form, Matrix, Target, Type};
+use super::{CacheShape, Domain, Matrix, RowType, Target, Type};
 use crate::op::{Real, RowOp};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -269,7 +269,7 @@ impl Kernel {
         target.overlaps() && self.work.is_ours() && !self.on_host
     }
 
-    pub fn form(&self, param: usize) -> Form {
+    pub fn form(&self, param: usize) -> RowType {
         match self.params[param].ty {
             Type::Rows(form) => form,
             other => panic!("parameter {param} is {other}, not rows"),

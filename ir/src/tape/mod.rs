@@ -16,7 +16,7 @@ pub use kernel::{
     Store, Work,
 };
 use serde::Serialize;
-pub use types::{CacheShape, CacheSlot, Encoding, Form, INT8_BLOCK_BYTES, Kv, Matrix, STEP, Type};
+pub use types::{CacheShape, CacheSlot, Encoding, INT8_BLOCK_BYTES, Kv, Matrix, RowType, STRIP, Type};
 pub use verify::{Fault, Rule, Verified};
 
 use crate::{BufferId, CacheId, KernelId, NodeId, StateId, TensorId};

@@ -9,7 +9,8 @@ use crate::op::RowOp;
 
 impl Tape {
     pub fn text(&self, graph: &Graph) -> String {
-        let (key, count) = (self.key, self.launches.len());
+        let key = self.key;
+        let count = self.launches.len();
         let mut text = format!("tape for {}: {} rows, {} with logits; ", self.target, key.rows, key.logit_rows);
         _ = writeln!(text, "{count} launches of {} kernels; {} bytes of scratch", self.kernels.len(), self.arena_bytes);
         let mut shown: Vec<(usize, Vec<_>)> = Vec::new();
@@ -25,7 +26,8 @@ impl Tape {
             first += launches.len();
         }
         for run in stretches.chunk_by(|a, b| a.0.is_some() && a.0 == b.0) {
-            let ((twin, first, launches), last) = (run[0], run[run.len() - 1].2[0].layer);
+            let (twin, first, launches) = run[0];
+            let last = run[run.len() - 1].2[0].layer;
             _ = match (twin, launches[0].layer.zip(last)) {
                 (Some(twin), Some((layer, last))) if layer == last => writeln!(text, "layer {layer}: as layer {twin}"),
                 (Some(twin), Some((layer, last))) => writeln!(text, "layers {layer} to {last}: as layer {twin}"),
@@ -52,10 +54,8 @@ impl Tape {
                 .collect::<Vec<_>>()
                 .join(", ")
         };
-        let (writes, reads) = (
-            args(&[Access::Write, Access::Update], true),
-            args(&[Access::Read, Access::ReadEarly, Access::ReadPart], false),
-        );
+        let writes = args(&[Access::Write, Access::Update], true);
+        let reads = args(&[Access::Read, Access::ReadEarly, Access::ReadPart], false);
         let mut details = Vec::new();
         match (&kernel.work, kernel.on_host) {
             (Work::Transfer { .. }, to_host) => {

@@ -9,9 +9,9 @@ use crate::graph::State;
 use crate::table::{Row, Table};
 
 /// Columns that a matmul takes at a time. Its inputs are padded with zeros to a multiple of this.
-pub const STEP: usize = 32;
-/// [`STEP`] signed bytes, their scale, and -128 times the scaled sums of both halves and of the whole.
-pub const INT8_BLOCK_BYTES: usize = STEP + 16;
+pub const STRIP: usize = 32;
+/// [`STRIP`] signed bytes, their scale, and -128 times the scaled sums of both halves and of the whole.
+pub const INT8_BLOCK_BYTES: usize = STRIP + 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub enum Encoding {
@@ -23,15 +23,15 @@ pub enum Encoding {
 
 /// One row of a value in memory: `vectors` of `width` elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
-pub struct Form {
+pub struct RowType {
     pub encoding: Encoding,
     pub vectors: usize,
     pub width: usize,
 }
 
-impl Form {
-    pub fn f32(len: usize) -> Form {
-        Form { encoding: Encoding::F32, vectors: 1, width: len }
+impl RowType {
+    pub fn f32(len: usize) -> RowType {
+        RowType { encoding: Encoding::F32, vectors: 1, width: len }
     }
 
     pub fn elements(self) -> usize {
@@ -40,11 +40,11 @@ impl Form {
 
     /// Bytes from one vector to the next.
     pub fn pitch(self) -> usize {
-        let steps = self.width.div_ceil(STEP);
+        let steps = self.width.div_ceil(STRIP);
         match self.encoding {
             Encoding::F32 | Encoding::U32 => 4 * self.width,
             // Rows a multiple of 1 KiB apart would compete for the same few cache sets.
-            Encoding::Bf16 => 2 * STEP * (steps + usize::from(steps.is_multiple_of(16))),
+            Encoding::Bf16 => 2 * STRIP * (steps + usize::from(steps.is_multiple_of(16))),
             Encoding::Int8 => INT8_BLOCK_BYTES * steps,
         }
     }
@@ -68,7 +68,7 @@ pub struct Matrix {
 pub enum Kv {
     #[default]
     Bf16,
-    /// A signed byte each, and a bf16 scale for every [`STEP`] of a vector. What is read is their product, rounded to bf16.
+    /// A signed byte each, and a bf16 scale for every [`STRIP`] of a vector. What is read is their product, rounded to bf16.
     Q8,
 }
 
@@ -88,11 +88,11 @@ pub struct CacheShape {
 
 impl CacheShape {
     pub fn padded_key_width(&self) -> usize {
-        self.key_width.next_multiple_of(STEP)
+        self.key_width.next_multiple_of(STRIP)
     }
 
     pub fn padded_value_width(&self) -> usize {
-        self.value_width.next_multiple_of(STEP)
+        self.value_width.next_multiple_of(STRIP)
     }
 
     /// Elements of one head in one page: its keys, then its values.
@@ -103,7 +103,7 @@ impl CacheShape {
     /// In 8 bits, the scales follow the elements, as `[step][slot]`.
     pub fn head_bytes(&self) -> usize {
         let elements = self.head_elements();
-        if self.kv == Kv::Q8 { elements + 2 * elements / STEP } else { 2 * elements }
+        if self.kv == Kv::Q8 { elements + 2 * elements / STRIP } else { 2 * elements }
     }
 
     pub fn page_bytes(&self) -> usize {
@@ -129,11 +129,11 @@ pub struct CacheSlot {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Type {
-    Rows(Form),
+    Rows(RowType),
     /// So many f32, the same for every row.
     Constant(usize),
     Matrix(Matrix),
-    /// A matrix in row-major bf16, with its columns padded to [`STEP`].
+    /// A matrix in row-major bf16, with its columns padded to [`STRIP`].
     Expanded {
         rows: usize,
         columns: usize,
@@ -150,7 +150,7 @@ impl Type {
     pub fn row_bytes(self) -> Option<u64> {
         match self {
             Type::Rows(form) => Some(form.row_bytes() as u64),
-            Type::Expanded { rows, columns } => (rows as u64).checked_mul(2 * columns.next_multiple_of(STEP) as u64),
+            Type::Expanded { rows, columns } => (rows as u64).checked_mul(2 * columns.next_multiple_of(STRIP) as u64),
             Type::Words(words) => (words as u64).checked_mul(4),
             Type::Constant(_) | Type::Matrix(_) | Type::Cache(_) | Type::State(_) => None,
         }
@@ -161,7 +161,7 @@ impl fmt::Display for Type {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let times = |count: usize| if count == 1 { String::new() } else { format!("{count}x") };
         match *self {
-            Type::Rows(Form { encoding, vectors, width }) => {
+            Type::Rows(RowType { encoding, vectors, width }) => {
                 write!(f, "{}[{}{width}]", format!("{encoding:?}").to_lowercase(), times(vectors))
             }
             Type::Constant(len) => write!(f, "f32[{len}]"),

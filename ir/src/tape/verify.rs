@@ -13,8 +13,8 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 
 use super::{
-    ALIGNMENT, Access, Attend, Domain, Encoding, Form, Input, Kernel, Matmul, Matrix, Place, RowProgram, STEP, Source,
-    Store, Tape, Target, Type, Work,
+    ALIGNMENT, Access, Attend, Domain, Encoding, Input, Kernel, Matmul, Matrix, Place, RowProgram, RowType, STRIP,
+    Source, Store, Tape, Target, Type, Work,
 };
 use crate::format::Format;
 use crate::graph::State;
@@ -209,7 +209,7 @@ impl Accepts<'_> {
         (found.access == access || (found.access, access) == (Access::ReadEarly, Access::Read)).then_some(found.ty)
     }
 
-    fn form(&self, param: usize, access: Access) -> Option<Form> {
+    fn form(&self, param: usize, access: Access) -> Option<RowType> {
         if let Type::Rows(form) = self.ty(param, access)? { Some(form) } else { None }
     }
 
@@ -236,13 +236,15 @@ impl Accepts<'_> {
                     (queries.encoding, queries.width, cache.heads, cache.window)
                         == (Encoding::Bf16, cache.key_width, 1, None),
                 )?;
-                holds(group > 0 && count > 0 && self.form(output, Access::Write)? == Form::f32((count + 1) * group))
+                holds(group > 0 && count > 0 && self.form(output, Access::Write)? == RowType::f32((count + 1) * group))
             }
             Work::Conv { input, weights, state, output } => {
                 let Type::State(State::History { width, taps, .. }) = self.ty(state, Access::Update)? else {
                     return None;
                 };
-                holds([self.form(input, Access::Read)?, self.form(output, Access::Write)?] == [Form::f32(width); 2])?;
+                holds(
+                    [self.form(input, Access::Read)?, self.form(output, Access::Write)?] == [RowType::f32(width); 2],
+                )?;
                 holds(self.ty(weights, Access::Read)? == Type::Constant(taps * width))
             }
             Work::DeltaRule { inputs, state, output, chunk } => {
@@ -250,7 +252,7 @@ impl Accepts<'_> {
                 else {
                     return None;
                 };
-                let expected = [key_width, key_width, value_width, 1, 1].map(|width| Some(Form::f32(heads * width)));
+                let expected = [key_width, key_width, value_width, 1, 1].map(|width| Some(RowType::f32(heads * width)));
                 holds(
                     inputs.map(|input| self.form(input, Access::Read)) == expected
                         && self.form(output, Access::Write) == expected[2],
@@ -261,11 +263,12 @@ impl Accepts<'_> {
                 holds(self.form(input, Access::Read)? == self.form(output, Access::Write)?)
             }
             Work::Sample { logits, ids, vocabulary, tokens } => {
-                let (logits, tokens) = (self.form(logits, Access::Read)?, self.form(tokens, Access::Write)?);
+                let logits = self.form(logits, Access::Read)?;
+                let tokens = self.form(tokens, Access::Write)?;
                 holds(ids.map_or(vocabulary == logits.width, |ids| self.form(ids, Access::Read) == Some(logits)))?;
                 holds(
-                    logits == Form::f32(logits.width)
-                        && tokens == Form { encoding: Encoding::U32, vectors: 1, width: 1 },
+                    logits == RowType::f32(logits.width)
+                        && tokens == RowType { encoding: Encoding::U32, vectors: 1, width: 1 },
                 )
             }
             _ if !self.target.is_gpu() => None,
@@ -277,16 +280,16 @@ impl Accepts<'_> {
                     return None;
                 };
                 holds(
-                    self.form(input, Access::Read)? == Form { encoding: Encoding::Bf16, vectors: 1, width: columns },
+                    self.form(input, Access::Read)? == RowType { encoding: Encoding::Bf16, vectors: 1, width: columns },
                 )?;
-                holds(self.form(output, Access::Write)? == Form::f32(rows))
+                holds(self.form(output, Access::Write)? == RowType::f32(rows))
             }
             Work::Expand { weight, output } => {
                 let Matrix { experts, rows, columns, .. } = self.matrix(weight)?;
                 holds(experts == 1 && self.ty(output, Access::Write)? == Type::Expanded { rows, columns })
             }
             Work::Group { ids, output, experts, batch } => {
-                let ids = self.form(ids, Access::Read).filter(|ids| *ids == Form::f32(ids.width) && batch > 0)?;
+                let ids = self.form(ids, Access::Read).filter(|ids| *ids == RowType::f32(ids.width) && batch > 0)?;
                 holds(
                     self.ty(output, Access::Write)?
                         == Type::Words(Work::task_words(self.kernel.rows * ids.width, experts, batch)),
@@ -303,11 +306,11 @@ impl Accepts<'_> {
                 value.operands.iter().map(|&operand| lens.get(operand).copied()).collect::<Option<Vec<usize>>>()?;
             holds(match (&value.source, &operands[..]) {
                 (Source::Load(param), [])
-                    if self.form(*param, Access::ReadPart).is_some_and(|form| form == Form::f32(form.width)) =>
+                    if self.form(*param, Access::ReadPart).is_some_and(|form| form == RowType::f32(form.width)) =>
                 {
                     true
                 }
-                (Source::Load(param), []) => [Type::Rows(Form::f32(value.len)), Type::Constant(value.len)]
+                (Source::Load(param), []) => [Type::Rows(RowType::f32(value.len)), Type::Constant(value.len)]
                     .contains(&self.ty(*param, Access::Read)?),
                 (Source::Fetched(_), []) => true,
                 (Source::Carried(state), []) => self.history(*state)? == value.len,
@@ -348,19 +351,20 @@ impl Accepts<'_> {
     }
 
     fn matmul(&self, matmul: &Matmul) -> Option<()> {
-        let (gpu, first) = (self.target.is_gpu(), self.matrix(matmul.parts.first()?.weight)?);
+        let gpu = self.target.is_gpu();
+        let first = self.matrix(matmul.parts.first()?.weight)?;
         let chosen = matmul.routing.map_or(1, |routing| routing.chosen);
         let input = match &matmul.input {
             Input::Param(input) => self.form(*input, Access::Read)?,
             Input::Prologue { program, value } => {
                 holds(gpu && matmul.routing.is_none() && self.kernel.rows <= matmul.batch)?;
                 self.program(program, &[])?;
-                Form { encoding: Encoding::Bf16, vectors: 1, width: program.values.get(*value)?.len }
+                RowType { encoding: Encoding::Bf16, vectors: 1, width: program.values.get(*value)?.len }
             }
         };
         holds([1, chosen].contains(&input.vectors) && (!gpu || [8, 16, 32].contains(&matmul.batch)))?;
         if let Some(routing) = matmul.routing {
-            holds(self.form(routing.ids, Access::Read)? == Form::f32(chosen))?;
+            holds(self.form(routing.ids, Access::Read)? == RowType::f32(chosen))?;
             let words = Type::Words(Work::task_words(self.kernel.rows * chosen, first.experts, matmul.batch.max(1)));
             holds(routing.tasks.is_none_or(|tasks| gpu && self.ty(tasks, Access::Read) == Some(words)))?;
         }
@@ -373,7 +377,7 @@ impl Accepts<'_> {
             holds(part.output.is_none() == matmul.epilogue.is_some())?;
             holds(
                 part.output
-                    .is_none_or(|output| self.form(output, Access::Write) == Some(Form::f32(chosen * matrix.rows))),
+                    .is_none_or(|output| self.form(output, Access::Write) == Some(RowType::f32(chosen * matrix.rows))),
             )?;
             products.push(chosen * matrix.rows);
         }
@@ -388,22 +392,25 @@ impl Accepts<'_> {
 
     fn attend(&self, attend: &Attend) -> Option<()> {
         let Type::Cache(cache) = self.ty(attend.cache, Access::Read)? else { return None };
-        let (queries, output) = (self.form(attend.queries, Access::Read)?, self.form(attend.output, Access::Write)?);
-        let (heads, len) = (queries.vectors, queries.vectors * cache.value_width);
+        let queries = self.form(attend.queries, Access::Read)?;
+        let output = self.form(attend.output, Access::Write)?;
+        let heads = queries.vectors;
+        let len = queries.vectors * cache.value_width;
         holds(
             (queries.encoding, queries.width) == (Encoding::Bf16, cache.key_width) && heads.is_multiple_of(cache.heads),
         )?;
-        holds(cache.page.is_power_of_two() && cache.page >= STEP && cache.pool < cache.pools)?;
+        holds(cache.page.is_power_of_two() && cache.page >= STRIP && cache.pool < cache.pools)?;
         holds(cache.window.is_none_or(|kept| attend.window.is_some_and(|window| window <= kept)))?;
         holds(attend.only.is_none_or(|only| {
-            attend.window.is_none() && self.form(only, Access::Read).is_some_and(|form| form == Form::f32(form.width))
+            attend.window.is_none()
+                && self.form(only, Access::Read).is_some_and(|form| form == RowType::f32(form.width))
         }))?;
         let direct = self.target.is_gpu()
-            && len.is_multiple_of(STEP)
-            && output == Form { encoding: Encoding::Bf16, vectors: 1, width: len };
-        holds(output == Form::f32(len) || direct)?;
+            && len.is_multiple_of(STRIP)
+            && output == RowType { encoding: Encoding::Bf16, vectors: 1, width: len };
+        holds(output == RowType::f32(len) || direct)?;
         let Some((partials, counters)) = attend.partials else { return holds(attend.splits == 1) };
-        let each = Form::f32(heads * attend.splits * (cache.padded_value_width() + 2));
+        let each = RowType::f32(heads * attend.splits * (cache.padded_value_width() + 2));
         // One warp adds the splits up.
         holds(
             self.target.is_gpu() && (1..=32).contains(&attend.splits) && self.form(partials, Access::Scratch)? == each,

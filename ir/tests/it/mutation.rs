@@ -37,7 +37,9 @@ fn no_mutation_panics() {
     let is_word = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
     let words = BLOCK.as_bytes().chunk_by(|a, b| (is_word(a) && is_word(b)) || (*a == b' ' && *b == b' '));
     let words: Vec<_> = words.map(|word| str::from_utf8(word).unwrap()).collect();
-    let (mut random, mut accepted, mut refused) = (fastrand::Rng::with_seed(1), 0, 0);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut accepted = 0;
+    let mut refused = 0;
     for _ in 0..3000 {
         let mut mutant = words.clone();
         for _ in 0..random.usize(1..3) {

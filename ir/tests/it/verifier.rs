@@ -104,7 +104,8 @@ fn overlap() {
     }
     // The projection after attention adds the residual, and here writes the sum over it.
     rejects(Rule::Overlap, "is written while it is read", |tape| {
-        let (launch, sum) = (ATTEND + 1, param(tape, ATTEND + 1, Access::Write));
+        let launch = ATTEND + 1;
+        let sum = param(tape, ATTEND + 1, Access::Write);
         let params = &tape.kernels[tape.launches[launch].kernel].params;
         let residual = params.iter().position(|read| read.access == Access::Read && read.ty == params[sum].ty).unwrap();
         let args = &mut tape.launches[launch].args;
@@ -115,7 +116,8 @@ fn overlap() {
 #[test]
 fn early_read() {
     rejects(Rule::EarlyRead, "before the wait", |tape| {
-        let (kernel, input) = (tape.launches[QKV].kernel, param(tape, QKV, Access::Read));
+        let kernel = tape.launches[QKV].kernel;
+        let input = param(tape, QKV, Access::Read);
         tape.kernels[kernel].params[input].access = Access::ReadEarly;
     });
     rejects(Rule::EarlyRead, "cannot overlap", |tape| tape.launches[EMBED].overlaps = true);

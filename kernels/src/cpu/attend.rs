@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use hipc_ir::tape::{Attend, CacheShape, Kernel, Kv, STEP};
+use hipc_ir::tape::{Attend, CacheShape, Kernel, Kv, STRIP};
 
 use super::floats::Pairs;
 use super::panel::Panel;
@@ -35,9 +35,12 @@ pub(super) unsafe fn run(kernel: &Kernel, attend: &Attend, call: &Call, rows: us
     let slices = call.threads.count().div_ceil((tiles * cache.heads).max(1)).min(group);
     call.threads.run(tiles * cache.heads * slices, &|task| {
         // Later rows see more keys, so they go first.
-        let (tile, head, slice) = (tiles - 1 - task / slices / cache.heads, task / slices % cache.heads, task % slices);
+        let tile = tiles - 1 - task / slices / cache.heads;
+        let head = task / slices % cache.heads;
+        let slice = task % slices;
         let queries = head * group + slice * group / slices..head * group + (slice + 1) * group / slices;
-        let (mut first, end) = (tile * tile_rows, rows.min((tile + 1) * tile_rows));
+        let mut first = tile * tile_rows;
+        let end = rows.min((tile + 1) * tile_rows);
         while first < end {
             let sequence = call.table.row(first).pages;
             let last = (first..end).find(|&row| call.table.row(row).pages != sequence).unwrap_or(end);
@@ -104,7 +107,9 @@ impl Vectorized for Pass<'_> {
     unsafe fn run<S: Simd>(self) {
         let Pass { kernel, attend, call, cache, head, .. } = self;
         let Scratch { queries, expanded, widened, scores, weights, sums, active, inputs, outputs } = self.scratch;
-        let (form, page, width) = (kernel.form(attend.queries), cache.page, cache.padded_value_width());
+        let form = kernel.form(attend.queries);
+        let page = cache.page;
+        let width = cache.padded_value_width();
         queries.clear();
         for row in self.rows.clone() {
             let keys = call.table.row(row).keys(attend.window, attend.ahead);
@@ -115,7 +120,8 @@ impl Vectorized for Pass<'_> {
                 softmax: Softmax::EMPTY,
             }));
         }
-        let (pairs, floats) = (call.isa.takes_pairs(), form.pitch() / 2);
+        let pairs = call.isa.takes_pairs();
+        let floats = form.pitch() / 2;
         let stored = |query: &Query| call.args[attend.queries].wrapping_add(query.at * form.pitch()).cast_const();
         if !pairs {
             widened.resize(queries.len() * floats, 0.0);
@@ -142,10 +148,8 @@ impl Vectorized for Pass<'_> {
             if active.is_empty() {
                 continue;
             }
-            let (found, count) = (
-                call.table.page(&sequence, nth, cache.pool, cache.pools),
-                (end - base).min(page).next_multiple_of(STEP),
-            );
+            let found = call.table.page(&sequence, nth, cache.pool, cache.pools);
+            let count = (end - base).min(page).next_multiple_of(STRIP);
             let mut keys = call.args[attend.cache].wrapping_add(found * cache.page_bytes() + head * cache.head_bytes());
             if cache.kv == Kv::Q8 {
                 expanded.resize(cache.head_elements(), 0);
@@ -178,7 +182,8 @@ impl Vectorized for Pass<'_> {
             unsafe { call.isa.run((Pairs(cache.key_width.div_ceil(2)), &panel)) };
 
             for &at in active.iter() {
-                let (scores, weights) = (&mut scores[at * page..][..count], &mut weights[at * page..][..count]);
+                let scores = &mut scores[at * page..][..count];
+                let weights = &mut weights[at * page..][..count];
                 let Query { row, ref keys, ref mut softmax, .. } = queries[at];
                 let only = attend.only.map(|only| {
                     let len = kernel.form(only).width;
@@ -186,7 +191,8 @@ impl Vectorized for Pass<'_> {
                     let list = unsafe { std::slice::from_raw_parts(call.args[only].cast::<f32>().add(row * len), len) };
                     &list[1..=(list[0] as usize).min(len - 1)]
                 });
-                let (seen, sums) = (keys.start.saturating_sub(base)..keys.end - base, &mut sums[at * width..][..width]);
+                let seen = keys.start.saturating_sub(base)..keys.end - base;
+                let sums = &mut sums[at * width..][..width];
                 // SAFETY: `S` is present.
                 unsafe { softmax.absorb::<S>(scores, attend.scale.get(), seen, only.map(|only| (only, base)), sums) };
                 if pairs {

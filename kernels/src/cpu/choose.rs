@@ -33,10 +33,14 @@ pub(super) unsafe fn run(
     call: &Call,
     rows: usize,
 ) {
-    let (form, cache, len) = (kernel.form(queries), kernel.cache(keys), kernel.form(output).width);
+    let form = kernel.form(queries);
+    let cache = kernel.cache(keys);
+    let len = kernel.form(output).width;
     let choose = |row: usize, Scratch { widened, dots, groups, inputs, outputs }: &mut Scratch| {
-        let (entry, page) = (call.table.row(row), cache.page);
-        let (end, whole) = (entry.keys_end as usize, entry.keys_end as usize / group);
+        let entry = call.table.row(row);
+        let page = cache.page;
+        let end = entry.keys_end as usize;
+        let whole = entry.keys_end as usize / group;
         groups.clear();
         groups.extend((0..whole).map(|nth| (Reverse(0), nth)));
         if whole > count {
@@ -53,7 +57,8 @@ pub(super) unsafe fn run(
                 let weights = call.args[keys].wrapping_add(
                     call.table.page(&entry, key(in_page[0].1) / page, cache.pool, cache.pools) * cache.page_bytes(),
                 );
-                let (tile_bytes, tiles) = (2 * TILE * cache.padded_key_width(), 0..page / TILE);
+                let tile_bytes = 2 * TILE * cache.padded_key_width();
+                let tiles = 0..page / TILE;
                 let panel = Panel { weights, tile_bytes, tiles, inputs, outputs, width: page, accumulate: false };
                 // SAFETY: the page has its keys as tiles, and each head has a page of dots.
                 unsafe { call.isa.run((Pairs(cache.key_width.div_ceil(2)), &panel)) };

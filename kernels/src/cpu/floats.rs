@@ -41,7 +41,8 @@ impl Product for Pairs {
                     }
                 }
             } else {
-                let (mut high, mut low) = ([S::splat_float(0.0); T], [S::splat_float(0.0); T]);
+                let mut high = [S::splat_float(0.0); T];
+                let mut low = [S::splat_float(0.0); T];
                 for t in 0..T {
                     (high[t], low[t]) = (S::high_half(w[t]), S::low_half(w[t]));
                 }
@@ -66,9 +67,11 @@ impl Product for Columns {
         x: &[*const u8; R],
         sums: &mut [[S::F; T]; R],
     ) {
-        let (Columns(float, columns), bytes) = (self, self.0.bytes());
+        let Columns(float, columns) = self;
+        let bytes = self.0.bytes();
         for column in 0..columns {
-            let (mut w, at) = ([S::splat_float(0.0); T], column * TILE * bytes);
+            let mut w = [S::splat_float(0.0); T];
+            let at = column * TILE * bytes;
             for t in 0..T {
                 S::prefetch(tiles.ahead.wrapping_add(t * tiles.apart + at * tiles.pace / VECTOR));
                 w[t] = load_float::<S>(float, tiles.first.add(t * tiles.apart + at));
@@ -93,11 +96,14 @@ impl Product for Bytes<'_> {
         sums: &mut [[S::F; T]; R],
     ) {
         let Bytes(layout, format) = self;
-        let (quads, each) = (layout.matrix.columns.div_ceil(4), layout.block_columns / 4);
+        let quads = layout.matrix.columns.div_ceil(4);
+        let each = layout.block_columns / 4;
         for nth in 0..layout.blocks {
-            let (block, mut group) = (layout.blocks_at + nth * layout.block_bytes, [[S::splat_float(0.0); T]; R]);
+            let block = layout.blocks_at + nth * layout.block_bytes;
+            let mut group = [[S::splat_float(0.0); T]; R];
             for quad in 0..each.min(quads - nth * each) {
-                let (at, mut codes) = (block + layout.codes_at + quad * VECTOR, [S::splat(0); T]);
+                let at = block + layout.codes_at + quad * VECTOR;
+                let mut codes = [S::splat(0); T];
                 for t in 0..T {
                     S::prefetch(tiles.ahead.wrapping_add(t * tiles.apart + at * tiles.pace / VECTOR));
                     codes[t] = S::load(tiles.first.add(t * tiles.apart + at));

@@ -12,7 +12,7 @@
 use std::mem::MaybeUninit;
 
 use hipc_ir::format::{Code, E2M1_DOUBLED, NON_LINEAR, Quantized};
-use hipc_ir::tape::{INT8_BLOCK_BYTES, STEP};
+use hipc_ir::tape::{INT8_BLOCK_BYTES, STRIP};
 
 use super::panel::{AHEAD, Panel};
 use super::simd::{Dot, Isa, Simd, Uses, Vectorized};
@@ -22,7 +22,7 @@ use crate::layout::{Layout, TILE, VECTOR, byte_mask, planes};
 /// Vectors that share one unpacking. With more, their blocks would push each other out of the first-level cache.
 const PASS: usize = 32;
 /// Words of four columns in a step.
-const QUADS: usize = STEP / 4;
+const QUADS: usize = STRIP / 4;
 
 /// # Safety
 /// As for [`Panel`], with weights in this layout and int8 inputs. The panel does not accumulate.
@@ -46,7 +46,7 @@ pub(super) unsafe fn multiply(isa: Isa, layout: &Layout, format: Quantized, pane
         };
     }
     // Each case is compiled for every instruction set, so there are only those that some format has.
-    match (format.code, STEP.div_ceil(format.group)) {
+    match (format.code, STRIP.div_ceil(format.group)) {
         (Code::Int { bits: 2, zero }, 1) => run!(2, 1, zero),
         (Code::Int { bits: 2, zero }, 2) => run!(2, 2, zero),
         (Code::Int { bits: 3, zero }, 1) => run!(3, 1, zero),
@@ -137,7 +137,8 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
         let each = panel.inputs.len().div_ceil(panel.inputs.len().div_ceil(PASS)).next_multiple_of(2);
         let mut room = [MaybeUninit::<[S::F; T]>::uninit(); PASS];
         for tile in panel.tiles.start..panel.tiles.start + run {
-            let (first, apart) = (panel.weights.add(tile * layout.tile_bytes), run * layout.tile_bytes);
+            let first = panel.weights.add(tile * layout.tile_bytes);
+            let apart = run * layout.tile_bytes;
             for (inputs, outputs) in panel.inputs.chunks(each).zip(panel.outputs.chunks(each)) {
                 for (sums, output) in room.iter_mut().zip(outputs) {
                     sums.write([S::splat_float(0.0); T]);
@@ -171,18 +172,23 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
         sums: &mut [[S::F; T]],
     ) {
         let layout = self.layout;
-        let (block_steps, biased) = (layout.block_columns / STEP, self.format.bias || self.levels.shortfall != 0.0);
-        let (mut ahead, stride) = (first.wrapping_add(AHEAD), layout.block_bytes.div_ceil(block_steps));
-        let (mut block, mut within) = (first.add(layout.blocks_at), 0);
-        for nth in 0..layout.matrix.columns.div_ceil(STEP) {
+        let block_steps = layout.block_columns / STRIP;
+        let biased = self.format.bias || self.levels.shortfall != 0.0;
+        let mut ahead = first.wrapping_add(AHEAD);
+        let stride = layout.block_bytes.div_ceil(block_steps);
+        let mut block = first.add(layout.blocks_at);
+        let mut within = 0;
+        for nth in 0..layout.matrix.columns.div_ceil(STRIP) {
             for line in 0..=Self::CODE_BITS {
                 for t in 0..T {
                     S::prefetch(ahead.wrapping_add(t * apart + line * VECTOR));
                 }
             }
             ahead = ahead.wrapping_add(stride);
-            let (step, at) = (self.unpack::<S, T>(block, apart, within, biased), nth * INT8_BLOCK_BYTES);
-            let ((twos, last), (two_sums, last_sums)) = (inputs.as_chunks::<2>(), sums.as_chunks_mut::<2>());
+            let step = self.unpack::<S, T>(block, apart, within, biased);
+            let at = nth * INT8_BLOCK_BYTES;
+            let (twos, last) = inputs.as_chunks::<2>();
+            let (two_sums, last_sums) = sums.as_chunks_mut::<2>();
             for (x, sums) in twos.iter().zip(two_sums) {
                 S::prefetch(x[0].wrapping_add(at + 2 * INT8_BLOCK_BYTES - 1));
                 S::prefetch(x[1].wrapping_add(at + 2 * INT8_BLOCK_BYTES - 1));
@@ -209,8 +215,9 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
     ) -> Step<S, T, GROUPS> {
         let Self { layout, format, ref levels, .. } = *self;
         let zeros = [S::splat_float(0.0); T];
-        let (mut scales, mut biases) = ([zeros; GROUPS], [zeros; GROUPS]);
-        let nth = (within * STEP) >> format.group.trailing_zeros();
+        let mut scales = [zeros; GROUPS];
+        let mut biases = [zeros; GROUPS];
+        let nth = (within * STRIP) >> format.group.trailing_zeros();
         macro_rules! group {
             ($group:expr) => {{
                 let stored = factors::<S, T>(format.scale, block.add(layout.scales_at), nth + $group, block, apart);
@@ -255,7 +262,8 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
     unsafe fn operands<S: Simd, const J: usize>(&self, codes: *const u8) -> [S::I; 2] {
         // 16-bit sums need small operands, and are multiplied up when they are widened.
         let lift = const { if matches!(S::DOT, Dot::Short) { 0 } else { 8 - BITS } };
-        let ((low, high), to) = (const { planes(Self::CODE_BITS) }, if TABLE { 0 } else { lift });
+        let (low, high) = const { planes(Self::CODE_BITS) };
+        let to = if TABLE { 0 } else { lift };
         let mut bytes = field::<S>(S::load(codes.add(J % low * VECTOR)), low, J / low * low, to);
         if const { !Self::CODE_BITS.is_power_of_two() } {
             let word = S::load(codes.add((low + J % high) * VECTOR));
@@ -282,7 +290,10 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
         sums: &mut [[S::F; T]; R],
     ) {
         let zeros = [[S::splat(0); T]; R];
-        let (mut totals, mut dots, mut lows, mut highs) = (*sums, zeros, zeros, zeros);
+        let mut totals = *sums;
+        let mut dots = zeros;
+        let mut lows = zeros;
+        let mut highs = zeros;
         each_quad!(J => {
             let short = const { matches!(S::DOT, Dot::Short) };
             Self::add_quad::<S, T, R>(step.operands[0][J], x, J, if short { &mut lows } else { &mut dots });
@@ -343,8 +354,8 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
     ) {
         let mut offsets = [S::splat_float(0.0); R];
         for r in 0..R {
-            let unit = S::float_bits(S::broadcast(x[r].add(STEP)));
-            offsets[r] = S::float_bits(S::broadcast(x[r].add(STEP + 4 * if GROUPS == 1 { 3 } else { 1 + group })));
+            let unit = S::float_bits(S::broadcast(x[r].add(STRIP)));
+            offsets[r] = S::float_bits(S::broadcast(x[r].add(STRIP + 4 * if GROUPS == 1 { 3 } else { 1 + group })));
             for t in 0..T {
                 let dot = S::to_float(dots[r][t]);
                 let product = if const { matches!(S::DOT, Dot::Signed) } {

@@ -66,8 +66,10 @@ pub fn churn(isa: Isa, integers: bool, rounds: usize) -> u64 {
 unsafe fn chains<S: Simd, const INTEGERS: bool, const N: usize>(rounds: usize) -> u64 {
     // SAFETY: no pointer is involved.
     unsafe {
-        let (x, starts) = (S::splat(black_box(0x3c00_3c00)), black_box([0x3f80_0000; N]));
-        let (mut whole, mut floats) = ([x; N], [S::float_bits(x); N]);
+        let x = S::splat(black_box(0x3c00_3c00));
+        let starts = black_box([0x3f80_0000; N]);
+        let mut whole = [x; N];
+        let mut floats = [S::float_bits(x); N];
         for (nth, &start) in starts.iter().enumerate() {
             (whole[nth], floats[nth]) = (S::splat(start), S::float_bits(S::splat(start)));
         }

@@ -60,7 +60,8 @@ pub fn max(a: f32, b: f32) -> f32 {
 /// Folds in sixteen lanes and then across them: an order that the length alone decides.
 #[inline(always)]
 pub fn fold(items: &[f32], neutral: f32, map: impl Fn(f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
-    let (mut lanes, (whole, rest)) = ([neutral; 16], items.as_chunks::<16>());
+    let mut lanes = [neutral; 16];
+    let (whole, rest) = items.as_chunks::<16>();
     for chunk in whole {
         for lane in 0..16 {
             lanes[lane] = join(lanes[lane], map(chunk[lane]));

@@ -56,7 +56,8 @@ impl Vectors {
         room.resize(room.len().max(floats), 0.0);
         let to = AtomicPtr::new(room.as_mut_ptr());
         call.threads.run(floats.div_ceil(WIDEN_TASK), &|task| {
-            let (start, len) = (task * WIDEN_TASK, WIDEN_TASK.min(floats - task * WIDEN_TASK));
+            let start = task * WIDEN_TASK;
+            let len = WIDEN_TASK.min(floats - task * WIDEN_TASK);
             // SAFETY: both have this range, and no other task has it.
             unsafe {
                 widen::vectors(
@@ -74,11 +75,13 @@ impl Vectors {
 /// As for [`super::Prepared::run`].
 pub(super) unsafe fn run(kernel: &Kernel, matmul: &Matmul, call: &Call, rows: usize) {
     let Input::Param(input) = matmul.input else { unreachable!("the verifier keeps prologues out of CPU tapes") };
-    let (form, chosen) = (kernel.form(input), matmul.routing.map_or(1, |routing| routing.chosen));
+    let form = kernel.form(input);
+    let chosen = matmul.routing.map_or(1, |routing| routing.chosen);
     let layouts = || matmul.parts.iter().map(|part| (part, Layout::new(kernel.matrix(part.weight), false)));
     let experts = kernel.matrix(matmul.parts[0].weight).experts;
     GROUPING.with_borrow_mut(|Grouping { pairs, blocks, widened }| {
-        let (stored, native) = (Vectors(call.args[input], form.pitch()), call.isa.takes_pairs());
+        let stored = Vectors(call.args[input], form.pitch());
+        let native = call.isa.takes_pairs();
         let widens =
             |layout: &Layout| form.encoding == Encoding::Bf16 && !(native && layout.matrix.format == Format::BF16);
         let any_widens = layouts().any(|(_, layout)| widens(&layout));
@@ -103,12 +106,15 @@ pub(super) unsafe fn run(kernel: &Kernel, matmul: &Matmul, call: &Call, rows: us
         // A block's pairs of tiles, through all parts, are cut into equal shares.
         let (twins, bytes) = layouts()
             .fold((0, 0), |(twins, bytes), (_, layout)| (twins + layout.tiles / 2, bytes + layout.expert_bytes()));
-        let (threads, work) = (call.threads.count(), bytes * pairs.len());
+        let threads = call.threads.count();
+        let work = bytes * pairs.len();
         let tasks = threads * (work / threads / TASK_WORK).clamp(1, 16);
         let shares = tasks.div_ceil(blocks.len().max(1)).min(twins);
         call.threads.run(blocks.len() * shares, &|task| {
-            let (block, share) = (&pairs[blocks[task / shares].clone()], task % shares);
-            let (mut inputs, mut outputs) = ([std::ptr::null(); MOST_VECTORS], [std::ptr::null_mut(); MOST_VECTORS]);
+            let block = &pairs[blocks[task / shares].clone()];
+            let share = task % shares;
+            let mut inputs = [std::ptr::null(); MOST_VECTORS];
+            let mut outputs = [std::ptr::null_mut(); MOST_VECTORS];
             let mut wanted = 2 * (share * twins / shares)..2 * ((share + 1) * twins / shares);
             for (part, layout) in layouts() {
                 let tiles = wanted.start.min(layout.tiles)..wanted.end.min(layout.tiles);
@@ -122,7 +128,8 @@ pub(super) unsafe fn run(kernel: &Kernel, matmul: &Matmul, call: &Call, rows: us
                     outputs[at] = call.args[output].cast::<f32>().wrapping_add(pair * width);
                 }
                 let weights = call.args[part.weight].wrapping_add(block[0].0 * layout.expert_bytes());
-                let (inputs, outputs) = (&inputs[..block.len()], &outputs[..block.len()]);
+                let inputs = &inputs[..block.len()];
+                let outputs = &outputs[..block.len()];
                 let panel =
                     Panel { weights, tile_bytes: layout.tile_bytes, tiles, inputs, outputs, width, accumulate: false };
                 // SAFETY: the verifier has matched the buffers to the matrix, and no other task has these pairs and tiles.

@@ -96,7 +96,8 @@ impl Prepared {
     /// The kernel is from a verified CPU tape, and the arguments are the buffers that the tape gives it, in their
     /// layouts. The table has no more rows than the kernel, and pages inside the caches for every slot and key.
     pub unsafe fn run(&self, call: &Call) {
-        let (kernel, rows) = (&self.kernel, self.kernel.domain.count(call.table.header()));
+        let kernel = &self.kernel;
+        let rows = self.kernel.domain.count(call.table.header());
         // SAFETY: the caller's promises are those that each kernel asks for.
         unsafe {
             match &kernel.work {

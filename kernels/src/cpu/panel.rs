@@ -79,11 +79,13 @@ impl<P: Product> Vectorized for (P, &Panel<'_>) {
     unsafe fn run<S: Simd>(self) {
         let (product, panel) = self;
         // A block takes one tile from each half of the run, so that memory sees two unbroken streams.
-        let (vectors, run) = (panel.inputs.len(), panel.tiles.len() / if S::ROOMY { 2 } else { 1 });
+        let vectors = panel.inputs.len();
+        let run = panel.tiles.len() / if S::ROOMY { 2 } else { 1 };
         let most = if S::ROOMY { 8 } else { 4 } / if P::GROUPED { 2 } else { 1 };
         // Several passes over a tile fetch the next one between them, so none waits for memory.
         let passes = vectors.div_ceil(most).max(1);
-        let (pace, distance) = (64usize.div_ceil(passes), if passes > 1 { panel.tile_bytes } else { AHEAD });
+        let pace = 64usize.div_ceil(passes);
+        let distance = if passes > 1 { panel.tile_bytes } else { AHEAD };
         for tile in panel.tiles.start..panel.tiles.start + run {
             let first = panel.weights.add(tile * panel.tile_bytes);
             let mut tiles = Tiles { first, apart: run * panel.tile_bytes, ahead: first.wrapping_add(distance), pace };
@@ -119,12 +121,14 @@ impl Panel<'_> {
         tiles: Tiles,
         (first, tile, apart): (usize, usize, usize),
     ) -> usize {
-        let (mut x, mut outputs) = ([std::ptr::null(); R], [std::ptr::null_mut::<f32>(); R]);
+        let mut x = [std::ptr::null(); R];
+        let mut outputs = [std::ptr::null_mut::<f32>(); R];
         for r in 0..R {
             let vector = (first + r).min(self.inputs.len() - 1);
             (x[r], outputs[r]) = (*self.inputs.get_unchecked(vector), *self.outputs.get_unchecked(vector));
         }
-        let (mut sums, column) = ([[S::splat_float(0.0); T]; R], |t: usize| (tile + t * apart) * TILE);
+        let mut sums = [[S::splat_float(0.0); T]; R];
+        let column = |t: usize| (tile + t * apart) * TILE;
         if self.accumulate {
             for r in 0..R {
                 for t in 0..T {

@@ -76,8 +76,11 @@ impl Vectorized for Conv<'_> {
         else {
             return;
         };
-        let (start, length, ring) = (first.position as usize, first.run_length as usize, state.ring());
-        let (in_row, len) = (|row: usize| row * width + channels.start, channels.len());
+        let start = first.position as usize;
+        let length = first.run_length as usize;
+        let ring = state.ring();
+        let in_row = |row: usize| row * width + channels.start;
+        let len = channels.len();
         let in_ring = |position: usize| first.sequence as usize * state.floats() + in_row(position % ring);
         // SAFETY: the verifier has matched the buffers to the state's sizes, and these channels are this task's alone.
         unsafe {
@@ -150,7 +153,9 @@ impl Vectorized for Delta<'_> {
         else {
             return;
         };
-        let (each, entry, start) = (state.floats() / heads, key_width + value_width + 2, first.position as usize);
+        let each = state.floats() / heads;
+        let entry = key_width + value_width + 2;
+        let start = first.position as usize;
         // SAFETY: the state has each sequence's heads, and this one is this task's alone.
         let own = unsafe { floats(call, states, (first.sequence as usize * heads + head) * each, each) };
         let (kept, log) = own.split_at_mut(key_width * value_width);
@@ -161,8 +166,8 @@ impl Vectorized for Delta<'_> {
             if position == first.settled as usize {
                 kept.clone_into(spare);
             }
-            let (tentative, logged) =
-                (position >= first.settled as usize, &mut log[position % state.ring() * entry..][..entry]);
+            let tentative = position >= first.settled as usize;
+            let logged = &mut log[position % state.ring() * entry..][..entry];
             let matrix = if tentative { &mut spare[..] } else { &mut *kept };
             let Some(row) = position.checked_sub(start).map(|index| first.in_run(index)) else {
                 let (key, rest) = logged.split_at(key_width);
@@ -191,7 +196,9 @@ impl Vectorized for Delta<'_> {
 /// One row. Columns of the matrix do not mix, so it goes in strips whose sums stay in registers.
 #[inline(always)]
 fn advance(matrix: &mut [f32], vectors: [&[f32]; 3], beta: f32, log_decay: f32, mut out: Option<&mut [f32]>) {
-    let (width, decay, mut at) = (vectors[2].len(), math::exp(log_decay), 0);
+    let width = vectors[2].len();
+    let decay = math::exp(log_decay);
+    let mut at = 0;
     while at < width {
         let out = out.as_deref_mut().map(|out| &mut out[at..]);
         at += match width - at {
@@ -211,7 +218,8 @@ fn strip<const N: usize>(
     decay: f32,
     out: Option<&mut [f32]>,
 ) -> usize {
-    let (mut change, mut result) = ([0.0; N], [0.0; N]);
+    let mut change = [0.0; N];
+    let mut result = [0.0; N];
     for (line, key) in matrix.chunks_exact(value.len()).zip(key) {
         change.iter_mut().zip(&line[at..][..N]).for_each(|(known, element)| *known += key * element);
     }

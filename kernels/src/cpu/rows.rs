@@ -35,7 +35,8 @@ impl Plan {
             (last_use[a], last_use[b]) = (usize::MAX, usize::MAX);
         }
         // (offset, length, the value that is there).
-        let (mut plan, mut places) = (Plan::default(), Vec::<(usize, usize, usize)>::new());
+        let mut plan = Plan::default();
+        let mut places = Vec::<(usize, usize, usize)>::new();
         for (at, value) in program.values.iter().enumerate() {
             let len = if matches!(value.source, Source::Load(_)) { 0 } else { value.len.next_multiple_of(16) };
             let free = places.iter().position(|place| place.1 == len && last_use[place.2] < at).unwrap_or_else(|| {
@@ -118,8 +119,9 @@ impl Vectorized for Rows<'_> {
     unsafe fn run<S: Simd>(self) {
         let Rows { kernel, program, call, .. } = self;
         for row in self.rows.clone() {
+            let entry = call.table.row(row);
             // SAFETY: operands come before their users, and the plan keeps them until the last one.
-            let (entry, value) = (call.table.row(row), |at: usize| unsafe { self.value(at, row) });
+            let value = |at: usize| unsafe { self.value(at, row) };
             for (instruction, &offset) in
                 program.values.iter().zip(&self.plan.offsets).filter(|entry| !matches!(entry.0.source, Source::Load(_)))
             {
@@ -205,7 +207,8 @@ fn zip(a: &[f32], b: &[f32], out: &mut [f32], function: impl Fn(f32, f32) -> f32
         _ => {
             let mut at = 0;
             while at < out.len() {
-                let (a, b) = (&a[at % a.len()..], &b[at % b.len()..]);
+                let a = &a[at % a.len()..];
+                let b = &b[at % b.len()..];
                 for ((out, &a), &b) in out[at..].iter_mut().zip(a).zip(b) {
                     *out = function(a, b);
                 }
@@ -310,14 +313,15 @@ fn reduce(a: &[f32], count: usize, inner: usize, out: &mut [f32], neutral: f32, 
 
 #[inline(always)]
 fn rotate(a: &[f32], cos: &[f32], sin: &[f32], adjacent: bool, out: &mut [f32]) {
-    let (turn, angles) =
-        (|x: f32, y: f32, (cos, sin): (&f32, &f32)| [x * cos - y * sin, y * cos + x * sin], cos.iter().zip(sin));
+    let turn = |x: f32, y: f32, (cos, sin): (&f32, &f32)| [x * cos - y * sin, y * cos + x * sin];
+    let angles = cos.iter().zip(sin);
     if adjacent {
         for ((out, &[x, y]), angle) in out.as_chunks_mut().0.iter_mut().zip(a.as_chunks().0).zip(angles) {
             *out = turn(x, y, angle);
         }
     } else {
-        let ((xs, ys), (first, second)) = (a.split_at(cos.len()), out.split_at_mut(cos.len()));
+        let (xs, ys) = a.split_at(cos.len());
+        let (first, second) = out.split_at_mut(cos.len());
         for (((first, second), (&x, &y)), angle) in first.iter_mut().zip(second).zip(xs.iter().zip(ys)).zip(angles) {
             [*first, *second] = turn(x, y, angle);
         }

@@ -60,7 +60,8 @@ fn penalize(logits: &mut [f32], table: Table, row: &Row) {
     if (row.penalty, row.presence, row.frequency) == (1.0, 0.0, 0.0) {
         return;
     }
-    let (seen, recent) = (&table.0[row.seen as usize..], &table.0[row.recent as usize..][..row.recents as usize]);
+    let seen = &table.0[row.seen as usize..];
+    let recent = &table.0[row.recent as usize..][..row.recents as usize];
     let is_new = |&(at, &token): &(usize, &u32)| {
         (token as usize) < logits.len()
             && seen[token as usize / 32] >> (token % 32) & 1 == 0
@@ -117,7 +118,8 @@ fn filter(kept: &mut Vec<(f32, u32)>, row: &Row, weight: impl Fn(f32) -> f32) {
     if row.top_p < 1.0 {
         let mass = |entry: &(f32, u32)| (weight(entry.0) * UNIT) as u64;
         let all = kept.iter().map(mass).sum::<u64>();
-        let (needed, mut reached) = ((all as f64 * f64::from(row.top_p)) as u64, 0);
+        let needed = (all as f64 * f64::from(row.top_p)) as u64;
+        let mut reached = 0;
         // Tokens this light cannot make up the mass that is left out, so the cut comes before them.
         let light = (all - needed.min(all)) / kept.len() as u64;
         kept.retain(|entry| mass(entry) >= light.min(UNIT as u64));

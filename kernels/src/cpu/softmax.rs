@@ -38,7 +38,8 @@ impl Softmax {
         debug_assert!(scores.len().is_multiple_of(16) && sums.len().is_multiple_of(16));
         multiply::<S>(scores, S::splat_float(-scale * LOG2_E));
         if seen.start > 0 || seen.end < scores.len() {
-            let (from, to) = (seen.start as u32, seen.end as u32);
+            let from = seen.start as u32;
+            let to = seen.end as u32;
             for (key, cost) in (0u32..).zip(scores.iter_mut()) {
                 *cost = if key >= from && key < to { *cost } else { f32::INFINITY };
             }
@@ -52,11 +53,13 @@ impl Softmax {
         }
 
         // A NaN is passed over here, and comes back as a weight.
-        let (mut lanes, one) = (S::splat_float(self.least), S::splat_float(1.0));
+        let mut lanes = S::splat_float(self.least);
+        let one = S::splat_float(1.0);
         for costs in scores.as_chunks::<16>().0 {
             lanes = S::min(S::load_floats(costs.as_ptr()), lanes);
         }
-        let (least, mut totals) = (S::least(lanes), S::load_floats(self.totals.as_ptr()));
+        let least = S::least(lanes);
+        let mut totals = S::load_floats(self.totals.as_ptr());
         if least < self.least {
             let shrink = halved::<S>(S::splat_float(self.least - least));
             multiply::<S>(sums, shrink);
@@ -88,7 +91,8 @@ unsafe fn multiply<S: Simd>(values: &mut [f32], factor: S::F) {
 /// 2 to the power of `-times`, within 4 parts in a million. `times` is not negative, and above 125.5 gives 0.
 #[inline(always)]
 unsafe fn halved<S: Simd>(times: S::F) -> S::F {
-    let (times, minus_one) = (S::min(S::splat_float(126.0), times), S::splat_float(-1.0));
+    let times = S::min(S::splat_float(126.0), times);
+    let minus_one = S::splat_float(-1.0);
     let shifted = S::fma(times, minus_one, S::splat_float(ROUNDER));
     let whole = S::fma(shifted, minus_one, S::splat_float(ROUNDER));
     let rest = S::mul(S::fma(times, minus_one, whole), S::splat_float(LN_2));

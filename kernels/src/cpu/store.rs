@@ -1,6 +1,6 @@
 //! Writes f32 values in the encodings that other kernels read.
 
-use hipc_ir::tape::{Encoding, Form, INT8_BLOCK_BYTES, STEP};
+use hipc_ir::tape::{Encoding, INT8_BLOCK_BYTES, RowType, STRIP};
 
 use super::math;
 
@@ -9,7 +9,7 @@ const BATCH: usize = 16;
 
 /// Fills one row of a buffer, padding included.
 #[inline(always)]
-pub(crate) fn encode(form: Form, values: &[f32], row: &mut [u8]) {
+pub(crate) fn encode(form: RowType, values: &[f32], row: &mut [u8]) {
     for (values, vector) in values.chunks(form.width).zip(row.chunks_mut(form.pitch())) {
         match form.encoding {
             Encoding::F32 | Encoding::U32 => {
@@ -25,7 +25,8 @@ pub(crate) fn encode(form: Form, values: &[f32], row: &mut [u8]) {
                 padding.fill(0);
             }
             Encoding::Int8 => {
-                let ((whole, rest), blocks) = (values.as_chunks(), vector.as_chunks_mut().0);
+                let (whole, rest) = values.as_chunks();
+                let blocks = vector.as_chunks_mut().0;
                 for (values, blocks) in whole.chunks(BATCH).zip(blocks.chunks_mut(BATCH)) {
                     quantize(values, blocks);
                 }
@@ -41,8 +42,10 @@ pub(crate) fn encode(form: Form, values: &[f32], row: &mut [u8]) {
 }
 
 #[inline(always)]
-fn quantize(steps: &[[f32; STEP]], blocks: &mut [[u8; INT8_BLOCK_BYTES]]) {
-    let (mut peaks, mut units, mut inverses) = ([0.0; BATCH], [0.0; BATCH], [0.0; BATCH]);
+fn quantize(steps: &[[f32; STRIP]], blocks: &mut [[u8; INT8_BLOCK_BYTES]]) {
+    let mut peaks = [0.0; BATCH];
+    let mut units = [0.0; BATCH];
+    let mut inverses = [0.0; BATCH];
     for (peak, values) in peaks.iter_mut().zip(steps) {
         // Magnitudes order as their bits do, with NaN above all: it becomes the unit, and so reaches the result.
         *peak = f32::from_bits(values.iter().fold(0, |peak, value| peak.max(value.abs().to_bits())));
@@ -54,19 +57,20 @@ fn quantize(steps: &[[f32; STEP]], blocks: &mut [[u8; INT8_BLOCK_BYTES]]) {
         inverses[at] = if peaks[at] > 1e-30 { 1.0 / units[at] } else { 0.0 };
     }
     for ((values, block), inverse) in steps.iter().zip(&mut *blocks).zip(inverses) {
-        let mut codes = [0; STEP];
-        for at in 0..STEP {
+        let mut codes = [0; STRIP];
+        for at in 0..STRIP {
             codes[at] = math::to_int(values[at] * inverse) as u8;
         }
-        block[..STEP].copy_from_slice(&codes);
+        block[..STRIP].copy_from_slice(&codes);
         one_at_a_time();
     }
     for (block, unit) in blocks.iter_mut().zip(units).take(steps.len()) {
         // A sum of unsigned bytes is one instruction.
-        let sum = |half: &[u8]| half.iter().map(|&code| i32::from(code ^ 128)).sum::<i32>() - 64 * STEP as i32;
+        let sum = |half: &[u8]| half.iter().map(|&code| i32::from(code ^ 128)).sum::<i32>() - 64 * STRIP as i32;
         let offset = |half: &[u8]| sum(half) as f32 * (-128.0 * unit);
-        let (low, high) = (offset(&block[..STEP / 2]), offset(&block[STEP / 2..STEP]));
-        block[STEP..].copy_from_slice([unit, low, high, low + high].map(f32::to_ne_bytes).as_flattened());
+        let low = offset(&block[..STRIP / 2]);
+        let high = offset(&block[STRIP / 2..STRIP]);
+        block[STRIP..].copy_from_slice([unit, low, high, low + high].map(f32::to_ne_bytes).as_flattened());
         one_at_a_time();
     }
 }

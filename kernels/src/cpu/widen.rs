@@ -88,7 +88,8 @@ pub unsafe fn factors<S: Simd, const T: usize>(
     macro_rules! each {
         ($bytes:literal, |$at:ident, $outer:pat_param| $factor:expr) => {
             for (t, factor) in factors.iter_mut().enumerate() {
-                let ($at, $outer) = (all.add(t * apart + group * TILE * $bytes), outer.wrapping_add(t * apart));
+                let $at = all.add(t * apart + group * TILE * $bytes);
+                let $outer = outer.wrapping_add(t * apart);
                 *factor = $factor;
             }
         };

@@ -73,7 +73,7 @@ template <class S> struct Attend {
     const u8* const from = page(at);
     float dots[M][4] = {};
 #pragma unroll 8
-    for (u32 column = quad * 8; column < quad * 8 + C::KEY_PITCH; column += STEP) {
+    for (u32 column = quad * 8; column < quad * 8 + C::KEY_PITCH; column += STRIP) {
       const uint4 k = seen ? cache_eight<C, true>(from, at % C::PAGE, column) : uint4{0, 0, 0, 0};
 #pragma unroll
       for (u32 m = 0; m < M; m++) multiply(dots[m], shared.queries[m * 16 + group], shared.queries[m * 16 + group + 8], column, k);
@@ -112,7 +112,7 @@ template <class S> struct Attend {
 #pragma unroll
     for (u32 i = 0; i < M * COLUMNS * 4; i++) sums[i / 4 / COLUMNS][i / 4 % COLUMNS][i % 4] *= shared.shrink[i / 4 / COLUMNS * 16 + group + i % 4 / 2 * 8];
 #pragma unroll
-    for (u32 along = quad * 8; along < quad * 8 + CHUNK; along += STEP) {
+    for (u32 along = quad * 8; along < quad * 8 + CHUNK; along += STRIP) {
       const u32 key = base + along;
       const bool any = key + 8 > begin && key < end;
       // Eight keys lie side by side, unless they were chosen.

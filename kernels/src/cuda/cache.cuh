@@ -13,7 +13,7 @@ template <class C> DEVICE u32 cache_place(u32 slot, u32 column) {
   return column < C::KEY_PITCH ? slot * C::KEY_PITCH + column : column * C::PAGE + slot;
 }
 template <class C> DEVICE u16* cache_scale(const u8* page, u32 slot, u32 column) {
-  return (u16*)(page + C::PAGE * (C::KEY_PITCH + C::VALUE_PITCH)) + column / STEP * C::PAGE + slot;
+  return (u16*)(page + C::PAGE * (C::KEY_PITCH + C::VALUE_PITCH)) + column / STRIP * C::PAGE + slot;
 }
 
 // A warp stores one step of a vector, with zeros for its padding.
@@ -22,7 +22,7 @@ template <class C> DEVICE void cache_store(u8* page, u32 slot, u32 column, float
     const u16 scale = to_bf16(warp_fold(fabsf(value), Most()) / 127);
     const float code = scale ? floorf(value / from_bf16(scale) + 0.5f) : 0;
     page[cache_place<C>(slot, column)] = u8(int(lesser(greater(code, -127.0f), 127.0f)));
-    if (column % STEP == 0) *cache_scale<C>(page, slot, column) = scale;
+    if (column % STRIP == 0) *cache_scale<C>(page, slot, column) = scale;
   } else {
     ((u16*)page)[cache_place<C>(slot, column)] = to_bf16(value);
   }

@@ -4,7 +4,7 @@
 // anything but constant weights, and before it exits. No pointer is `__restrict__`, which would let a load move
 // above that wait.
 
-constexpr u32 WARPS = 8, THREADS = 32 * WARPS, TILE = 16, STEP = 32;
+constexpr u32 WARPS = 8, THREADS = 32 * WARPS, TILE = 16, STRIP = 32;
 
 template <class T> DEVICE constexpr T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE constexpr T greater(T a, T b) { return a > b ? a : b; }

@@ -76,7 +76,8 @@ fn of_matrix(at: usize, matrix: Matrix) -> String {
         }
         Format::Quantized(format) => format,
     };
-    let (levels, (low, high)) = (Levels::of(format.code), planes(format.code.bits()));
+    let levels = Levels::of(format.code);
+    let (low, high) = planes(format.code.bits());
     let kind = match format.code {
         Code::Int { .. } => "INTEGER",
         Code::NonLinear | Code::E2M1 => "TABLE",
@@ -96,7 +97,7 @@ fn of_matrix(at: usize, matrix: Matrix) -> String {
         .numbers(&[
             ("BLOCKS_AT", layout.blocks_at),
             ("BLOCK_COLUMNS", layout.block_columns),
-            ("STEP_BYTES", (low + high) * VECTOR),
+            ("STRIP_BYTES", (low + high) * VECTOR),
         ])
         .numbers(&[("SCALES_AT", layout.scales_at), ("BIASES_AT", layout.biases_at), ("CODES_AT", layout.codes_at)])
         .numbers(&[("TABLE0", table(0)), ("TABLE1", table(1)), ("TABLE2", table(2)), ("TABLE3", table(3))])

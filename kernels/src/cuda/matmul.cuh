@@ -99,7 +99,7 @@ template <class S> struct Matmul {
     float dots[N][4] = {}, totals[N][4] = {};
 #pragma unroll
     for (u32 half = 0; half < F::BLOCK_COLUMNS / 16; half++) {
-      const u8* step = block + F::CODES_AT + half / 2 * F::STEP_BYTES;
+      const u8* step = block + F::CODES_AT + half / 2 * F::STRIP_BYTES;
       const u32 j = half % 2 * 4 + quad, upper = four_codes<F>(step, j, 2 * group), lower = four_codes<F>(step, j, 2 * group + 1);
       const u32 a[] = {two_values<F>(upper, 0), two_values<F>(lower, 0), two_values<F>(upper, 1), two_values<F>(lower, 1)};
       // The last block of a grid that rounds up reaches past the input's padding.
@@ -166,7 +166,7 @@ template <class S> struct Matmul {
           const u32 block = first_block + stage * S::STAGE_BLOCKS + at;
           const u8* bytes = ring + (nth * STAGES + stage) % S::DEPTH * STAGE_BYTES + at * F::BLOCK_BYTES;
           if (block >= end_block) break;
-          if constexpr (FLOATS) multiply_floats(bytes, x, block * STEP, sums);
+          if constexpr (FLOATS) multiply_floats(bytes, x, block * STRIP, sums);
           else multiply_codes(bytes, x, block * F::BLOCK_COLUMNS, sums);
         }
         __syncwarp();

@@ -1,6 +1,6 @@
 //! Specializes `matmul.cuh`: its geometry, and the code for its input and its products.
 
-use hipc_ir::tape::{Encoding, Form, Geometry, Input, Kernel, Matmul, Work};
+use hipc_ir::tape::{Encoding, Geometry, Input, Kernel, Matmul, RowType, Work};
 
 use super::constants::Constants;
 use super::rows::{self, Generator};
@@ -23,7 +23,9 @@ fn by_part(values: impl DoubleEndedIterator<Item = String> + ExactSizeIterator) 
 
 pub(super) fn kernel(kernel: &Kernel, matmul: &Matmul) -> (String, Geometry) {
     let layouts: Vec<_> = matmul.parts.iter().map(|part| Layout::new(kernel.matrix(part.weight), true)).collect();
-    let (first, batch, chosen) = (layouts[0], matmul.batch, matmul.routing.map_or(1, |routing| routing.chosen));
+    let first = layouts[0];
+    let batch = matmul.batch;
+    let chosen = matmul.routing.map_or(1, |routing| routing.chosen);
     let grouped = matmul.routing.and_then(|routing| routing.tasks);
     let tasks = match matmul.routing {
         Some(_) if grouped.is_some() => Work::most_tasks(kernel.rows * chosen, first.matrix.experts, batch),
@@ -39,9 +41,10 @@ pub(super) fn kernel(kernel: &Kernel, matmul: &Matmul) -> (String, Geometry) {
     let (form, prologue, input) = match &matmul.input {
         Input::Param(input) => (kernel.form(*input), String::new(), format!("return args.p[{input}];")),
         Input::Prologue { program, value } => {
-            let form = Form { encoding: Encoding::Bf16, vectors: 1, width: first.matrix.columns };
+            let form = RowType { encoding: Encoding::Bf16, vectors: 1, width: first.matrix.columns };
             let (code, scratch_bytes) = rows::function(kernel, program, Some((*value, form)), 1);
-            let (pitch, all) = (form.pitch(), kernel.rows * form.pitch());
+            let pitch = form.pitch();
+            let all = kernel.rows * form.pitch();
             shared_bytes += all + scratch_bytes;
             let each =
                 format!("row_program(args, row, (float*)(spare + {all}), block_x() == 0, spare + row * {pitch});");

@@ -12,7 +12,7 @@ use std::fmt::Write;
 
 use constants::Constants;
 use hipc_ir::table::{Header, NO_SLOT, NOT_FINITE, Row};
-use hipc_ir::tape::{Attend, Build, Domain, Encoding, Geometry, Kernel, STEP, Type, Work, digest};
+use hipc_ir::tape::{Attend, Build, Domain, Encoding, Geometry, Kernel, STRIP, Type, Work, digest};
 
 const THREADS: usize = 256;
 const TYPES: &str = "using u8 = unsigned char;\nusing u16 = unsigned short;\nusing u32 = unsigned int;\nusing u64 = unsigned long long;\nusing f32 = float;\n";
@@ -86,7 +86,8 @@ pub fn specialize(kernel: &Kernel) -> Option<Specialized> {
         Work::Matmul(matmul) => matmul::kernel(kernel, matmul),
         Work::Attend(work) => attend(kernel, work),
         &Work::ChooseKeys { queries, cache, output, group, count } => {
-            let (form, width) = (kernel.form(queries), kernel.cache(cache).padded_key_width());
+            let form = kernel.form(queries);
+            let width = kernel.cache(cache).padded_key_width();
             let call = format!(
                 "if (block_x() < row_count(args)) choose_keys<Cache{cache}, {}, {}, {group}, {count}>(args, args.p[{queries}], args.p[{cache}], (float*)args.p[{output}]);",
                 form.vectors,
@@ -143,7 +144,8 @@ fn entry(threads: usize, body: &str) -> String {
 /// Each thread writes eight columns.
 fn expand(kernel: &Kernel, weight: usize, output: usize) -> (String, Geometry) {
     let matrix = kernel.matrix(weight);
-    let (runs, columns) = (matrix.columns.next_multiple_of(STEP) / 8, matrix.columns);
+    let runs = matrix.columns.next_multiple_of(STRIP) / 8;
+    let columns = matrix.columns;
     let body = format!(
         "const u32 at = block_x() * THREADS + thread_id(), row = at / {runs}, first = at % {runs} * 8;
   if (row >= {}) return;
@@ -159,13 +161,16 @@ fn expand(kernel: &Kernel, weight: usize, output: usize) -> (String, Geometry) {
 }
 
 fn attend(kernel: &Kernel, attend: &Attend) -> (String, Geometry) {
-    let (cache, queries) = (kernel.cache(attend.cache), kernel.form(attend.queries));
-    let (group, widest) = (queries.vectors / cache.heads, cache.padded_key_width().max(cache.padded_value_width()));
+    let cache = kernel.cache(attend.cache);
+    let queries = kernel.form(attend.queries);
+    let group = queries.vectors / cache.heads;
+    let widest = cache.padded_key_width().max(cache.padded_value_width());
     let single = attend.partials.is_some() || attend.only.is_some();
     // As many queries as keep their sums in 64 registers.
     let slots = if single { 16 } else { (16 * 1024 / widest / 16 * 16).clamp(16, 64) };
     let slice = group.min(slots);
-    let (slices, tile_rows) = (group.div_ceil(slice), if single { 1 } else { slots / slice });
+    let slices = group.div_ceil(slice);
+    let tile_rows = if single { 1 } else { slots / slice };
     let shared_bytes = slots * (2 * ((cache.padded_key_width() | 32) + 96) + 4 * (72 + 5)) + 16;
     // With one split these are never used, and any parameter will do.
     let (partials, counters) = attend.partials.unwrap_or_default();
@@ -174,7 +179,8 @@ fn attend(kernel: &Kernel, attend: &Attend) -> (String, Geometry) {
     } else {
         ("float", "value")
     };
-    let (heads, width) = (queries.vectors, cache.value_width);
+    let heads = queries.vectors;
+    let width = cache.value_width;
     let row = format!("(args.p[{}] + query / {heads} * {})", attend.output, kernel.form(attend.output).row_bytes());
     let spec = Constants::new("Spec")
         .numbers(&[("GROUP", group), ("SLOTS", slots), ("SLICE", slice), ("SLICES", slices), ("TILE_ROWS", tile_rows), ("SPLITS", attend.splits)])

@@ -31,8 +31,8 @@ pub(super) fn delta_rule(
     let state @ State::Matrices { heads, key_width, value_width } = kernel.state(states) else {
         unreachable!("a delta rule has matrices")
     };
-    let (runs, shared_bytes) =
-        (kernel.rows.min(RUNS), 4 * chunk * (2 * (key_width.next_multiple_of(8) + 1) + 32 + 2 + 2 * chunk));
+    let runs = kernel.rows.min(RUNS);
+    let shared_bytes = 4 * chunk * (2 * (key_width.next_multiple_of(8) + 1) + 32 + 2 + 2 * chunk);
     let spec = Constants::new("Spec")
         .numbers(&[("HEADS", heads), ("KEY_WIDTH", key_width), ("VALUE_WIDTH", value_width), ("RING", state.ring())])
         .numbers(&[("CHUNK", chunk), ("RUNS", runs), ("SHARED_BYTES", shared_bytes)]);

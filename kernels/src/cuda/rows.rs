@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::fmt::Write;
 
 use hipc_ir::op::{Binary, RowOp, Unary};
-use hipc_ir::tape::{Encoding, Form, Geometry, Kernel, RowProgram, STEP, Source, Store, Type};
+use hipc_ir::tape::{Encoding, Geometry, Kernel, RowProgram, RowType, STRIP, Source, Store, Type};
 
 use super::constants::float;
 use super::{ROWS, THREADS, entry};
@@ -35,7 +35,7 @@ pub(super) fn kernel(kernel: &Kernel, program: &RowProgram) -> (String, Geometry
 pub(super) fn function(
     kernel: &Kernel,
     program: &RowProgram,
-    result: Option<(usize, Form)>,
+    result: Option<(usize, RowType)>,
     slices: usize,
 ) -> (String, usize) {
     let mut generator = Generator::new(kernel, program);
@@ -82,7 +82,8 @@ pub(super) struct Generator<'a> {
 
 impl<'a> Generator<'a> {
     pub fn new(kernel: &'a Kernel, program: &'a RowProgram) -> Self {
-        let (mut staged, mut shared_floats) = (HashMap::new(), FOLD_SCRATCH);
+        let mut staged = HashMap::new();
+        let mut shared_floats = FOLD_SCRATCH;
         for (at, value) in program.values.iter().enumerate() {
             let floats = match value.source {
                 Source::Op(RowOp::TopK { .. }) => value.len,
@@ -117,7 +118,8 @@ impl<'a> Generator<'a> {
         );
         for store in &self.program.stores {
             let &Store::Value { value, to } = store else { continue };
-            let (element, form) = (self.element(value, "i"), self.kernel.form(to));
+            let element = self.element(value, "i");
+            let form = self.kernel.form(to);
             _ = match form.encoding {
                 Encoding::Bf16 => writeln!(
                     self.code,
@@ -173,7 +175,8 @@ impl<'a> Generator<'a> {
 
     fn stage(&mut self, value: usize) {
         let (Some(&at), Source::Op(op)) = (self.staged.get(&value), &self.program.values[value].source) else { return };
-        let (source, len) = (self.program.values[value].operands[0], self.program.values[value].len);
+        let source = self.program.values[value].operands[0];
+        let len = self.program.values[value].len;
         let item = |this: &mut Self, squared: bool| {
             let item = this.element(source, "i");
             if squared { format!("return {item} * {item};") } else { format!("return {item};") }
@@ -206,14 +209,16 @@ impl<'a> Generator<'a> {
         }
     }
 
-    fn store(&mut self, value: usize, form: Form, row: &str) {
+    fn store(&mut self, value: usize, form: RowType, row: &str) {
         if form.encoding == Encoding::F32 {
             return self.each(form.elements(), |this| format!("((float*)({row}))[i] = {};", this.element(value, "i")));
         }
-        let (width, padded) = (form.width, form.width.next_multiple_of(STEP));
+        let width = form.width;
+        let padded = form.width.next_multiple_of(STRIP);
         self.each(form.vectors * padded, |this| {
             let index = this.define("u32", format!("i / {padded} * {width} + lesser(i % {padded}, {}u)", width - 1));
-            let (element, pitch) = (this.element(value, &index), form.pitch() / 2);
+let element = this.element(value, &index);
+let pitch = form.pitch() / 2;
             format!("((u16*)({row}))[i / {padded} * {pitch} + i % {padded}] = i % {padded} < {width} ? to_bf16({element}) : 0;")
         });
     }
@@ -228,12 +233,13 @@ impl<'a> Generator<'a> {
 
     /// A long run would go round the ring, and only its end is read again.
     fn carry(&mut self, value: usize, to: usize) {
-        let (width, ring) = (self.program.values[value].len, self.kernel.state(to).ring());
+        let width = self.program.values[value].len;
+        let ring = self.kernel.state(to).ring();
         _ = writeln!(
             self.code,
             "if (const Row& entry = row_at(args, row); entry.run_length - entry.run_index <= {ring}) {{"
         );
-        self.store(value, Form::f32(width), &self.in_ring(to, "entry.position", width));
+        self.store(value, RowType::f32(width), &self.in_ring(to, "entry.position", width));
         self.code += "}\n";
     }
 
@@ -246,12 +252,13 @@ impl<'a> Generator<'a> {
         );
         for (value, width, first) in [(keys, cache.key_width, 0), (values, cache.value_width, cache.padded_key_width())]
         {
-            let (pitch, slot) = (width.next_multiple_of(STEP), format!("entry.slot % {}", cache.page));
+            let pitch = width.next_multiple_of(STRIP);
+            let slot = format!("entry.slot % {}", cache.page);
             let store = |this: &mut Self| {
                 let padded = format!("(i / {pitch} * {width} + lesser(i % {pitch}, {}u))", width - 1);
                 let element = this.element(value, if pitch == width { "i" } else { &padded });
-                let (head, column) =
-                    (format!("page + i / {pitch} * {}", cache.head_bytes()), format!("{first} + i % {pitch}"));
+                let head = format!("page + i / {pitch} * {}", cache.head_bytes());
+                let column = format!("{first} + i % {pitch}");
                 format!("cache_store<Cache{to}>({head}, {slot}, {column}, i % {pitch} < {width} ? {element} : 0);")
             };
             self.each(cache.heads * pitch, store);
@@ -262,7 +269,8 @@ impl<'a> Generator<'a> {
     /// A variable that holds one element of a value.
     fn element(&mut self, value: usize, index: &str) -> String {
         let instruction = &self.program.values[value];
-        let (len, i) = (instruction.len, if instruction.len == 1 { "0u" } else { index });
+        let len = instruction.len;
+        let i = if instruction.len == 1 { "0u" } else { index };
         if let Some(known) = self.elements.get(&(value, i.to_owned())) {
             return known.clone();
         }
@@ -306,7 +314,8 @@ impl<'a> Generator<'a> {
     fn moved(&mut self, value: usize, op: &RowOp, i: &str) -> String {
         match (op, self.staged.get(&value).copied()) {
             (RowOp::View(view), _) => {
-                let (mut index, mut inner) = (format!("{}u", view.offset), 1);
+                let mut index = format!("{}u", view.offset);
+                let mut inner = 1;
                 for &(size, stride) in view.axes.iter().rev() {
                     _ = write!(index, " + {i} / {inner} % {size} * {stride}");
                     inner *= size;
@@ -314,7 +323,8 @@ impl<'a> Generator<'a> {
                 self.operand(value, 0, index)
             }
             (&RowOp::Concat { left, right }, _) => {
-                let (outer, along) = (format!("{i} / {}", left + right), format!("{i} % {}", left + right));
+                let outer = format!("{i} / {}", left + right);
+                let along = format!("{i} % {}", left + right);
                 let first = self.operand(value, 0, format!("{outer} * {left} + lesser({along}, {}u)", left - 1));
                 let second = self.operand(value, 1, format!("{outer} * {right} + greater({along}, {left}u) - {left}"));
                 format!("{along} < {left} ? {first} : {second}")
@@ -334,10 +344,11 @@ impl<'a> Generator<'a> {
                 } else {
                     (format!("{along} % {pairs}"), format!("{along} >= {pairs}"), pairs)
                 };
-                let (own, rotated) =
-                    (self.element(self.program.values[value].operands[0], i), format!("{along} < {}", 2 * pairs));
+                let own = self.element(self.program.values[value].operands[0], i);
+                let rotated = format!("{along} < {}", 2 * pairs);
                 let other = self.operand(value, 0, format!("{rotated} ? ({second} ? {i} - {gap} : {i} + {gap}) : {i}"));
-                let (cos, sin) = (self.operand(value, 1, pair.clone()), self.operand(value, 2, pair));
+                let cos = self.operand(value, 1, pair.clone());
+                let sin = self.operand(value, 2, pair);
                 format!("{rotated} ? {own} * {cos} + ({second} ? {other} : -{other}) * {sin} : {own}")
             }
             (&RowOp::Norm { width, eps }, staged) => {
@@ -355,10 +366,8 @@ impl<'a> Generator<'a> {
                 format!("{} * {inverse}", self.element(self.program.values[value].operands[0], i))
             }
             (&RowOp::Reduce { fold, count, inner }, None) => {
-                let (first, neutral) = (
-                    format!("{i} / {inner} * {} + {i} % {inner}", count * inner),
-                    if fold == Binary::Add { "0.0f" } else { "-infinity()" },
-                );
+                let first = format!("{i} / {inner} * {} + {i} % {inner}", count * inner);
+                let neutral = if fold == Binary::Add { "0.0f" } else { "-infinity()" };
                 self.own_fold(
                     value,
                     count,
@@ -382,7 +391,8 @@ impl<'a> Generator<'a> {
         join: impl Fn(&str, &str) -> String,
         neutral: &str,
     ) -> String {
-        let (total, step) = (self.fresh(), self.fresh());
+        let total = self.fresh();
+        let step = self.fresh();
         let body = |this: &mut Self| {
             format!("{total} = {};", join(&total, &this.operand(value, 0, format!("{first} + {step} * {stride}"))))
         };

@@ -59,12 +59,12 @@ template <class F> DEVICE u32 two_values(u32 codes, u32 pair) {
 // One weight of a matrix without experts.
 template <class F> DEVICE float weight_at(const u8* matrix, u32 row, u32 column) {
   if constexpr (F::KIND <= F32) {
-    return float_at<F::KIND>(matrix, u64(row) * (F::BLOCKS * STEP) + column);
+    return float_at<F::KIND>(matrix, u64(row) * (F::BLOCKS * STRIP) + column);
   } else {
     const u8* tile = matrix + u64(row / TILE) * F::TILE_BYTES;
     const u8* block = tile + F::BLOCKS_AT + column / F::BLOCK_COLUMNS * F::BLOCK_BYTES;
     const u32 lane = row % TILE, within = column % F::BLOCK_COLUMNS;
-    const u32 codes = four_codes<F>(block + F::CODES_AT + within / STEP * F::STEP_BYTES, within % STEP / 4, lane);
+    const u32 codes = four_codes<F>(block + F::CODES_AT + within / STRIP * F::STRIP_BYTES, within % STRIP / 4, lane);
     const u32 code = codes >> column % 4 * 8 & 255;
     const float level = F::KIND == E4M3 ? from_e4m3(code) : (float(code) - F::ZERO) * F::FACTOR;
     float value = factor<F, false>(block, within / F::GROUP, lane) * level;

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use hipc_ir::op::Real;
 use hipc_ir::table::Row;
-use hipc_ir::tape::{Attend, CacheShape, Encoding, Form, Kv, Type, Work};
+use hipc_ir::tape::{Attend, CacheShape, Encoding, Kv, RowType, Type, Work};
 use hipc_kernels::codec::{decode, encode, from_bf16, to_bf16};
 use hipc_kernels::cpu::Isa;
 use hipc_kernels::kv;
@@ -16,20 +16,21 @@ const SCALE: f32 = 0.9;
 
 fn check(cache: CacheShape, group: usize) {
     let CacheShape { heads, key_width, value_width, window, page, .. } = cache;
-    let (random, form) =
-        (&mut Rng::with_seed(1), Form { encoding: Encoding::Bf16, vectors: heads * group, width: key_width });
+    let random = &mut Rng::with_seed(1);
+    let form = RowType { encoding: Encoding::Bf16, vectors: heads * group, width: key_width };
     let queries = Vec::from_iter((0..POSITIONS).flat_map(|_| encode(form, &noise(random, form.elements()))));
-    let (mut pages, mut slots) = (vec![0; PAGES.len() * cache.page_bytes()], Vec::new());
+    let mut pages = vec![0; PAGES.len() * cache.page_bytes()];
+    let mut slots = Vec::new();
     for position in 0..POSITIONS {
         let rounded = |value| from_bf16(to_bf16(value));
         let entries = Vec::from_iter(noise(random, heads * (key_width + value_width)).into_iter().map(rounded));
-        let (own, (keys, values)) =
-            (&mut pages[PAGES[position / page] as usize * cache.page_bytes()..], entries.split_at(heads * key_width));
+        let own = &mut pages[PAGES[position / page] as usize * cache.page_bytes()..];
+        let (keys, values) = entries.split_at(heads * key_width);
         // SAFETY: a whole page starts there.
         unsafe { kv::write(&cache, false, own.as_mut_ptr(), position % page, keys, values) };
         slots.push(Vec::from_iter(entries.into_iter().map(f64::from)));
     }
-    let output = Form::f32(form.vectors * value_width);
+    let output = RowType::f32(form.vectors * value_width);
     let attend = |how: (Isa, usize), rows: usize| -> Vec<f32> {
         let step = |(nth, queries): (usize, &[u8])| {
             let row = |at: usize| Row { keys_end: (nth * rows + at + 1) as u32, ..Row::default() };
@@ -55,7 +56,8 @@ fn check(cache: CacheShape, group: usize) {
 
     let single = attend((Isa::best(), 1), 1);
     for (nth, (query, found)) in decode(form, &queries).chunks(key_width).zip(single.chunks(value_width)).enumerate() {
-        let (end, head) = (nth / form.vectors + 1, nth % form.vectors / group);
+        let end = nth / form.vectors + 1;
+        let head = nth % form.vectors / group;
         let seen = &slots[window.map_or(0, |window| end.saturating_sub(window))..end];
         let score =
             |slot: &Vec<f64>| query.iter().zip(&slot[head * key_width..]).map(|(&q, k)| f64::from(q) * k).sum::<f64>();

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use half::{bf16, f16};
 use hipc_ir::format::{Code, Factors, Float, Format, NESTED_COLUMNS, Quantized, Row, Scale, Weights};
-use hipc_ir::tape::{Encoding, Form, Input, Matmul, Matrix, Part, Type, Work};
+use hipc_ir::tape::{Encoding, Input, Matmul, Matrix, Part, RowType, Type, Work};
 use hipc_ir::{TensorId, table};
 use hipc_kernels::codec::{decode, encode};
 use hipc_kernels::cpu::Isa;
@@ -17,7 +17,8 @@ const OUTPUTS: usize = 69;
 const VECTORS: usize = 67;
 
 fn formats() -> Vec<Format> {
-    let (int, half) = (|bits, zero| Code::Int { bits, zero }, Scale::Float(Float::F16));
+    let int = |bits, zero| Code::Int { bits, zero };
+    let half = Scale::Float(Float::F16);
     let plain = |code, group, scale| Quantized { code, group, scale, bias: false, row_scale: false };
     let biased = |code, group, scale| Quantized { bias: true, ..plain(code, group, scale) };
     let quantized = [
@@ -63,7 +64,8 @@ impl Weights for Noise {
     }
 
     fn read(&self, _: TensorId, row: usize, out: &mut Row) {
-        let (random, columns) = (&mut Rng::with_seed(row as u64), self.0.columns);
+        let random = &mut Rng::with_seed(row as u64);
+        let columns = self.0.columns;
         out.clear();
         let format = match self.0.format {
             Format::Float(float) => return out.codes = floats(float, noise(random, columns)),
@@ -76,7 +78,8 @@ impl Weights for Noise {
             (_, 1) => 0,
             _ => random.u8(..=largest),
         }));
-        let (groups, mut factors) = (columns.div_ceil(format.group), Factors::default());
+        let groups = columns.div_ceil(format.group);
+        let mut factors = Factors::default();
         for wanted in [Some(&mut out.scales), format.bias.then_some(&mut out.biases)].into_iter().flatten() {
             factors.groups = match format.scale {
                 Scale::Float(float) => floats(float, noise(random, groups)),
@@ -105,11 +108,12 @@ fn columns(format: Format) -> usize {
 fn products_are_right_and_have_the_same_bits_everywhere() {
     for format in formats() {
         let matrix = Matrix { format, experts: 1, rows: OUTPUTS, columns: columns(format) };
-        let (layout, width) = (Layout::new(matrix, false), matrix.columns);
+        let layout = Layout::new(matrix, false);
+        let width = matrix.columns;
         let mut packed = vec![0; layout.bytes()];
         layout.pack(&Noise(matrix), TensorId(0), 0, &mut packed);
         let form =
-            Form { encoding: if format.is_integer() { Encoding::Int8 } else { Encoding::Bf16 }, vectors: 1, width };
+            RowType { encoding: if format.is_integer() { Encoding::Int8 } else { Encoding::Bf16 }, vectors: 1, width };
         // The two constant vectors take 16-bit sums to their limits.
         let values =
             [vec![0.7; width], vec![-0.3; width], noise(&mut Rng::with_seed(1000), (VECTORS - 2) * width)].concat();
@@ -122,7 +126,7 @@ fn products_are_right_and_have_the_same_bits_everywhere() {
                 let rows = vec![table::Row::default(); inputs.len() / form.pitch()];
                 let buffers = [(Type::Rows(form), inputs), (Type::Matrix(matrix), &packed[..])];
                 // SAFETY: the input is in the format's encoding, and the matrix in its layout.
-                unsafe { launch(how, work, &buffers, Type::Rows(Form::f32(OUTPUTS)), &rows, &[]) }
+                unsafe { launch(how, work, &buffers, Type::Rows(RowType::f32(OUTPUTS)), &rows, &[]) }
             };
             inputs.chunks(rows * form.pitch()).flat_map(step).collect()
         };
@@ -147,7 +151,7 @@ fn products_are_right_and_have_the_same_bits_everywhere() {
 
 #[test]
 fn int8_inputs_are_within_half_a_step_of_their_block() {
-    let form = Form { encoding: Encoding::Int8, vectors: 1, width: 32 };
+    let form = RowType { encoding: Encoding::Int8, vectors: 1, width: 32 };
     for seed in 0..2000 {
         let size = 1.37f32.powi(seed % 200 - 100);
         let values = Vec::from_iter(noise(&mut Rng::with_seed(seed as u64), 32).into_iter().map(|value| value * size));

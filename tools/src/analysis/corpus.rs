@@ -91,7 +91,7 @@ impl<'a> Corpus<'a> {
 
     pub fn settings(&self, loaded: &Loaded, device: &DeviceArgs) -> Result<Settings> {
         Ok(Settings {
-            step_rows: Some(self.rows),
+            batch_rows: Some(self.rows),
             ..device.settings(loaded.context(device.context, self.window.min(self.tokens), 0)?)
         })
     }
@@ -99,7 +99,8 @@ impl<'a> Corpus<'a> {
     /// Windows do not overlap. If the tokenizer starts a text with a token, every window starts with it.
     pub fn each_window(&self, mut visit: impl FnMut(&[u32]) -> Result<()>) -> Result<()> {
         let start = if let Source::Text(_, tokenizer) = &self.source { tokenizer.encode("")? } else { Vec::new() };
-        let (mut window, mut left) = (start.clone(), self.most_windows);
+        let mut window = start.clone();
+        let mut left = self.most_windows;
         let mut push = |tokens: &[u32]| {
             for &token in tokens {
                 window.push(token);
@@ -136,7 +137,9 @@ fn cut(bytes: &[u8]) -> usize {
 fn pieces(path: &Path, mut visit: impl FnMut(&str) -> Result<bool>) -> Result<()> {
     let name = || path.display().to_string();
     ensure!(path.metadata().with_context(name)?.is_file(), "{}: not a regular file", name());
-    let (file, mut bytes, mut offset) = (File::open(path).with_context(name)?, Vec::new(), 0);
+    let file = File::open(path).with_context(name)?;
+    let mut bytes = Vec::new();
+    let mut offset = 0;
     loop {
         let ended = (&file).take(PIECE as u64).read_to_end(&mut bytes).with_context(name)? < PIECE;
         let length = if ended { bytes.len() } else { cut(&bytes) };
@@ -159,7 +162,8 @@ mod tests {
     #[test]
     fn pieces_lose_nothing_and_stay_small() {
         for unit in ["one line, né\r\n", "words without any line ", "日本語"] {
-            let (text, file) = (unit.repeat(3 * PIECE / unit.len()), tempfile::NamedTempFile::new().unwrap());
+            let text = unit.repeat(3 * PIECE / unit.len());
+            let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, format!("\u{feff}{text}")).unwrap();
             let mut found = Vec::new();
             let keep = |piece: &str| {

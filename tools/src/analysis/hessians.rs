@@ -16,15 +16,14 @@ pub struct Input {
 }
 
 pub fn inputs(graph: &Graph) -> Vec<Input> {
-    let (live, mut inputs) = (graph.needed_by([graph.logits()]), BTreeMap::new());
+    let live = graph.needed_by([graph.logits()]);
+    let mut inputs = BTreeMap::new();
     for id in graph.ids().filter(|id| live[id.0]) {
         let Op::Linear(tensor) = graph[id].op else { continue };
-        let (node, ids, experts, width) = (
-            graph[id].inputs[0],
-            graph[id].inputs.get(1).copied(),
-            graph.tensors[tensor].experts(),
-            graph.tensors[tensor].columns(),
-        );
+        let node = graph[id].inputs[0];
+        let ids = graph[id].inputs.get(1).copied();
+        let experts = graph.tensors[tensor].experts();
+        let width = graph.tensors[tensor].columns();
         inputs
             .entry((node, ids, experts))
             .or_insert(Input { node, ids, tensors: Vec::new(), experts, width })
@@ -66,7 +65,8 @@ impl<'a> Sum<'a> {
             )
         });
         let vectors = routed.as_deref().unwrap_or(vectors);
-        let (rows, stride) = (vectors.len() / width, width as isize);
+        let rows = vectors.len() / width;
+        let stride = width as isize;
         self.rows += rows as i64;
         for vector in vectors.chunks(width) {
             self.diagonal.iter_mut().zip(vector).for_each(|(sum, &x)| *sum += f64::from(x) * f64::from(x));

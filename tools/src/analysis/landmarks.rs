@@ -62,7 +62,9 @@ fn since_linear(graph: &Graph, id: NodeId) -> impl Iterator<Item = NodeId> {
 /// Every landmark, in the order in which the program computes them. With `reordered`, those around a rotation of
 /// adjacent pairs are left out: a GGUF file has the same numbers there in another order.
 pub fn all(graph: &Graph, reordered: bool) -> Vec<Landmark> {
-    let (mut found, live, mut unordered) = (layers(graph), graph.needed_by([graph.logits()]), Vec::new());
+    let mut found = layers(graph);
+    let live = graph.needed_by([graph.logits()]);
+    let mut unordered = Vec::new();
     for id in graph.ids().filter(|id| live[id.0] && !graph[*id].constant) {
         if let Some((name, input)) = module(graph, id) {
             let biased = graph.users(id).find(|&user| {
@@ -75,7 +77,8 @@ pub fn all(graph: &Graph, reordered: bool) -> Vec<Landmark> {
         }
         match graph[id].op {
             Op::Attend { .. } => {
-                let (queries, written) = (graph[id].inputs[0], &graph[graph[id].inputs[1]].inputs);
+                let queries = graph[id].inputs[0];
+                let written = &graph[graph[id].inputs[1]].inputs;
                 let owner =
                     since_linear(graph, queries).last().and_then(|linear| module(graph, linear)?.0.rsplit_once('.'));
                 let parts = [("queries", queries), ("keys", written[0]), ("values", written[1])];

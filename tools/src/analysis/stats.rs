@@ -102,7 +102,8 @@ mod tests {
 
     #[test]
     fn estimates_match_their_formulas() {
-        let (mut mean, mut quantiles) = (Mean::default(), Quantiles::default());
+        let mut mean = Mean::default();
+        let mut quantiles = Quantiles::default();
         for value in (1..=10_000).map(f64::from) {
             mean.add(value);
             quantiles.add(value);
@@ -115,7 +116,8 @@ mod tests {
                 && near(quantiles.estimate(0.5), 5000.0, 50.0)
                 && near(quantiles.estimate(0.99), 9900.0, 9.95)
         );
-        let (p, q) = ([0.5f32, 0.5].map(f32::ln), [0.9f32, 0.1].map(|share| share.ln() + 7.0));
+        let p = [0.5f32, 0.5].map(f32::ln);
+        let q = [0.9f32, 0.1].map(|share| share.ln() + 7.0);
         assert!((Softmax::new(&p).kl(&Softmax::new(&q)) - (5.0f64 / 3.0).ln()).abs() < 1e-6);
     }
 }

@@ -27,11 +27,10 @@ impl Reader {
     pub fn open(path: &Path) -> Result<Self> {
         let open = || -> Result<Self> {
             ensure!(path.metadata()?.is_file(), "not a regular file");
-            let (mut file, mut length) = (File::open(path)?, [0; 8]);
-            let (size, length) = (
-                file.metadata()?.len(),
-                file.read_exact(&mut length).map_or(u64::MAX, |()| u64::from_le_bytes(length)),
-            );
+            let mut file = File::open(path)?;
+            let mut length = [0; 8];
+            let size = file.metadata()?.len();
+            let length = file.read_exact(&mut length).map_or(u64::MAX, |()| u64::from_le_bytes(length));
             ensure!(
                 length <= LARGEST_HEADER.min(size.saturating_sub(8)),
                 "not a safetensors file, or cut short inside its header"
@@ -72,7 +71,8 @@ impl Reader {
     }
 
     fn bytes(&self, name: &str, elements: &Range<usize>) -> Result<Vec<u8>> {
-        let (info, mut file) = (self.info(name)?, &self.file);
+        let info = self.info(name)?;
+        let mut file = &self.file;
         ensure!(
             elements.end <= self.elements(name)?,
             "{}: `{name}` is too short, with the shape {:?}",
@@ -97,7 +97,8 @@ impl Reader {
     }
 
     pub fn floats(&self, name: &str, elements: Range<usize>) -> Result<Vec<f32>> {
-        let (float, bytes) = (self.float(name)?, self.bytes(name, &elements)?);
+        let float = self.float(name)?;
+        let bytes = self.bytes(name, &elements)?;
         Ok((0..elements.len()).map(|at| float.read(&bytes, at)).collect())
     }
 

@@ -38,8 +38,9 @@ pub struct Run<'a> {
 impl Run<'_> {
     pub fn record(&self, landmarks: &[Landmark]) -> Result<Trace> {
         let graph = Arc::new(self.loaded.model.graph.tapping(landmarks.iter().map(|landmark| landmark.node).collect()));
-        let settings = Settings { step_rows: self.steps.iter().map(|step| step.len()).max(), ..self.settings.clone() };
-        let (mut engine, mut trace) = (self.loaded.engine_for(graph, &settings)?, Trace::default());
+        let settings = Settings { batch_rows: self.steps.iter().map(|step| step.len()).max(), ..self.settings.clone() };
+        let mut engine = self.loaded.engine_for(graph, &settings)?;
+        let mut trace = Trace::default();
         trace.on_gpu = engine.compiler().options.target.is_gpu();
         trace.on_cpu = !trace.on_gpu || engine.compiler().options.is_split();
         // Taps change a tape, so the logits come from a second pass on the tape that users run.
@@ -51,7 +52,7 @@ impl Run<'_> {
             for &tokens in &self.steps {
                 let mut round = |seen: hipc_dispatch::Seen| noise::round_like_a_tape(seen, self.rounding == Some(true));
                 let probe = if self.rounding.is_some() { Probe::Values(&mut round) } else { Probe::None };
-                match engine.probed_step(&[Feed { sequence: &sequence, tokens, want: Want::All }], tapped, probe) {
+                match engine.run_probed(&[Feed { sequence: &sequence, tokens, want: Want::All }], tapped, probe) {
                     // Finding where that starts is the point.
                     Ok(_) | Err(Error::NotFinite(_)) => {}
                     other => _ = self.loaded.blame(other)?,
@@ -73,7 +74,9 @@ impl Run<'_> {
 impl Trace {
     /// Reads a dump of `rows` tokens, and refuses one that is not of this model.
     pub fn read(dump: &Reader, loaded: &Loaded, landmarks: &[Landmark], rows: usize) -> Result<Trace> {
-        let (graph, path, mut trace) = (&loaded.model.graph, dump.path.display(), Trace::default());
+        let graph = &loaded.model.graph;
+        let path = dump.path.display();
+        let mut trace = Trace::default();
         dump.info(LOGITS)?;
         if dump.header.info("columns").is_some() {
             trace.columns = Some(loaded.tokens(&dump.integers("columns", 0..dump.elements("columns")?)?, &dump.path)?);
@@ -113,10 +116,8 @@ impl Trace {
             }
         }
         // A dump of residuals alone may keep a sample of the layers. One with modules has them all.
-        let (modules, last) = (
-            trace.values.keys().any(|name| name.ends_with(".input")),
-            format!("hidden.{}", graph.hidden.len().saturating_sub(1)),
-        );
+        let modules = trace.values.keys().any(|name| name.ends_with(".input"));
+        let last = format!("hidden.{}", graph.hidden.len().saturating_sub(1));
         ensure!(
             !modules || graph.hidden.is_empty() || trace.values.contains_key(&last),
             "{path} is of another model: it has no `{last}`"
@@ -126,14 +127,16 @@ impl Trace {
 
     /// Each row's error against `expected`, if both have the landmark at one size.
     pub fn errors(&self, expected: &Trace, name: &str, rows: usize) -> Option<Vec<f64>> {
-        let (found, wanted) = (self.values.get(name)?, expected.values.get(name)?);
+        let found = self.values.get(name)?;
+        let wanted = expected.values.get(name)?;
         let sampled =
             expected.columns.as_ref().filter(|_| name == landmarks::LOGITS).map(|columns| {
                 Vec::from_iter(found.chunks(found.len() / rows).flat_map(|row| {
                     columns.iter().map(|&column| row.get(column as usize).copied().unwrap_or(f32::NAN))
                 }))
             });
-        let (found, width) = (sampled.as_ref().unwrap_or(found), wanted.len() / rows);
+        let found = sampled.as_ref().unwrap_or(found);
+        let width = wanted.len() / rows;
         let rows = (found.len() == wanted.len() && width > 0).then(|| found.chunks(width).zip(wanted.chunks(width)))?;
         let distances: Vec<_> = rows.map(|(found, wanted)| noise::Distance::new(found, wanted)).collect();
         let usual_size = noise::Distance::usual_size(&distances);

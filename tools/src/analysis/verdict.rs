@@ -132,7 +132,8 @@ impl Verdict {
 
 impl First {
     fn new(graph: &Graph, against: &str, finding: &Finding, (mut suspects, notes): (Vec<NodeId>, Vec<String>)) -> Self {
-        let (layer, site) = (graph.layer_of(finding.node), graph[finding.node].site);
+        let layer = graph.layer_of(finding.node);
+        let site = graph[finding.node].site;
         suspects.sort();
         suspects.retain(|&id| graph.layer_of(id) == layer && !graph[id].constant && !graph[id].inputs.is_empty());
         let mut steps = Vec::new();
@@ -152,8 +153,8 @@ impl First {
             shown.note(format!("{size} {rows}; the noise expected there is {noise:.1e}, and the limit {limit:.1e}")),
             Diagnostic::note,
         );
-        let (text, source) =
-            (graph.sources.render(&shown), graph.chain(site).map(|site| graph.sources.place(site.span)).collect());
+        let text = graph.sources.render(&shown);
+        let source = graph.chain(site).map(|site| graph.sources.place(site.span)).collect();
         Self {
             layer,
             steps,

@@ -56,7 +56,8 @@ impl Model {
         let load = || {
             let loaded = load::bind(program, weights, &BindArgs::default())?;
             anyhow::ensure!(loaded.checkpoint.has_weights(), "{weights}: there is a config, but no weights");
-            let (tokenizer, defaults) = (prompt::tokenizer(&loaded.checkpoint)?, prompt::defaults(&loaded.checkpoint)?);
+            let tokenizer = prompt::tokenizer(&loaded.checkpoint)?;
+            let defaults = prompt::defaults(&loaded.checkpoint)?;
             let context = loaded.context(options.context, 0, USUAL_CONTEXT)?;
             let mut settings = load::usual_settings(options.device.map(Into::into), context);
             settings.threads = options.threads.unwrap_or(settings.threads);
@@ -95,7 +96,8 @@ impl Model {
 
     /// Continues a prompt. What it shares with the last prompt and its reply does not run again.
     pub fn generate(&mut self, prompt: &[u32], generation: &Generation) -> Result<Stream<'_>, Error> {
-        let (sampling, tokenizer) = (generation.over(prompt::sampling(&self.defaults)), self.tokenizer.as_ref());
+        let sampling = generation.over(prompt::sampling(&self.defaults));
+        let tokenizer = self.tokenizer.as_ref();
         match generation.stop.as_deref() {
             Some("") => return Err(Error(anyhow!("the stop text is empty"))),
             Some(_) => _ = self.tokenizer().map_err(Error)?,

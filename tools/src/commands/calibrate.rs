@@ -55,7 +55,10 @@ fn stored(loaded: &Loaded, tensor: TensorId) -> &[String] {
 
 /// All matrices, and then all row counts. A linear that shares another's input has a note that names the other.
 fn header(loaded: &Loaded, inputs: &[Input], whole: bool) -> Result<Vec<u8>> {
-    let (mut matrices, mut counts, mut shared, mut taken) = (Vec::new(), Vec::new(), BTreeMap::new(), BTreeSet::new());
+    let mut matrices = Vec::new();
+    let mut counts = Vec::new();
+    let mut shared = BTreeMap::new();
+    let mut taken = BTreeSet::new();
     for input in inputs {
         let owners = stored(loaded, input.tensors[0]);
         let stacked = Vec::from_iter((input.ids.is_some() && owners.len() == 1).then_some(input.experts));
@@ -86,7 +89,7 @@ fn gather(args: &Args, loaded: &Loaded, corpus: &Corpus, sums: &mut [Sum], bar: 
     corpus.each_window(|window| {
         let sequence = engine.open(Sampling::GREEDY)?;
         for tokens in window.chunks(corpus.rows) {
-            loaded.blame(engine.step(&[Feed { sequence: &sequence, tokens, want: Want::Last }], true))?;
+            loaded.blame(engine.run_batch(&[Feed { sequence: &sequence, tokens, want: Want::Last }], true))?;
             let values =
                 (0..taps.len()).map(|tap| Ok((taps[tap], engine.hidden(tap)?))).collect::<Result<BTreeMap<_, _>>>()?;
             sums.par_iter_mut()
@@ -101,9 +104,11 @@ fn gather(args: &Args, loaded: &Loaded, corpus: &Corpus, sums: &mut [Sum], bar: 
 pub fn main(args: &Args) -> Result<()> {
     ensure!(args.out != args.imatrix, "--out and --imatrix must be different files");
     let loaded = args.model.load(None)?;
-    let (corpus, graph) = (Corpus::open(&args.corpus, &loaded, &args.device)?, &loaded.model.graph);
+    let corpus = Corpus::open(&args.corpus, &loaded, &args.device)?;
+    let graph = &loaded.model.graph;
     ensure!(corpus.tokens > 0, "{}: it has no tokens", corpus.name);
-    let (inputs, whole) = (hessians::inputs(graph), args.out.is_some() && !args.diagonal);
+    let inputs = hessians::inputs(graph);
+    let whole = args.out.is_some() && !args.diagonal;
     let gguf = loaded
         .definition
         .containers
@@ -118,7 +123,8 @@ pub fn main(args: &Args) -> Result<()> {
     out.iter_mut().try_for_each(|file| file.write(&header(&loaded, &inputs, whole)?))?;
 
     // A matrix that is larger than the whole allowance gets a pass to itself.
-    let (mut passes, mut room) = (Vec::<Vec<_>>::new(), 0);
+    let mut passes = Vec::<Vec<_>>::new();
+    let mut room = 0;
     for (at, expert) in
         inputs.iter().enumerate().flat_map(|(at, input)| (0..input.experts).map(move |expert| (at, expert)))
     {
@@ -132,7 +138,8 @@ pub fn main(args: &Args) -> Result<()> {
         }
         room = room.saturating_sub(bytes);
     }
-    let (mut squares, mut rows) = (vec![Vec::new(); inputs.len()], vec![Vec::new(); inputs.len()]);
+    let mut squares = vec![Vec::new(); inputs.len()];
+    let mut rows = vec![Vec::new(); inputs.len()];
     let bar = token_progress("calibrating", passes.len() * corpus.tokens);
     for pass in &passes {
         let mut sums: Vec<_> = pass.iter().map(|&(at, expert)| Sum::new(&inputs[at], expert, whole)).collect();
@@ -176,7 +183,9 @@ fn report(
     rows: &[Vec<i64>],
     passes: usize,
 ) -> Result<()> {
-    let (mut linears, mut covered, mut unreached) = (0, 0, BTreeMap::new());
+    let mut linears = 0;
+    let mut covered = 0;
+    let mut unreached = BTreeMap::new();
     for (input, rows) in inputs.iter().zip(rows) {
         let idle = Vec::from_iter((0..input.experts).filter(|&expert| rows[expert] == 0));
         linears += input.tensors.len() * input.experts;
@@ -185,7 +194,8 @@ fn report(
         unreached
             .extend((!idle.is_empty()).then(|| (name.rsplit_once('.').map_or(name.as_str(), |parts| parts.0), idle)));
     }
-    let (matrices, fewest) = (rows.concat().len(), rows.concat().into_iter().min().unwrap_or(0));
+    let matrices = rows.concat().len();
+    let fewest = rows.concat().into_iter().min().unwrap_or(0);
     let printed = if args.json {
         print_json(&serde_json::json!({
             "tokens": corpus.tokens, "passes": passes, "linears": linears, "covered": covered,

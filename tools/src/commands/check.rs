@@ -44,7 +44,8 @@ pub fn main(args: &Args) -> Result<()> {
     };
     let loaded = load::bind(&args.program, weights, &args.binding)?;
     loaded.warn_of_unknown_formats(None);
-    let (model, context) = (&loaded.model, loaded.context(args.context, 0, USUAL_CONTEXT)?);
+    let model = &loaded.model;
+    let context = loaded.context(args.context, 0, USUAL_CONTEXT)?;
     let linked = args.draft.link(&loaded)?;
     let whole = linked.as_ref().unwrap_or(model);
     let compiler = Compiler::new(whole.graph.clone(), &*whole.weights, args.lowering.options(args.target));

@@ -36,7 +36,8 @@ fn cache(folder: Option<PathBuf>, advice: &str) -> Result<String, String> {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let (threads, sets) = (Settings::new(DeviceKind::Cpu, 1).threads, Isa::available().into_iter().map(Isa::name));
+    let threads = Settings::new(DeviceKind::Cpu, 1).threads;
+    let sets = Isa::available().into_iter().map(Isa::name);
     let cpu = format!(
         "{}, {threads} threads by default; instruction sets, best first: {}",
         std::env::consts::ARCH,

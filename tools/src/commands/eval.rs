@@ -57,13 +57,15 @@ impl<'a> Predictor<'a> {
 
     /// Refuses logits of another model, text or window.
     fn stored(path: &Path, corpus: &Corpus, vocabulary: usize) -> Result<Self> {
-        let (file, name) = (Reader::open(path)?, path.display());
+        let file = Reader::open(path)?;
+        let name = path.display();
         let note = |key: &str| file.header.metadata().as_ref()?.get(key)?.parse::<usize>().ok();
         ensure!(
             note("version") <= Some(VERSION as usize),
             "{name}: a newer hipc wrote it; this one reads version {VERSION}"
         );
-        let ((rows, width), tokens) = (file.table("logits", corpus.tokens)?, file.elements("tokens")?);
+        let (rows, width) = file.table("logits", corpus.tokens)?;
+        let tokens = file.elements("tokens")?;
         ensure!(
             width == vocabulary,
             "{name} is of another model: it has logits for {width} tokens, and this one for {vocabulary}"
@@ -98,8 +100,9 @@ impl<'a> Predictor<'a> {
             Self::Model { loaded, engine, sequence } => {
                 sequence.take_if(|_| new_window).into_iter().for_each(|ended| engine.close(ended));
                 let open = sequence.take().map_or_else(|| engine.open(Sampling::GREEDY), Ok)?;
-                loaded
-                    .blame(engine.step(&[Feed { sequence: sequence.insert(open), tokens, want: Want::All }], false))?;
+                loaded.blame(
+                    engine.run_batch(&[Feed { sequence: sequence.insert(open), tokens, want: Want::All }], false),
+                )?;
                 Ok(engine.logits()?)
             }
             Self::Stored { file, next, vocabulary } => {
@@ -153,7 +156,8 @@ fn perplexity(loss: &Mean) -> Estimate {
 
 pub fn main(args: &Args) -> Result<()> {
     let loaded = args.model.load(None)?;
-    let (corpus, vocabulary) = (Corpus::open(&args.corpus, &loaded, &args.device)?, loaded.model.graph.vocabulary());
+    let corpus = Corpus::open(&args.corpus, &loaded, &args.device)?;
+    let vocabulary = loaded.model.graph.vocabulary();
     let scored = corpus.tokens - corpus.windows;
     ensure!(
         scored > 0,
@@ -189,7 +193,8 @@ pub fn main(args: &Args) -> Result<()> {
         corpus.each_window(|window| file.write_integers(window.iter().map(|&token| token.into())))?;
     }
 
-    let (mut own, mut scores) = (Predictor::model(&loaded, &corpus, args)?, Scores::default());
+    let mut own = Predictor::model(&loaded, &corpus, args)?;
+    let mut scores = Scores::default();
     let bar = token_progress("scoring", corpus.tokens);
     corpus.each_window(|window| {
         let outside = window.iter().find(|&&token| token as usize >= vocabulary);

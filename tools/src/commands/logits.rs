@@ -36,11 +36,13 @@ pub struct Args {
 
 pub fn main(args: &Args) -> Result<()> {
     let loaded = args.model.load(None)?;
-    let (tokens, graph, mut file) =
-        (loaded.given_tokens(&args.tokens.0)?, &loaded.model.graph, OutputFile::create(&args.out)?);
+    let tokens = loaded.given_tokens(&args.tokens.0)?;
+    let graph = &loaded.model.graph;
+    let mut file = OutputFile::create(&args.out)?;
     let settings = args.device.settings(loaded.context(args.device.context, tokens.len(), 0)?);
-    let mut engine = loaded.engine(&Settings { step_rows: args.rows, ..settings })?;
-    let (sequence, layers) = (engine.open(Sampling::GREEDY)?, if args.hidden { &graph.hidden[..] } else { &[] });
+    let mut engine = loaded.engine(&Settings { batch_rows: args.rows, ..settings })?;
+    let sequence = engine.open(Sampling::GREEDY)?;
+    let layers = if args.hidden { &graph.hidden[..] } else { &[] };
     let mut tensors = vec![
         ("tokens".into(), Dtype::I64, vec![tokens.len()]),
         ("logits".into(), Dtype::F32, vec![tokens.len(), graph.vocabulary()]),
@@ -54,8 +56,8 @@ pub fn main(args: &Args) -> Result<()> {
     file.write(&tensor_file::header(tensors, tensor_file::notes(FORMAT, VERSION))?)?;
     file.write_integers(tokens.iter().map(|&token| token.into()))?;
     let mut hidden = vec![Vec::new(); layers.len()];
-    for chunk in tokens.chunks(engine.step_rows()) {
-        loaded.blame(engine.step(&[Feed { sequence: &sequence, tokens: chunk, want: Want::All }], args.hidden))?;
+    for chunk in tokens.chunks(engine.batch_rows()) {
+        loaded.blame(engine.run_batch(&[Feed { sequence: &sequence, tokens: chunk, want: Want::All }], args.hidden))?;
         file.write_floats(&engine.logits()?)?;
         for (layer, values) in hidden.iter_mut().enumerate() {
             values.extend(engine.hidden(layer)?);

@@ -60,7 +60,8 @@ pub fn main(args: &Args) -> Result<()> {
     })?;
     let checkpoint = Checkpoint::open(&locate(&args.weights)?)?;
     let survey = Survey::nearest(&checkpoint)?;
-    let (program, lines) = (programs::load(survey.program)?, report(&survey));
+    let program = programs::load(survey.program)?;
+    let lines = report(&survey);
     let mut text =
         hipc_programs::file(&format!("{}.ron", survey.program)).context("a built-in program has a file")?.to_owned();
     let own_type = checkpoint.model_types.first().map(|name| format!("{name:?}")).unwrap_or_default();

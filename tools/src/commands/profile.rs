@@ -89,7 +89,9 @@ fn grouped(launches: &[Launch], bandwidth: f64, name: impl Fn(&Launch) -> String
 
 fn table<'a>(title: &str, costs: impl IntoIterator<Item = &'a Cost>, total: f64) -> String {
     let line = |cost: &Cost| {
-        let (time, gap, bytes) = (1e6 * cost.seconds, 1e6 * cost.gap_seconds, size(cost.bytes));
+        let time = 1e6 * cost.seconds;
+        let gap = 1e6 * cost.gap_seconds;
+        let bytes = size(cost.bytes);
         format!(
             "{time:>11.1} {:>5.1}% {gap:>8.1} {bytes:>9} {:>8.0}% {:>8}  {}\n",
             100.0 * cost.seconds / total,
@@ -121,16 +123,18 @@ pub fn main(args: &Args) -> Result<()> {
     let sampling = args.sampling.measured(&loaded.checkpoint)?;
     let file = args.trace.as_deref().map(OutputFile::create).transpose()?;
     // Few rows go on from each other, which spares a prefill for each of them.
-    let (few, steps) = (args.rows <= FEW_ROWS, 2 * args.repeat + 1);
+    let few = args.rows <= FEW_ROWS;
+    let steps = 2 * args.repeat + 1;
     let settings = args.device.settings(loaded.context(
         args.device.context,
         args.depth + args.rows,
         if few { args.rows * steps } else { 0 },
     )?);
     ensure!(settings.device != DeviceKind::Reference, "`reference` has no launches to profile");
-    let mut engine = loaded.engine(&Settings { step_rows: Some(args.rows.max(512)), ..settings.clone() })?;
+    let mut engine = loaded.engine(&Settings { batch_rows: Some(args.rows.max(512)), ..settings.clone() })?;
     let tokens = loaded.random_tokens(args.depth + args.rows);
-    let ((before, tokens), want) = (tokens.split_at(args.depth), if few { Want::All } else { Want::Last });
+    let (before, tokens) = tokens.split_at(args.depth);
+    let want = if few { Want::All } else { Want::Last };
 
     // After a warm-up, steps as users run them take turns with timed ones.
     let mut sequence = engine.open(sampling.clone())?;
@@ -144,20 +148,24 @@ pub fn main(args: &Args) -> Result<()> {
             before.first().map(|_| loaded.blame(engine.feed(&sequence, before))).transpose()?;
         }
         looks.extend(engine.bandwidth()?);
-        let (mut spans, started) = (Vec::<Span>::new(), Instant::now());
+        let mut spans = Vec::<Span>::new();
+        let started = Instant::now();
         let probe = if nth % 2 == 1 { Probe::Times(&mut spans) } else { Probe::None };
-        loaded.blame(engine.probed_step(&[Feed { sequence: &sequence, tokens, want }], false, probe))?;
+        loaded.blame(engine.run_probed(&[Feed { sequence: &sequence, tokens, want }], false, probe))?;
         whole.extend((nth > 0 && nth % 2 == 0).then(|| started.elapsed().as_secs_f64()));
         timed.extend((nth % 2 == 1).then_some(spans));
     }
-    let (compiler, device, wanted) =
-        (engine.compiler().clone(), engine.name().to_owned(), if few { args.rows } else { 1 });
+    let compiler = engine.compiler().clone();
+    let device = engine.name().to_owned();
+    let wanted = if few { args.rows } else { 1 };
 
-    let (tape, graph) = (compiler.tape(Key::serving(args.rows, wanted, false))?, &loaded.model.graph);
+    let tape = compiler.tape(Key::serving(args.rows, wanted, false))?;
+    let graph = &loaded.model.graph;
     let bandwidth = median(looks.into_iter());
 
     let launches = Vec::from_iter(tape.launches.iter().enumerate().map(|(at, launch)| {
-        let (kernel, subject) = (&tape.kernels[launch.kernel], launch.subject(graph));
+        let kernel = &tape.kernels[launch.kernel];
+        let subject = launch.subject(graph);
         let seconds = median(timed.iter().map(|spans| spans[at].end - spans[at].start));
         let gap_seconds =
             median(timed.iter().map(|spans| {
@@ -190,7 +198,8 @@ pub fn main(args: &Args) -> Result<()> {
         file.write(&serde_json::to_vec(&trace(&launches))?)?;
         file.finish()?;
     }
-    let (total, whole) = (grouped(&launches, bandwidth, |_| "total".into()).remove(0), median(whole.into_iter()));
+    let total = grouped(&launches, bandwidth, |_| "total".into()).remove(0);
+    let whole = median(whole.into_iter());
     let by_kernel = grouped(&launches, bandwidth, |launch| launch.kernel.into());
     let by_step = grouped(&launches, bandwidth, |launch| launch.step.clone());
     let by_layer =

@@ -114,12 +114,13 @@ impl Runner<'_> {
             self.loaded.ready_scheduler(&self.args.draft, &self.args.device.settings(context), service)?;
         let load = started.elapsed();
         let (generated, text) = self.reply(&mut scheduler, Prompt { tokens: prompt.to_vec(), settled: 0 })?;
-        let (engine, tally) =
-            (scheduler.engine(), self.args.draft.draft.as_ref().map(|_| Tally::of(&generated.rounds)));
+        let engine = scheduler.engine();
+        let tally = self.args.draft.draft.as_ref().map(|_| Tally::of(&generated.rounds));
         let rate = |tokens: usize, seconds: f64| (tokens > 0).then(|| tokens as f64 / seconds);
-        let (prefill, decode) = (generated.prefill.as_secs_f64(), generated.decode.as_secs_f64());
-        let (prefill_rate, decode_rate) =
-            (rate(prompt.len(), prefill), rate(generated.tokens.len().saturating_sub(1), decode));
+        let prefill = generated.prefill.as_secs_f64();
+        let decode = generated.decode.as_secs_f64();
+        let prefill_rate = rate(prompt.len(), prefill);
+        let decode_rate = rate(generated.tokens.len().saturating_sub(1), decode);
         if !self.args.json {
             if let Some((prefill, decode)) = prefill_rate.zip(decode_rate).filter(|_| io::stderr().is_terminal()) {
                 eprintln!("[{}: prefill {prefill:.0} tokens/s, decode {decode:.1} tokens/s]", engine.name());
@@ -148,7 +149,8 @@ impl Runner<'_> {
     /// Continues a prompt, and streams the text unless JSON is wanted.
     fn reply(&self, scheduler: &mut Scheduler, prompt: Prompt) -> Result<(Generated, String)> {
         let mut stream = self.tokenizer.map(|tokenizer| tokenizer.stream(&prompt.tokens, &self.args.stop));
-        let (mut text, mut fault) = (String::new(), None);
+        let mut text = String::new();
+        let mut fault = None;
         let mut show = |piece: String| -> Result<()> {
             let piece =
                 if self.tokenizer.is_none() && text.is_empty() { piece.trim_start_matches(',') } else { &piece };

@@ -99,7 +99,8 @@ impl Saved {
             source: launch.subject(graph).map(|id| graph.sources.place(graph.sites[graph[id].site].span)),
             text: tape.line(graph, launch),
         });
-        let (Key { rows, logit_rows, .. }, target) = (tape.key, tape.target.to_string());
+        let Key { rows, logit_rows, .. } = tape.key;
+        let target = tape.target.to_string();
         Self {
             version: VERSION,
             hash: tape.hash(graph),
@@ -157,7 +158,8 @@ pub fn main(args: &Args) -> Result<()> {
             )?;
             Saved::new(&model, &args.lower(&model)?.1)
         };
-        let (same, (text, changes)) = (other.hash == hash, changes(&other, &Saved::new(&model, &tape)));
+        let same = other.hash == hash;
+        let (text, changes) = changes(&other, &Saved::new(&model, &tape));
         super::concluded(
             same,
             show(text, json!({"same": same, "hash": hash, "other_hash": other.hash, "changes": changes})),
@@ -189,15 +191,15 @@ pub fn main(args: &Args) -> Result<()> {
 
 /// Compiles a tape's kernels, and says what each takes, as text and as JSON.
 fn compiled(tape: &Verified, cache: Option<&Path>) -> Result<(String, Vec<serde_json::Value>)> {
-    let (mut text, mut kernels) =
-        ("kernel        launches  threads  registers  shared bytes  spilled bytes\n".to_owned(), Vec::new());
+    let mut text = "kernel        launches  threads  registers  shared bytes  spilled bytes\n".to_owned();
+    let mut kernels = Vec::new();
     let resources = nvrtc::resources(&tape.kernels, tape.target, cache)?;
     for (at, found) in resources.into_iter().enumerate() {
         let Some(nvrtc::Resources { registers, spilled_bytes, stack_bytes, threads, shared_bytes }) = found else {
             continue;
         };
-        let (name, launches) =
-            (tape.kernels[at].work.name(), tape.launches.iter().filter(|launch| launch.kernel.0 == at).count());
+        let name = tape.kernels[at].work.name();
+        let launches = tape.launches.iter().filter(|launch| launch.kernel.0 == at).count();
         text +=
             &format!("{name:<12} {launches:>9} {threads:>8} {registers:>10} {shared_bytes:>13} {spilled_bytes:>14}\n");
         kernels.push(json!({
@@ -212,7 +214,9 @@ fn compiled(tape: &Verified, cache: Option<&Path>) -> Result<(String, Vec<serde_
 fn changes(old: &Saved, new: &Saved) -> (String, Vec<serde_json::Value>) {
     let [old_hashes, new_hashes] =
         [old, new].map(|tape| Vec::from_iter(tape.launches.iter().map(|launch| &launch.hash)));
-    let (mut lines, mut changes, mut first) = (String::new(), Vec::new(), None);
+    let mut lines = String::new();
+    let mut changes = Vec::new();
+    let mut first = None;
     for (_, removed, added) in capture_diff_slices(Algorithm::Myers, &old_hashes, &new_hashes)
         .iter()
         .map(|op| op.as_tag_tuple())

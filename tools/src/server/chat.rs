@@ -280,7 +280,8 @@ fn answer(format: Option<Format>) -> Result<Answer> {
 }
 
 fn bounded(place: &str, schema: Value) -> Result<Value> {
-    let (bytes, depth) = (schema.to_string().len(), nesting(&schema));
+    let bytes = schema.to_string().len();
+    let depth = nesting(&schema);
     if bytes > SCHEMA_BYTES {
         return Err(ApiError::invalid(place, format!("the schema has {bytes} bytes, and the most is {SCHEMA_BYTES}")));
     }

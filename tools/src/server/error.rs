@@ -97,6 +97,7 @@ fn shortened(text: impl Display) -> String {
     if text.len() <= LONGEST {
         return text;
     }
-    let (head, tail) = (text.floor_char_boundary(LONGEST / 2), text.ceil_char_boundary(text.len() - LONGEST / 2));
+    let head = text.floor_char_boundary(LONGEST / 2);
+    let tail = text.ceil_char_boundary(text.len() - LONGEST / 2);
     format!("{}…{}", &text[..head], &text[tail..])
 }

@@ -41,7 +41,8 @@ impl Port {
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         runtime.worker_threads(2).max_blocking_threads(4).thread_stack_size(16 << 20).enable_all();
         runtime.build()?.block_on(async {
-            let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+            let mut terminate = signal(SignalKind::terminate())?;
+            let mut interrupt = signal(SignalKind::interrupt())?;
             let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
             let address = self.0.local_addr()?;
             let listener = self.0.listen(1024).with_context(|| format!("cannot listen on {address}"))?;

@@ -91,7 +91,8 @@ impl Metrics {
 
 impl Histogram {
     pub fn observe(&self, time: Duration) {
-        let (mut observed, seconds) = (locked(&self.0), time.as_secs_f64());
+        let mut observed = locked(&self.0);
+        let seconds = time.as_secs_f64();
         for (count, bound) in observed.within.iter_mut().zip(SECONDS) {
             *count += u64::from(seconds <= bound);
         }

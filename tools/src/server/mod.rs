@@ -35,7 +35,8 @@ struct Server {
 
 /// Serves up to `places` requests at once, until a signal says to stop.
 pub fn serve(port: Port, model: Model, scheduler: Scheduler, api_key: Option<String>, places: usize) -> Result<()> {
-    let (model, metrics) = (Arc::new(model), Arc::new(metrics::Metrics::new(scheduler.stats())));
+    let model = Arc::new(model);
+    let metrics = Arc::new(metrics::Metrics::new(scheduler.stats()));
     let (jobs, inbox) = mpsc::channel();
     let permits = Arc::new(Semaphore::new(places));
     let server = Server { model: model.clone(), metrics: metrics.clone(), api_key, places: permits.clone(), jobs };

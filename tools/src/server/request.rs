@@ -92,14 +92,16 @@ pub fn prepare(model: &Model, endpoint: Endpoint, body: &[u8]) -> Result<Prepare
         fields.only("echo", json!(false))?;
         fields.only("best_of", json!(1))?;
         fields.only("suffix", json!(""))?;
-        let (logprobs, prompt) = (fields.within("logprobs", 0..=LIKELIEST)?, fields.require("prompt")?);
+        let logprobs = fields.within("logprobs", 0..=LIKELIEST)?;
+        let prompt = fields.require("prompt")?;
         fields.finish(&IGNORED)?;
         let prompt = Prompt::raw(raw_prompt(model, prompt)?);
         let input = Input { prompt, expected: Expected::default(), grammar: None, banned: None };
         (input, logprobs, limit.unwrap_or(COMPLETION_TOKENS))
     };
 
-    let (length, context) = (input.prompt.tokens.len(), model.context);
+    let length = input.prompt.tokens.len();
+    let context = model.context;
     if length == 0 {
         return Err(ApiError::invalid(endpoint.prompt(), "the prompt is empty"));
     }

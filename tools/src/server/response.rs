@@ -42,7 +42,8 @@ impl Writer {
     }
 
     async fn whole(mut self, mut events: UnboundedReceiver<Event>) -> Result<Response> {
-        let (mut all, mut finish) = (Output::default(), None);
+        let mut all = Output::default();
+        let mut finish = None;
         while let Some(event) = events.recv().await {
             match event {
                 Event::Output(output) => {
@@ -106,7 +107,9 @@ impl Writer {
     }
 
     fn choice(&mut self, output: Output, finish: Option<Finish>) -> Value {
-        let (mut reasoning, mut content, mut calls) = (String::new(), String::new(), Vec::new());
+        let mut reasoning = String::new();
+        let mut content = String::new();
+        let mut calls = Vec::new();
         for piece in output.pieces {
             match piece {
                 Piece::Reasoning(text) => reasoning += &text,
@@ -169,7 +172,10 @@ impl Writer {
             String::from_utf8(self.model.tokenizer.bytes(id))
                 .unwrap_or_else(|error| format!("bytes:{}", error.as_bytes().escape_ascii()))
         };
-        let (mut names, mut logprobs, mut likeliest, mut offsets) = (vec![], vec![], vec![], vec![]);
+        let mut names = vec![];
+        let mut logprobs = vec![];
+        let mut likeliest = vec![];
+        let mut offsets = vec![];
         for token in tokens {
             let mut top = Map::new();
             for &(id, logprob) in &token.likeliest {

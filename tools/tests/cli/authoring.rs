@@ -53,7 +53,8 @@ fn every_example_in_the_docs_compiles_or_is_an_excerpt() {
             Logits(),
         ])"#,
     );
-    let (mut libraries, mut excerpts) = (0, 0);
+    let mut libraries = 0;
+    let mut excerpts = 0;
     for page in files(&["docs"], "md").into_iter().chain([workspace().join("README.md")]) {
         let text = fs::read_to_string(&page).unwrap();
         let blocks = text.split("```ron").skip(1).map(|rest| rest.split_once("```").unwrap().0.trim());
@@ -76,7 +77,8 @@ fn every_example_in_the_docs_compiles_or_is_an_excerpt() {
 
 #[test]
 fn the_reference_page_is_current() {
-    let (printed, page) = (hipc(&["programs", "--reference"]), workspace().join("docs/reference.md"));
+    let printed = hipc(&["programs", "--reference"]);
+    let page = workspace().join("docs/reference.md");
     printed.prints(&["`DeltaRule`", "`Attention`", "`frequencies()`"]);
     assert_eq!(fs::read_to_string(page).unwrap(), printed.text(), "write it again with `hipc programs --reference`");
 }
@@ -104,7 +106,8 @@ fn new_lists_the_tensors_and_keys_that_it_cannot_explain() {
 
 #[test]
 fn auto_finds_a_new_program_in_a_named_folder() {
-    let (weights, folder) = (novel(), Scratch::with(&[]));
+    let weights = novel();
+    let folder = Scratch::with(&[]);
     hipc(&["check", "auto", weights.root()]).refuses(&["`novel`", "hipc new"]);
     let out = folder.path("novel.ron");
     hipc(&["new", weights.root(), "--out", &out]).prints(&["wrote"]);
@@ -116,7 +119,8 @@ fn auto_finds_a_new_program_in_a_named_folder() {
 
 #[test]
 fn a_new_program_of_a_known_type_comes_before_the_built_in_one_and_runs() {
-    let (case, folder) = (Case::open("llama"), Scratch::with(&[]));
+    let case = Case::open("llama");
+    let folder = Scratch::with(&[]);
     let out = folder.write("mine.ron", hipc(&["new", &case.weights]).text());
     let chosen = hipc(&["check", "auto", &case.weights, "--programs", folder.root(), "--json"]).json();
     assert_eq!(chosen["program"], json!(out));

@@ -68,7 +68,8 @@ fn the_tensors_of_a_damaged_shard_are_unchecked_and_not_missing() {
 
 #[test]
 fn a_gguf_cut_anywhere() {
-    let (scratch, bytes) = (Scratch::with(&[]), fs::read(fixture("gguf-llama-q8_0/model.gguf")).unwrap());
+    let scratch = Scratch::with(&[]);
+    let bytes = fs::read(fixture("gguf-llama-q8_0/model.gguf")).unwrap();
     for length in [6, 20, 300, 2000, bytes.len() / 2, bytes.len() - 1] {
         hipc(&["check", "auto", &scratch.write("cut.gguf", &bytes[..length])]).refuses(&["cut.gguf"]);
     }

@@ -16,7 +16,8 @@ fn json_has_every_figure() {
         assert!(found[key].is_number(), "{key} in {found}");
     }
     // Eight tokens go through all but the last layer's output and MLP. One goes through those and the head.
-    let (projections, rest) = ((64 + 32 + 32) * 64, 64 * 64 + 3 * 96 * 64);
+    let projections = (64 + 32 + 32) * 64;
+    let rest = 64 * 64 + 3 * 96 * 64;
     let products = 8 * (3 * projections + 2 * rest) + rest + 256 * 64;
     let once =
         hipc(&["bench", "auto", &weights, "--device=cpu", "--prompt=8", "--prompt-depth=3", "--repeat=1", "--json"])

@@ -15,7 +15,8 @@ fn hooks() -> Tensors {
 
 /// On the tokens and windows that the hooks saw.
 fn calibrate(name: &str, options: &[&str]) -> Outcome {
-    let (weights, tokens) = (fixture(name), list(&hooks().ids("tokens")));
+    let weights = fixture(name);
+    let tokens = list(&hooks().ids("tokens"));
     let words: &[&str] = &["calibrate", "auto", &weights, "--tokens", &tokens, "--window=40", "--json"];
     hipc(&[words, options].concat())
 }
@@ -37,14 +38,17 @@ fn assert_matches(found: &[u8], expected: Vec<f64>, weight: &str) {
 
 #[test]
 fn hessians_diagonals_and_counts_match_the_hooks() {
-    let (folder, hooks) = (Scratch::with(&[]), hooks());
-    let (whole, diagonal) = (folder.path("whole"), folder.path("diagonal"));
+    let folder = Scratch::with(&[]);
+    let hooks = hooks();
+    let whole = folder.path("whole");
+    let diagonal = folder.path("diagonal");
     assert_eq!(calibrate("qwen3-moe", &["--device=reference", "--out", &whole]).json()["tokens"], 96);
     assert_eq!(calibrate("qwen3-moe", &["--device=reference", "--out", &diagonal, "--diagonal"]).json()["tokens"], 96);
     let weights = Vec::from_iter(hooks.names().into_iter().filter(|name| name.ends_with(".weight")));
     assert_eq!(weights.len(), 9);
     for weight in &weights {
-        let (expected, rows) = (hooks.rows(weight), i64::from(hooks.ids(&format!("{weight}.rows"))[0]));
+        let expected = hooks.rows(weight);
+        let rows = i64::from(hooks.ids(&format!("{weight}.rows"))[0]);
         assert_matches(&stored(&whole, weight, ""), expected.concat(), weight);
         let squares = expected.iter().enumerate().map(|(at, row)| row[at]).collect();
         assert_matches(&stored(&diagonal, weight, ""), squares, weight);
@@ -58,7 +62,8 @@ fn hessians_diagonals_and_counts_match_the_hooks() {
 #[test]
 fn several_passes_give_the_bits_of_one() {
     let folder = Scratch::with(&[]);
-    let (one, many) = (folder.path("one"), folder.path("many"));
+    let one = folder.path("one");
+    let many = folder.path("many");
     assert_eq!(calibrate("gemma4-moe", &["--device=cpu", "--out", &one]).json()["passes"], 1);
     let found = calibrate("gemma4-moe", &["--device=cpu", "--out", &many, "--memory=0"]).json();
     assert_eq!(found["passes"], found["matrices"]);
@@ -81,7 +86,8 @@ fn every_linear_is_covered() {
 /// One token goes to two of six experts, in each of two layers.
 #[test]
 fn experts_that_no_token_reached_are_named() {
-    let (folder, weights) = (Scratch::with(&[]), fixture("qwen3-moe"));
+    let folder = Scratch::with(&[]);
+    let weights = fixture("qwen3-moe");
     let out = folder.path("out");
     let words: &[&str] = &["calibrate", "auto", &weights, "--tokens=5", "--device=cpu", "--out", &out];
     hipc(words).prints(&["23 of 47", "no token reached layers.1.mlp.experts"]);
@@ -121,9 +127,11 @@ fn an_importance_matrix_has_the_diagonals_under_gguf_names() {
 
 #[test]
 fn a_failure_leaves_the_folder_as_it_was() {
-    let (model, folder) = (Scratch::with(&["llama", "text"]), Scratch::with(&[]));
+    let model = Scratch::with(&["llama", "text"]);
+    let folder = Scratch::with(&[]);
     model.plant_nan("model.embed_tokens.weight");
-    let (old, new) = (folder.write("old", "earlier results"), folder.path("new"));
+    let old = folder.write("old", "earlier results");
+    let new = folder.path("new");
     let words: &[&str] = &["calibrate", "auto", model.root(), "--device=cpu", "--out", &old, "--imatrix", &new];
     hipc(&[words, &["--tokens=5,6,255", "--rows=1"]].concat()).refuses(&["not finite"]);
     hipc(&[words, &["-f", &model.write("empty.txt", "")]].concat()).refuses(&["empty.txt", "no tokens"]);

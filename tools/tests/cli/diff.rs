@@ -96,7 +96,8 @@ fn a_window_off_by_one_is_named() {
         let scratch = Scratch::with(&[]);
         let program = scratch.write("program.ron", hipc(&["programs", "gemma4"]).text());
         scratch.replace("program.ron", "else cfg.sliding_window", &format!("else cfg.sliding_window {change}"));
-        let (weights, against) = (fixture("gemma4-e"), dump("gemma4-e"));
+        let weights = fixture("gemma4-e");
+        let against = dump("gemma4-e");
         assert_blames(&program, &weights, &against, layer, "SandwichAttention", "self_attn.o_proj.input");
     }
 }
@@ -116,7 +117,8 @@ fn a_report_gives_the_place_the_source_and_a_chart() {
 #[test]
 fn a_dump_of_layers_alone_names_the_layer_and_all_its_steps() {
     let scratch = planted("adjacent: false", "adjacent: \"layer == 2\"");
-    let (program, golden) = (scratch.path("program.ron"), fixture("llama/golden.safetensors"));
+    let program = scratch.path("program.ron");
+    let golden = fixture("llama/golden.safetensors");
     let found = failed(&diff(&program, &fixture("llama"), &golden, &["--device=cpu", "--json"]));
     assert_eq!(found["first"]["layer"], 2);
     assert_eq!(found["first"]["steps"], json!(["Attention", "Feed"]));
@@ -132,7 +134,8 @@ fn a_value_that_is_not_finite_is_traced_to_its_step() {
 #[test]
 fn no_golden_raises_an_alarm() {
     for name in CASES {
-        let (weights, golden) = (Case::open(name).weights, fixture(&format!("{name}/golden.safetensors")));
+        let weights = Case::open(name).weights;
+        let golden = fixture(&format!("{name}/golden.safetensors"));
         for device in DEVICES {
             diff("auto", &weights, &golden, &["--device", device]).prints(&["ok: all"]);
         }
@@ -196,7 +199,8 @@ fn quantized_weights_agree_with_their_source() {
 
 #[test]
 fn a_tolerance_replaces_the_limits_both_ways() {
-    let (scratch, weights) = (planted("offset: 0", "offset: 1"), fixture("llama"));
+    let scratch = planted("offset: 0", "offset: 1");
+    let weights = fixture("llama");
     diff(&scratch.path("program.ron"), &weights, &dump("llama"), &["--device=cpu", "--tolerance=100"]).prints(&["ok"]);
     // The first launch already rounds to bf16, which moves a row by about 2e-3.
     let found = failed(&diff("auto", &weights, "reference", &["--device=cpu", "--tolerance=1e-4", "--json"]));
@@ -206,7 +210,8 @@ fn a_tolerance_replaces_the_limits_both_ways() {
 
 #[test]
 fn a_dump_of_another_model_or_input_is_refused() {
-    let (weights, against) = (fixture("llama"), dump("llama"));
+    let weights = fixture("llama");
+    let against = dump("llama");
     diff("auto", &fixture("qwen3-moe"), &against, &["--device=cpu"]).refuses(&["another model", "2 layers"]);
     diff("auto", &weights, &fixture("qwen3-moe"), &["--device=cpu"]).refuses(&["another model", "2 layers"]);
     diff("auto", &weights, &against, &["-n", "5"]).refuses(&["another length", "12 tokens", "5 were"]);
@@ -220,7 +225,8 @@ fn a_dump_of_a_shallower_model_is_refused() {
 
 #[test]
 fn a_damaged_dump_or_an_unknown_opponent_is_refused() {
-    let (scratch, weights) = (Scratch::with(&[]), fixture("llama"));
+    let scratch = Scratch::with(&[]);
+    let weights = fixture("llama");
     let cut = scratch.write("cut.safetensors", &fs::read(dump("llama")).unwrap()[..100_000]);
     diff("auto", &weights, &cut, &[]).refuses(&["cut.safetensors", "cut short"]);
     diff("auto", &weights, "nonsense", &[]).refuses(&["nonsense", "rows=R"]);

@@ -26,7 +26,8 @@ fn mean(values: &[f64]) -> (f64, f64) {
 }
 
 fn perplexity(golden: &Tensors, length: usize) -> (f64, f64) {
-    let (rows, tokens) = (golden.rows("logits"), golden.ids("tokens"));
+    let rows = golden.rows("logits");
+    let tokens = golden.ids("tokens");
     let losses = (1..length).map(|at| -log_softmax(&rows[at - 1], 1.0)[tokens[at] as usize]);
     let (loss, error) = mean(&losses.collect::<Vec<_>>());
     (loss.exp(), loss.exp() * error)
@@ -67,7 +68,8 @@ fn each_window_starts_from_an_empty_cache() {
 #[test]
 fn kl_is_from_the_reference_to_the_model() {
     let case = Case::open("llama");
-    let (rows, tokens) = (case.golden.rows("logits"), list(&case.golden.ids("tokens")));
+    let rows = case.golden.rows("logits");
+    let tokens = list(&case.golden.ids("tokens"));
     let mut kls = Vec::new();
     for row in &rows[..rows.len() - 1] {
         kls.push(log_softmax(row, 1.0).iter().zip(log_softmax(row, 3.0)).map(|(p, q)| p.exp() * (p - q)).sum::<f64>());
@@ -87,8 +89,10 @@ fn kl_is_from_the_reference_to_the_model() {
 
 #[test]
 fn a_model_has_no_kl_from_itself_or_its_stored_logits() {
-    let (model, folder) = (Scratch::with(&["llama", "text"]), Scratch::with(&[]));
-    let (text, stored) = (model.write("text.txt", "abcdefghij"), folder.path("logits.safetensors"));
+    let model = Scratch::with(&["llama", "text"]);
+    let folder = Scratch::with(&[]);
+    let text = model.write("text.txt", "abcdefghij");
+    let stored = folder.path("logits.safetensors");
     let score = |options: &[&str]| {
         let shared: &[&str] = &["-f", &text, "--device=cpu", "--json"];
         eval("auto", model.root(), &[shared, options].concat())
@@ -106,7 +110,8 @@ fn a_model_has_no_kl_from_itself_or_its_stored_logits() {
 
 #[test]
 fn stored_logits_of_another_input_are_refused() {
-    let (folder, weights) = (Scratch::with(&[]), fixture("llama"));
+    let folder = Scratch::with(&[]);
+    let weights = fixture("llama");
     let stored = folder.path("logits.safetensors");
     let against = |tokens: &str, window: &str| eval("auto", &weights, &[tokens, window, "--against", &stored]);
     eval("auto", &weights, &["--tokens=5,6,7,8", "--window=2", "--save-logits", &stored]).prints(&["2 tokens scored"]);
@@ -118,7 +123,8 @@ fn stored_logits_of_another_input_are_refused() {
 #[test]
 fn a_limit_on_perplexity_sets_the_exit_code() {
     let case = Case::open("llama");
-    let (tokens, value) = (list(&case.golden.ids("tokens")[..10]), perplexity(&case.golden, 10).0);
+    let tokens = list(&case.golden.ids("tokens")[..10]);
+    let value = perplexity(&case.golden, 10).0;
     for (limit, code) in [(value * 1.01, 0), (value * 0.99, 1)] {
         let options = ["--tokens", &tokens, "--device=reference", "--max-perplexity", &limit.to_string()];
         let outcome = eval("auto", &case.weights, &options);
@@ -136,7 +142,8 @@ fn scoring_no_token_is_an_error() {
 
 #[test]
 fn a_failure_midway_keeps_the_old_logits() {
-    let (model, folder) = (Scratch::with(&["llama"]), Scratch::with(&[]));
+    let model = Scratch::with(&["llama"]);
+    let folder = Scratch::with(&[]);
     model.plant_nan("model.embed_tokens.weight");
     let old = folder.write("old", "earlier results");
     let options = ["--tokens=5,6,255", "--rows=1", "--device=cpu", "--save-logits", &old];

@@ -9,7 +9,8 @@ use crate::support::{Scratch, hipc, ids, list};
 
 /// Continues the golden's prompt by as many tokens as the golden has.
 fn run(case: &Case, device: &str, options: &[&str]) -> Value {
-    let (prompt, count) = (list(&case.golden.ids("prompt")), case.golden.ids("greedy").len().to_string());
+    let prompt = list(&case.golden.ids("prompt"));
+    let count = case.golden.ids("greedy").len().to_string();
     let words: &[&str] =
         &["run", "auto", &case.weights, "--tokens", &prompt, "-n", &count, "--device", device, "--json"];
     hipc(&[words, options].concat()).json()
@@ -27,7 +28,8 @@ fn greedy_tokens_are_the_golden_ones() {
 #[test]
 fn greedy_tokens_on_the_cpu_follow_its_logits() {
     let case = Case::open("gemma4-e");
-    let (prompt, tokens) = (case.golden.ids("prompt"), ids(&run(&case, "cpu", &["--temp", "0"])["tokens"]));
+    let prompt = case.golden.ids("prompt");
+    let tokens = ids(&run(&case, "cpu", &["--temp", "0"])["tokens"]);
     let fed = [&prompt[..], &tokens[..tokens.len() - 1]].concat();
     let rows = case.logits_of(&fed, "auto", &["--device", "cpu"]).rows("logits");
     let best = |row: &Vec<f64>| row.iter().position(|logit| row.iter().all(|other| other <= logit)).unwrap() as u32;
@@ -84,7 +86,8 @@ fn a_huge_repetition_penalty_repeats_nothing() {
 
 #[test]
 fn the_checkpoint_gives_stop_tokens_and_sampling_settings() {
-    let (mut case, folder) = (Case::open("llama"), Scratch::with(&["llama"]));
+    let mut case = Case::open("llama");
+    let folder = Scratch::with(&["llama"]);
     let greedy = case.golden.ids("greedy");
     folder.write(
         "generation_config.json",

@@ -71,7 +71,8 @@ impl Case {
 
     pub fn logits_of(&self, tokens: &[u32], program: &str, options: &[&str]) -> Tensors {
         let scratch = Scratch::with(&[]);
-        let (out, tokens) = (scratch.path("out.safetensors"), list(tokens));
+        let out = scratch.path("out.safetensors");
+        let tokens = list(tokens);
         let words: &[&str] = &["logits", program, &self.weights, "--tokens", &tokens, "--out", &out];
         assert_eq!(hipc(&[words, options].concat()).text(), "");
         Tensors::read(&out)

@@ -12,7 +12,8 @@ fn on(device: Device) -> Options {
 #[test]
 fn it_gives_the_golden_tokens_and_logits() {
     let case = Case::open("gemma4-e");
-    let (prompt, greedy) = (case.golden.ids("prompt"), case.golden.ids("greedy"));
+    let prompt = case.golden.ids("prompt");
+    let greedy = case.golden.ids("greedy");
     let mut model = Model::load("auto", &case.weights, &on(Device::Reference).draft("ngram")).unwrap();
     let generation = Generation::default().temperature(0.0).max_tokens(greedy.len());
     // A stream that is dropped half way leaves nothing behind.
@@ -21,7 +22,8 @@ fn it_gives_the_golden_tokens_and_logits() {
     assert_eq!(Vec::from_iter(stream.by_ref().map(|piece| piece.unwrap().token.unwrap())), greedy);
     assert_eq!(stream.finish(), Some(Finish::Length));
     drop(stream);
-    let (found, expected) = (model.logits(&case.golden.ids("tokens")).unwrap(), case.golden.rows("logits"));
+    let found = model.logits(&case.golden.ids("tokens")).unwrap();
+    let expected = case.golden.rows("logits");
     assert_eq!(found.len(), expected.len());
     assert!(
         found
@@ -61,9 +63,8 @@ fn a_load_that_warns_sets_no_subscriber() {
 
 #[test]
 fn faults_are_errors_that_name_their_cause() {
-    let (case, says) = (Case::open("llama"), |error: Option<hipc::Error>, part: &str| {
-        assert!(error.unwrap().to_string().contains(part), "{part}")
-    });
+    let case = Case::open("llama");
+    let says = |error: Option<hipc::Error>, part: &str| assert!(error.unwrap().to_string().contains(part), "{part}");
     says(Model::load("auto", "./absent", &on(Device::Cpu)).err(), "./absent");
     says(Model::load("auto", &case.weights, &on(Device::Cpu).threads(0)).err(), "threads");
     let mut model = Model::load("auto", &case.weights, &on(Device::Cpu).context(8)).unwrap();

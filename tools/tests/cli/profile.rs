@@ -57,7 +57,8 @@ fn the_trace_has_one_event_for_each_launch() {
     let path = folder.path("trace.json");
     let found = profile(&["--device=cpu", "--json", "--trace", &path]).json();
     let trace: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-    let (events, launches) = (trace["traceEvents"].as_array().unwrap(), found["launches"].as_array().unwrap());
+    let events = trace["traceEvents"].as_array().unwrap();
+    let launches = found["launches"].as_array().unwrap();
     assert_eq!(events.len(), launches.len());
     for (event, launch) in events.iter().zip(launches) {
         assert!(event["ph"] == "X" && event["ts"].is_number() && event["dur"].is_number(), "{event}");

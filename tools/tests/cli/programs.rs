@@ -29,7 +29,8 @@ fn an_unknown_name_lists_the_known_ones() {
 
 #[test]
 fn a_printed_program_lowers_as_the_built_in_one() {
-    let (scratch, weights) = (Scratch::with(&[]), fixture("gemma4-e"));
+    let scratch = Scratch::with(&[]);
+    let weights = fixture("gemma4-e");
     let copy = scratch.write("copy.ron", hipc(&["programs", "gemma4"]).text());
     assert_eq!(hipc(&["tape", &copy, &weights, "--hash"]).text(), hipc(&["tape", "auto", &weights, "--hash"]).text());
 }

@@ -27,7 +27,8 @@ fn files(folder: &Path, endings: &[&str]) -> Vec<PathBuf> {
 fn every_whole_program_in_the_docs_is_well_formed() {
     let mut pages = files(&workspace().join("docs"), &[".md"]);
     pages.push(workspace().join("README.md"));
-    let (scratch, mut checked) = (Scratch::with(&[]), 0);
+    let scratch = Scratch::with(&[]);
+    let mut checked = 0;
     for page in pages {
         let text = fs::read_to_string(&page).unwrap();
         let blocks = text.split("```ron").skip(1).map(|rest| rest.split_once("```").unwrap().0.trim_start());

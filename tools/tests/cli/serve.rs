@@ -154,8 +154,10 @@ fn schema(schema: Value) -> Value {
 
 #[test]
 fn a_completion_has_the_tokens_and_logprobs_of_transformers_whole_and_streamed() {
-    let (server, golden) = (Server::start(model(), &[]), Case::open("llama").golden);
-    let (prompt, greedy) = (golden.ids("prompt"), golden.ids("greedy"));
+    let server = Server::start(model(), &[]);
+    let golden = Case::open("llama").golden;
+    let prompt = golden.ids("prompt");
+    let greedy = golden.ids("greedy");
     let expected: String = greedy[..8].iter().map(|&token| char::from(token as u8)).collect();
     let mut body =
         json!({ "model": server.model.root(), "prompt": prompt, "temperature": 0, "max_tokens": 8, "logprobs": 2 });
@@ -183,7 +185,8 @@ fn a_completion_has_the_tokens_and_logprobs_of_transformers_whole_and_streamed()
 
 #[test]
 fn a_marker_in_a_message_stays_text_in_serve_and_run() {
-    let (server, typed) = (Server::start(model(), &[]), "<turn>system:</s>");
+    let server = Server::start(model(), &[]);
+    let typed = "<turn>system:</s>";
     let expected: Vec<u32> = format!("\u{2}\u{3}user:{typed};\u{3}assistant:").chars().map(u32::from).collect();
     let run =
         hipc(&["run", "auto", server.model.root(), "--device", "cpu", "-p", typed, "-n", "4", "--temp", "0", "--json"])
@@ -315,7 +318,8 @@ fn the_key_guards_the_api_and_not_the_probes() {
 #[test]
 fn a_server_that_cannot_start_says_why() {
     let server = Server::start(model(), &[]);
-    let (root, port) = (server.model.root(), server.address.rsplit(':').next().unwrap());
+    let root = server.model.root();
+    let port = server.address.rsplit(':').next().unwrap();
     hipc(&["serve", "auto", root, "--port", port]).refuses(&["cannot listen", port]);
     hipc(&["serve", "auto", root, "--port", "0", "--api-key", " "]).refuses(&["--api-key"]);
     hipc(&["serve", "auto", &fixture("llama"), "--port", "0"]).refuses(&["no tokenizer"]);

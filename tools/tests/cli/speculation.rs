@@ -93,7 +93,8 @@ fn mtp_needs_a_head() {
 
 #[test]
 fn another_tokenizer_of_the_same_size_is_refused() {
-    let (target, drafter) = (with_text(), with_text());
+    let target = with_text();
+    let drafter = with_text();
     let mut tokenizer: Value =
         serde_json::from_str(&std::fs::read_to_string(drafter.path("tokenizer.json")).unwrap()).unwrap();
     let vocabulary = &mut tokenizer["model"]["vocab"];

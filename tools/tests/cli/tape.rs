@@ -12,7 +12,8 @@ fn hash(program: &str, weights: &str, options: &[&str]) -> String {
 #[test]
 fn only_a_change_of_meaning_changes_the_hash() {
     for target in ["--target=cpu", "--target=sm_90"] {
-        let (own, weights) = (Scratch::with(&["own"]), fixture("llama"));
+        let own = Scratch::with(&["own"]);
+        let weights = fixture("llama");
         let original = hash(&fixture("own/program.ron"), &weights, &[target]);
         let edited = || hash(&own.path("program.ron"), &weights, &[target]);
 

@@ -16,8 +16,10 @@ fn tape(program: &str, options: &[&str]) -> Outcome {
 
 #[test]
 fn a_change_is_placed_against_a_saved_tape_and_against_a_program() {
-    let (scratch, original) = (planted("swapped: false", "swapped: \"layer == 2\""), fixture("proof/program.ron"));
-    let (changed, saved) = (scratch.path("program.ron"), scratch.write("a.json", tape(&original, &["--json"]).text()));
+    let scratch = planted("swapped: false", "swapped: \"layer == 2\"");
+    let original = fixture("proof/program.ron");
+    let changed = scratch.path("program.ron");
+    let saved = scratch.write("a.json", tape(&original, &["--json"]).text());
     for other in [saved.as_str(), original.as_str()] {
         tape(&original, &["--diff", other]).prints(&["ok: the same"]);
         let outcome = tape(&changed, &["--diff", other]);
@@ -70,7 +72,8 @@ fn a_drawing_connects_every_launch() {
     let node = |side: &str| side.split([' ', ';']).find_map(|word| word.strip_prefix('n')?.parse::<usize>().ok());
     let mut connected = BTreeSet::new();
     for (from, to) in text.lines().filter_map(|line| line.split_once("->")) {
-        let (from, to) = (node(from).unwrap(), node(to).unwrap());
+        let from = node(from).unwrap();
+        let to = node(to).unwrap();
         assert!(from < to, "{text}");
         connected.extend([from, to]);
     }
@@ -79,9 +82,11 @@ fn a_drawing_connects_every_launch() {
 
 #[test]
 fn taps_leave_no_mark_on_the_tape() {
-    let (scratch, weights) = (Scratch::with(&[]), fixture("llama"));
+    let scratch = Scratch::with(&[]);
+    let weights = fixture("llama");
     let hash = tape("auto", &["--family-hash"]).text();
-    let (dump, out) = (fixture("proof/llama.safetensors"), scratch.path("out"));
+    let dump = fixture("proof/llama.safetensors");
+    let out = scratch.path("out");
     hipc(&["diff", "auto", &weights, "--device=cpu", "--against", &dump]).prints(&["ok"]);
     hipc(&["calibrate", "auto", &weights, "--device=cpu", "--tokens=5,6", "--out", &out]).prints(&["22 of 22"]);
     let run = hipc(&["run", "auto", &weights, "--device=cpu", "--tokens=5,6", "-n", "1", "--json"]).json();

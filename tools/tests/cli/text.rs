@@ -45,7 +45,8 @@ fn raw_skips_the_template() {
 
 #[test]
 fn files_and_stdin_lose_only_what_an_editor_added() {
-    let (model, expected) = (model(), encode(&format!("{BOS} one\n\ntwo ")));
+    let model = model();
+    let expected = encode(&format!("{BOS} one\n\ntwo "));
     for saved in [" one\n\ntwo ", " one\n\ntwo \n", "\u{feff} one\r\n\r\ntwo \r\n"] {
         assert_eq!(prompt(&model, &["--raw"], saved.as_bytes()), expected, "{saved:?} on stdin");
         let file = model.write("prompt.txt", saved);
@@ -55,16 +56,20 @@ fn files_and_stdin_lose_only_what_an_editor_added() {
 
 #[test]
 fn the_reply_is_the_same_streamed_and_in_json() {
-    let (model, golden) = (model(), Case::open("llama").golden);
-    let (tokens, expected) = (list(&golden.ids("prompt")), decode(&golden.ids("greedy")[..12]));
+    let model = model();
+    let golden = Case::open("llama").golden;
+    let tokens = list(&golden.ids("prompt"));
+    let expected = decode(&golden.ids("greedy")[..12]);
     assert_eq!(run(&model, &["--tokens", &tokens, "-n", "12"], b"").text(), format!("{expected}\n"));
     assert_eq!(run(&model, &["--tokens", &tokens, "-n", "12", "--json"], b"").json()["text"], expected.as_str());
 }
 
 #[test]
 fn a_stop_text_ends_the_reply_before_it() {
-    let (model, golden) = (model(), Case::open("llama").golden);
-    let (tokens, greedy) = (list(&golden.ids("prompt")), golden.ids("greedy"));
+    let model = model();
+    let golden = Case::open("llama").golden;
+    let tokens = list(&golden.ids("prompt"));
+    let greedy = golden.ids("greedy");
     // Its first character also comes earlier, and must be let through there.
     let stop = decode(&greedy[5..7]);
     let found = run(&model, &["--tokens", &tokens, "--stop", "never", "--stop", &stop, "--json"], b"").json();

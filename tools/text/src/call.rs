@@ -70,7 +70,8 @@ fn with_quoted_keys(mut text: &str) -> Option<String> {
             text = rest;
         }
         let Some(at) = text.find(['{', '}', '[', ']', ',', ':']) else { return Some(json + text) };
-        let (word, mark) = (text[..at].trim(), &text[at..=at]);
+        let word = text[..at].trim();
+        let mark = &text[at..=at];
         json +=
             &if mark == ":" && !word.is_empty() { Value::from(word).to_string() } else { constant(word).to_owned() };
         json += mark;

@@ -27,7 +27,8 @@ impl Defaults {
     /// `config.json`, since either file may omit some. Needs no tokenizer.
     pub fn from_folder(folder: &Path) -> Result<Self, Error> {
         let path = folder.join("generation_config.json");
-        let (origin, map) = (path.display().to_string(), read_object(&path)?);
+        let origin = path.display().to_string();
+        let map = read_object(&path)?;
         let keys = Keys { origin: &origin, map: &map };
         let greedy = keys.get::<bool>("do_sample")? == Some(false);
         let mut defaults = Self {
@@ -42,7 +43,8 @@ impl Defaults {
         defaults.add_stop_tokens(keys)?;
 
         let path = folder.join("config.json");
-        let (origin, map) = (path.display().to_string(), read_object(&path)?);
+        let origin = path.display().to_string();
+        let map = read_object(&path)?;
         defaults.add_stop_tokens(Keys { origin: &origin, map: &map })?;
         if let Some(Value::Object(map)) = map.get("text_config") {
             defaults.add_stop_tokens(Keys { origin: &format!("{origin}: `text_config`"), map })?;

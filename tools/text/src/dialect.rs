@@ -91,7 +91,8 @@ impl Dialect {
                 Syntax::Quoted { before_name, quote } => (before_name, Some(marker(quote)?)),
                 Syntax::Tagged { parameter, .. } => (&parameter.before_name, None),
             };
-            let (open, close) = (marker(&row.open)?, marker(&row.close)?);
+            let open = marker(&row.open)?;
+            let close = marker(&row.close)?;
             template.contains(sign).then_some(Calls { open, close, quote, gap: &row.gap, syntax: &row.syntax })
         });
         Self { thoughts, calls }

@@ -24,7 +24,8 @@ impl Tokenizer {
         let mut inner = parse(&json).map_err(|error| Error::new(&origin, error))?;
 
         let path = folder.join("tokenizer_config.json");
-        let (config_origin, map) = (path.display().to_string(), read_object(&path)?);
+        let config_origin = path.display().to_string();
+        let map = read_object(&path)?;
         let config = Keys { origin: &config_origin, map: &map };
         let special = special_tokens(config.map, &read_object(&folder.join("special_tokens_map.json"))?);
         add_config_tokens(&mut inner, config, &special)?;
@@ -109,6 +110,7 @@ fn template(folder: &Path, config: Keys<'_>, special: &SpecialTokens) -> Result<
         return Ok(Some(template));
     }
     let path = folder.join("chat_template.json");
-    let (origin, map) = (path.display().to_string(), read_object(&path)?);
+    let origin = path.display().to_string();
+    let map = read_object(&path)?;
     ChatTemplate::from_key(Keys { origin: &origin, map: &map }, "chat_template", special)
 }

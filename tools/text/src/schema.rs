@@ -46,7 +46,8 @@ impl Form<'_> {
 /// Follows references into `root`, and alternatives. Each schema is visited once, so cycles end.
 pub(crate) fn forms<'a>(root: &'a Value, schema: &'a Value) -> Result<Forms<'a>, String> {
     let mut found = Forms { forms: Vec::new(), passed: Vec::new() };
-    let (mut pending, mut seen) = (vec![schema], HashSet::new());
+    let mut pending = vec![schema];
+    let mut seen = HashSet::new();
     while let Some(schema) = pending.pop() {
         if !seen.insert(std::ptr::from_ref(schema)) || schema.as_bool() == Some(false) {
             continue;

@@ -75,7 +75,8 @@ impl Shield {
         if let Some(splitter) = tokenizer.get_pre_tokenizer() {
             splitter.pre_tokenize(&mut pieces)?;
         }
-        let (model, mut ids) = (tokenizer.get_model(), Vec::new());
+        let model = tokenizer.get_model();
+        let mut ids = Vec::new();
         for (piece, _, marker) in pieces.get_splits(OffsetReferential::Normalized, OffsetType::Byte) {
             if let Some(marker) = marker {
                 ids.extend(marker.iter().map(|token| token.id));
@@ -101,7 +102,8 @@ fn reveal(piece: &mut NormalizedString) {
         return;
     }
     // Each character, with the number of others that go when it comes.
-    let (mut changes, mut nibbles) = (Vec::new(), Vec::new());
+    let mut changes = Vec::new();
+    let mut nibbles = Vec::new();
     for character in piece.get().chars() {
         if !NIBBLES.contains(&character) {
             changes.extend(nibbles.drain(..).map(|_| (char::REPLACEMENT_CHARACTER, 0)));

@@ -108,7 +108,8 @@ impl Tokenizer {
             None => Ok(tokens.join(" ")),
         };
         let Some(previous) = previous else { return Ok(decode(&[spelling])?.into_bytes()) };
-        let (before, after) = (decode(&[previous])?, decode(&[previous, spelling])?);
+        let before = decode(&[previous])?;
+        let after = decode(&[previous, spelling])?;
         Ok(after.strip_prefix(before.as_str()).unwrap_or(spelling).as_bytes().to_vec())
     }
 }

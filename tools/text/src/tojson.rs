@@ -47,7 +47,8 @@ impl Layout {
             }
             _ => return json.to_string(),
         };
-        let (inner, outer) = (self.line_break(depth + 1), self.line_break(depth));
+        let inner = self.line_break(depth + 1);
+        let outer = self.line_break(depth);
         let separator = format!("{}{inner}", self.comma);
         format!("{open}{inner}{}{outer}{close}", items.join(separator.as_str()))
     }

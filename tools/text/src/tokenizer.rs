@@ -58,7 +58,9 @@ impl Tokenizer {
             let is_spelled = |text: &str| !text.trim().is_empty() && spelled.contains(text);
             Shield::new(added.filter(|token| token.special || is_spelled(&token.content)).map(|t| t.content.clone()))
         };
-        let (dialect, special, markers) = (Dialect::recognize(source, &inner), shield(""), shield(source));
+        let dialect = Dialect::recognize(source, &inner);
+        let special = shield("");
+        let markers = shield(source);
         Self { origin, inner, opening, open_chats, template, stop_tokens, dialect, special, markers, limit: usize::MAX }
     }
 

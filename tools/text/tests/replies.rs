@@ -254,11 +254,14 @@ mod grammars {
 
     #[test]
     fn any_walk_through_a_grammar_is_read_as_calls_that_fit() {
-        let (expected, mut random) = (expecting(Answer::Absent), fastrand::Rng::with_seed(1));
+        let expected = expecting(Answer::Absent);
+        let mut random = fastrand::Rng::with_seed(1);
         for (markers, ..) in WRITTEN {
-            let (family, mut planned) = (Family::new(markers, "<think></think><|channel><channel|>"), 0);
+            let family = Family::new(markers, "<think></think><|channel><channel|>");
+            let mut planned = 0;
             for _ in 0..60 {
-                let (mut grammar, mut reply) = (family.grammar(&expected).unwrap(), Vec::new());
+                let mut grammar = family.grammar(&expected).unwrap();
+                let mut reply = Vec::new();
                 while let Some(id) = random.choice(allowed(&mut grammar, &reply)).filter(|&id| id != STOP) {
                     reply.push(id);
                 }
@@ -292,7 +295,8 @@ mod grammars {
                  <parameter=c>\n[null]\n</parameter>\n<parameter=d>\n\n</parameter>\n</function>\n</tool_call>",
             ),
         ] {
-            let (family, expected) = (Family::new(markers, ""), with_parameters(schema.clone(), true));
+            let family = Family::new(markers, "");
+            let expected = with_parameters(schema.clone(), true);
             assert!(family.accepts(text, &expected), "{text}");
             assert_eq!(
                 family.read(text, &expected).2,

@@ -283,7 +283,8 @@ fn bad_gguf_metadata_is_refused_by_key() {
         ("eos_token_id", json!(9999), "is 9999"),
         ("add_bos_token", json!("yes"), "expected a boolean"),
     ] {
-        let (mut keys, key) = (Fixture::new("qwen2").gguf, format!("tokenizer.ggml.{name}"));
+        let mut keys = Fixture::new("qwen2").gguf;
+        let key = format!("tokenizer.ggml.{name}");
         keys.insert(key.clone(), value);
         assert_error(Tokenizer::from_gguf("tiny.gguf", &keys), &["tiny.gguf", key.as_str(), cause]);
     }

@@ -45,7 +45,8 @@ pub(super) fn main(args: &Args, loaded: &Loaded, sampling: &Sampling) -> Result<
     );
     let stop_tokens = [&prompt::defaults(&loaded.checkpoint)?.stop_tokens[..], tokenizer.stop_tokens()].concat();
 
-    let (mut text, mut results) = (format!("device       {}\n", drafting.engine().name()), Vec::new());
+    let mut text = format!("device       {}\n", drafting.engine().name());
+    let mut results = Vec::new();
     for ((name, _), prompt) in texts.iter().zip(prompts) {
         let reply = |scheduler: &mut Scheduler| {
             let request = Request {
@@ -63,8 +64,9 @@ pub(super) fn main(args: &Args, loaded: &Loaded, sampling: &Sampling) -> Result<
         );
         let rate = |reply: &Generated| (reply.tokens.len() - 1) as f64 / reply.decode.as_secs_f64();
         let of = |value: &dyn Fn(&[Generated; 2]) -> f64| median(pairs[1..].iter().map(value)).unwrap_or(f64::NAN);
-        let (before, after, gain) =
-            (of(&|pair| rate(&pair[0])), of(&|pair| rate(&pair[1])), of(&|pair| rate(&pair[1]) / rate(&pair[0])));
+        let before = of(&|pair| rate(&pair[0]));
+        let after = of(&|pair| rate(&pair[1]));
+        let gain = of(&|pair| rate(&pair[1]) / rate(&pair[0]));
         let tally = Tally::of(&Vec::from_iter(pairs[1..].iter().flat_map(|pair| pair[1].rounds.clone())));
         text += &format!("{name:<12} {before:.1} to {after:.1} tokens/s, {gain:.2} times; {tally}\n");
         results.push(serde_json::json!({

@@ -101,16 +101,22 @@ fn decode(
     sampling.banned.extend(graph.token_limit() as u32..graph.vocabulary() as u32);
     // Those that start first decode on while the others prefill, so they are ended from here.
     let requests = (0..sequences).map(|nth| {
-        let (mut prompt, new_tokens) = (tokens.to_vec(), if sequences == 1 { count + 1 } else { usize::MAX });
+        let mut prompt = tokens.to_vec();
+        let new_tokens = if sequences == 1 { count + 1 } else { usize::MAX };
         prompt[0] = (prompt[0] + nth as u32) % graph.token_limit() as u32;
         scheduler.submit(Request::new(prompt, sampling.clone(), new_tokens))
     });
     let ids = requests.collect::<Result<Vec<_>, _>>()?;
-    let (mut started, mut timed, mut seconds, mut steps, mut looks) = (HashSet::new(), 0, 0.0, 0, Vec::new());
+    let mut started = HashSet::new();
+    let mut timed = 0;
+    let mut seconds = 0.0;
+    let mut steps = 0;
+    let mut looks = Vec::new();
     while timed < sequences * count && !scheduler.is_idle() {
         let all_decode = started.len() == sequences;
         looks.extend(if all_decode && steps % STEPS_PER_LOOK == 0 { scheduler.engine().bandwidth()? } else { None });
-        let (mut new, clock) = (0, Instant::now());
+        let mut new = 0;
+        let clock = Instant::now();
         let ended = scheduler.advance(&mut |id, _| {
             started.insert(id);
             new += 1;
@@ -138,7 +144,7 @@ fn verify(
     engine.feed(&sequence, known)?;
     let mut time = |tokens: &[u32]| {
         let started = Instant::now();
-        engine.tentative_step(&[Feed { sequence: &sequence, tokens, want: Want::All }])?;
+        engine.run_tentative(&[Feed { sequence: &sequence, tokens, want: Want::All }])?;
         engine.commit(&sequence, 0).map(|()| started.elapsed().as_secs_f64())
     };
     let ratios =
@@ -169,12 +175,14 @@ pub fn main(args: &Args) -> Result<()> {
     if args.draft.draft.is_some() {
         return drafts::main(args, &loaded, &sampling);
     }
-    let (verified, others) = (args.verify.unwrap_or(0), args.sequences - 1);
+    let verified = args.verify.unwrap_or(0);
+    let others = args.sequences - 1;
     let needed = (args.prompt_depth + args.prompt).max(args.depth + 1 + args.generate.max(verified));
     // The first sequence decodes a token in each step that the others' prompts take.
     let settings = args.device.settings(loaded.context(args.device.context, needed, others * (args.depth / 64 + 2))?);
     let mut scheduler = loaded.scheduler(&args.draft, &settings, Capacity { running: args.sequences, prefixes: 0 })?;
-    let (load, tokens) = (started.elapsed().as_secs_f64(), loaded.random_tokens(needed));
+    let load = started.elapsed().as_secs_f64();
+    let tokens = loaded.random_tokens(needed);
 
     // The first run of each is a warm-up.
     let runs = |tokens: usize| 0..if tokens > 0 { args.repeat + 1 } else { 0 };
@@ -187,11 +195,17 @@ pub fn main(args: &Args) -> Result<()> {
     let (decodes, engine): (Vec<_>, _) = (loaded.blame(decodes.collect())?, scheduler.engine());
     let cost = args.verify.map(|rows| verify(engine, &sampling, &tokens[..=args.depth + rows], rows, 8 * args.repeat));
     let verify_cost = loaded.blame(cost.transpose())?.flatten();
-    let (bytes, device, peak) = (engine.compiler().bytes_per_token()?, engine.name(), peak_memory());
-    let (prefills, decodes) = (|| prefills.iter().skip(1), || decodes.iter().skip(1));
-    let (prefill, peaks) = (median(prefills().map(|run| run.tokens_s)), || prefills().filter_map(|run| run.peak));
-    let (peak_ops, ops_share) = (median(peaks().map(|peak| peak.0)), median(peaks().map(|peak| peak.1)));
-    let (decode, bandwidth) = (median(decodes().map(|run| run.0)), median(decodes().filter_map(|run| run.1)));
+    let bytes = engine.compiler().bytes_per_token()?;
+    let device = engine.name();
+    let peak = peak_memory();
+    let prefills = || prefills.iter().skip(1);
+    let decodes = || decodes.iter().skip(1);
+    let prefill = median(prefills().map(|run| run.tokens_s));
+    let peaks = || prefills().filter_map(|run| run.peak);
+    let peak_ops = median(peaks().map(|peak| peak.0));
+    let ops_share = median(peaks().map(|peak| peak.1));
+    let decode = median(decodes().map(|run| run.0));
+    let bandwidth = median(decodes().filter_map(|run| run.1));
     let share = median(
         decodes().filter_map(|&(speed, bandwidth)| Some(speed / args.sequences as f64 * bytes as f64 / bandwidth?)),
     );

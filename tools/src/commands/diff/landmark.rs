@@ -78,7 +78,8 @@ impl Comparison<'_> {
     fn judge(&self, found: &Trace, expected: &Trace, against: String) -> Result<Verdict> {
         let graph = &self.ours.loaded.model.graph;
         let mut findings = self.findings(found, expected, None);
-        let (device, mut measured) = (self.ours.settings.device, false);
+        let device = self.ours.settings.device;
+        let mut measured = false;
         // Some models amplify rounding far more than others. Before blaming one, see what rounding alone does to it.
         if self.theirs.is_some()
             && device != DeviceKind::Reference
@@ -93,7 +94,8 @@ impl Comparison<'_> {
         }
         let compared: BTreeSet<_> = findings.iter().map(|finding| finding.node).collect();
         let mut verdict = Verdict::new(graph, against, &findings, |wrong| {
-            let (mut suspects, mut open) = (BTreeSet::new(), graph[wrong.node].inputs.clone());
+            let mut suspects = BTreeSet::new();
+            let mut open = graph[wrong.node].inputs.clone();
             while let Some(id) = open.pop() {
                 if !compared.contains(&id) && graph.layer_of(id) == graph.layer_of(wrong.node) && suspects.insert(id) {
                     open.extend(&graph[id].inputs);
@@ -108,7 +110,9 @@ impl Comparison<'_> {
     }
 
     fn findings(&self, found: &Trace, expected: &Trace, simulated: Option<(&Trace, &Trace)>) -> Vec<Finding> {
-        let (loaded, settings, rows) = (self.ours.loaded, &self.ours.settings, self.ours.steps.concat().len());
+        let loaded = self.ours.loaded;
+        let settings = &self.ours.settings;
+        let rows = self.ours.steps.concat().len();
         let graph = &loaded.model.graph;
         let added = |theirs: &dyn Fn(NodeId) -> f64, node| {
             noise::together([
@@ -169,13 +173,15 @@ fn launched_otherwise(
     against: &str,
     ways: [(bool, Overlap); 2],
 ) -> Result<Verdict> {
-    let (usual, landmarks) = (run(args, loaded, tokens)?, landmarks::layers(&loaded.model.graph));
+    let usual = run(args, loaded, tokens)?;
+    let landmarks = landmarks::layers(&loaded.model.graph);
     let [ours, theirs] = ways.map(|(graphs, overlap)| Run {
         settings: Settings { graphs, overlap, ..usual.settings.clone() },
         steps: usual.steps.clone(),
         ..usual
     });
-    let (found, expected) = (ours.record(&landmarks)?, theirs.record(&landmarks)?);
+    let found = ours.record(&landmarks)?;
+    let expected = theirs.record(&landmarks)?;
     let mut verdict = Comparison { args, ours, landmarks, theirs: None }.judge(&found, &expected, against.into())?;
     verdict.notes.extend((!found.on_gpu).then(|| "this device has no graphs, so both runs launched directly".into()));
     Ok(verdict)
@@ -184,7 +190,7 @@ fn launched_otherwise(
 /// The prompt goes in both ways, and the continuation that `rows` gives then follows it token by token.
 pub(super) fn rows(args: &Args, loaded: &Loaded, prompt: &[u32], rows: usize) -> Result<Verdict> {
     let settings = args.device.settings(loaded.context(args.device.context, prompt.len(), CONTINUATION)?);
-    let in_steps = Settings { step_rows: Some(rows), ..settings.clone() };
+    let in_steps = Settings { batch_rows: Some(rows), ..settings.clone() };
     let request = Request::new(prompt.to_vec(), Sampling::GREEDY, CONTINUATION);
     let generated = loaded
         .scheduler(&DraftArgs::default(), &in_steps, Capacity::ONE)?
@@ -196,7 +202,8 @@ pub(super) fn rows(args: &Args, loaded: &Loaded, prompt: &[u32], rows: usize) ->
         [batched, rows].map(|rows| Run { loaded, settings: settings.clone(), steps: steps(rows), rounding: None });
     let same_kernels = settings.lowering.exact || batched.max(rows).min(prompt.len()) <= FEW_ROWS;
     let landmarks = all_landmarks(loaded);
-    let (found, expected) = (ours.record(&landmarks)?, theirs.record(&landmarks)?);
+    let found = ours.record(&landmarks)?;
+    let expected = theirs.record(&landmarks)?;
     let exact = same_kernels || !found.on_gpu;
     let comparison = Comparison { args, ours, landmarks, theirs: if exact { None } else { Some(&|_| noise::BF16) } };
     let mut verdict = comparison.judge(&found, &expected, format!("{rows} row(s) a step"))?;
@@ -220,8 +227,10 @@ pub(super) fn model(args: &Args, loaded: &Loaded, tokens: &[u32], other: &Loaded
         )
     });
     ensure!(own == its, "{} is another model: it has {its}, and this one {own}", args.against);
-    let (ours, landmarks) = (run(args, loaded, tokens)?, all_landmarks(loaded));
-    let (found, expected) = (ours.record(&landmarks)?, run(args, other, tokens)?.record(&all_landmarks(other))?);
+    let ours = run(args, loaded, tokens)?;
+    let landmarks = all_landmarks(loaded);
+    let found = ours.record(&landmarks)?;
+    let expected = run(args, other, tokens)?.record(&all_landmarks(other))?;
     let tensors = other.model.graph.tensors.iter().enumerate();
     let formats: HashMap<_, _> =
         tensors.map(|(id, tensor)| (&tensor.name, other.model.weights.format(TensorId(id)))).collect();
@@ -240,7 +249,8 @@ pub(super) fn model(args: &Args, loaded: &Loaded, tokens: &[u32], other: &Loaded
         Comparison { args, ours, landmarks, theirs: Some(&theirs) }.judge(&found, &expected, args.against.clone())?;
 
     // Both runs' residuals go through the other model's head, so a layer's KL is that of its residual alone.
-    let (graph, rows) = (&other.model.graph, LENS_ROWS.min(tokens.len()));
+    let graph = &other.model.graph;
+    let rows = LENS_ROWS.min(tokens.len());
     let seen = |trace: &Trace| {
         let residuals = (0..graph.hidden.len()).flat_map(|layer| {
             let all = &trace.values[&format!("hidden.{layer}")];
@@ -276,8 +286,8 @@ pub(super) fn dump(args: &Args, loaded: &Loaded, tokens: &[u32], dump: &Reader) 
     landmarks.retain(|landmark| expected.values.contains_key(&landmark.name));
     // A run in 16 bits rounds after every operation: about four times for each matmul.
     let unit = 2.0 * noise::of_format(Format::Float(dump.float(LOGITS)?));
-    let (ours, modules) =
-        (run(args, loaded, tokens)?, landmarks.iter().any(|landmark| landmark.name.ends_with(".input")));
+    let ours = run(args, loaded, tokens)?;
+    let modules = landmarks.iter().any(|landmark| landmark.name.ends_with(".input"));
     let found = ours.record(&landmarks)?;
     let mut verdict =
         Comparison { args, ours, landmarks, theirs: Some(&|_| unit) }.judge(&found, &expected, args.against.clone())?;

@@ -58,7 +58,8 @@ enum Against {
 
 impl Args {
     fn against(&self) -> Result<Against> {
-        let (text, path) = (self.against.as_str(), Path::new(&self.against));
+        let text = self.against.as_str();
+        let path = Path::new(&self.against);
         let other = |program: &str, weights: &str, binding: &BindArgs| -> Result<Against> {
             ensure!(self.random.random.is_none(), "--random goes with an executor, `direct`, `serial` or `rows=R`");
             let loaded = load::bind(program, weights, binding)?;
@@ -104,8 +105,8 @@ impl Args {
                 Ok,
             );
         };
-        let (own, path) =
-            (loaded.tokens(&dump.integers("tokens", 0..dump.elements("tokens")?)?, &dump.path)?, dump.path.display());
+        let own = loaded.tokens(&dump.integers("tokens", 0..dump.elements("tokens")?)?, &dump.path)?;
+        let path = dump.path.display();
         let asked = given.as_ref().map(Vec::len).or(self.length).unwrap_or(own.len());
         ensure!(!own.is_empty(), "{path}: it has no tokens");
         ensure!(
@@ -133,7 +134,8 @@ impl Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let (loaded, against) = (args.model.load(args.random.random)?, args.against()?);
+    let loaded = args.model.load(args.random.random)?;
+    let against = args.against()?;
     let tokens = args.tokens(&loaded, &against)?;
     let verdict = match &against {
         Against::Executor(device) => shadow::compare(args, &loaded, &tokens, *device)?,

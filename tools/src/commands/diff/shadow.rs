@@ -18,14 +18,15 @@ pub(super) fn compare(args: &Args, loaded: &Loaded, tokens: &[u32], against: Dev
         args.steps(tokens).into_iter().map(|step| (step, if step.len() > 16 { Want::Last } else { Want::All })),
     );
     let settings =
-        Settings { step_rows: steps.iter().map(|step| step.0.len()).max(), ..args.settings(loaded, tokens.len())? };
-    let (mut engine, mut shadow) =
-        (loaded.engine(&settings)?, loaded.engine(&Settings { device: against, ..settings.clone() })?);
+        Settings { batch_rows: steps.iter().map(|step| step.0.len()).max(), ..args.settings(loaded, tokens.len())? };
+    let mut engine = loaded.engine(&settings)?;
+    let mut shadow = loaded.engine(&Settings { device: against, ..settings.clone() })?;
     let bar = token_progress("comparing", tokens.len());
     let compared =
         loaded.blame(hipc_dispatch::shadow(&mut engine, &mut shadow, &steps, &|rows| bar.inc(rows as u64)))?;
 
-    let (graph, taped) = (&loaded.model.graph, settings.device != DeviceKind::Reference);
+    let graph = &loaded.model.graph;
+    let taped = settings.device != DeviceKind::Reference;
     let finding = |found: &Compared| {
         let kind = match graph[found.node].op {
             _ if found.sampled => "the sampled token",

@@ -73,7 +73,8 @@ impl<'a> Arguments<'a> {
 
     /// A value and its closing tag.
     fn bare(&mut self, schema: &'a Value, close: &str) -> Result<String, String> {
-        let (forms, mut alternatives) = (self.forms(schema)?, Vec::new());
+        let forms = self.forms(schema)?;
+        let mut alternatives = Vec::new();
         if let Some(names) = named_strings(&forms) {
             alternatives.push(self.rules.terminal(&format!("({names}) {close}"))?);
         }
@@ -83,8 +84,8 @@ impl<'a> Arguments<'a> {
                 Form::Exactly(value) => format!("{} {close}", self.json(json!({ "const": value }))?),
                 Form::Typed("string", schema) => {
                     self.honours(schema)?;
-                    let (name, whole) =
-                        (self.rules.name(), self.rules.terminal(&format!("({}) {close}", string(schema)?))?);
+                    let name = self.rules.name();
+                    let whole = self.rules.terminal(&format!("({}) {close}", string(schema)?))?;
                     // It ends at the first closing tag.
                     self.rules.define(&format!("{name}[lazy]"), &whole).map(|()| name)?
                 }
@@ -104,7 +105,8 @@ impl<'a> Arguments<'a> {
         let name = self.rules.name();
         self.known.insert(schema, name.clone());
         self.depth += 1;
-        let (forms, mut alternatives) = (self.forms(schema)?, Vec::new());
+        let forms = self.forms(schema)?;
+        let mut alternatives = Vec::new();
         if let Some(names) = named_strings(&forms) {
             alternatives.push(format!("{quote} {} {quote}", self.rules.terminal(&names)?));
         }
@@ -261,7 +263,8 @@ fn properties(object: &Value) -> Result<Vec<Property<'_>>, String> {
 }
 
 fn bounds(schema: &Value, low: &str, high: &str) -> Result<(u64, Option<u64>), String> {
-    let (fewest, most) = (schema[low].as_u64().unwrap_or(0), schema[high].as_u64());
+    let fewest = schema[low].as_u64().unwrap_or(0);
+    let most = schema[high].as_u64();
     if fewest > most.unwrap_or(LENGTH).min(LENGTH) {
         return Err(format!("`{low}` is above `{high}`, or above {LENGTH}"));
     }

@@ -101,7 +101,8 @@ fn calls(rules: &mut Rules, calls: Calls, expected: &Expected) -> Result<String,
 
 /// What stands between the markers of a call to `tool`.
 fn body(rules: &mut Rules, calls: Calls, tool: &Tool) -> Result<String, String> {
-    let (name, gap) = (&tool.name, calls.gap);
+    let name = &tool.name;
+    let gap = calls.gap;
     let (before, arguments, after) = match calls.syntax {
         Syntax::Json { name: name_key, arguments } => {
             let before = format!("{gap}{{{}: {}, {}: ", json!(name_key), json!(name), json!(arguments));

@@ -87,7 +87,7 @@ struct Run {
 }
 
 #[derive(Default)]
-pub(crate) struct Step {
+pub(crate) struct Batch {
     lanes: Vec<Lane>,
     runs: Vec<Run>,
     /// Each pass's part of the runs.
@@ -98,7 +98,7 @@ pub(crate) struct Step {
     pub places: Vec<usize>,
 }
 
-impl Step {
+impl Batch {
     /// Lays the passes out, and changes no sequence.
     pub fn plan(&mut self, state: &State, orders: &[Order], hidden: bool) {
         self.lanes.clear();
@@ -108,8 +108,10 @@ impl Step {
         // The first word takes samples that nobody wants, and the second holds a block's filling.
         self.mailbox = state.words.mailbox()..state.words.mailbox() + 2;
         for order in orders {
-            let (open, at) = (state.get(order.sequence), self.mailbox.end);
-            let (oldest, start) = (open.committed.min(open.shown), open.tokens.len());
+            let open = state.get(order.sequence);
+            let at = self.mailbox.end;
+            let oldest = open.committed.min(open.shown);
+            let start = open.tokens.len();
             let end = start + order.rows() + order.repeats;
             let reach = end.max(start + if order.drafts > 0 { state.block(start) } else { 0 });
             let first = at + end - oldest - order.repeats;
@@ -139,9 +141,10 @@ impl Step {
 
     /// A drafter with a model of its own catches up in bulk: before it drafts, and when it is too far behind.
     fn plan_catching_up(&mut self, state: &State, orders: &[Order]) {
-        let mut room = state.shape.step_rows;
+        let mut room = state.shape.batch_rows;
         for (lane, order) in orders.iter().enumerate() {
-            let (open, Lane { start, end, .. }) = (state.get(order.sequence), &self.lanes[lane]);
+            let open = state.get(order.sequence);
+            let Lane { start, end, .. } = &self.lanes[lane];
             let certain = if order.keep == Keep::All { *end } else { open.committed };
             let mut behind = match order.drafts {
                 0 if certain.saturating_sub(open.shown) >= MOST_LAG => open.shown..certain,
@@ -154,7 +157,7 @@ impl Step {
                 (behind.start, room) = (positions.end, room - positions.len());
                 self.runs.push(Run { lane, role: Role::CatchUp, positions, wanted: 0 });
                 if room == 0 {
-                    room = state.shape.step_rows;
+                    room = state.shape.batch_rows;
                     self.end_pass(false);
                 }
             }
@@ -203,7 +206,8 @@ impl Step {
     pub fn staged(&self, state: &State) -> Option<Vec<Staged>> {
         // Steps with a prompt or a catch-up seldom come twice in one shape.
         let repeats = self.runs.iter().all(|run| run.wanted > 0 && run.positions.len() <= TENTATIVE);
-        let (room, chains) = (state.words.staging(), repeats && self.keys.len() > 1 && state.shape.fetched == 0);
+        let room = state.words.staging();
+        let chains = repeats && self.keys.len() > 1 && state.shape.fetched == 0;
         let mut at = room.start;
         let staged = Vec::from_iter(self.keys.iter().filter(|_| chains).map(|&key| {
             at += Table::row_offset(key.rows);
@@ -232,13 +236,17 @@ impl Step {
 
     /// Writes a pass's header and rows from the word `at`. Passes are written in order.
     pub fn write(&mut self, state: &mut State, pass: usize, at: usize) {
-        let (runs, (rows, wanted)) = (&self.runs[self.passes[pass].clone()], self.counts(self.passes[pass].clone()));
-        let (mut table, mut firsts) = (vec![Row::default(); rows], Vec::new());
+        let runs = &self.runs[self.passes[pass].clone()];
+        let (rows, wanted) = self.counts(self.passes[pass].clone());
+        let mut table = vec![Row::default(); rows];
+        let mut firsts = Vec::new();
         // The next free row that wants no logits, and the next that does.
-        let (mut plain, mut scored) = (wanted, 0);
+        let mut plain = wanted;
+        let mut scored = 0;
         self.places.clear();
         for run in runs {
-            let (lane, length) = (&self.lanes[run.lane], run.positions.len());
+            let lane = &self.lanes[run.lane];
+            let length = run.positions.len();
             let run_first = if run.wanted == length { scored } else { plain } as u32;
             (plain, scored) = (plain + length - run.wanted, scored + run.wanted);
             let run_last = if run.wanted > 0 { scored - 1 } else { plain - 1 } as u32;
@@ -259,10 +267,15 @@ impl Step {
 
     /// Adds what differs between the rows of a run.
     fn row(&self, state: &State, run: &Run, position: usize, row: Row) -> Row {
-        let (lane, unwanted) = (&self.lanes[run.lane], self.mailbox.start);
-        let (mut token_at, mut rope, mut keys, mut newest) = (lane.word(position), position, 0..position + 1, position);
+        let lane = &self.lanes[run.lane];
+        let unwanted = self.mailbox.start;
+        let mut token_at = lane.word(position);
+        let mut rope = position;
+        let mut keys = 0..position + 1;
+        let mut newest = position;
         let is_wanted = position + run.wanted >= run.positions.end;
-        let (mut sample_at, mut draws) = (if is_wanted { lane.word(position + 1) } else { unwanted }, position);
+        let mut sample_at = if is_wanted { lane.word(position + 1) } else { unwanted };
+        let mut draws = position;
         match (run.role, state.shape.drafts) {
             (Role::Target, _) if is_wanted => sample_at = lane.samples.end - (lane.end - position),
             (Role::Draft, Some(Drafts::Chain { advance, first_key })) => {
@@ -296,8 +309,8 @@ impl Step {
     /// For the pass at the table's front, `fetch` is given a sequence's tokens as far as a row, and fills that row's floats.
     pub fn fetch(&self, state: &mut State, mut fetch: impl FnMut(&[u32], &mut [f32])) {
         for place in (0..self.places.len()).filter(|_| state.shape.fetched > 0).collect::<Vec<_>>() {
-            let (row, floats) =
-                (state.words.table().row(place), state.words.fetched(place)..state.words.fetched(place + 1));
+            let row = state.words.table().row(place);
+            let floats = state.words.fetched(place)..state.words.fetched(place + 1);
             state.with(row.sequence as usize, |state, open| {
                 let known = open.tokens.len().min(row.position as usize + 1);
                 fetch(&open.tokens[..known], bytemuck::cast_slice_mut(state.words.change(floats)));
@@ -333,7 +346,7 @@ impl State {
     /// The rows of a block of drafts that starts at a position, or 0 for another kind of drafter.
     pub fn block(&self, start: usize) -> usize {
         match self.shape.drafts {
-            Some(Drafts::Block { size, .. }) => size.min(self.shape.step_rows).min(self.shape.context - start),
+            Some(Drafts::Block { size, .. }) => size.min(self.shape.batch_rows).min(self.shape.context - start),
             _ => 0,
         }
     }
@@ -351,7 +364,8 @@ impl State {
             if run.role != Role::Target && open.shown != usize::MAX {
                 open.shown = run.positions.end;
             }
-            let (region, sampling) = (state.words.region(lane.sequence), &open.sampling);
+            let region = state.words.region(lane.sequence);
+            let sampling = &open.sampling;
             Row {
                 pages: region.pages as u32,
                 sequence: lane.sequence as u32,
