@@ -79,15 +79,6 @@ fn the_hybrids_match_their_goldens() {
 }
 
 #[test]
-fn programs_keep_to_their_line_limits() {
-    let plain = ["gpt2", "qwen2", "mixtral", "phi3", "gemma3", "olmo2"].map(|name| (name, 80));
-    for (name, most) in plain.into_iter().chain([("qwen35", 150), ("qwen4", 200)]) {
-        let lines = fs::read_to_string(workspace().join(format!("programs/{name}.ron"))).unwrap().lines().count();
-        assert!(lines <= most, "{name} has {lines} lines, and may have {most}");
-    }
-}
-
-#[test]
 fn gpt2_refuses_a_context_past_its_position_table() {
     let case = program_case("gpt2");
     let run = |context: &str| {

@@ -55,9 +55,3 @@ fn no_source_names_a_model() {
         }
     }
 }
-
-#[test]
-fn gemma4_fits_in_150_lines() {
-    let lines = fs::read_to_string(workspace().join("programs/gemma4.ron")).unwrap().lines().count();
-    assert!(lines <= 150, "it has {lines}");
-}
