@@ -60,7 +60,7 @@ fn hessians_diagonals_and_counts_match_the_hooks() {
 }
 
 #[test]
-fn several_passes_give_the_bits_of_one() {
+fn several_runs_over_the_text_give_the_bits_of_one() {
     let folder = Scratch::with(&[]);
     let one = folder.path("one");
     let many = folder.path("many");

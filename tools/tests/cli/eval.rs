@@ -39,7 +39,7 @@ fn assert_near(found: &Value, expected: f64, share: f64) {
 }
 
 #[test]
-fn perplexity_is_that_of_transformers_at_any_step_size() {
+fn perplexity_is_that_of_transformers_at_any_batch_size() {
     for name in ["llama", "gemma4-moe"] {
         let case = Case::open(name);
         let tokens = case.golden.ids("tokens");

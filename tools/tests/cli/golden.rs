@@ -82,8 +82,11 @@ impl Case {
         if device == "reference" {
             return F32_LIMITS;
         }
-        let int8 = self.golden.note("limit.int8").filter(|_| device == "cpu");
-        let limits = int8.or(self.golden.note("limit.bf16")).unwrap();
+        // The CPU rounds the inputs of quantized matmuls to int8, and only a quantized case has limits for that.
+        let limits = match self.golden.note("limit.int8") {
+            Some(limits) if device == "cpu" => limits,
+            _ => self.golden.note("limit.bf16").unwrap(),
+        };
         let (median, worst) = limits.split_once(',').unwrap();
         (median.parse().unwrap(), worst.parse().unwrap())
     }

@@ -47,8 +47,8 @@ fn rows_and_threads_change_no_bit_on_the_cpu() {
         let case = Case::open(name);
         let prefill = case.logits("auto", &["--device", "cpu"]);
         for (rows, threads) in [("1", "1"), ("5", "3"), ("17", "2")] {
-            let stepped = case.logits("auto", &["--device", "cpu", "--rows", rows, "--threads", threads]);
-            assert!(stepped == prefill, "{name} differs at {rows} rows on {threads} threads");
+            let batched = case.logits("auto", &["--device", "cpu", "--rows", rows, "--threads", threads]);
+            assert!(batched == prefill, "{name} differs at {rows} rows on {threads} threads");
         }
     }
 }

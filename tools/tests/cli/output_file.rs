@@ -22,7 +22,7 @@ fn success_replaces_the_file_and_leaves_no_other() {
 fn a_failure_midway_leaves_the_folder_as_it_was() {
     let model = Scratch::with(&["llama"]);
     let folder = Scratch::with(&[]);
-    // This is the row of the last token, so two steps succeed first.
+    // This is the row of the last token, so two batches succeed first.
     model.plant_nan("model.embed_tokens.weight");
     logits(model.root(), &folder.path("new")).refuses(&["position 2", "not finite"]);
     let old = folder.write("old", "earlier results");
