@@ -1,28 +1,15 @@
-//! The built-in families against their goldens, and what is peculiar to some.
+//! What is peculiar to some of the built-in families.
 
 use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::golden::{Case, Tensors, assert_close};
-use crate::support::{Scratch, header, hipc, workspace};
+use crate::golden::Case;
+use crate::support::{Scratch, header, hipc};
 
 const HYBRIDS: [&str; 2] = ["qwen35", "qwen4"];
 const NGRAM_SIZES: &str = "model.language_model.layers.1.ple.ple_embedding.ngram_heads_vocab_sizes";
 const NGRAM_OFFSETS: &str = "model.language_model.layers.1.ple.ple_embedding.ngram_heads_offsets";
-
-fn program_case(name: &str) -> Case {
-    let weights = format!("{}/programs/cases/models/{name}", workspace().display());
-    Case { golden: Tensors::read(&format!("{weights}/golden.safetensors")), weights }
-}
-
-fn assert_matches_its_golden(case: &Case) {
-    for device in ["reference", "cpu"] {
-        let found = case.logits("auto", &["--device", device]);
-        let what = format!("{} on {device}", case.weights);
-        assert_close(&found.rows("logits"), &case.golden.rows("logits"), case.limits(device), &what);
-    }
-}
 
 /// Rewrites the file that holds a tensor, after `change` has had the tensor's shape and bytes.
 fn edit_tensor(scratch: &Scratch, tensor: &str, change: impl FnOnce(&mut Value, &mut Vec<u8>)) {
@@ -60,27 +47,8 @@ fn qwen4_with(tensor: &str, values: [i64; 4]) -> Scratch {
 }
 
 #[test]
-fn every_program_case_matches_its_golden() {
-    let folders = fs::read_dir(workspace().join("programs/cases/models")).unwrap();
-    let names: Vec<String> = folders.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
-    for family in ["gpt2", "qwen2", "mixtral", "phi3", "gemma3", "olmo2"] {
-        assert!(names.iter().any(|name| name == family), "{family} has no case");
-    }
-    for name in names {
-        assert_matches_its_golden(&program_case(&name));
-    }
-}
-
-#[test]
-fn the_hybrids_match_their_goldens() {
-    for name in HYBRIDS {
-        assert_matches_its_golden(&Case::open(name));
-    }
-}
-
-#[test]
 fn gpt2_refuses_a_context_past_its_position_table() {
-    let case = program_case("gpt2");
+    let case = Case::open("gpt2");
     let run = |context: &str| {
         hipc(&["run", "auto", &case.weights, "--tokens", "4,5", "-n", "1", "--device", "cpu", "--context", context])
     };

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use crate::golden::{CASES, Case};
+use crate::golden::Case;
 use crate::support::{Scratch, hipc, ids, list};
 
 /// Continues the golden's prompt by as many tokens as the golden has.
@@ -18,9 +18,9 @@ fn run(case: &Case, device: &str, options: &[&str]) -> Value {
 
 #[test]
 fn greedy_tokens_are_the_golden_ones() {
-    for name in CASES {
-        let case = Case::open(name);
-        assert_eq!(ids(&run(&case, "reference", &["--temp", "0"])["tokens"]), case.golden.ids("greedy"), "{name}");
+    for case in Case::without_drafters() {
+        let found = run(&case, "reference", &["--temp", "0"]);
+        assert_eq!(ids(&found["tokens"]), case.golden.ids("greedy"), "{}", case.weights);
     }
 }
 

@@ -1,11 +1,16 @@
 //! The fixtures' expected values, and the distance from them.
 
 use std::fs;
+use std::path::PathBuf;
 
 use safetensors::{Dtype, SafeTensors};
 
-use crate::support::{Scratch, fixture, header, hipc, list};
+use crate::support::{Scratch, header, hipc, list, workspace};
 
+/// Each folder under these that has a `golden.safetensors` is a case.
+const CASE_ROOTS: [&str; 2] = ["tools/tests/fixtures", "programs/cases/models"];
+
+/// A few cases of different kinds, for the tests that need not try every one.
 pub const CASES: [&str; 6] = ["llama", "gemma4-e", "gemma4-moe", "qwen3-moe", "gguf-llama-q8_0", "mlx-gemma4-e-4bit"];
 
 /// The relative error of the median row and of the worst, for an executor that rounds nothing.
@@ -28,13 +33,20 @@ impl Tensors {
         names
     }
 
+    pub fn shape(&self, name: &str) -> Vec<usize> {
+        let file = SafeTensors::deserialize(&self.0).unwrap();
+        file.tensor(name).unwrap().shape().to_vec()
+    }
+
+    /// The vectors along an F32 tensor's last axis.
     pub fn rows(&self, name: &str) -> Vec<Vec<f64>> {
         let file = SafeTensors::deserialize(&self.0).unwrap();
         let tensor = file.tensor(name).unwrap();
-        assert_eq!((tensor.dtype(), tensor.shape().len()), (Dtype::F32, 2), "{name}");
+        assert_eq!(tensor.dtype(), Dtype::F32, "{name}");
+        let width = *tensor.shape().last().unwrap();
         let (words, _) = tensor.data().as_chunks::<4>();
         let values: Vec<f64> = words.iter().map(|word| f64::from(f32::from_le_bytes(*word))).collect();
-        values.chunks(tensor.shape()[1]).map(<[f64]>::to_vec).collect()
+        values.chunks(width).map(<[f64]>::to_vec).collect()
     }
 
     pub fn ids(&self, name: &str) -> Vec<u32> {
@@ -44,24 +56,79 @@ impl Tensors {
         words.iter().map(|word| u32::try_from(i64::from_le_bytes(*word)).unwrap()).collect()
     }
 
-    fn note(&self, key: &str) -> Option<String> {
+    /// An entry of the metadata.
+    pub fn note(&self, key: &str) -> Option<String> {
         header(&self.0).0["__metadata__"][key].as_str().map(str::to_owned)
     }
 }
 
+/// The folders of all cases, in a fixed order.
+fn case_folders() -> Vec<PathBuf> {
+    let mut folders = Vec::new();
+    for root in CASE_ROOTS {
+        for entry in fs::read_dir(workspace().join(root)).unwrap() {
+            let folder = entry.unwrap().path();
+            if folder.join("golden.safetensors").exists() {
+                folders.push(folder);
+            }
+        }
+    }
+    folders.sort();
+    folders
+}
+
+/// A checkpoint, and what transformers computes from it.
 pub struct Case {
     pub weights: String,
+    /// What `--draft` takes. A case with a drafter has golden drafts in place of golden logits.
+    pub drafter: Option<String>,
     pub golden: Tensors,
 }
 
 impl Case {
     pub fn open(name: &str) -> Self {
-        let golden = Tensors::read(&fixture(&format!("{name}/golden.safetensors")));
+        let folder = case_folders().into_iter().find(|folder| folder.ends_with(name));
+        let folder = folder.unwrap_or_else(|| panic!("there is no case named {name}"));
+        Self::read(folder.to_str().unwrap())
+    }
+
+    pub fn all() -> Vec<Self> {
+        case_folders().iter().map(|folder| Self::read(folder.to_str().unwrap())).collect()
+    }
+
+    pub fn without_drafters() -> Vec<Self> {
+        Self::all().into_iter().filter(|case| case.drafter.is_none()).collect()
+    }
+
+    fn read(folder: &str) -> Self {
+        let golden = Tensors::read(&format!("{folder}/golden.safetensors"));
         let weights = match golden.note("weights") {
-            Some(file) => fixture(&format!("{name}/{file}")),
-            None => fixture(name),
+            Some(file) => format!("{folder}/{file}"),
+            None => folder.to_owned(),
         };
-        Self { weights, golden }
+        let drafter = match golden.note("draft").as_deref() {
+            None => None,
+            Some("mtp") => Some(String::from("mtp")),
+            Some(inner) => Some(format!("{folder}/{inner}")),
+        };
+        Self { weights, drafter, golden }
+    }
+
+    /// Holds the logits to the golden ones, and each layer's residual too where the golden has it.
+    pub fn assert_matches(&self, program: &str, device: &str) {
+        let compare = |found: &Tensors, tensor: &str| {
+            let what = format!("{tensor} of {} with {program} on {device}", self.weights);
+            assert_close(&found.rows(tensor), &self.golden.rows(tensor), self.limits(device), &what);
+        };
+        compare(&self.logits(program, &["--device", device]), "logits");
+
+        // Keeping the residuals takes another tape, so its logits are compared as well.
+        let tapped = self.logits(program, &["--device", device, "--hidden"]);
+        for tensor in self.golden.names() {
+            if tensor.starts_with("hidden.") || tensor == "logits" {
+                compare(&tapped, &tensor);
+            }
+        }
     }
 
     /// What `hipc logits` writes for the golden's tokens.

@@ -1,36 +1,11 @@
 //! `hipc logits` against transformers.
 
-use crate::golden::{CASES, Case, assert_close, errors};
+use crate::golden::{Case, errors};
 use crate::support::gpu;
-
-fn matches_golden(name: &str, device: &str) {
-    let case = Case::open(name);
-    let found = case.logits("auto", &["--device", device, "--hidden"]);
-    // A quantized case's golden has logits alone.
-    let hidden = case.golden.names().into_iter().filter(|tensor| tensor.starts_with("hidden."));
-    for tensor in hidden.chain(["logits".to_owned()]) {
-        let what = format!("{tensor} of {name} on {device}");
-        assert_close(&found.rows(&tensor), &case.golden.rows(&tensor), case.limits(device), &what);
-    }
-}
-
-#[test]
-fn reference_matches_the_goldens() {
-    for name in CASES {
-        matches_golden(name, "reference");
-    }
-}
-
-#[test]
-fn cpu_matches_the_goldens() {
-    for name in CASES {
-        matches_golden(name, "cpu");
-    }
-}
 
 #[test]
 fn a_gpu_matches_a_golden() {
-    matches_golden("llama", gpu());
+    Case::open("llama").assert_matches("auto", gpu());
 }
 
 #[test]

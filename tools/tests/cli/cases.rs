@@ -1,0 +1,79 @@
+//! Every case against its golden, and a case for everything that is built in.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use crate::golden::Case;
+use crate::support::{files_in, hipc, workspace};
+
+/// What no case covers. The GGUF cases hold a draft head, but their goldens have no drafts.
+const WITHOUT_A_GOLDEN: [&str; 1] = ["qwen35-mtp in gguf"];
+
+/// A built-in program, as its file declares it.
+struct BuiltIn {
+    name: String,
+    is_drafter: bool,
+    /// The containers that have a section. Without one, `mlx` follows the rules of `safetensors`.
+    containers: Vec<&'static str>,
+}
+
+fn built_in_programs() -> Vec<BuiltIn> {
+    let mut programs = Vec::new();
+    for path in files_in(&workspace().join("programs"), "ron") {
+        let name = path.file_stem().unwrap().to_str().unwrap().to_owned();
+        let text = fs::read_to_string(&path).unwrap();
+        let has_section = |section: &str| text.contains(&format!("{section}: ("));
+        let containers = Vec::from_iter(["safetensors", "mlx", "gguf"].into_iter().filter(|kind| has_section(kind)));
+        assert!(!containers.is_empty(), "no container was found in {name}");
+        programs.push(BuiltIn { name, is_drafter: has_section("drafter"), containers });
+    }
+    programs
+}
+
+/// The program and container that a case tests, as `qwen3 in gguf`.
+fn covered_by(case: &Case, programs: &[BuiltIn]) -> String {
+    let check: &[&str] = &["check", "auto", &case.weights, "--json"];
+    let report = hipc(check).json();
+    let container = report["container"].as_str().unwrap();
+    let Some(drafter) = case.drafter.as_deref() else {
+        return format!("{} in {container}", report["program"].as_str().unwrap());
+    };
+    // The report does not name the drafter's program, so each is tried. A case's drafter has its target's container.
+    for program in programs.iter().filter(|program| program.is_drafter) {
+        let options: &[&str] = &["--draft", drafter, "--draft-program", &program.name];
+        if hipc(&[check, options].concat()).code == Some(0) {
+            return format!("{} in {container}", program.name);
+        }
+    }
+    panic!("no built-in drafter fits {}", case.weights);
+}
+
+#[test]
+fn reference_matches_every_golden() {
+    for case in Case::without_drafters() {
+        case.assert_matches("auto", "reference");
+    }
+}
+
+#[test]
+fn cpu_matches_every_golden() {
+    for case in Case::without_drafters() {
+        case.assert_matches("auto", "cpu");
+    }
+}
+
+#[test]
+fn every_built_in_program_has_a_case_in_each_of_its_containers() {
+    let programs = built_in_programs();
+    let covered: BTreeSet<String> = Case::all().iter().map(|case| covered_by(case, &programs)).collect();
+    let mut uncovered = Vec::new();
+    for program in &programs {
+        for container in &program.containers {
+            let pair = format!("{} in {container}", program.name);
+            if !covered.contains(&pair) {
+                uncovered.push(pair);
+            }
+        }
+    }
+    assert_eq!(uncovered, WITHOUT_A_GOLDEN, "docs/authoring.md says how to add a case");
+}
