@@ -114,19 +114,21 @@ impl Case {
         Self { weights, drafter, golden }
     }
 
-    /// Holds the logits to the golden ones, and each layer's residual too where the golden has it.
+    /// Holds a plain run to the golden, and one that keeps each layer's residual, since that takes another tape.
     pub fn assert_matches(&self, program: &str, device: &str) {
-        let compare = |found: &Tensors, tensor: &str| {
-            let what = format!("{tensor} of {} with {program} on {device}", self.weights);
-            assert_close(&found.rows(tensor), &self.golden.rows(tensor), self.limits(device), &what);
-        };
-        compare(&self.logits(program, &["--device", device]), "logits");
+        let found = self.logits(program, &["--device", device]);
+        let what = format!("{} with {program} on {device}", self.weights);
+        assert_close(&found.rows("logits"), &self.golden.rows("logits"), self.limits(device), &what);
+        self.assert_matches_with_residuals(program, device);
+    }
 
-        // Keeping the residuals takes another tape, so its logits are compared as well.
-        let tapped = self.logits(program, &["--device", device, "--hidden"]);
+    pub fn assert_matches_with_residuals(&self, program: &str, device: &str) {
+        let found = self.logits(program, &["--device", device, "--hidden"]);
+        // Most quantized cases' goldens have logits alone.
         for tensor in self.golden.names() {
             if tensor.starts_with("hidden.") || tensor == "logits" {
-                compare(&tapped, &tensor);
+                let what = format!("{tensor} of {} with {program} on {device}, with --hidden", self.weights);
+                assert_close(&found.rows(&tensor), &self.golden.rows(&tensor), self.limits(device), &what);
             }
         }
     }

@@ -5,7 +5,7 @@ use crate::support::gpu;
 
 #[test]
 fn a_gpu_matches_a_golden() {
-    Case::open("llama").assert_matches("auto", gpu());
+    Case::open("llama").assert_matches_with_residuals("auto", gpu());
 }
 
 #[test]
