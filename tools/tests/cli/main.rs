@@ -22,6 +22,7 @@ mod output_file;
 mod profile;
 mod programs;
 mod project;
+mod released;
 #[cfg(feature = "server")]
 mod serve;
 mod speculation;
