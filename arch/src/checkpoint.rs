@@ -1,14 +1,17 @@
 //! What a path holds: a config, and the tensors in its files' headers.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use hipc_ir::syntax::ContainerKind;
 use serde_json::{Map, Value};
 
-use crate::file::{self, Stored};
+use crate::catalog::Catalog;
+use crate::error::Error;
+use crate::file::read_json;
+use crate::gguf;
+use crate::safetensors;
 use crate::scheme::Scheme;
-use crate::{Error, gguf, safetensors};
 
 #[derive(Debug)]
 pub struct Checkpoint {
@@ -27,26 +30,6 @@ pub struct Checkpoint {
     pub(crate) catalog: Option<Catalog>,
 }
 
-#[derive(Debug, Default)]
-pub(crate) struct Catalog {
-    pub tensors: BTreeMap<String, Stored>,
-    /// Tensors that an index puts in a shard which could not be opened.
-    pub unchecked: BTreeSet<String>,
-    /// Whether a shard could not be opened and nothing says which tensors it has.
-    pub incomplete: bool,
-    /// What is wrong with the files, whatever the program.
-    pub faults: Vec<String>,
-}
-
-impl Catalog {
-    pub fn add(&mut self, tensor: Stored) {
-        let file = tensor.file.path.display().to_string();
-        if let Some(earlier) = self.tensors.insert(tensor.name.clone(), tensor) {
-            self.faults.push(format!("{file}: `{}` is in {} too", earlier.name, earlier.file.path.display()));
-        }
-    }
-}
-
 fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
 }
@@ -60,7 +43,7 @@ impl Checkpoint {
         } else if !path.exists() {
             Err(Error::file(path, "absent"))
         } else if has_extension(path, "gguf") {
-            gguf::open(path, parent)
+            Self::from_gguf(path, parent)
         } else if has_extension(path, "safetensors") {
             Self::with_config(&parent.join("config.json"), parent, Some(safetensors::around(path, parent)?))
         } else if has_extension(path, "json") {
@@ -82,7 +65,7 @@ impl Checkpoint {
             None
         };
         match (files, &ggufs[..]) {
-            (None, [only]) => gguf::open(&folder.join(only), folder),
+            (None, [only]) => Self::from_gguf(&folder.join(only), folder),
             (None, several @ [_, _, ..]) => {
                 Err(Error::file(folder, format!("name one of its GGUF files: {}", several.join(", "))))
             }
@@ -93,8 +76,22 @@ impl Checkpoint {
         }
     }
 
+    fn from_gguf(path: &Path, folder: &Path) -> Result<Self, Error> {
+        let files = gguf::open(path, folder)?;
+        Ok(Self {
+            kind: ContainerKind::Gguf,
+            folder: folder.to_owned(),
+            origin: files.origin,
+            model_types: vec![files.architecture],
+            keys: files.keys,
+            config: files.config,
+            scheme: Scheme::Gguf,
+            catalog: Some(files.catalog),
+        })
+    }
+
     fn with_config(origin: &Path, folder: &Path, files: Option<safetensors::Files>) -> Result<Self, Error> {
-        let mut config: Map<String, Value> = file::read_json(origin)?;
+        let mut config: Map<String, Value> = read_json(origin)?;
         let text = config.get("text_config").and_then(Value::as_object).cloned().unwrap_or_default();
         let model_types =
             [&config, &text].iter().filter_map(|part| Some(part.get("model_type")?.as_str()?.to_owned())).collect();

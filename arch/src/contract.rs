@@ -7,8 +7,10 @@ use hipc_ir::diagnostic::{Diagnostic, Report, Span};
 use hipc_ir::graph::{Graph, Tensor};
 use serde::Serialize;
 
-use crate::bind::{Binder, Binding, Bound, Problem};
-use crate::checkpoint::{Catalog, Checkpoint};
+use crate::bind::{Binder, Problem};
+use crate::binding::{Binding, Bound};
+use crate::catalog::Catalog;
+use crate::checkpoint::Checkpoint;
 use crate::names::Names;
 
 /// The file's tensors, by what became of them.

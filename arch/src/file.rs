@@ -1,18 +1,14 @@
-//! Opening files, with what can be wrong told apart, and the tensors in them.
+//! Opening files, with a message of its own for each way in which that can fail.
 
 use std::fs::{self, File};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{fmt, io};
 
-use hipc_ir::format::Float;
 use memmap2::Mmap;
-use safetensors::Dtype;
 
-use crate::Error;
-use crate::gguf::BlockType;
+use crate::error::Error;
 
 /// Bytes in a config or an index.
 const LARGEST_JSON: u64 = 64 << 20;
@@ -69,67 +65,5 @@ impl Mapped {
         unsafe {
             _ = self.bytes.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len());
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Element {
-    Plain(Dtype),
-    Blocks(&'static BlockType),
-}
-
-impl Element {
-    pub fn float(self) -> Option<Float> {
-        match self {
-            Element::Plain(Dtype::F32) => Some(Float::F32),
-            Element::Plain(Dtype::F16) => Some(Float::F16),
-            Element::Plain(Dtype::BF16) => Some(Float::Bf16),
-            _ => None,
-        }
-    }
-}
-
-impl fmt::Display for Element {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Element::Plain(dtype) => write!(f, "{dtype:?}"),
-            Element::Blocks(kind) => f.write_str(kind.name),
-        }
-    }
-}
-
-/// A tensor as its file has it. Its bytes are known to lie inside the file.
-#[derive(Clone, Debug)]
-pub(crate) struct Stored {
-    pub name: String,
-    pub element: Element,
-    pub shape: Vec<usize>,
-    pub file: Arc<Mapped>,
-    pub range: Range<usize>,
-}
-
-impl Stored {
-    pub fn bytes(&self) -> &[u8] {
-        &self.file.bytes[self.range.clone()]
-    }
-
-    /// One of `rows` equal parts.
-    pub fn row(&self, row: usize, rows: usize) -> &[u8] {
-        let bytes = self.range.len() / rows;
-        &self.bytes()[row * bytes..][..bytes]
-    }
-
-    pub fn release(&self, part: &Range<usize>, rows: usize) {
-        let at = |row: usize| self.range.start + row * (self.range.len() / rows);
-        self.file.release(at(part.start)..at(part.end));
-    }
-
-    pub fn columns(&self) -> usize {
-        self.shape.last().copied().unwrap_or(1)
-    }
-
-    /// All axes but the last.
-    pub fn leading(&self) -> &[usize] {
-        &self.shape[..self.shape.len().saturating_sub(1)]
     }
 }

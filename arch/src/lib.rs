@@ -1,44 +1,58 @@
 //! Checkpoints: their files and configs, the tensor contract, and binding their tensors to a program.
 //!
 //! It knows nothing of devices. Weights stay in their mapped files until something reads a row.
+//!
+//! The modules, from lowest to highest. Each imports only those that are listed before it.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `error` | The crate's error type |
+//! | `file` | Reading and mapping files |
+//! | `blocks` | GGML's block types |
+//! | `catalog` | The tensors that a checkpoint's headers list |
+//! | `scheme` | The quantization that a config declares |
+//! | `safetensors` | The reader of safetensors files |
+//! | `gguf` | The reader of GGUF files |
+//! | `checkpoint` | What a path holds: a config and a catalog |
+//! | `programs` | Finding programs |
+//! | `names` | Tensor names, between a file's spelling and a program's |
+//! | `module` | A weight with its scales, and reading its rows |
+//! | `binding` | Where each tensor of a contract has its rows |
+//! | `bind` | Finding those places |
+//! | `contract` | The check of a checkpoint against a program's contract |
+//! | `quantizable` | Which matrices may be quantized, and to which formats |
+//! | `random` | Seeded random weights |
+//! | `model` | A program joined with a checkpoint |
+//! | `quantize` | Quantizing a model's matrices as they are read |
+//! | `survey` | How much of a checkpoint a program explains |
 
 mod bind;
+mod binding;
+mod blocks;
+mod catalog;
 mod checkpoint;
 mod contract;
+mod error;
 mod file;
 mod gguf;
 mod model;
 mod module;
 pub mod names;
 pub mod programs;
+mod quantizable;
 mod quantize;
 mod random;
 mod safetensors;
 mod scheme;
 mod survey;
 
+pub use blocks::{BLOCK_TYPES, BlockType};
 pub use checkpoint::Checkpoint;
 pub use contract::{FormatShare, Summary};
+pub use error::Error;
 pub use file::read_text;
-pub use gguf::{BLOCK_TYPES, BlockType, list_models as list_gguf_models};
-use hipc_ir::diagnostic::Report;
+pub use gguf::list_models as list_gguf_models;
 pub use model::Model;
 pub use quantize::Quantization;
 pub use random::{RANDOM_FORMATS, Random};
 pub use survey::Survey;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// A fault in one file, with its name first.
-    #[error("{0}")]
-    File(String),
-    /// Faults in a program, or between it and a checkpoint.
-    #[error(transparent)]
-    Report(#[from] Report),
-}
-
-impl Error {
-    pub(crate) fn file(path: &std::path::Path, cause: impl std::fmt::Display) -> Self {
-        Self::File(format!("{}: {cause}", path.display()))
-    }
-}

@@ -12,8 +12,12 @@ use hipc_ir::format::{Float, Format, Row, Weights};
 use hipc_ir::graph::{Graph, Tensor};
 use hipc_ir::syntax::{Container, Program, Role};
 
+use crate::bind;
+use crate::checkpoint::Checkpoint;
+use crate::contract::{self, Summary};
+use crate::error::Error;
 use crate::names::Names;
-use crate::{Checkpoint, Error, Random, Summary, bind, contract};
+use crate::random::Random;
 
 pub struct Model {
     pub graph: Arc<Graph>,

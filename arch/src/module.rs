@@ -7,8 +7,8 @@ use hipc_ir::format::{Code, Float, Format, Quantized, Row, Scale};
 use safetensors::Dtype;
 use serde_json::{Map, Value};
 
-use crate::file::{Element, Stored};
-use crate::gguf::BlockType;
+use crate::blocks::BlockType;
+use crate::catalog::{Element, Stored};
 use crate::scheme::Scheme;
 
 /// Suffixes of the tensors that hold a module's codes.

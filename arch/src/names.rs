@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use hipc_ir::syntax::Rule;
 
-use crate::checkpoint::Catalog;
+use crate::catalog::Catalog;
 
 /// What follows `prefix` in `name`, if a segment ends there.
 pub(crate) fn after<'a>(name: &'a str, prefix: &str) -> Option<&'a str> {

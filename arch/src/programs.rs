@@ -7,7 +7,9 @@ use hipc_ir::diagnostic::closest;
 use hipc_ir::limits;
 use hipc_ir::syntax::{File, Program, Role};
 
-use crate::{Checkpoint, Error, file};
+use crate::checkpoint::Checkpoint;
+use crate::error::Error;
+use crate::file;
 
 /// What goes before a built-in file's path in messages.
 const BUILT_IN: &str = "<built-in>/";

@@ -5,13 +5,10 @@ use std::sync::Arc;
 
 use half::f16;
 use hipc_ir::TensorId;
-use hipc_ir::format::{Code, Float, Format, Quantized, Row, Scale, Weights};
-use hipc_ir::graph::{Graph, Op};
-use hipc_ir::op::RowOp;
+use hipc_ir::format::{Format, Row, Weights};
 
-use crate::Model;
-
-const GROUP: usize = 32;
+use crate::model::Model;
+use crate::quantizable::{self, GROUP};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantization {
@@ -20,16 +17,11 @@ pub enum Quantization {
 }
 
 impl Quantization {
-    pub(crate) const fn format(self) -> Format {
-        let code =
-            if matches!(self, Self::Q8_0) { Code::Int { bits: 8, zero: 128 } } else { Code::Int { bits: 4, zero: 8 } };
-        Format::Quantized(Quantized {
-            code,
-            group: GROUP,
-            scale: Scale::Float(Float::F16),
-            bias: false,
-            row_scale: false,
-        })
+    fn format(self) -> Format {
+        match self {
+            Self::Q8_0 => quantizable::Q8_0,
+            Self::Q4_0 => quantizable::Q4_0,
+        }
     }
 
     /// A group's scale and codes.
@@ -50,7 +42,7 @@ impl Quantization {
     /// with a drafter, only the drafter changes.
     pub fn apply(self, model: &mut Model) -> bool {
         let source = model.weights.clone();
-        let mut chosen = quantizable(&model.graph, GROUP);
+        let mut chosen = quantizable::quantizable(&model.graph, GROUP);
         for (id, chosen) in chosen.iter_mut().enumerate() {
             *chosen &= id >= model.graph.first_own_tensor() && matches!(source.format(TensorId(id)), Format::Float(_));
         }
@@ -58,25 +50,6 @@ impl Quantization {
         model.weights = Arc::new(Quantizer { source, chosen, to: self });
         any
     }
-}
-
-/// The matrices whose rows are whole groups, routers aside: those are small, and an error there changes the experts.
-pub(crate) fn quantizable(graph: &Graph, group: usize) -> Vec<bool> {
-    let mut chosen = vec![false; graph.tensors.len()];
-    let mut routes = vec![false; graph.node_count()];
-    for id in graph.ids().rev() {
-        match graph[id].op {
-            Op::Row(ref op) if routes[id.0] || matches!(op, RowOp::TopK { .. }) => {
-                graph[id].inputs.iter().for_each(|input| routes[input.0] = true)
-            }
-            Op::ChooseKeys { .. } => routes[graph[id].inputs[0].0] = true,
-            Op::Linear(tensor) | Op::Lookup(tensor) => {
-                chosen[tensor.0] = !routes[id.0] && graph.tensors[tensor].columns().is_multiple_of(group)
-            }
-            _ => {}
-        }
-    }
-    chosen
 }
 
 struct Quantizer {

@@ -7,15 +7,15 @@ use hipc_ir::TensorId;
 use hipc_ir::format::{Code, Factors, Float, Format, NESTED_COLUMNS, Quantized, Row, Scale, Weights};
 use hipc_ir::graph::{Graph, Op};
 
-use crate::Quantization;
+use crate::quantizable::{Q4_0, Q8_0, quantizable};
 
 /// The formats that have a name on the command line.
 pub const RANDOM_FORMATS: [(&str, Format); 7] = [
     ("bf16", Format::BF16),
     ("f16", Format::Float(Float::F16)),
     ("f32", Format::Float(Float::F32)),
-    ("q8_0", Quantization::Q8_0.format()),
-    ("q4_0", Quantization::Q4_0.format()),
+    ("q8_0", Q8_0),
+    ("q4_0", Q4_0),
     (
         "q4_k",
         Format::Quantized(Quantized {
@@ -45,7 +45,7 @@ impl Random {
         let mut random = Self::everywhere(graph, format);
         if let Format::Quantized(quantized) = format {
             let group = if quantized.scale == Scale::Nested { NESTED_COLUMNS } else { quantized.group };
-            let fits = crate::quantize::quantizable(&random.graph, group);
+            let fits = quantizable(&random.graph, group);
             random.formats = fits.into_iter().map(|fits| if fits { format } else { Format::BF16 }).collect();
         }
         random

@@ -5,9 +5,9 @@ use std::path::{Component, Path};
 
 use safetensors::{SafeTensorError, SafeTensors};
 
-use crate::Error;
-use crate::checkpoint::Catalog;
-use crate::file::{self, Element, Mapped, Stored};
+use crate::catalog::{Catalog, Element, Stored};
+use crate::error::Error;
+use crate::file::{self, Mapped};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use crate::{Error, file};
+use crate::error::Error;
+use crate::file;
 
 #[derive(Debug)]
 pub(crate) enum Scheme {

@@ -4,8 +4,11 @@ use hipc_ir::syntax::{ContainerKind, Program, Role};
 use serde_json::Value;
 
 use crate::bind::Binder;
+use crate::checkpoint::Checkpoint;
+use crate::error::Error;
+use crate::model;
 use crate::names::{Names, after};
-use crate::{Checkpoint, Error, model, programs};
+use crate::programs;
 
 /// Config keys that no forward pass reads, whole and by their endings.
 const BOOKKEEPING: [&str; 12] = [

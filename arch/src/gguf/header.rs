@@ -5,8 +5,9 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use serde_json::{Map, Value};
 
-use super::blocks::{BLOCK_TYPES, REFUSED};
-use crate::file::{Element, Mapped, Stored};
+use crate::blocks::{BLOCK_TYPES, REFUSED};
+use crate::catalog::{Element, Stored};
+use crate::file::Mapped;
 
 /// Limits far above any published file. They bound what a header can make us allocate.
 const MOST_KEYS: u64 = 1 << 16;

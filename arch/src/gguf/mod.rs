@@ -1,21 +1,29 @@
 //! GGUF files, whole or split.
 
-mod blocks;
 mod header;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-pub use blocks::{BLOCK_TYPES, BlockType};
-use hipc_ir::syntax::ContainerKind;
 use serde_json::{Map, Value};
 
-use crate::Error;
-use crate::checkpoint::{Catalog, Checkpoint};
+use crate::catalog::Catalog;
+use crate::error::Error;
 use crate::file::Mapped;
-use crate::scheme::Scheme;
 
 /// Segments of a key that the config keeps. Deeper keys exist only in damaged files.
 const DEEPEST_KEY: usize = 16;
+
+/// What the headers of one model's GGUF files hold.
+pub(crate) struct Files {
+    /// The only file, or the first part of a split. The keys are this file's.
+    pub origin: PathBuf,
+    pub keys: Map<String, Value>,
+    /// The value of `general.architecture`.
+    pub architecture: String,
+    /// The keys under the architecture, as nested tables.
+    pub config: Value,
+    pub catalog: Catalog,
+}
 
 /// `<stem>-00002-of-00003.gguf` as (stem, 2, 3).
 fn split_name(name: &str) -> Option<(&str, usize, usize)> {
@@ -40,7 +48,7 @@ fn read(path: &Path) -> Result<header::Header, Error> {
     header
 }
 
-pub(crate) fn open(path: &Path, folder: &Path) -> Result<Checkpoint, Error> {
+pub(crate) fn open(path: &Path, folder: &Path) -> Result<Files, Error> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let part = |number: usize| {
         split_name(&name).map(|(stem, _, count)| folder.join(format!("{stem}-{number:05}-of-{count:05}.gguf")))
@@ -78,16 +86,8 @@ pub(crate) fn open(path: &Path, folder: &Path) -> Result<Checkpoint, Error> {
     }
     let architecture = keys.get("general.architecture").and_then(Value::as_str);
     let architecture = architecture.ok_or_else(|| Error::file(&origin, "it has no `general.architecture`"))?.to_owned();
-    Ok(Checkpoint {
-        kind: ContainerKind::Gguf,
-        folder: folder.to_owned(),
-        config: config(&keys, &architecture),
-        model_types: vec![architecture],
-        origin,
-        keys,
-        scheme: Scheme::Gguf,
-        catalog: Some(catalog),
-    })
+    let config = config(&keys, &architecture);
+    Ok(Files { origin, keys, architecture, config, catalog })
 }
 
 /// The keys under the architecture, as nested tables.

@@ -32,7 +32,7 @@ impl BlockType {
 }
 
 /// Types that exist but have no entry, so that a refusal can name them.
-pub(super) const REFUSED: &[(u32, &str)] = &[
+pub(crate) const REFUSED: &[(u32, &str)] = &[
     (9, "Q8_1"),
     (15, "Q8_K"),
     (16, "IQ2_XXS"),

@@ -1,0 +1,94 @@
+//! The tensors that a checkpoint's headers list, whatever the kind of file.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use hipc_ir::format::Float;
+use safetensors::Dtype;
+
+use crate::blocks::BlockType;
+use crate::file::Mapped;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Element {
+    Plain(Dtype),
+    Blocks(&'static BlockType),
+}
+
+impl Element {
+    pub fn float(self) -> Option<Float> {
+        match self {
+            Element::Plain(Dtype::F32) => Some(Float::F32),
+            Element::Plain(Dtype::F16) => Some(Float::F16),
+            Element::Plain(Dtype::BF16) => Some(Float::Bf16),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Element {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Element::Plain(dtype) => write!(f, "{dtype:?}"),
+            Element::Blocks(kind) => f.write_str(kind.name),
+        }
+    }
+}
+
+/// A tensor as its file has it. Its bytes are known to lie inside the file.
+#[derive(Clone, Debug)]
+pub(crate) struct Stored {
+    pub name: String,
+    pub element: Element,
+    pub shape: Vec<usize>,
+    pub file: Arc<Mapped>,
+    pub range: Range<usize>,
+}
+
+impl Stored {
+    pub fn bytes(&self) -> &[u8] {
+        &self.file.bytes[self.range.clone()]
+    }
+
+    /// One of `rows` equal parts.
+    pub fn row(&self, row: usize, rows: usize) -> &[u8] {
+        let bytes = self.range.len() / rows;
+        &self.bytes()[row * bytes..][..bytes]
+    }
+
+    pub fn release(&self, part: &Range<usize>, rows: usize) {
+        let at = |row: usize| self.range.start + row * (self.range.len() / rows);
+        self.file.release(at(part.start)..at(part.end));
+    }
+
+    pub fn columns(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
+    }
+
+    /// All axes but the last.
+    pub fn leading(&self) -> &[usize] {
+        &self.shape[..self.shape.len().saturating_sub(1)]
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Catalog {
+    pub tensors: BTreeMap<String, Stored>,
+    /// Tensors that an index puts in a shard which could not be opened.
+    pub unchecked: BTreeSet<String>,
+    /// Whether a shard could not be opened and nothing says which tensors it has.
+    pub incomplete: bool,
+    /// What is wrong with the files, whatever the program.
+    pub faults: Vec<String>,
+}
+
+impl Catalog {
+    pub fn add(&mut self, tensor: Stored) {
+        let file = tensor.file.path.display().to_string();
+        if let Some(earlier) = self.tensors.insert(tensor.name.clone(), tensor) {
+            self.faults.push(format!("{file}: `{}` is in {} too", earlier.name, earlier.file.path.display()));
+        }
+    }
+}
