@@ -2,11 +2,15 @@
 
 use hipc_ir::format::{Code, Float, Quantized, Row, Scale};
 
+/// One of GGML's quantized types, which store a matrix's row as blocks of a fixed size.
 #[derive(Debug)]
 pub struct BlockType {
     pub name: &'static str,
+    /// The type's number in a GGUF header.
     pub id: u32,
+    /// Weights in one block.
     pub weights: usize,
+    /// Bytes in one block.
     pub bytes: usize,
     pub format: Quantized,
     /// Fills a block's codes, and appends its scales and biases to the row's.
@@ -59,6 +63,7 @@ const fn int(bits: u8, zero: u8) -> Code {
     Code::Int { bits, zero }
 }
 
+/// One row of [`BLOCK_TYPES`].
 const fn kind(
     name: &'static str,
     id: u32,
@@ -69,6 +74,7 @@ const fn kind(
     BlockType { name, id, weights, bytes, format: Quantized { code, group, scale, bias, row_scale: false }, split }
 }
 
+/// The block types that hipc reads.
 pub static BLOCK_TYPES: [BlockType; 14] = [
     kind("Q4_0", 2, (32, 18), (int(4, 8), 32, F16, false), scale_and_nibbles),
     kind("Q4_1", 3, (32, 20), (int(4, 0), 32, F16, true), |block, codes, row| {
@@ -89,7 +95,9 @@ pub static BLOCK_TYPES: [BlockType; 14] = [
     }),
     kind("Q8_0", 8, (32, 34), (int(8, 128), 32, F16, false), |block, codes, row| {
         row.scales.groups.extend(&block[..2]);
-        codes.iter_mut().zip(&block[2..]).for_each(|(code, byte)| *code = byte ^ 128);
+        for (code, byte) in codes.iter_mut().zip(&block[2..]) {
+            *code = byte ^ 128;
+        }
     }),
     kind("Q2_K", 10, (256, 84), (int(2, 0), 16, Scale::Nested, true), |block, codes, row| {
         row.scales.groups.extend(block[..16].iter().map(|byte| byte & 15));
@@ -145,9 +153,14 @@ pub static BLOCK_TYPES: [BlockType; 14] = [
 /// Adds them to `codes`, moved up by `shift`.
 #[inline(always)]
 fn planes<const BITS: usize, const RUN: usize>(bytes: &[u8], codes: &mut [u8], shift: u32) {
-    for (run, codes) in bytes.as_chunks::<RUN>().0.iter().zip(codes.chunks_exact_mut(RUN * 8 / BITS)) {
-        for (plane, codes) in codes.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
-            *codes = std::array::from_fn(|at| codes[at] | (run[at] >> (plane * BITS) & ((1 << BITS) - 1)) << shift);
+    let (runs, _) = bytes.as_chunks::<RUN>();
+    for (run, codes) in runs.iter().zip(codes.chunks_exact_mut(RUN * 8 / BITS)) {
+        let (each_plane, _) = codes.as_chunks_mut::<RUN>();
+        for (plane, codes) in each_plane.iter_mut().enumerate() {
+            *codes = std::array::from_fn(|at| {
+                let bits: u8 = (run[at] >> (plane * BITS)) & ((1 << BITS) - 1);
+                codes[at] | (bits << shift)
+            });
         }
     }
 }
@@ -163,11 +176,15 @@ fn six_bit_factors(block: &[u8], row: &mut Row) {
     row.biases.outer.extend(&block[2..4]);
     let packed = &block[4..16];
     for group in 0..8 {
-        let (scale, minimum) = match group {
-            0..4 => (packed[group] & 63, packed[group + 4] & 63),
-            _ => {
-                (packed[group + 4] & 15 | packed[group - 4] >> 6 << 4, packed[group + 4] >> 4 | packed[group] >> 6 << 4)
-            }
+        // The first four groups have the low six bits of bytes 0 to 7. The other four have the nibbles of bytes 8 to 11,
+        // under the two bits that those first bytes have to spare.
+        let scale = match group {
+            0..4 => packed[group] & 63,
+            _ => (packed[group + 4] & 15) | (packed[group - 4] >> 6 << 4),
+        };
+        let minimum = match group {
+            0..4 => packed[group + 4] & 63,
+            _ => (packed[group + 4] >> 4) | (packed[group] >> 6 << 4),
         };
         row.scales.groups.push(scale);
         row.biases.groups.push(minimum.wrapping_neg());

@@ -11,6 +11,7 @@ use safetensors::Dtype;
 use crate::blocks::BlockType;
 use crate::file::Mapped;
 
+/// The type of a stored tensor's elements: plain numbers, or GGML's blocks.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Element {
     Plain(Dtype),
@@ -52,12 +53,13 @@ impl Stored {
         &self.file.bytes[self.range.clone()]
     }
 
-    /// One of `rows` equal parts.
+    /// The bytes of one row, when the tensor is taken as `rows` equal parts.
     pub fn row(&self, row: usize, rows: usize) -> &[u8] {
         let bytes = self.range.len() / rows;
         &self.bytes()[row * bytes..][..bytes]
     }
 
+    /// Drops the pages that hold `part` of its `rows`.
     pub fn release(&self, part: &Range<usize>, rows: usize) {
         let at = |row: usize| self.range.start + row * (self.range.len() / rows);
         self.file.release(at(part.start)..at(part.end));
@@ -73,6 +75,7 @@ impl Stored {
     }
 }
 
+/// The tensors in all of a checkpoint's files, under the names that the files give them.
 #[derive(Debug, Default)]
 pub(crate) struct Catalog {
     pub tensors: BTreeMap<String, Stored>,
@@ -85,10 +88,13 @@ pub(crate) struct Catalog {
 }
 
 impl Catalog {
-    pub fn add(&mut self, tensor: Stored) {
-        let file = tensor.file.path.display().to_string();
-        if let Some(earlier) = self.tensors.insert(tensor.name.clone(), tensor) {
-            self.faults.push(format!("{file}: `{}` is in {} too", earlier.name, earlier.file.path.display()));
+    /// Adds the tensors of one file. A name that is there already is a fault.
+    pub fn add(&mut self, tensors: Vec<Stored>) {
+        for tensor in tensors {
+            let file = tensor.file.path.display().to_string();
+            if let Some(earlier) = self.tensors.insert(tensor.name.clone(), tensor) {
+                self.faults.push(format!("{file}: `{}` is in {} too", earlier.name, earlier.file.path.display()));
+            }
         }
     }
 }

@@ -13,6 +13,7 @@ use crate::gguf;
 use crate::safetensors;
 use crate::scheme::Scheme;
 
+/// A model's files, opened as far as their config and their headers.
 #[derive(Debug)]
 pub struct Checkpoint {
     pub kind: ContainerKind,
@@ -34,6 +35,10 @@ fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
 }
 
+fn model_type(config: &Map<String, Value>) -> Option<String> {
+    config.get("model_type")?.as_str().map(str::to_owned)
+}
+
 impl Checkpoint {
     /// Opens a folder, a `.safetensors` or `.gguf` file, or a bare config. Only headers are read.
     pub fn open(path: &Path) -> Result<Self, Error> {
@@ -45,7 +50,8 @@ impl Checkpoint {
         } else if has_extension(path, "gguf") {
             Self::from_gguf(path, parent)
         } else if has_extension(path, "safetensors") {
-            Self::with_config(&parent.join("config.json"), parent, Some(safetensors::around(path, parent)?))
+            let files = safetensors::around(path, parent)?;
+            Self::with_config(&parent.join("config.json"), parent, Some(files))
         } else if has_extension(path, "json") {
             Self::with_config(path, parent, None)
         } else {
@@ -58,20 +64,15 @@ impl Checkpoint {
         let names: BTreeSet<_> =
             entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
         let ggufs = gguf::list_models(names.iter().map(String::as_str));
-        // Safetensors cannot be read without a config, so beside a GGUF file they are then something else.
-        let files = if ggufs.is_empty() || names.contains("config.json") {
-            safetensors::in_folder(folder, &names)?
-        } else {
-            None
-        };
+        let has_config = names.contains("config.json");
+        // Safetensors cannot be read without a config. If there is none, any that lie beside a GGUF file are no model.
+        let files = if ggufs.is_empty() || has_config { safetensors::in_folder(folder, &names)? } else { None };
         match (files, &ggufs[..]) {
             (None, [only]) => Self::from_gguf(&folder.join(only), folder),
             (None, several @ [_, _, ..]) => {
                 Err(Error::file(folder, format!("name one of its GGUF files: {}", several.join(", "))))
             }
-            (None, []) if !names.contains("config.json") => {
-                Err(Error::file(folder, "it holds no safetensors or GGUF file"))
-            }
+            (None, []) if !has_config => Err(Error::file(folder, "it holds no safetensors or GGUF file")),
             (files, _) => Self::with_config(&folder.join("config.json"), folder, files),
         }
     }
@@ -90,11 +91,12 @@ impl Checkpoint {
         })
     }
 
+    /// A checkpoint whose config is the JSON file `origin`. Without `files` it is a bare config.
     fn with_config(origin: &Path, folder: &Path, files: Option<safetensors::Files>) -> Result<Self, Error> {
         let mut config: Map<String, Value> = read_json(origin)?;
+        // A multimodal config nests that of its text model, whose keys take the place of the outer ones.
         let text = config.get("text_config").and_then(Value::as_object).cloned().unwrap_or_default();
-        let model_types =
-            [&config, &text].iter().filter_map(|part| Some(part.get("model_type")?.as_str()?.to_owned())).collect();
+        let model_types = [&config, &text].into_iter().filter_map(model_type).collect();
         config.extend(text);
         let scheme = Scheme::declared(origin, folder, &config)?;
         let mlx = matches!(scheme, Scheme::Mlx(_)) || files.as_ref().is_some_and(|files| files.mlx);

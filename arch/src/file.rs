@@ -13,7 +13,7 @@ use crate::error::Error;
 /// Bytes in a config or an index.
 const LARGEST_JSON: u64 = 64 << 20;
 
-/// Opens a regular file. The type is checked first, because opening a pipe would block.
+/// Opens a regular file, and gives its size in bytes. The type is checked first, because opening a pipe would block.
 fn open(path: &Path) -> Result<(File, u64), Error> {
     let unreadable = |error: io::Error| Error::file(path, format!("unreadable: {error}"));
     match fs::metadata(path) {
@@ -38,9 +38,11 @@ pub fn read_text(path: &Path, most_bytes: u64) -> Result<String, Error> {
 }
 
 pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T, Error> {
-    serde_json::from_str(&read_text(path, LARGEST_JSON)?).map_err(|error| Error::file(path, error))
+    let text = read_text(path, LARGEST_JSON)?;
+    serde_json::from_str(&text).map_err(|error| Error::file(path, error))
 }
 
+/// A file that is mapped into memory, read-only.
 #[derive(Debug)]
 pub(crate) struct Mapped {
     pub path: PathBuf,
@@ -49,9 +51,10 @@ pub(crate) struct Mapped {
 
 impl Mapped {
     pub fn open(path: &Path) -> Result<Arc<Self>, Error> {
+        let (file, _) = open(path)?;
         // SAFETY: the map is only read. As with any mapped file, another process must not change it while we run.
-        let bytes =
-            unsafe { Mmap::map(&open(path)?.0) }.map_err(|error| Error::file(path, format!("unreadable: {error}")))?;
+        let mapped = unsafe { Mmap::map(&file) };
+        let bytes = mapped.map_err(|error| Error::file(path, format!("unreadable: {error}")))?;
         Ok(Arc::new(Self { path: path.to_owned(), bytes }))
     }
 
@@ -59,7 +62,9 @@ impl Mapped {
     pub fn release(&self, range: Range<usize>) {
         // Reading one byte may have mapped the whole huge page around it.
         const AROUND: usize = 2 << 20;
-        let range = range.start / AROUND * AROUND..range.end.next_multiple_of(AROUND).min(self.bytes.len());
+        let start = range.start / AROUND * AROUND;
+        let end = range.end.next_multiple_of(AROUND).min(self.bytes.len());
+        let range = start..end;
         #[cfg(unix)]
         // SAFETY: the map is read-only and backed by the file, so dropping pages changes no byte that anyone sees.
         unsafe {

@@ -14,30 +14,47 @@ use crate::file;
 /// What goes before a built-in file's path in messages.
 const BUILT_IN: &str = "<built-in>/";
 
+/// A program that `auto` may choose, not yet parsed.
+struct Candidate {
+    /// A built-in program's name, or the path of any other.
+    name: String,
+    file: File,
+}
+
 fn built_in(path: &str) -> Option<File> {
     hipc_programs::file(path).map(|text| File { name: format!("{BUILT_IN}{path}"), text: text.to_owned() })
 }
 
+fn built_in_program(name: &str) -> Option<File> {
+    built_in(&format!("{name}.ron"))
+}
+
+/// The paths of the built-in libraries, which are the files that lie in a folder.
+fn built_in_libraries() -> Vec<&'static str> {
+    hipc_programs::FILES.iter().map(|&(path, _)| path).filter(|path| path.contains('/')).collect()
+}
+
 fn on_disk(path: &Path) -> Result<File, Error> {
-    Ok(File { name: path.display().to_string(), text: file::read_text(path, limits::FILE_BYTES as u64)? })
+    let text = file::read_text(path, limits::FILE_BYTES as u64)?;
+    Ok(File { name: path.display().to_string(), text })
 }
 
-/// A library beside the file that uses it, or beside the `program`, comes before a built-in one of the same name.
+/// Finds the library `name` for the file `user`. One beside that file, or beside the `program`, comes before a built-in one
+/// of the same name. A built-in file uses only built-in libraries.
 fn library(program: &str, user: &str, name: &str) -> Result<File, String> {
-    let mut beside = [user, program]
-        .into_iter()
-        .filter(|_| !user.starts_with(BUILT_IN))
-        .map(|file| Path::new(file).with_file_name(name));
-    if let Some(path) = beside.find(|path| path.exists()) {
-        let path = path.canonicalize().map_err(|error| error.to_string())?;
-        return on_disk(&path).map_err(|error| error.to_string());
+    if !user.starts_with(BUILT_IN) {
+        for neighbour in [user, program] {
+            let path = Path::new(neighbour).with_file_name(name);
+            if path.exists() {
+                let path = path.canonicalize().map_err(|error| error.to_string())?;
+                return on_disk(&path).map_err(|error| error.to_string());
+            }
+        }
     }
-    built_in(name).ok_or_else(|| {
-        let known: Vec<_> = hipc_programs::FILES.iter().map(|file| file.0).filter(|path| path.contains('/')).collect();
-        format!("it is not beside this file, nor one of {}", known.join(", "))
-    })
+    built_in(name).ok_or_else(|| format!("it is not beside this file, nor one of {}", built_in_libraries().join(", ")))
 }
 
+/// Parses a program's text. `name` stands for it in messages, and is the path beside which its libraries are sought.
 pub fn parse(name: &str, text: &str) -> Result<Program, Error> {
     let file = File { name: name.to_owned(), text: text.to_owned() };
     Ok(Program::parse(&file, &|user, used| library(name, user, used))?)
@@ -45,56 +62,86 @@ pub fn parse(name: &str, text: &str) -> Result<Program, Error> {
 
 /// Loads a built-in program by name, or else a file.
 pub fn load(name: &str) -> Result<Program, Error> {
-    let path = Path::new(name);
-    let found = built_in(&format!("{name}.ron")).or_else(|| built_in(name).filter(|_| !path.exists()));
-    let file = match found {
-        Some(file) => file,
-        None if path.exists() || path.extension().is_some() => on_disk(path)?,
-        None => {
-            let hint =
-                closest(name, hipc_programs::names()).map_or(String::new(), |near| format!("; did you mean `{near}`?"));
-            let known = Vec::from_iter(hipc_programs::names()).join(", ");
-            return Err(Error::file(path, format!("this is no file, and no built-in program ({known}){hint}")));
-        }
-    };
+    let file = find(name)?;
     parse(&file.name, &file.text)
 }
 
-/// The programs in a folder, by name. Libraries may lie among them.
-fn in_folder(folder: &Path) -> Result<Vec<(String, File)>, Error> {
+/// The first that `name` can mean: a built-in program's name, a path on disk, or the path of a built-in file.
+fn find(name: &str) -> Result<File, Error> {
+    if let Some(file) = built_in_program(name) {
+        return Ok(file);
+    }
+    let path = Path::new(name);
+    if path.exists() {
+        return on_disk(path);
+    }
+    if let Some(file) = built_in(name) {
+        return Ok(file);
+    }
+    if path.extension().is_some() {
+        // It was meant as a file, so the message should say why that cannot be read.
+        return on_disk(path);
+    }
+    let hint = match closest(name, hipc_programs::names()) {
+        Some(near) => format!("; did you mean `{near}`?"),
+        None => String::new(),
+    };
+    let known = Vec::from_iter(hipc_programs::names()).join(", ");
+    Err(Error::file(path, format!("this is no file, and no built-in program ({known}){hint}")))
+}
+
+/// The programs in a folder, in the order of their names. Libraries may lie among them, and are left out.
+fn in_folder(folder: &Path) -> Result<Vec<Candidate>, Error> {
     let entries = std::fs::read_dir(folder).map_err(|error| Error::file(folder, error))?;
-    let paths = BTreeSet::from_iter(
-        entries
-            .flatten()
-            .map(|entry| entry.path())
-            .filter(|path| path.extension().is_some_and(|extension| extension == "ron")),
-    );
-    let files = paths.iter().map(|path| on_disk(path)).collect::<Result<Vec<_>, _>>()?;
-    Ok(files.into_iter().filter(|file| !file.is_library()).map(|file| (file.name.clone(), file)).collect())
+    let paths: BTreeSet<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
+    let mut programs = Vec::new();
+    for path in paths {
+        if path.extension().is_none_or(|extension| extension != "ron") {
+            continue;
+        }
+        let file = on_disk(&path)?;
+        if !file.is_library() {
+            programs.push(Candidate { name: file.name.clone(), file });
+        }
+    }
+    Ok(programs)
 }
 
-/// The programs that `auto` may choose, with their names: those in `folders`, and then the built-in ones.
-fn candidates(folders: &[PathBuf]) -> Result<Vec<(String, File)>, Error> {
-    let mut files = folders.iter().map(|folder| in_folder(folder)).collect::<Result<Vec<_>, _>>()?.concat();
-    files.extend(hipc_programs::names().filter_map(|name| Some((name.to_owned(), built_in(&format!("{name}.ron"))?))));
-    Ok(files)
+/// The programs that `auto` may choose: those in `folders`, and then the built-in ones.
+fn candidates(folders: &[PathBuf]) -> Result<Vec<Candidate>, Error> {
+    let mut all = Vec::new();
+    for folder in folders {
+        all.extend(in_folder(folder)?);
+    }
+    for name in hipc_programs::names() {
+        if let Some(file) = built_in_program(name) {
+            all.push(Candidate { name: name.to_owned(), file });
+        }
+    }
+    Ok(all)
 }
 
+/// The model types that a program lists for the checkpoint's kind of file.
 fn types<'a>(program: &'a Program, checkpoint: &Checkpoint) -> &'a [String] {
     program.containers.get(&checkpoint.kind).map_or(&[], |container| &container.model_types)
 }
 
-/// The first program that lists the checkpoint's class or, failing that, its model type.
-fn listing(checkpoint: &Checkpoint, files: &[(String, File)], head: bool) -> Result<Option<(String, Program)>, Error> {
+/// The first program that lists the checkpoint's class or, failing that, its model type. With `head` only draft heads
+/// count, and without it only the other programs.
+fn listing(checkpoint: &Checkpoint, candidates: &[Candidate], head: bool) -> Result<Option<(String, Program)>, Error> {
+    let class = checkpoint.config["architectures"][0].as_str();
     // The outer type decides: a drafter's config wraps that of the family it drafts for.
     let model_type = checkpoint.model_types.first().map(String::as_str);
-    for wanted in checkpoint.config["architectures"][0].as_str().into_iter().chain(model_type) {
-        // A file that never spells the type need not be read, and so cannot fail.
-        for (name, file) in files.iter().filter(|(_, file)| file.text.contains(wanted)) {
+    for wanted in [class, model_type].into_iter().flatten() {
+        for Candidate { name, file } in candidates {
+            // A file that never spells the type need not be parsed, and so cannot fail.
+            if !file.text.contains(wanted) {
+                continue;
+            }
             let program = parse(&file.name, &file.text)?;
-            if (program.role() == Role::Head) == head
-                && types(&program, checkpoint).iter().any(|listed| listed == wanted)
-            {
+            let is_head = program.role() == Role::Head;
+            let lists_it = types(&program, checkpoint).iter().any(|listed| listed == wanted);
+            if is_head == head && lists_it {
                 return Ok(Some((name.clone(), program)));
             }
         }
@@ -104,22 +151,34 @@ fn listing(checkpoint: &Checkpoint, files: &[(String, File)], head: bool) -> Res
 
 /// The program for a checkpoint, with its name.
 pub fn choose(checkpoint: &Checkpoint, folders: &[PathBuf]) -> Result<(String, Program), Error> {
-    let files = candidates(folders)?;
-    listing(checkpoint, &files, false)?.ok_or_else(|| {
-        let programs = files.iter().filter_map(|(_, file)| parse(&file.name, &file.text).ok());
-        let models = programs.filter(|program| program.role() == Role::Model);
-        let known = Vec::from_iter(models.flat_map(|program| types(&program, checkpoint).to_vec())).join(", ");
-        let wanted = checkpoint.model_types.first();
-        let found = wanted.map_or("no `model_type`".into(), |name| format!("the unknown model type `{name}`"));
-        let advice = "`hipc new` starts a program for another, whose path then stands in place of `auto`";
-        let cause = format!("it has {found}; the known ones for {} are {known}. {advice}", checkpoint.kind);
-        Error::file(&checkpoint.origin, cause)
-    })
+    let candidates = candidates(folders)?;
+    listing(checkpoint, &candidates, false)?.ok_or_else(|| unknown_type(checkpoint, &candidates))
+}
+
+/// The refusal of a checkpoint that no program lists. It names the model types that some program does list.
+fn unknown_type(checkpoint: &Checkpoint, candidates: &[Candidate]) -> Error {
+    let mut known: Vec<String> = Vec::new();
+    for Candidate { file, .. } in candidates {
+        if let Ok(program) = parse(&file.name, &file.text)
+            && program.role() == Role::Model
+        {
+            known.extend_from_slice(types(&program, checkpoint));
+        }
+    }
+    let known = known.join(", ");
+    let found = match checkpoint.model_types.first() {
+        Some(name) => format!("the unknown model type `{name}`"),
+        None => "no `model_type`".to_owned(),
+    };
+    let advice = "`hipc new` starts a program for another, whose path then stands in place of `auto`";
+    let cause = format!("it has {found}; the known ones for {} are {known}. {advice}", checkpoint.kind);
+    Error::file(&checkpoint.origin, cause)
 }
 
 /// The program for the draft head inside a checkpoint, with its name.
 pub fn choose_head(checkpoint: &Checkpoint, folders: &[PathBuf]) -> Result<(String, Program), Error> {
-    listing(checkpoint, &candidates(folders)?, true)?.ok_or_else(|| {
+    let candidates = candidates(folders)?;
+    listing(checkpoint, &candidates, true)?.ok_or_else(|| {
         let found = checkpoint.model_types.first().map_or("", String::as_str);
         let cause = format!("it has no draft head that a program knows: none lists `{found}` for {}", checkpoint.kind);
         Error::file(checkpoint.path(), cause)
@@ -128,11 +187,9 @@ pub fn choose_head(checkpoint: &Checkpoint, folders: &[PathBuf]) -> Result<(Stri
 
 /// The manual's reference of the primitives and the step library.
 pub fn reference() -> Result<String, Error> {
-    let libraries = Vec::from_iter(hipc_programs::FILES.iter().map(|file| file.0).filter(|path| path.contains('/')));
-    let all = parse(
-        BUILT_IN,
-        &format!("Program(version: 1, use: {libraries:?}, steps: [], safetensors: (model_types: []))"),
-    )?;
+    let libraries = built_in_libraries();
+    let uses_all = format!("Program(version: 1, use: {libraries:?}, steps: [], safetensors: (model_types: []))");
+    let all = parse(BUILT_IN, &uses_all)?;
     let about = "`hipc programs --reference` writes this page from the definitions. Every call also takes `in`, `out` and `scope`, \
                  where those apply.\nA `?` marks a parameter that may be left out. [The language](language.md) has the rules.";
     Ok(format!("# Primitives and steps\n\n{about}\n\n{}", hipc_ir::syntax::reference(&all, BUILT_IN)))

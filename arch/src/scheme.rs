@@ -1,12 +1,13 @@
-//! How a checkpoint says that it is quantized. Which modules are is decided by their tensors.
+//! How a checkpoint says that it is quantized. Whether any one module is quantized is decided by its tensors.
 
 use std::path::Path;
 
 use serde_json::{Map, Value};
 
 use crate::error::Error;
-use crate::file;
+use crate::file::read_json;
 
+/// The convention in which a checkpoint stores its quantized weights.
 #[derive(Debug)]
 pub(crate) enum Scheme {
     None,
@@ -22,25 +23,23 @@ pub(crate) enum Scheme {
 const SUPPORTED: &str = "hipc reads MLX, NVFP4 from ModelOpt or compressed-tensors, and FP8 with block scales";
 
 impl Scheme {
+    /// The scheme that `config` declares, or else the side file that ModelOpt writes into `folder`. `origin` is the
+    /// config's file, for messages.
     pub fn declared(origin: &Path, folder: &Path, config: &Map<String, Value>) -> Result<Self, Error> {
-        let table = |key| config.get(key).and_then(Value::as_object);
-        let refuse = |path: &Path, what: &str, name: &Value| {
-            Error::file(path, format!("the quantization {what} {name} is not supported; {SUPPORTED}"))
-        };
         let side = folder.join("hf_quant_config.json");
-        let side_table: Option<Value> = side.exists().then(|| file::read_json(&side)).transpose()?;
-        let side_algorithm =
-            side_table.as_ref().map(|table| &table["quantization"]["quant_algo"]).filter(|name| !name.is_null());
-        let model_opt = |path, algorithm: &Value| {
-            if algorithm == "NVFP4" { Ok(Scheme::ModelOpt) } else { Err(refuse(path, "algorithm", algorithm)) }
-        };
+        let side_table: Value = if side.exists() { read_json(&side)? } else { Value::Null };
+        let side_algorithm = &side_table["quantization"]["quant_algo"];
+        let table = |key| config.get(key).and_then(Value::as_object);
         let Some(declared) = table("quantization").or(table("quantization_config")) else {
-            return side_algorithm.map_or(Ok(Scheme::None), |algorithm| model_opt(&side, algorithm));
+            return if side_algorithm.is_null() { Ok(Scheme::None) } else { model_opt(&side, side_algorithm) };
         };
         let key = |key| declared.get(key).unwrap_or(&Value::Null);
         match key("quant_method").as_str() {
             None if declared.contains_key("bits") => Ok(Scheme::Mlx(declared.clone())),
-            None | Some("modelopt" | "modelopt_fp4") => model_opt(origin, side_algorithm.unwrap_or(key("quant_algo"))),
+            None | Some("modelopt" | "modelopt_fp4") => {
+                let algorithm = if side_algorithm.is_null() { key("quant_algo") } else { side_algorithm };
+                model_opt(origin, algorithm)
+            }
             Some("compressed-tensors") if key("format") == "nvfp4-pack-quantized" => Ok(Scheme::CompressedTensors),
             Some("compressed-tensors") => Err(refuse(origin, "format", key("format"))),
             Some("fp8") => match serde_json::from_value(key("weight_block_size").clone()) {
@@ -50,4 +49,13 @@ impl Scheme {
             Some(_) => Err(refuse(origin, "method", key("quant_method"))),
         }
     }
+}
+
+/// The scheme for one of ModelOpt's algorithms.
+fn model_opt(path: &Path, algorithm: &Value) -> Result<Scheme, Error> {
+    if algorithm == "NVFP4" { Ok(Scheme::ModelOpt) } else { Err(refuse(path, "algorithm", algorithm)) }
+}
+
+fn refuse(path: &Path, what: &str, name: &Value) -> Error {
+    Error::file(path, format!("the quantization {what} {name} is not supported; {SUPPORTED}"))
 }

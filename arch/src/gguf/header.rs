@@ -17,17 +17,65 @@ const LONGEST_STRING: u64 = 64 << 20;
 const MOST_NESTING: usize = 4;
 const MOST_RANK: u64 = 8;
 
+/// The fewest bytes that a value takes, by the number of its type.
+const FEWEST_BYTES: [u64; 13] = [1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8];
+
+/// What one file's header holds.
 pub(super) struct Header {
     pub keys: Map<String, Value>,
     pub tensors: Vec<Stored>,
 }
 
+/// A tensor as the header describes it, before its place in the file is checked.
+struct Entry {
+    element: Element,
+    /// Outermost axis first, which is the reverse of the file's order.
+    shape: Vec<usize>,
+    /// Bytes from the start of the file's tensor data.
+    offset: u64,
+    /// Its length in bytes.
+    size: u64,
+}
+
+/// A tensor's type, with the size of one of its blocks. A float is a block of one weight.
+struct TensorType {
+    element: Element,
+    weights: u64,
+    bytes: u64,
+}
+
+impl TensorType {
+    fn from_id(id: u32) -> Read<Self> {
+        let float = |dtype, bytes| Self { element: Element::Plain(dtype), weights: 1, bytes };
+        match id {
+            0 => Ok(float(Dtype::F32, 4)),
+            1 => Ok(float(Dtype::F16, 2)),
+            30 => Ok(float(Dtype::BF16, 2)),
+            _ => {
+                let kind = BLOCK_TYPES.iter().find(|kind| kind.id == id).ok_or_else(|| unsupported(id))?;
+                Ok(Self { element: Element::Blocks(kind), weights: kind.weights as u64, bytes: kind.bytes as u64 })
+            }
+        }
+    }
+}
+
+/// The refusal of a tensor type that hipc does not read.
+fn unsupported(id: u32) -> String {
+    let refused = REFUSED.iter().find(|&&(refused, _)| refused == id);
+    let name = refused.map_or("an unknown type", |&(_, name)| name);
+    let known: Vec<_> = BLOCK_TYPES.iter().map(|kind| kind.name).collect();
+    format!("{name} (type {id}) is not supported; hipc reads F32, F16, BF16, {}", known.join(", "))
+}
+
+/// Reads a header's fields one after another.
 struct Cursor<'a> {
     bytes: &'a [u8],
     at: usize,
+    /// The items of all arrays so far, which [`MOST_ITEMS`] bounds together.
     items: u64,
 }
 
+/// What was read, or what is wrong with the file. The caller adds the file's name.
 type Read<T> = Result<T, String>;
 
 impl<'a> Cursor<'a> {
@@ -50,17 +98,15 @@ impl<'a> Cursor<'a> {
     fn count(&mut self, what: &str, each: u64, most: u64) -> Read<usize> {
         let at = self.at;
         let count = self.u64()?;
-        if count > (self.bytes.len() - self.at) as u64 / each {
-            return Err(format!(
-                "cut short or damaged: {count} {what} at byte {at} exceed the file's {} bytes",
-                self.bytes.len()
-            ));
+        let size = self.bytes.len();
+        let remaining = (size - self.at) as u64;
+        if count > remaining / each {
+            return Err(format!("cut short or damaged: {count} {what} at byte {at} exceed the file's {size} bytes"));
         }
         if count > most {
-            Err(format!("{count} {what} at byte {at} are past the limit of {most}"))
-        } else {
-            Ok(count as usize)
+            return Err(format!("{count} {what} at byte {at} are past the limit of {most}"));
         }
+        Ok(count as usize)
     }
 
     fn string(&mut self) -> Read<String> {
@@ -69,6 +115,7 @@ impl<'a> Cursor<'a> {
         Ok(String::from_utf8_lossy(&self.bytes[self.at - length..self.at]).into_owned())
     }
 
+    /// A value of the type numbered `kind`, which lies inside `depth` arrays.
     fn value(&mut self, kind: u32, depth: usize) -> Read<Value> {
         Ok(match kind {
             0 => u8::from_le_bytes(self.take()?).into(),
@@ -80,15 +127,7 @@ impl<'a> Cursor<'a> {
             6 => f64::from(f32::from_le_bytes(self.take()?)).into(),
             7 => (self.take()? != [0]).into(),
             8 => self.string()?.into(),
-            9 if depth < MOST_NESTING => {
-                let kind = self.u32()?;
-                let each = [1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8]
-                    .get(kind as usize)
-                    .ok_or_else(|| format!("unknown value type {kind}"))?;
-                let count = self.count("items", *each, MOST_ITEMS - self.items)?;
-                self.items += count as u64;
-                (0..count).map(|_| self.value(kind, depth + 1)).collect::<Read<_>>()?
-            }
+            9 if depth < MOST_NESTING => self.array(depth)?,
             9 => return Err(format!("arrays nest more than {MOST_NESTING} deep")),
             10 => self.u64()?.into(),
             11 => i64::from_le_bytes(self.take()?).into(),
@@ -97,8 +136,37 @@ impl<'a> Cursor<'a> {
         })
     }
 
-    /// A tensor's type, shape, offset and size.
-    fn entry(&mut self) -> Read<(Element, Vec<usize>, u64, u64)> {
+    fn array(&mut self, depth: usize) -> Read<Value> {
+        let kind = self.u32()?;
+        let each = FEWEST_BYTES.get(kind as usize).ok_or_else(|| format!("unknown value type {kind}"))?;
+        let count = self.count("items", *each, MOST_ITEMS - self.items)?;
+        self.items += count as u64;
+        (0..count).map(|_| self.value(kind, depth + 1)).collect()
+    }
+
+    fn keys(&mut self, count: usize) -> Read<Map<String, Value>> {
+        let mut keys = Map::new();
+        for _ in 0..count {
+            let name = self.string()?;
+            let value = self.u32().and_then(|kind| self.value(kind, 0));
+            let value = value.map_err(|cause| format!("key `{}`: {cause}", shown(&name)))?;
+            keys.insert(name, value);
+        }
+        Ok(keys)
+    }
+
+    /// Each tensor's name and description.
+    fn entries(&mut self, count: usize) -> Read<Vec<(String, Entry)>> {
+        let mut entries = Vec::new();
+        for _ in 0..count {
+            let name = self.string()?;
+            let entry = self.entry().map_err(|cause| format!("tensor `{}`: {cause}", shown(&name)))?;
+            entries.push((name, entry));
+        }
+        Ok(entries)
+    }
+
+    fn entry(&mut self) -> Read<Entry> {
         let rank = u64::from(self.u32()?);
         if rank > MOST_RANK {
             return Err(format!("{rank} axes are past the limit of {MOST_RANK}"));
@@ -106,21 +174,7 @@ impl<'a> Cursor<'a> {
         let sizes = (0..rank).map(|_| self.u64()).collect::<Read<Vec<_>>>()?;
         let id = self.u32()?;
         let offset = self.u64()?;
-        let (element, weights, bytes) = match (id, BLOCK_TYPES.iter().find(|kind| kind.id == id)) {
-            (0, _) => (Element::Plain(Dtype::F32), 1, 4),
-            (1, _) => (Element::Plain(Dtype::F16), 1, 2),
-            (30, _) => (Element::Plain(Dtype::BF16), 1, 2),
-            (_, Some(kind)) => (Element::Blocks(kind), kind.weights as u64, kind.bytes as u64),
-            (_, None) => {
-                let name =
-                    REFUSED.iter().find(|refused| refused.0 == id).map_or("an unknown type", |refused| refused.1);
-                let known: Vec<_> = BLOCK_TYPES.iter().map(|kind| kind.name).collect();
-                return Err(format!(
-                    "{name} (type {id}) is not supported; hipc reads F32, F16, BF16, {}",
-                    known.join(", ")
-                ));
-            }
-        };
+        let TensorType { element, weights, bytes } = TensorType::from_id(id)?;
         let columns = sizes.first().copied().unwrap_or(1);
         if columns % weights != 0 {
             return Err(format!("a row of {columns} is not whole {element} blocks of {weights}"));
@@ -129,7 +183,8 @@ impl<'a> Cursor<'a> {
         let size = elements
             .and_then(|count| (count / weights).checked_mul(bytes))
             .ok_or_else(|| format!("the shape {sizes:?} exceeds the file"))?;
-        Ok((element, sizes.iter().rev().map(|&size| size as usize).collect(), offset, size))
+        let shape = sizes.iter().rev().map(|&size| size as usize).collect();
+        Ok(Entry { element, shape, offset, size })
     }
 }
 
@@ -144,50 +199,54 @@ pub(super) fn read(file: &Arc<Mapped>) -> Read<Header> {
     }
     let tensor_count = cursor.count("tensors", 24, MOST_TENSORS)?;
     let key_count = cursor.count("keys", 13, MOST_KEYS)?;
-    let mut keys = Map::new();
-    for _ in 0..key_count {
-        let name = cursor.string()?;
-        let value = cursor
-            .u32()
-            .and_then(|kind| cursor.value(kind, 0))
-            .map_err(|cause| format!("key `{}`: {cause}", shown(&name)))?;
-        keys.insert(name, value);
+    let keys = cursor.keys(key_count)?;
+    let entries = cursor.entries(tensor_count)?;
+    let alignment = alignment(&keys)?;
+    let data = (cursor.at as u64).next_multiple_of(alignment);
+    let mut tensors = Vec::new();
+    for (name, entry) in entries {
+        tensors.push(locate(file, data, name, entry)?);
     }
-    let mut entries = Vec::new();
-    for _ in 0..tensor_count {
-        let name = cursor.string()?;
-        entries.push((cursor.entry().map_err(|cause| format!("tensor `{}`: {cause}", shown(&name)))?, name));
-    }
-    let alignment = keys
-        .get("general.alignment")
-        .map_or(Some(32), Value::as_u64)
-        .filter(|&to| to.is_power_of_two() && to <= 1 << 30);
-    let alignment = alignment.ok_or("`general.alignment` is not a power of two")?;
-    let start = (cursor.at as u64).next_multiple_of(alignment);
-    let tensors = entries.into_iter().map(|((element, shape, offset, size), name)| {
-        let end = start
-            .checked_add(offset)
-            .and_then(|from| from.checked_add(size))
-            .filter(|&end| end <= file.bytes.len() as u64);
-        let end = end.ok_or_else(|| {
-            format!("cut short: tensor `{}` ends past the file's {} bytes", shown(&name), file.bytes.len())
-        })?;
-        Ok(Stored { name, element, shape, file: file.clone(), range: (end - size) as usize..end as usize })
-    });
-    let mut tensors = tensors.collect::<Read<Vec<_>>>()?;
     tensors.sort_by_key(|tensor| (tensor.range.start, tensor.range.end));
-    let mut free = 0;
-    for tensor in &tensors {
-        if tensor.range.start < std::mem::replace(&mut free, tensor.range.end)
-            || !(tensor.range.start as u64).is_multiple_of(alignment)
-        {
-            return Err(format!("damaged: tensor `{}` is misaligned, or overlaps another", shown(&tensor.name)));
-        }
-    }
+    check_places(&tensors, alignment)?;
     Ok(Header { tensors, keys })
 }
 
-/// A damaged length can make a name of any bytes.
+/// The bytes to which the start of each tensor is aligned.
+fn alignment(keys: &Map<String, Value>) -> Read<u64> {
+    let Some(declared) = keys.get("general.alignment") else { return Ok(32) };
+    match declared.as_u64() {
+        Some(alignment) if alignment.is_power_of_two() && alignment <= 1 << 30 => Ok(alignment),
+        _ => Err("`general.alignment` is not a power of two".into()),
+    }
+}
+
+/// Finds an entry's bytes in the file, whose tensor data starts at the byte `data`.
+fn locate(file: &Arc<Mapped>, data: u64, name: String, entry: Entry) -> Read<Stored> {
+    let file_size = file.bytes.len() as u64;
+    let end = data.checked_add(entry.offset).and_then(|start| start.checked_add(entry.size));
+    let Some(end) = end.filter(|&end| end <= file_size) else {
+        return Err(format!("cut short: tensor `{}` ends past the file's {file_size} bytes", shown(&name)));
+    };
+    let range = (end - entry.size) as usize..end as usize;
+    Ok(Stored { name, element: entry.element, shape: entry.shape, file: file.clone(), range })
+}
+
+/// Each tensor must be aligned, and start no earlier than the one before it ends. `tensors` are in the file's order.
+fn check_places(tensors: &[Stored], alignment: u64) -> Read<()> {
+    let mut previous_end = 0;
+    for tensor in tensors {
+        let overlaps = tensor.range.start < previous_end;
+        let aligned = (tensor.range.start as u64).is_multiple_of(alignment);
+        if overlaps || !aligned {
+            return Err(format!("damaged: tensor `{}` is misaligned, or overlaps another", shown(&tensor.name)));
+        }
+        previous_end = tensor.range.end;
+    }
+    Ok(())
+}
+
+/// A name as a message shows it: shortened and escaped, because a damaged length can make a name of any bytes.
 fn shown(name: &str) -> String {
     name.chars().take(120).flat_map(char::escape_debug).collect()
 }

@@ -25,20 +25,39 @@ pub(crate) struct Files {
     pub catalog: Catalog,
 }
 
-/// `<stem>-00002-of-00003.gguf` as (stem, 2, 3).
-fn split_name(name: &str) -> Option<(&str, usize, usize)> {
-    let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
-    let (stem, number) = rest.rsplit_once('-')?;
-    (number.len() == 5 && count.len() == 5).then_some((stem, number.parse().ok()?, count.parse().ok()?))
+/// The name of one part of a split model, such as `<stem>-00002-of-00003.gguf`.
+#[derive(Clone, Copy)]
+struct SplitName<'a> {
+    stem: &'a str,
+    /// Which part this is, from 1.
+    number: usize,
+    count: usize,
+}
+
+impl<'a> SplitName<'a> {
+    fn parse(name: &'a str) -> Option<Self> {
+        let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+        let (stem, number) = rest.rsplit_once('-')?;
+        if number.len() != 5 || count.len() != 5 {
+            return None;
+        }
+        Some(Self { stem, number: number.parse().ok()?, count: count.parse().ok()? })
+    }
+
+    /// The file name of the same model's part with this number.
+    fn part(self, number: usize) -> String {
+        format!("{}-{number:05}-of-{:05}.gguf", self.stem, self.count)
+    }
 }
 
 /// The files among `names` that each stand for one language model: no later parts of a split, and no projectors.
 pub fn list_models<'a>(names: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
-    names
-        .filter(|name| {
-            name.ends_with(".gguf") && !name.contains("mmproj") && split_name(name).is_none_or(|split| split.1 == 1)
-        })
-        .collect()
+    names.filter(|name| stands_for_model(name)).collect()
+}
+
+fn stands_for_model(name: &str) -> bool {
+    let is_first = SplitName::parse(name).is_none_or(|split| split.number == 1);
+    name.ends_with(".gguf") && !name.contains("mmproj") && is_first
 }
 
 fn read(path: &Path) -> Result<header::Header, Error> {
@@ -48,46 +67,66 @@ fn read(path: &Path) -> Result<header::Header, Error> {
     header
 }
 
+/// Reads the header of the part at index `at` of a split. Its `split.no` must say the same.
+fn read_part(path: &Path, at: usize) -> Result<header::Header, Error> {
+    let header = read(path)?;
+    if number(&header.keys, "split.no") != Some(at) {
+        return Err(Error::file(path, format!("its `split.no` is not {at}")));
+    }
+    Ok(header)
+}
+
+fn number(keys: &Map<String, Value>, key: &str) -> Option<usize> {
+    let number = keys.get(key)?.as_u64()?;
+    Some(number as usize)
+}
+
+/// Reads the header of a file or, if it is any part of a split, those of all the parts in `folder`.
 pub(crate) fn open(path: &Path, folder: &Path) -> Result<Files, Error> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let part = |number: usize| {
-        split_name(&name).map(|(stem, _, count)| folder.join(format!("{stem}-{number:05}-of-{count:05}.gguf")))
+    let split = SplitName::parse(&name);
+    let origin = match split {
+        Some(split) => folder.join(split.part(1)),
+        None => path.to_owned(),
     };
-    let origin = part(1).unwrap_or(path.to_owned());
     let header::Header { keys, tensors } = read(&origin)?;
-    let number =
-        |keys: &Map<String, Value>, key: &str| keys.get(key).and_then(Value::as_u64).map(|number| number as usize);
     let count = number(&keys, "split.count").unwrap_or(1).max(1);
-    if count != split_name(&name).map_or(1, |split| split.2) {
-        return Err(Error::file(
-            &origin,
-            format!("it is one of {count} parts, so its name must end in `-00001-of-{count:05}.gguf`"),
-        ));
+    if count != split.map_or(1, |split| split.count) {
+        let cause = format!("it is one of {count} parts, so its name must end in `-00001-of-{count:05}.gguf`");
+        return Err(Error::file(&origin, cause));
     }
     let mut catalog = Catalog::default();
-    tensors.into_iter().for_each(|tensor| catalog.add(tensor));
-    for (at, path) in (1..count).filter_map(|at| Some((at, part(at + 1)?))) {
-        let fault = match read(&path) {
-            Ok(header) if number(&header.keys, "split.no") == Some(at) => {
-                header.tensors.into_iter().for_each(|tensor| catalog.add(tensor));
-                continue;
-            }
-            Ok(_) => Error::file(&path, format!("its `split.no` is not {at}")),
-            Err(error) => error,
-        };
-        catalog.faults.push(format!("{fault}; its tensors were not checked"));
-        catalog.incomplete = true;
+    catalog.add(tensors);
+    if let Some(split) = split {
+        add_later_parts(&mut catalog, folder, split);
     }
     let found = catalog.tensors.len();
-    if let Some(total) = number(&keys, "split.tensors.count").filter(|&total| total != found && !catalog.incomplete) {
-        catalog.faults.push(
-            Error::file(&origin, format!("`split.tensors.count` is {total}, but its parts have {found}")).to_string(),
-        );
+    if let Some(total) = number(&keys, "split.tensors.count")
+        && total != found
+        && !catalog.incomplete
+    {
+        let cause = format!("`split.tensors.count` is {total}, but its parts have {found}");
+        catalog.faults.push(Error::file(&origin, cause).to_string());
     }
-    let architecture = keys.get("general.architecture").and_then(Value::as_str);
-    let architecture = architecture.ok_or_else(|| Error::file(&origin, "it has no `general.architecture`"))?.to_owned();
+    let Some(architecture) = keys.get("general.architecture").and_then(Value::as_str) else {
+        return Err(Error::file(&origin, "it has no `general.architecture`"));
+    };
+    let architecture = architecture.to_owned();
     let config = config(&keys, &architecture);
     Ok(Files { origin, keys, architecture, config, catalog })
+}
+
+/// Adds the tensors of every part but the first. A part that cannot be read is a fault, and the others are still added.
+fn add_later_parts(catalog: &mut Catalog, folder: &Path, split: SplitName) {
+    for at in 1..split.count {
+        match read_part(&folder.join(split.part(at + 1)), at) {
+            Ok(header) => catalog.add(header.tensors),
+            Err(fault) => {
+                catalog.faults.push(format!("{fault}; its tensors were not checked"));
+                catalog.incomplete = true;
+            }
+        }
+    }
 }
 
 /// The keys under the architecture, as nested tables.
@@ -95,10 +134,19 @@ fn config(keys: &Map<String, Value>, architecture: &str) -> Value {
     let mut config = Value::Object(Map::new());
     for (key, value) in keys {
         let Some(path) = key.strip_prefix(architecture).and_then(|rest| rest.strip_prefix('.')) else { continue };
-        let entry = path.splitn(DEEPEST_KEY, '.').try_fold(&mut config, |table, segment| {
-            Some(table.as_object_mut()?.entry(segment).or_insert(Value::Object(Map::new())))
-        });
-        entry.into_iter().for_each(|entry| *entry = value.clone());
+        if let Some(entry) = entry_at(&mut config, path) {
+            *entry = value.clone();
+        }
     }
     config
+}
+
+/// The entry at a dotted path, with the tables on the way made as needed. There is none below a value that is no table.
+fn entry_at<'a>(config: &'a mut Value, path: &str) -> Option<&'a mut Value> {
+    let mut entry = config;
+    for segment in path.splitn(DEEPEST_KEY, '.') {
+        let table = entry.as_object_mut()?;
+        entry = table.entry(segment).or_insert(Value::Object(Map::new()));
+    }
+    Some(entry)
 }
