@@ -7,26 +7,25 @@ use hipc_ir::graph::{Graph, Tensor};
 use hipc_ir::syntax::Rule;
 
 use crate::binding::Bound;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Stored};
 use crate::module::{CODES, IGNORED, Module, SIDES, Sides};
 use crate::names::{Names, replaced, with_wholes};
 use crate::scheme::Scheme;
 
+/// Why a tensor of the contract could not be bound.
 pub(crate) enum Problem {
     /// The name that the file would have.
     Missing(String),
     /// It is in a shard that could not be opened.
     Unchecked,
-    Shape {
-        name: String,
-        found: Vec<usize>,
-        expected: Vec<usize>,
-    },
+    /// It is there, in another shape than the program's.
+    Shape { name: String, found: Vec<usize>, expected: Vec<usize> },
+    /// Its dtype, its side tensors or its values are wrong, as this message says.
     Format(String),
 }
 
 impl Problem {
-    /// What is not checked is no fault of the tensor's.
+    /// What to tell the user. An unchecked tensor has no message, because the fault is its shard's.
     pub fn message(&self) -> Option<String> {
         match self {
             Problem::Unchecked => None,
@@ -39,13 +38,26 @@ impl Problem {
     }
 }
 
+/// Binds a contract's tensors one at a time, and keeps track of which of the file's tensors they use.
 pub(crate) struct Binder<'a> {
     pub names: &'a Names<'a>,
     pub catalog: &'a Catalog,
     pub scheme: &'a Scheme,
     /// The program's names for the file's tensors that have been accounted for.
     pub claimed: HashSet<&'a str>,
+    /// The tensors that the program needs, by name.
     contract: HashMap<&'a str, &'a Tensor>,
+}
+
+/// The tensor that holds the rows of one in the contract: that one itself, or a larger one that it is cut from. For a
+/// vector, the numbers count elements.
+struct Source {
+    /// In the program's spelling.
+    name: String,
+    /// The rows before those that are wanted.
+    first: usize,
+    /// All its rows, for one expert.
+    stride: usize,
 }
 
 /// What a `Cut` counts: one expert's rows, or a vector's elements.
@@ -57,43 +69,114 @@ fn extent(tensor: &Tensor) -> usize {
     }
 }
 
+/// A shape without its axes of length 1.
 fn squeezed(shape: &[usize]) -> Vec<usize> {
     shape.iter().copied().filter(|&size| size != 1).collect()
 }
 
 impl<'a> Binder<'a> {
     pub fn new(graph: &'a Graph, names: &'a Names<'a>, catalog: &'a Catalog, scheme: &'a Scheme) -> Self {
-        let contract =
-            graph.tensors[graph.first_own_tensor()..].iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
+        let own = &graph.tensors[graph.first_own_tensor()..];
+        let contract = own.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
         Self { names, catalog, scheme, claimed: HashSet::new(), contract }
     }
 
+    /// Finds where a tensor's rows are, or else every problem with it.
     pub fn bind(&mut self, tensor: &Tensor) -> Result<Bound, Vec<Problem>> {
         let experts = tensor.experts();
-        let rows = tensor.rows() / tensor.experts();
-        let own = (tensor.name.clone(), 0, extent(tensor));
-        let wholes = self.names.rules.iter().filter_map(|rule| self.whole(rule, tensor));
-        let present = |name: &str| self.has(name) || (tensor.stacked && self.apart(name, experts).is_some());
-        let (name, first, stride) =
-            std::iter::once(own.clone()).chain(wholes).find(|whole| present(&whole.0)).unwrap_or(own);
-        let mut shape = tensor.shape[usize::from(tensor.stacked)..].to_vec();
+        let rows = tensor.rows() / experts;
+        let Source { name, first, stride } = self.source(tensor);
         let cut = stride != extent(tensor);
-        let vector = shape.len() == 1;
-        if cut {
-            shape = if vector { vec![stride] } else { vec![stride, tensor.columns()] };
-        }
-        let found: Vec<_> = match self.apart(&name, experts).filter(|_| tensor.stacked && !self.has(&name)) {
-            Some(each) => each.iter().map(|name| self.module(name, &shape, false)).collect(),
-            None => vec![self.module(
-                &name,
-                &[&tensor.shape[..usize::from(tensor.stacked)], &shape].concat(),
-                tensor.integers,
-            )],
+        let expert_shape = &tensor.shape[usize::from(tensor.stacked)..];
+        let vector = expert_shape.len() == 1;
+        let shape = match (cut, vector) {
+            (false, _) => expert_shape.to_vec(),
+            (true, true) => vec![stride],
+            (true, false) => vec![stride, tensor.columns()],
         };
+        let modules = self.modules(tensor, &name, &shape)?;
+        if vector && let Some(Format::Float(float)) = modules.first().map(|module| module.format) {
+            let bytes = first * float.bytes()..(first + tensor.columns()) * float.bytes();
+            return Ok(Bound { modules, rows, stride: 1, first: 0, experts, run: cut.then_some(bytes) });
+        }
+        if vector && cut {
+            let message = format!("`{}` is quantized, so it cannot be cut along its row", modules[0].codes.name);
+            return Err(vec![Problem::Format(message)]);
+        }
+        let stride = if cut { stride } else { rows };
+        Ok(Bound { modules, rows, stride, first, experts, run: None })
+    }
+
+    /// The first that the file has: the tensor itself, or one that it is cut from. If the file has none of them, it is
+    /// the tensor itself that will be reported as missing.
+    fn source(&self, tensor: &Tensor) -> Source {
+        let present = |name: &str| self.has(name) || (tensor.stacked && self.apart(name, tensor.experts()).is_some());
+        if !present(&tensor.name) {
+            for rule in self.names.rules {
+                if let Some(whole) = self.whole(rule, tensor)
+                    && present(&whole.name)
+                {
+                    return whole;
+                }
+            }
+        }
+        Source { name: tensor.name.clone(), first: 0, stride: extent(tensor) }
+    }
+
+    /// The larger tensor that this one is taken from, if the rule is a `Cut` and the contract has all of its parts.
+    fn whole(&self, rule: &Rule, tensor: &Tensor) -> Option<Source> {
+        let Rule::Cut { from, into } = rule else { return None };
+        let (at, name) =
+            into.iter().enumerate().find_map(|(at, part)| Some((at, replaced(&tensor.name, part, from)?)))?;
+        let mut sizes = Vec::new();
+        for part in into {
+            let part_name = replaced(&name, from, part)?;
+            let part_tensor = self.contract.get(part_name.as_str())?;
+            sizes.push(extent(part_tensor));
+        }
+        Some(Source { name, first: sizes[..at].iter().sum(), stride: sizes.iter().sum() })
+    }
+
+    /// The name of each expert, if the file has them one by one.
+    fn apart(&self, name: &str, experts: usize) -> Option<Vec<String>> {
+        for rule in self.names.rules {
+            let Rule::Stack { from, into } = rule else { continue };
+            let Some(pattern) = replaced(name, into, from) else { continue };
+            let each: Vec<_> = (0..experts).map(|expert| pattern.replace('#', &expert.to_string())).collect();
+            if each.iter().any(|name| self.has(name)) {
+                return Some(each);
+            }
+        }
+        None
+    }
+
+    /// Whether the file has any tensor of the module `name`.
+    fn has(&self, name: &str) -> bool {
+        CODES.iter().chain(&SIDES).any(|suffix| self.names.files.contains_key(&format!("{name}{suffix}")))
+    }
+
+    /// The modules of a tensor's source `name`: one, or one for each expert. `shape` is that of one expert.
+    fn modules(&mut self, tensor: &Tensor, name: &str, shape: &[usize]) -> Result<Vec<Module>, Vec<Problem>> {
+        if tensor.stacked
+            && !self.has(name)
+            && let Some(each) = self.apart(name, tensor.experts())
+        {
+            return self.expert_modules(&each, shape);
+        }
+        let expert_axis = &tensor.shape[..usize::from(tensor.stacked)];
+        let full_shape = [expert_axis, shape].concat();
+        match self.module(name, &full_shape, tensor.integers) {
+            Ok(module) => Ok(vec![module]),
+            Err(problem) => Err(vec![problem]),
+        }
+    }
+
+    /// The modules of experts that are stored one by one. They must share a format.
+    fn expert_modules(&mut self, names: &[String], shape: &[usize]) -> Result<Vec<Module>, Vec<Problem>> {
         let mut modules = Vec::<Module>::new();
         let mut problems = Vec::new();
-        for result in found {
-            match (result, modules.first()) {
+        for name in names {
+            match (self.module(name, shape, false), modules.first()) {
                 (Ok(module), Some(first)) if module.format != first.format => problems.push(Problem::Format(format!(
                     "`{}` is {}, but `{}` is {}: a layer's experts must share a format",
                     module.codes.name, module.label, first.codes.name, first.label
@@ -102,42 +185,55 @@ impl<'a> Binder<'a> {
                 (Err(problem), _) => problems.push(problem),
             }
         }
-        match modules.first().map(|module| module.format) {
-            _ if !problems.is_empty() => Err(problems),
-            Some(Format::Float(float)) if vector => {
-                let run = cut.then_some(first * float.bytes()..(first + tensor.columns()) * float.bytes());
-                Ok(Bound { modules, rows, stride: 1, first: 0, experts, run })
-            }
-            _ if vector && cut => Err(vec![Problem::Format(format!(
-                "`{}` is quantized, so it cannot be cut along its row",
-                modules[0].codes.name
-            ))]),
-            _ => Ok(Bound { modules, rows, stride: if cut { stride } else { rows }, first, experts, run: None }),
+        if problems.is_empty() { Ok(modules) } else { Err(problems) }
+    }
+
+    /// The module `name`, which must have this shape, axes of length 1 aside.
+    fn module(&mut self, name: &str, shape: &[usize], integers: bool) -> Result<Module, Problem> {
+        let (codes, sides) = self.claim_module(name)?;
+        let columns = shape.last().copied().unwrap_or(1);
+        let found = if integers { Module::integers(codes) } else { Module::new(self.scheme, codes, sides, columns) };
+        let mut module = found.map_err(Problem::Format)?;
+        if self.is_transposed(name) {
+            module = module.transposed().map_err(Problem::Format)?;
         }
+        // Quantized groups run along the last axis, so that one must match even if its length is 1.
+        let rows_fit = matches!(module.format, Format::Float(_)) || module.shape.last() == Some(&columns);
+        if squeezed(&module.shape) == squeezed(shape) && rows_fit {
+            return Ok(module);
+        }
+        Err(Problem::Shape { name: codes.name.clone(), found: module.shape, expected: shape.to_vec() })
     }
 
-    /// The larger tensor that a `Cut` takes this one from: its name, the rows before this one's, and all its rows.
-    fn whole(&self, rule: &Rule, tensor: &Tensor) -> Option<(String, usize, usize)> {
-        let Rule::Cut { from, into } = rule else { return None };
-        let (at, name) =
-            into.iter().enumerate().find_map(|(at, part)| Some((at, replaced(&tensor.name, part, from)?)))?;
-        let rows = |part: &String| self.contract.get(replaced(&name, from, part)?.as_str()).map(|part| extent(part));
-        let sizes = into.iter().map(rows).collect::<Option<Vec<_>>>()?;
-        Some((name, sizes[..at].iter().sum(), sizes.iter().sum()))
-    }
-
-    /// The name of each expert, if the file has them one by one.
-    fn apart(&self, name: &str, experts: usize) -> Option<Vec<String>> {
-        self.names.rules.iter().find_map(|rule| {
-            let Rule::Stack { from, into } = rule else { return None };
-            let pattern = replaced(name, into, from)?;
-            let each: Vec<_> = (0..experts).map(|expert| pattern.replace('#', &expert.to_string())).collect();
-            each.iter().any(|name| self.has(name)).then_some(each)
-        })
-    }
-
-    fn has(&self, name: &str) -> bool {
-        CODES.iter().chain(&SIDES).any(|suffix| self.names.files.contains_key(&format!("{name}{suffix}")))
+    /// Claims all tensors of the module `name`, and gives its codes and its side tensors.
+    fn claim_module(&mut self, name: &str) -> Result<(&'a Stored, Sides<'a>), Problem> {
+        let codes_file = CODES.iter().find_map(|suffix| self.claim(name, suffix));
+        let mut side_files: Vec<(&'static str, &'a str)> = Vec::new();
+        for suffix in SIDES {
+            // A program may use such a name for a tensor of its own.
+            let in_contract = self.contract.contains_key(format!("{name}{suffix}").as_str());
+            if !in_contract && let Some(file) = self.claim(name, suffix) {
+                side_files.push((suffix, file));
+            }
+        }
+        for suffix in IGNORED {
+            self.claim(name, suffix);
+        }
+        let codes = match (codes_file, side_files.first()) {
+            (Some(file), _) => self.stored(file)?,
+            _ if self.catalog.incomplete => return Err(Problem::Unchecked),
+            (None, Some(&(suffix, side))) => {
+                let base = side.trim_end_matches(suffix);
+                let message = format!("`{base}.weight` is missing: `{side}` is a scale without its codes");
+                return Err(Problem::Format(message));
+            }
+            (None, None) => return Err(Problem::Missing(self.names.in_file(name))),
+        };
+        let mut sides = Sides::new();
+        for (suffix, file) in side_files {
+            sides.insert(suffix, self.stored(file)?);
+        }
+        Ok((codes, sides))
     }
 
     /// Claims a tensor, and gives its name in the file.
@@ -147,49 +243,25 @@ impl<'a> Binder<'a> {
         Some(file)
     }
 
-    fn module(&mut self, name: &str, shape: &[usize], integers: bool) -> Result<Module, Problem> {
-        let codes = CODES.iter().find_map(|suffix| self.claim(name, suffix));
-        // A program may use such a name for a tensor of its own.
-        let free: Vec<_> = SIDES
-            .into_iter()
-            .filter(|suffix| !self.contract.contains_key(format!("{name}{suffix}").as_str()))
-            .collect();
-        let sides: Vec<_> = free.into_iter().filter_map(|suffix| Some((suffix, self.claim(name, suffix)?))).collect();
-        IGNORED.iter().for_each(|suffix| _ = self.claim(name, suffix));
-        let stored = |file: &str| self.catalog.tensors.get(file).ok_or(Problem::Unchecked);
-        let codes = match (codes, sides.first()) {
-            (Some(codes), _) => stored(codes)?,
-            _ if self.catalog.incomplete => return Err(Problem::Unchecked),
-            (None, Some((suffix, side))) => {
-                return Err(Problem::Format(format!(
-                    "`{}.weight` is missing: `{side}` is a scale without its codes",
-                    side.trim_end_matches(suffix)
-                )));
-            }
-            (None, None) => return Err(Problem::Missing(self.names.in_file(name))),
-        };
-        let sides =
-            sides.into_iter().map(|(suffix, file)| Ok((suffix, stored(file)?))).collect::<Result<Sides, _>>()?;
-        let columns = shape.last().copied().unwrap_or(1);
+    /// The tensor with this name in the file. A name without one belongs to a shard that could not be opened.
+    fn stored(&self, file: &str) -> Result<&'a Stored, Problem> {
+        self.catalog.tensors.get(file).ok_or(Problem::Unchecked)
+    }
+
+    /// Whether a `Transpose` lists the last segments of `name`.
+    fn is_transposed(&self, name: &str) -> bool {
         let ends_in = |end: &String| name.strip_suffix(end).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
-        let transposed =
-            self.names.rules.iter().any(|rule| matches!(rule, Rule::Transpose(names) if names.iter().any(ends_in)));
-        let module = if integers { Module::integers(codes) } else { Module::new(self.scheme, codes, sides, columns) };
-        let module = module
-            .and_then(|module| if transposed { module.transposed() } else { Ok(module) })
-            .map_err(Problem::Format)?;
-        // Quantized groups run along the last axis, so that one must match even if its length is 1.
-        let rows_fit = matches!(module.format, Format::Float(_)) || module.shape.last() == Some(&columns);
-        if squeezed(&module.shape) == squeezed(shape) && rows_fit {
-            return Ok(module);
-        }
-        Err(Problem::Shape { name: codes.name.clone(), found: module.shape, expected: shape.to_vec() })
+        self.names.rules.iter().any(|rule| matches!(rule, Rule::Transpose(ends) if ends.iter().any(ends_in)))
     }
 }
 
-/// What `stored(name)` gives a program: the shape in the file, of the tensor or of the one that it is cut from.
+/// What `stored(name)` gives a program: the shape in the file, of the tensor or of the one that it is cut from. The shape
+/// is empty if the tensor's shard could not be opened.
 pub(crate) fn stored_shape(names: &Names, catalog: &Catalog, name: &str) -> Option<Vec<usize>> {
-    let file = with_wholes(names.rules, name)
-        .find_map(|name| CODES.iter().find_map(|suffix| names.files.get(&format!("{name}{suffix}"))))?;
-    Some(catalog.tensors.get(*file).map(|stored| stored.shape.clone()).unwrap_or_default())
+    let codes_of = |name: String| CODES.iter().find_map(|suffix| names.files.get(&format!("{name}{suffix}")));
+    let file = with_wholes(names.rules, name).find_map(codes_of)?;
+    match catalog.tensors.get(*file) {
+        Some(stored) => Some(stored.shape.clone()),
+        None => Some(Vec::new()),
+    }
 }

@@ -23,57 +23,77 @@ pub(crate) struct Bound {
     pub run: Option<Range<usize>>,
 }
 
+/// Where one row of a tensor is.
+struct Place<'a> {
+    module: &'a Module,
+    /// The row's number in the module.
+    row: usize,
+    /// How many rows the module has.
+    rows: usize,
+}
+
 impl Bound {
-    /// The module, the row in it, and how many rows it has.
-    fn locate(&self, row: usize) -> (&Module, usize, usize) {
+    /// Finds a row, which is numbered through all of the tensor's experts.
+    fn locate(&self, row: usize) -> Place<'_> {
         let expert = row / self.rows;
         let within = self.first + row % self.rows;
         match &self.modules[..] {
-            [only] => (only, expert * self.stride + within, self.experts * self.stride),
-            each => (&each[expert], within, self.stride),
+            [only] => Place { module: only, row: expert * self.stride + within, rows: self.experts * self.stride },
+            each => Place { module: &each[expert], row: within, rows: self.stride },
         }
     }
 
+    /// The tensor's share of its modules' bytes.
     pub fn bytes(&self) -> usize {
-        let whole = || self.modules.iter().map(|module| module.bytes() / self.stride * self.rows).sum();
-        self.run.as_ref().map_or_else(whole, |run| self.experts * run.len())
+        match &self.run {
+            Some(run) => self.experts * run.len(),
+            None => self.modules.iter().map(|module| module.bytes() / self.stride * self.rows).sum(),
+        }
+    }
+
+    /// Its one row, as I64.
+    pub fn integers(&self) -> Vec<i64> {
+        let (words, _) = self.modules[0].codes.bytes().as_chunks::<8>();
+        words.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect()
     }
 }
 
-/// A checkpoint that has met its contract.
+/// The weights of a checkpoint that has met its contract.
 pub(crate) struct Binding {
     pub bound: Vec<Bound>,
-    /// The id of the first of these.
+    /// The id of the first of these. A drafter's tensors are numbered after its target's.
     pub first: usize,
 }
 
-impl Bound {
-    /// Its one row, as I64.
-    pub fn integers(&self) -> Vec<i64> {
-        self.modules[0].codes.bytes().as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect()
+impl Binding {
+    fn of(&self, tensor: TensorId) -> &Bound {
+        &self.bound[tensor.0 - self.first]
     }
 }
 
 impl Weights for Binding {
     fn format(&self, tensor: TensorId) -> Format {
-        self.bound[tensor.0 - self.first].modules[0].format
+        self.of(tensor).modules[0].format
     }
 
     fn read(&self, tensor: TensorId, row: usize, out: &mut Row) {
-        let (module, row, rows) = self.bound[tensor.0 - self.first].locate(row);
-        module.read(row, rows, out);
-        if let Some(run) = &self.bound[tensor.0 - self.first].run {
+        let bound = self.of(tensor);
+        let place = bound.locate(row);
+        place.module.read(place.row, place.rows, out);
+        if let Some(run) = &bound.run {
             out.codes.truncate(run.end);
             out.codes.drain(..run.start);
         }
     }
 
     fn release(&self, tensor: TensorId, mut rows: Range<usize>) {
-        let bound = &self.bound[tensor.0 - self.first];
+        let bound = self.of(tensor);
+        // Only the rows of one expert are sure to lie together in a file.
         while !rows.is_empty() {
-            let count = rows.len().min(bound.rows - rows.start % bound.rows);
-            let (module, first, total) = bound.locate(rows.start);
-            module.release(first..first + count, total);
+            let left_in_expert = bound.rows - rows.start % bound.rows;
+            let count = rows.len().min(left_in_expert);
+            let place = bound.locate(rows.start);
+            place.module.release(place.row..place.row + count, place.rows);
             rows.start += count;
         }
     }

@@ -13,12 +13,14 @@ use hipc_ir::graph::{Graph, Tensor};
 use hipc_ir::syntax::{Container, Program, Role};
 
 use crate::bind;
+use crate::catalog::Catalog;
 use crate::checkpoint::Checkpoint;
 use crate::contract::{self, Summary};
 use crate::error::Error;
 use crate::names::Names;
 use crate::random::Random;
 
+/// A program's graph, with the weights of its tensors.
 pub struct Model {
     pub graph: Arc<Graph>,
     pub weights: Arc<dyn Weights>,
@@ -35,47 +37,70 @@ impl Model {
     /// This model with a drafter, which is bound as any model is. The summary is then the drafter's.
     pub fn with_drafter(&self, program: &Program, checkpoint: &Checkpoint) -> Result<Model, Error> {
         let drafter = Self::bind_after(Some(&self.graph), program, checkpoint)?;
-        let joined = Joined { parts: [self.weights.clone(), drafter.weights], second: self.graph.tensors.len() };
+        let joined = Joined {
+            target: self.weights.clone(),
+            drafter: drafter.weights,
+            first_of_drafter: self.graph.tensors.len(),
+        };
         Ok(Model { weights: Arc::new(joined), ..drafter })
     }
 
+    /// Binds a model or, given its `target`, a drafter.
     fn bind_after(target: Option<&Graph>, program: &Program, checkpoint: &Checkpoint) -> Result<Model, Error> {
-        let no_container =
-            || Error::file(&checkpoint.origin, format!("the program has no `{}` container", checkpoint.kind));
-        let container = program.containers.get(&checkpoint.kind).ok_or_else(no_container)?;
+        let Some(container) = program.containers.get(&checkpoint.kind) else {
+            return Err(Error::file(&checkpoint.origin, format!("the program has no `{}` container", checkpoint.kind)));
+        };
         let catalog = checkpoint.catalog.as_ref();
         let names = Names::new(&container.rules, catalog);
         let graph = Arc::new(expand_for(target, program, container, checkpoint, &names)?);
         let Some(catalog) = catalog else {
-            let float = match ["dtype", "torch_dtype"].iter().find_map(|key| checkpoint.config[key].as_str()) {
-                Some("float32") => Float::F32,
-                Some("float16") => Float::F16,
-                _ => Float::Bf16,
-            };
-            let weights = Arc::new(Random::new(graph.clone(), Format::Float(float)));
+            let format = Format::Float(declared_float(checkpoint));
+            let weights = Arc::new(Random::new(graph.clone(), format));
             return Ok(Model { weights, graph, summary: None });
         };
-        let own = &graph.tensors[graph.first_own_tensor()..];
         let is_head = program.role() == Role::Head;
-        let absent = |tensor: &Tensor| bind::stored_shape(&names, catalog, &tensor.name).is_none();
-        if let Some(first) = own.first().filter(|_| is_head && own.iter().all(absent)) {
-            let cause = format!("it has no draft head: there is no `{}`", names.in_file(&first.name));
-            return Err(Error::file(checkpoint.path(), cause));
+        if is_head {
+            require_head(&graph, checkpoint, catalog, &names)?;
         }
         let (binding, summary) = contract::check(&graph, checkpoint, catalog, &names, is_head)?;
         Ok(Model { graph, weights: Arc::new(binding), summary: Some(summary) })
     }
 }
 
-/// A target's weights, and from the tensor `second` on its drafter's.
+/// The float in which a config says that its weights are stored, or else bf16.
+fn declared_float(checkpoint: &Checkpoint) -> Float {
+    let config = &checkpoint.config;
+    match config["dtype"].as_str().or(config["torch_dtype"].as_str()) {
+        Some("float32") => Float::F32,
+        Some("float16") => Float::F16,
+        _ => Float::Bf16,
+    }
+}
+
+/// Refuses a checkpoint that has none of a draft head's tensors. One line then says more than a list of them all.
+fn require_head(graph: &Graph, checkpoint: &Checkpoint, catalog: &Catalog, names: &Names) -> Result<(), Error> {
+    let own = &graph.tensors[graph.first_own_tensor()..];
+    let absent = |tensor: &Tensor| bind::stored_shape(names, catalog, &tensor.name).is_none();
+    if let Some(first) = own.first()
+        && own.iter().all(absent)
+    {
+        let cause = format!("it has no draft head: there is no `{}`", names.in_file(&first.name));
+        return Err(Error::file(checkpoint.path(), cause));
+    }
+    Ok(())
+}
+
+/// The weights of a target and of its drafter, as one set.
 struct Joined {
-    parts: [Arc<dyn Weights>; 2],
-    second: usize,
+    target: Arc<dyn Weights>,
+    drafter: Arc<dyn Weights>,
+    /// The id of the drafter's first tensor. All before it are the target's.
+    first_of_drafter: usize,
 }
 
 impl Joined {
     fn part(&self, tensor: TensorId) -> &dyn Weights {
-        &*self.parts[usize::from(tensor.0 >= self.second)]
+        if tensor.0 < self.first_of_drafter { &*self.target } else { &*self.drafter }
     }
 }
 
@@ -93,6 +118,7 @@ impl Weights for Joined {
     }
 }
 
+/// Expands a program with a checkpoint's config and stored shapes. A drafter is linked to its `target`.
 pub(crate) fn expand_for(
     target: Option<&Graph>,
     program: &Program,
@@ -104,27 +130,36 @@ pub(crate) fn expand_for(
     let absent = RefCell::new(BTreeSet::new());
     let stored = |name: &str| {
         let shape = bind::stored_shape(names, catalog?, name);
-        absent.borrow_mut().extend(shape.is_none().then(|| name.to_owned()));
+        if shape.is_none() {
+            absent.borrow_mut().insert(name.to_owned());
+        }
         shape
     };
-    let facts = Facts { config: &checkpoint.config, origin: &checkpoint.origin.to_string_lossy(), stored: &stored };
-    let expanded =
-        target.map_or_else(|| expand(program, container, &facts), |target| link(target, program, container, &facts));
-    expanded.map_err(|mut report| {
-        // A shard that is not there explains more than what follows from its absence.
-        let faults = catalog.iter().flat_map(|catalog| &catalog.faults).map(|fault| format!("error: {fault}\n\n"));
-        report.0 = format!(
-            "{}{report}\n\nerror: the program cannot be expanded for {}",
-            String::from_iter(faults),
-            facts.origin
-        );
-        // A size that the program takes from a tensor is `none` if that tensor is missing.
-        let asked = Vec::from_iter(absent.borrow().iter().take(4).map(|name| format!("`{}`", names.in_file(name))));
-        report
-            .0
-            .extend((!asked.is_empty()).then(|| {
-                format!("\nnote: the program looked for {}, which the checkpoint lacks", asked.join(" and "))
-            }));
-        report
-    })
+    let origin = checkpoint.origin.to_string_lossy();
+    let facts = Facts { config: &checkpoint.config, origin: &origin, stored: &stored };
+    let expanded = match target {
+        Some(target) => link(target, program, container, &facts),
+        None => expand(program, container, &facts),
+    };
+    expanded.map_err(|report| explain(report, checkpoint, names, &absent.borrow()))
+}
+
+/// Adds what the checkpoint may have to do with a failed expansion. `absent` names the tensors that the program asked
+/// about and did not find.
+fn explain(report: Report, checkpoint: &Checkpoint, names: &Names, absent: &BTreeSet<String>) -> Report {
+    let mut text = String::new();
+    // A shard that is not there explains more than what follows from its absence, so the files' faults come first.
+    if let Some(catalog) = &checkpoint.catalog {
+        for fault in &catalog.faults {
+            text += &format!("error: {fault}\n\n");
+        }
+    }
+    let origin = checkpoint.origin.to_string_lossy();
+    text += &format!("{report}\n\nerror: the program cannot be expanded for {origin}");
+    // A size that the program takes from a tensor is `none` if that tensor is missing.
+    if !absent.is_empty() {
+        let asked: Vec<_> = absent.iter().take(4).map(|name| format!("`{}`", names.in_file(name))).collect();
+        text += &format!("\nnote: the program looked for {}, which the checkpoint lacks", asked.join(" and "));
+    }
+    Report(text)
 }

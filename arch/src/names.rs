@@ -12,15 +12,25 @@ pub(crate) fn after<'a>(name: &'a str, prefix: &str) -> Option<&'a str> {
     if rest.is_empty() { Some(rest) } else { rest.strip_prefix('.') }
 }
 
-/// One pass from the left, taking the longest pattern at each segment.
+/// Whether `name` starts with the whole segments of `prefix`.
+pub(crate) fn has_prefix(name: &str, prefix: &str) -> bool {
+    after(name, prefix).is_some()
+}
+
+/// Replaces patterns in `name`, given as (from, to). It goes once from the left, and takes the longest pattern at each
+/// segment. An empty replacement drops its segments.
 fn rename<'a>(name: &str, pairs: impl Iterator<Item = (&'a str, &'a str)> + Clone) -> String {
     let mut rest = name;
     let mut segments = Vec::new();
     while !rest.is_empty() {
-        let matches =
-            pairs.clone().filter(|pair| !pair.0.is_empty()).filter_map(|(from, to)| Some((to, after(rest, from)?)));
-        let (segment, tail) = matches.min_by_key(|found| found.1.len()).or(rest.split_once('.')).unwrap_or((rest, ""));
-        segments.extend(Some(segment).filter(|segment| !segment.is_empty()));
+        let patterns = pairs.clone().filter(|(from, _)| !from.is_empty());
+        let matches = patterns.filter_map(|(from, to)| Some((to, after(rest, from)?)));
+        let longest = matches.min_by_key(|(_, tail)| tail.len());
+        let unchanged = rest.split_once('.').unwrap_or((rest, ""));
+        let (segment, tail) = longest.unwrap_or(unchanged);
+        if !segment.is_empty() {
+            segments.push(segment);
+        }
         rest = tail;
     }
     segments.join(".")
@@ -28,16 +38,25 @@ fn rename<'a>(name: &str, pairs: impl Iterator<Item = (&'a str, &'a str)> + Clon
 
 /// `name` with `from` replaced, if it has that.
 pub(crate) fn replaced(name: &str, from: &str, to: &str) -> Option<String> {
-    Some(rename(name, std::iter::once((from, to)))).filter(|new| new != name)
+    let new = rename(name, std::iter::once((from, to)));
+    if new == name { None } else { Some(new) }
 }
 
 /// The program's name for one of a file's, or the prefix that skips it.
 pub fn in_program<'a>(rules: &'a [Rule], name: &str) -> Result<String, &'a String> {
-    rules.iter().try_fold(name.to_owned(), |name, rule| match rule {
-        Rule::Skip(prefixes) => prefixes.iter().find(|prefix| after(&name, prefix).is_some()).map_or(Ok(name), Err),
-        Rule::Rename(pairs) => Ok(rename(&name, pairs.iter().map(|pair| (pair.0.as_str(), pair.1.as_str())))),
-        _ => Ok(name),
-    })
+    let mut name = name.to_owned();
+    for rule in rules {
+        match rule {
+            Rule::Skip(prefixes) => {
+                if let Some(prefix) = prefixes.iter().find(|prefix| has_prefix(&name, prefix)) {
+                    return Err(prefix);
+                }
+            }
+            Rule::Rename(pairs) => name = rename(&name, pairs.iter().map(|(from, to)| (from.as_str(), to.as_str()))),
+            _ => {}
+        }
+    }
+    Ok(name)
 }
 
 /// Every name under which a file may hold one of the program's matrices: its own, and those of what it is cut from.
@@ -62,57 +81,95 @@ pub(crate) struct Names<'a> {
     pub files: BTreeMap<String, &'a str>,
     /// For each skipped prefix, how many tensors have it.
     pub skipped: BTreeMap<String, usize>,
+    /// One line for each two tensors that the rules give the same name.
     pub faults: Vec<String>,
 }
 
 impl<'a> Names<'a> {
     pub fn new(rules: &'a [Rule], catalog: Option<&'a Catalog>) -> Self {
         let mut names = Self { rules, files: BTreeMap::new(), skipped: BTreeMap::new(), faults: Vec::new() };
-        for original in catalog.iter().flat_map(|catalog| catalog.tensors.keys().chain(&catalog.unchecked)) {
-            match in_program(rules, original) {
-                Err(prefix) => *names.skipped.entry(prefix.clone()).or_default() += 1,
-                Ok(name) => match names.files.insert(name.clone(), original) {
-                    Some(other) if other != original => {
-                        names.faults.push(format!("`{other}` and `{original}` both become `{name}`"))
-                    }
-                    _ => {}
-                },
+        if let Some(catalog) = catalog {
+            for original in catalog.tensors.keys().chain(&catalog.unchecked) {
+                names.add(original);
             }
         }
         names
     }
 
+    /// Enters the tensor that the file calls `original`, or counts it as skipped.
+    fn add(&mut self, original: &'a str) {
+        let name = match in_program(self.rules, original) {
+            Ok(name) => name,
+            Err(prefix) => {
+                *self.skipped.entry(prefix.clone()).or_default() += 1;
+                return;
+            }
+        };
+        if let Some(other) = self.files.insert(name.clone(), original)
+            && other != original
+        {
+            self.faults.push(format!("`{other}` and `{original}` both become `{name}`"));
+        }
+    }
+
     /// How the file would most likely spell a tensor that it lacks.
     pub fn in_file(&self, name: &str) -> String {
-        // A tensor of another layer or expert shows the spelling.
-        let is_number = |segment: &str| segment.bytes().all(|byte| byte.is_ascii_digit());
-        let pattern = |name: &str| {
-            name.split('.').map(|segment| if is_number(segment) { "#" } else { segment }).collect::<Vec<_>>().join(".")
-        };
-        let wanted = [pattern(name), pattern(&format!("{name}.weight"))];
-        if let Some((_, twin)) = self.files.iter().find(|entry| wanted.contains(&pattern(entry.0))) {
-            let mut numbers = name.split('.').filter(|segment| is_number(segment));
-            return twin
-                .split('.')
-                .map(|segment| if is_number(segment) { numbers.next().unwrap_or(segment) } else { segment })
-                .collect::<Vec<_>>()
-                .join(".");
+        if let Some(twin) = self.twin(name) {
+            return renumbered(twin, name);
         }
-        let name = if name.ends_with(".bias") { name.to_owned() } else { format!("{name}.weight") };
-        self.rules.iter().rev().fold(name, |name, rule| {
-            let Rule::Rename(pairs) = rule else { return name };
-            let (dropped, kept): (Vec<_>, Vec<_>) = pairs.iter().partition(|pair| pair.1.is_empty());
-            let restored = rename(&name, kept.iter().map(|pair| (pair.1.as_str(), pair.0.as_str())));
-            let used = dropped
-                .iter()
-                .map(|pair| &pair.0)
-                .filter(|prefix| self.files.values().any(|file| after(file, prefix).is_some()));
-            match used.max_by_key(|prefix| prefix.len()) {
-                Some(prefix) if !kept.iter().any(|pair| after(&name, &pair.1).is_some()) => {
-                    format!("{prefix}.{restored}")
-                }
-                _ => restored,
+        let mut name = if name.ends_with(".bias") { name.to_owned() } else { format!("{name}.weight") };
+        for rule in self.rules.iter().rev() {
+            if let Rule::Rename(pairs) = rule {
+                name = self.undo_rename(&name, pairs);
             }
-        })
+        }
+        name
     }
+
+    /// The file's name for the same tensor of another layer or expert, which shows the spelling.
+    fn twin(&self, name: &str) -> Option<&'a str> {
+        let wanted = [without_numbers(name), without_numbers(&format!("{name}.weight"))];
+        let (_, twin) = self.files.iter().find(|(other, _)| wanted.contains(&without_numbers(other)))?;
+        Some(*twin)
+    }
+
+    /// What `name` was before a `Rename` with these pairs. A prefix that the rule drops leaves no trace, so a name that
+    /// starts with none of the replacements gets the longest such prefix that the file uses.
+    fn undo_rename(&self, name: &str, pairs: &[(String, String)]) -> String {
+        let (dropped, kept): (Vec<_>, Vec<_>) = pairs.iter().partition(|(_, to)| to.is_empty());
+        let restored = rename(name, kept.iter().map(|(from, to)| (to.as_str(), from.as_str())));
+        if kept.iter().any(|(_, to)| has_prefix(name, to)) {
+            return restored;
+        }
+        let prefixes = dropped.iter().map(|(from, _)| from.as_str());
+        let used = prefixes.filter(|prefix| self.files.values().any(|file| has_prefix(file, prefix)));
+        match used.max_by_key(|prefix| prefix.len()) {
+            Some(prefix) => format!("{prefix}.{restored}"),
+            None => restored,
+        }
+    }
+}
+
+fn is_number(segment: &str) -> bool {
+    segment.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// `name` with `#` for each segment that is a number.
+fn without_numbers(name: &str) -> String {
+    let segments: Vec<_> = name.split('.').map(|segment| if is_number(segment) { "#" } else { segment }).collect();
+    segments.join(".")
+}
+
+/// `twin` with the numbers of `name` in place of its own, in order.
+fn renumbered(twin: &str, name: &str) -> String {
+    let mut numbers = name.split('.').filter(|segment| is_number(segment));
+    let mut segments = Vec::new();
+    for segment in twin.split('.') {
+        if is_number(segment) {
+            segments.push(numbers.next().unwrap_or(segment));
+        } else {
+            segments.push(segment);
+        }
+    }
+    segments.join(".")
 }

@@ -1,4 +1,4 @@
-//! Which matrices of a graph may be quantized, and the formats that `--quantize` offers. Random weights follow the same rules.
+//! Which matrices of a graph may be quantized, and the formats that `--quantize` offers. Random weights use both too.
 
 use hipc_ir::format::{Code, Float, Format, Quantized, Scale};
 use hipc_ir::graph::{Graph, Op};

@@ -32,6 +32,7 @@ pub const RANDOM_FORMATS: [(&str, Format); 7] = [
     ),
 ];
 
+/// Weights that are made up as they are read. A row's values follow from its tensor's id and its number.
 pub struct Random {
     graph: Arc<Graph>,
     formats: Vec<Format>,
@@ -59,11 +60,14 @@ impl Random {
                 matrices[tensor.0] = true;
             }
         }
-        graph.ngrams.iter().for_each(|ngram| matrices[ngram.table.0] = true);
+        for ngram in &graph.ngrams {
+            matrices[ngram.table.0] = true;
+        }
         Self { graph, formats: vec![format; matrices.len()], matrices }
     }
 }
 
+/// Appends `value` as the little-endian bytes of a `float`.
 fn push(float: Float, value: f32, bytes: &mut Vec<u8>) {
     match float {
         Float::F32 => bytes.extend(value.to_le_bytes()),
@@ -72,12 +76,16 @@ fn push(float: Float, value: f32, bytes: &mut Vec<u8>) {
     }
 }
 
-/// Appends a factor near `value`.
+/// Appends the scale or the bias of one group, chosen at random near `value`.
 fn push_factor(format: Quantized, group: usize, value: f32, random: &mut fastrand::Rng, to: &mut Factors) {
     let exponent = value.abs().log2().round() as i32;
     match format.scale {
         Scale::Float(float) => push(float, value * (0.75 + random.f32() / 2.0), &mut to.groups),
-        Scale::E4M3 => to.groups.push(((exponent + 7).clamp(0, 14) as u8) << 3 | random.u8(..8)),
+        Scale::E4M3 => {
+            let biased = (exponent + 7).clamp(0, 14) as u8;
+            let mantissa = random.u8(..8);
+            to.groups.push((biased << 3) | mantissa);
+        }
         Scale::E8M0 => to.groups.push((exponent + 126) as u8 + random.u8(..2)),
         Scale::Nested => {
             if (group * format.group).is_multiple_of(NESTED_COLUMNS) {
@@ -88,43 +96,61 @@ fn push_factor(format: Quantized, group: usize, value: f32, random: &mut fastran
     }
 }
 
+/// Fills a cleared row with random codes, and with factors that spread their values over a width of twice `reach`.
+fn fill_quantized(format: Quantized, columns: usize, reach: f32, random: &mut fastrand::Rng, out: &mut Row) {
+    let largest_code = ((1u32 << format.code.bits()) - 1) as u8;
+    // One E4M3 exponent bit stays clear, which rules out NaN.
+    let mask = if format.code == Code::E4M3 { 0xbf } else { largest_code };
+    out.codes.resize(columns, 0);
+    random.fill(&mut out.codes);
+    for code in &mut out.codes {
+        *code &= mask;
+    }
+    let mut low = 0f32;
+    let mut high = 0f32;
+    for code in 0..=mask {
+        let value = format.code.value(code & mask);
+        low = low.min(value);
+        high = high.max(value);
+    }
+    out.row_scale = if format.row_scale { 0.25 + random.f32() / 4.0 } else { 1.0 };
+    let scale = 2.0 * reach / (high - low) / out.row_scale;
+    let bias = -scale * (high + low) / 2.0;
+    for group in 0..columns.div_ceil(format.group) {
+        push_factor(format, group, scale, random, &mut out.scales);
+        if format.bias {
+            push_factor(format, group, bias, random, &mut out.biases);
+        }
+    }
+}
+
 impl Weights for Random {
     fn format(&self, tensor: TensorId) -> Format {
         self.formats[tensor.0]
     }
 
     fn read(&self, tensor: TensorId, row: usize, out: &mut Row) {
-        let mut random =
-            fastrand::Rng::with_seed(((tensor.0 as u64) << 32 | row as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let key = ((tensor.0 as u64) << 32) | row as u64;
+        let mut random = fastrand::Rng::with_seed(key.wrapping_mul(0x9e37_79b9_7f4a_7c15));
         let columns = self.graph.tensors[tensor].columns();
-        // Uniform weights of this reach keep a product as large as its input.
-        let (middle, reach) = if self.matrices[tensor.0] { (0.0, (3.0 / columns as f32).sqrt()) } else { (0.75, 0.25) };
         out.clear();
         if self.graph.tensors[tensor].integers {
-            return out.codes.extend((0..columns).flat_map(|_| random.i64(1..1 << 20).to_le_bytes()));
-        }
-        let format = match self.formats[tensor.0] {
-            Format::Quantized(format) => format,
-            Format::Float(float) => {
-                return (0..columns)
-                    .for_each(|_| push(float, middle + reach * (random.i16(..) as f32 / 32768.0), &mut out.codes));
+            for _ in 0..columns {
+                out.codes.extend(random.i64(1..1 << 20).to_le_bytes());
             }
-        };
-        let largest_code = ((1u32 << format.code.bits()) - 1) as u8;
-        out.codes.resize(columns, 0);
-        random.fill(&mut out.codes);
-        // One E4M3 exponent bit stays clear, which rules out NaN.
-        let mask = if format.code == Code::E4M3 { 0xbf } else { largest_code };
-        out.codes.iter_mut().for_each(|code| *code &= mask);
-        let (low, high) = (0..=mask)
-            .map(|code| format.code.value(code & mask))
-            .fold((0f32, 0f32), |(low, high), value| (low.min(value), high.max(value)));
-        out.row_scale = if format.row_scale { 0.25 + random.f32() / 4.0 } else { 1.0 };
-        let scale = 2.0 * reach / (high - low) / out.row_scale;
-        for group in 0..columns.div_ceil(format.group) {
-            push_factor(format, group, scale, &mut random, &mut out.scales);
-            if format.bias {
-                push_factor(format, group, -scale * (high + low) / 2.0, &mut random, &mut out.biases);
+            return;
+        }
+        // Values are uniform within `reach` of `middle`. A matrix's reach keeps a product as large as its input.
+        let is_matrix = self.matrices[tensor.0];
+        let middle: f32 = if is_matrix { 0.0 } else { 0.75 };
+        let reach: f32 = if is_matrix { (3.0 / columns as f32).sqrt() } else { 0.25 };
+        match self.formats[tensor.0] {
+            Format::Quantized(format) => fill_quantized(format, columns, reach, &mut random, out),
+            Format::Float(float) => {
+                for _ in 0..columns {
+                    let unit = random.i16(..) as f32 / 32768.0;
+                    push(float, middle + reach * unit, &mut out.codes);
+                }
             }
         }
     }

@@ -39,7 +39,9 @@ fn tensors(gguf: bool, with_unused: bool) -> Vec<Tensor> {
             all.push(tensor(&format!("layers.{at}.{own}"), &format!("blk.{at}.{in_gguf}"), &shape));
         }
     }
-    all.extend(gguf.then(|| tensor("", "rope_freqs", &[8])));
+    if gguf {
+        all.push(tensor("", "rope_freqs", &[8]));
+    }
     all
 }
 
