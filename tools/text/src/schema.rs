@@ -1,4 +1,4 @@
-//! Reads a JSON schema as the forms that its value may take, for the syntaxes of calls that are not JSON.
+//! Reads a JSON schema as a list of alternatives for its value, for the syntaxes of calls that are not JSON.
 
 use std::collections::HashSet;
 
@@ -9,21 +9,24 @@ pub(crate) static ANY: Value = Value::Bool(true);
 
 const TYPES: [&str; 7] = ["string", "number", "integer", "boolean", "null", "array", "object"];
 
+/// One kind of value that a schema allows.
 #[derive(Clone, Copy)]
-pub(crate) enum Form<'a> {
+pub(crate) enum Alternative<'a> {
+    /// The value of a `const`, or one of an `enum`.
     Exactly(&'a Value),
     /// One of `TYPES`, and the schema whose other keywords narrow it.
     Typed(&'a str, &'a Value),
 }
 
-pub(crate) struct Forms<'a> {
-    pub forms: Vec<Form<'a>>,
+/// All that a schema allows, once its references and branches have been followed.
+pub(crate) struct Alternatives<'a> {
+    pub list: Vec<Alternative<'a>>,
     /// The schemas on the way that only led to others.
     #[cfg_attr(not(feature = "grammar"), allow(dead_code))]
-    pub passed: Vec<&'a Value>,
+    pub followed: Vec<&'a Value>,
 }
 
-impl Form<'_> {
+impl Alternative<'_> {
     pub fn admits_type_of(self, value: &Value) -> bool {
         match (self, value) {
             (Self::Exactly(own), _) => own == value,
@@ -43,45 +46,73 @@ impl Form<'_> {
     }
 }
 
-/// Follows references into `root`, and alternatives. Each schema is visited once, so cycles end.
-pub(crate) fn forms<'a>(root: &'a Value, schema: &'a Value) -> Result<Forms<'a>, String> {
-    let mut found = Forms { forms: Vec::new(), passed: Vec::new() };
+/// Follows references into `root`, and branches such as `anyOf`. Each schema is visited once, so cycles end.
+pub(crate) fn alternatives<'a>(root: &'a Value, schema: &'a Value) -> Result<Alternatives<'a>, String> {
+    let mut found = Alternatives { list: Vec::new(), followed: Vec::new() };
     let mut pending = vec![schema];
     let mut seen = HashSet::new();
     while let Some(schema) = pending.pop() {
-        if !seen.insert(std::ptr::from_ref(schema)) || schema.as_bool() == Some(false) {
+        let is_new = seen.insert(std::ptr::from_ref(schema));
+        if !is_new || schema.as_bool() == Some(false) {
             continue;
         }
         if !schema.is_object() && !schema.is_boolean() {
             return Err("a schema must be an object or a boolean".to_owned());
         }
-        let list = |key: &str| schema[key].as_array().map(Vec::as_slice);
-        let types: Vec<&str> = match &schema["type"] {
-            Value::Null => TYPES.to_vec(),
-            Value::Array(names) => names.iter().map(|name| name.as_str().unwrap_or_default()).collect(),
-            name => vec![name.as_str().unwrap_or_default()],
-        };
-        if !types.iter().all(|name| TYPES.contains(name)) {
-            return Err(format!("{} is not a type", schema["type"]));
-        }
-        let typed = types.iter().map(|name| Form::Typed(name, schema));
-        // An object's alternatives most often only say which of its own properties go together.
-        let alternatives = list("anyOf").or(list("oneOf")).or(list("allOf").filter(|all| all.len() == 1));
-        if let Some(values) = schema.get("const").map(std::slice::from_ref).or(list("enum")) {
-            let fits = |value: &&Value| typed.clone().any(|form| form.admits_type_of(value));
-            found.forms.extend(values.iter().filter(fits).map(Form::Exactly));
+        let typed = typed_alternatives(schema)?;
+        if let Some(values) = listed_values(schema) {
+            for value in values {
+                if typed.iter().any(|alternative| alternative.admits_type_of(value)) {
+                    found.list.push(Alternative::Exactly(value));
+                }
+            }
         } else if let Some(reference) = schema["$ref"].as_str() {
             let target = reference.strip_prefix('#').and_then(|pointer| root.pointer(pointer));
             pending.push(target.ok_or_else(|| format!("`$ref` {reference:?} is not a place in this schema"))?);
-            found.passed.push(schema);
-        } else if let Some(alternatives) = alternatives.filter(|_| schema.get("properties").is_none()) {
-            pending.extend(alternatives.iter().rev());
-            found.passed.push(schema);
+            found.followed.push(schema);
+        } else if let Some(branches) = branches(schema) {
+            pending.extend(branches.iter().rev());
+            found.followed.push(schema);
         } else {
-            found.forms.extend(typed);
+            found.list.extend(typed);
         }
     }
     Ok(found)
+}
+
+/// One alternative for each type that the schema names, or for every type if it names none.
+fn typed_alternatives(schema: &Value) -> Result<Vec<Alternative<'_>>, String> {
+    let types: Vec<&str> = match &schema["type"] {
+        Value::Null => TYPES.to_vec(),
+        Value::Array(names) => names.iter().map(|name| name.as_str().unwrap_or_default()).collect(),
+        name => vec![name.as_str().unwrap_or_default()],
+    };
+    if !types.iter().all(|name| TYPES.contains(name)) {
+        return Err(format!("{} is not a type", schema["type"]));
+    }
+    Ok(types.into_iter().map(|name| Alternative::Typed(name, schema)).collect())
+}
+
+/// The values of `const` or `enum`.
+fn listed_values(schema: &Value) -> Option<&[Value]> {
+    match schema.get("const") {
+        Some(value) => Some(std::slice::from_ref(value)),
+        None => array(schema, "enum"),
+    }
+}
+
+/// The schemas that stand for this one: those of `anyOf` or `oneOf`, or the only one of `allOf`.
+fn branches(schema: &Value) -> Option<&[Value]> {
+    // An object's branches most often only say which of its own properties go together.
+    if schema.get("properties").is_some() {
+        return None;
+    }
+    let only_one = array(schema, "allOf").filter(|all| all.len() == 1);
+    array(schema, "anyOf").or(array(schema, "oneOf")).or(only_one)
+}
+
+fn array<'a>(schema: &'a Value, keyword: &str) -> Option<&'a [Value]> {
+    schema[keyword].as_array().map(Vec::as_slice)
 }
 
 /// The schema of an object's property.

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::lark::{Rules, TEXT, literal};
 use crate::Tool;
 use crate::dialect::Tag;
-use crate::schema::{ANY, Form, forms, property};
+use crate::schema::{ANY, Alternative, alternatives, property};
 
 /// Objects and arrays inside each other, through references too.
 const NESTING: usize = 32;
@@ -19,7 +19,7 @@ const PROPERTIES: usize = 256;
 /// The greatest bound on a length.
 const LENGTH: u64 = 1 << 16;
 
-/// Keywords that narrow a value, and that these rules honour unless they stand beside a reference or alternatives.
+/// Keywords that narrow a value, and that these rules honour unless they stand beside a reference or branches.
 const HONOURED: &str = "items minItems maxItems minLength maxLength pattern required additionalProperties minimum \
     maximum exclusiveMinimum exclusiveMaximum multipleOf";
 /// Those that they do not honour.
@@ -27,17 +27,29 @@ const IGNORED: &str = "oneOf not if format prefixItems contains uniqueItems minP
     patternProperties propertyNames dependencies dependentRequired dependentSchemas unevaluatedItems \
     unevaluatedProperties";
 
+/// Writes the rules for one tool's arguments. Its methods return the text that a larger rule includes.
 pub(super) struct Arguments<'a> {
     rules: &'a mut Rules,
     tool: &'a Tool,
     /// The rule of each schema that has one, which lets a schema refer to itself.
     known: HashMap<*const Value, String>,
+    /// How many values enclose the one whose rule is being written.
     depth: usize,
 }
 
+/// One key that an object may have, with the schema of its value.
 struct Property<'a> {
     key: &'a str,
     schema: &'a Value,
+    required: bool,
+}
+
+/// The rules for one property of an object in the quoted syntax.
+struct Entry {
+    /// The rule of its key and value, for when it comes first.
+    first: String,
+    /// The rule for when it follows another: with a comma, and optional unless the property is required.
+    later: String,
     required: bool,
 }
 
@@ -48,14 +60,17 @@ impl<'a> Arguments<'a> {
 
     /// See [`Syntax::Quoted`](crate::dialect::Syntax::Quoted). `quote` is the token, as a grammar names it.
     pub fn quoted(mut self, quote: &str) -> Result<String, String> {
-        let objects = self.objects()?.into_iter().map(|object| self.quoted_object(object, quote));
-        either(objects.collect::<Result<_, _>>()?)
+        let mut choices = Vec::new();
+        for object in self.objects()? {
+            choices.push(self.quoted_object(object, quote)?);
+        }
+        either(choices)
     }
 
     /// See [`Syntax::Tagged`](crate::dialect::Syntax::Tagged).
     pub fn tagged(mut self, tag: &Tag, gap: &str) -> Result<String, String> {
         let close = literal(&format!("{gap}{}{gap}", tag.close));
-        let mut alternatives = Vec::new();
+        let mut choices = Vec::new();
         for object in self.objects()? {
             let mut sequence = literal("");
             for Property { key, schema, required } in properties(object)? {
@@ -64,37 +79,42 @@ impl<'a> Arguments<'a> {
                 }
                 let open = literal(&format!("{}{key}{}{gap}", tag.before_name, tag.after_name));
                 let value = self.bare(schema, &close).map_err(|cause| format!("`{key}`: {cause}"))?;
-                sequence += &format!(" ({open} {value}){}", if required { "" } else { "?" });
+                sequence += &format!(" ({open} {value}){}", optional_unless(required));
             }
-            alternatives.push(sequence);
+            choices.push(sequence);
         }
-        either(alternatives)
+        either(choices)
     }
 
     /// A value and its closing tag.
     fn bare(&mut self, schema: &'a Value, close: &str) -> Result<String, String> {
-        let forms = self.forms(schema)?;
-        let mut alternatives = Vec::new();
-        if let Some(names) = named_strings(&forms) {
-            alternatives.push(self.rules.terminal(&format!("({names}) {close}"))?);
+        let alternatives = self.alternatives(schema)?;
+        let mut choices = Vec::new();
+        if let Some(names) = named_strings(&alternatives) {
+            choices.push(self.rules.terminal(&format!("({names}) {close}"))?);
         }
-        for form in forms {
-            alternatives.push(match form {
-                Form::Exactly(Value::String(_)) => continue,
-                Form::Exactly(value) => format!("{} {close}", self.json(json!({ "const": value }))?),
-                Form::Typed("string", schema) => {
-                    self.honours(schema)?;
-                    let name = self.rules.name();
-                    let whole = self.rules.terminal(&format!("({}) {close}", string(schema)?))?;
-                    // It ends at the first closing tag.
-                    self.rules.define(&format!("{name}[lazy]"), &whole).map(|()| name)?
-                }
-                Form::Typed(name, schema) => format!("{} {close}", self.json(only(name, schema))?),
-            });
+        for alternative in alternatives {
+            let choice = match alternative {
+                Alternative::Exactly(Value::String(_)) => continue,
+                Alternative::Exactly(value) => format!("{} {close}", self.json(json!({ "const": value }))?),
+                Alternative::Typed("string", schema) => self.bare_string(schema, close)?,
+                Alternative::Typed(name, schema) => format!("{} {close}", self.json(only(name, schema))?),
+            };
+            choices.push(choice);
         }
-        either(alternatives)
+        either(choices)
     }
 
+    /// A string and its closing tag. The rule is lazy, so the string ends at the first closing tag.
+    fn bare_string(&mut self, schema: &Value, close: &str) -> Result<String, String> {
+        self.honours(schema)?;
+        let name = self.rules.name();
+        let whole = self.rules.terminal(&format!("({}) {close}", string(schema)?))?;
+        self.rules.define(&format!("{name}[lazy]"), &whole)?;
+        Ok(name)
+    }
+
+    /// The name of the rule for a value in the quoted syntax. Each schema gets one rule.
     fn quoted_value(&mut self, schema: &'a Value, quote: &str) -> Result<String, String> {
         if let Some(name) = self.known.get(&std::ptr::from_ref(schema)) {
             return Ok(name.clone());
@@ -105,32 +125,43 @@ impl<'a> Arguments<'a> {
         let name = self.rules.name();
         self.known.insert(schema, name.clone());
         self.depth += 1;
-        let forms = self.forms(schema)?;
-        let mut alternatives = Vec::new();
-        if let Some(names) = named_strings(&forms) {
-            alternatives.push(format!("{quote} {} {quote}", self.rules.terminal(&names)?));
+        let choices = self.quoted_choices(schema, quote)?;
+        self.depth -= 1;
+        self.rules.define(&name, &either(choices)?)?;
+        Ok(name)
+    }
+
+    /// Each way to write a value of `schema` in the quoted syntax.
+    fn quoted_choices(&mut self, schema: &'a Value, quote: &str) -> Result<Vec<String>, String> {
+        let alternatives = self.alternatives(schema)?;
+        let mut choices = Vec::new();
+        if let Some(names) = named_strings(&alternatives) {
+            choices.push(format!("{quote} {} {quote}", self.rules.terminal(&names)?));
         }
-        for form in forms {
-            if let Form::Typed("string" | "array" | "object", schema) = form {
+        for alternative in alternatives {
+            if let Alternative::Typed("string" | "array" | "object", schema) = alternative {
                 self.honours(schema)?;
             }
-            alternatives.push(match form {
-                Form::Exactly(Value::String(_)) => continue,
-                Form::Exactly(value) => quoted_constant(value, quote),
-                Form::Typed("string", schema) => format!("{quote} {} {quote}", self.rules.terminal(&string(schema)?)?),
-                Form::Typed("array", schema) => self.quoted_array(schema, quote)?,
-                Form::Typed("object", schema) => self.quoted_object(schema, quote)?,
-                Form::Typed(name, schema) => self.rules.json(&only(name, schema), None, self.tool.strict)?,
-            });
+            let choice = match alternative {
+                Alternative::Exactly(Value::String(_)) => continue,
+                Alternative::Exactly(value) => quoted_constant(value, quote),
+                Alternative::Typed("string", schema) => {
+                    format!("{quote} {} {quote}", self.rules.terminal(&string(schema)?)?)
+                }
+                Alternative::Typed("array", schema) => self.quoted_array(schema, quote)?,
+                Alternative::Typed("object", schema) => self.quoted_object(schema, quote)?,
+                Alternative::Typed(name, schema) => self.rules.json(&only(name, schema), None, self.tool.strict)?,
+            };
+            choices.push(choice);
         }
-        self.depth -= 1;
-        self.rules.define(&name, &either(alternatives)?).map(|()| name)
+        Ok(choices)
     }
 
     fn quoted_array(&mut self, schema: &'a Value, quote: &str) -> Result<String, String> {
         let (fewest, most) = bounds(schema, "minItems", "maxItems")?;
         let items = schema.get("items").filter(|items| !items.is_array()).unwrap_or(&ANY);
-        if most == Some(0) || items.as_bool() == Some(false) && fewest == 0 {
+        let no_item_fits = items.as_bool() == Some(false);
+        if most == Some(0) || (no_item_fits && fewest == 0) {
             return Ok(r#""[" "]""#.to_owned());
         }
         let item = self.quoted_value(items, quote)?;
@@ -138,62 +169,70 @@ impl<'a> Arguments<'a> {
             Some(0) => String::new(),
             most => format!(r#"("," {item}){}"#, repeat(fewest.saturating_sub(1), most)),
         };
-        Ok(format!(r#""[" ({item} {more}){} "]""#, if fewest == 0 { "?" } else { "" }))
+        Ok(format!(r#""[" ({item} {more}){} "]""#, optional_unless(fewest > 0)))
     }
 
     fn quoted_object(&mut self, schema: &'a Value, quote: &str) -> Result<String, String> {
         let mut properties = properties(schema)?;
         properties.sort_by_key(|property| property.key.to_lowercase());
         let others = schema.get("additionalProperties").unwrap_or(&ANY);
-        if properties.is_empty() && schema.get("properties").is_none() && others.as_bool() != Some(false) {
+        let names_no_key = properties.is_empty() && schema.get("properties").is_none();
+        if names_no_key && others.as_bool() != Some(false) {
             let entry = format!("/[A-Za-z_][A-Za-z0-9_.-]*:/ {}", self.quoted_value(others, quote)?);
             return Ok(format!(r#""{{" ({entry} ("," {entry})*)? "}}""#));
         }
         let mut entries = Vec::new();
-        for Property { key, schema, required } in properties {
-            if key.is_empty() || key.trim() != key || key.contains(['{', '}', '[', ']', ',', ':', '"']) {
-                return Err(format!("the model's calls cannot spell the key {key:?}"));
-            }
-            let value = self.quoted_value(schema, quote).map_err(|cause| format!("`{key}`: {cause}"))?;
-            let entry = self.rules.rule(&format!("{} {value}", literal(&format!("{key}:"))))?;
-            let later = self.rules.rule(&format!(r#"("," {entry}){}"#, if required { "" } else { "?" }))?;
-            entries.push((entry, later, required));
+        for property in properties {
+            entries.push(self.quoted_entry(property, quote)?);
         }
-        // The first entry has no comma, and may be any up to the first that is required.
-        let required = entries.iter().position(|entry| entry.2);
-        let from = |first: usize| {
-            entries[first + 1..].iter().fold(entries[first].0.clone(), |rule, next| rule + " " + &next.1)
-        };
-        let mut starts: Vec<String> = (0..required.map_or(entries.len(), |at| at + 1)).map(from).collect();
-        starts.extend(required.is_none().then(|| literal("")));
-        Ok(format!(r#""{{" ({}) "}}""#, starts.join(" | ")))
+        Ok(format!(r#""{{" ({}) "}}""#, entry_sequences(&entries).join(" | ")))
+    }
+
+    fn quoted_entry(&mut self, property: Property<'a>, quote: &str) -> Result<Entry, String> {
+        let Property { key, schema, required } = property;
+        if key.is_empty() || key.trim() != key || key.contains(['{', '}', '[', ']', ',', ':', '"']) {
+            return Err(format!("the model's calls cannot spell the key {key:?}"));
+        }
+        let value = self.quoted_value(schema, quote).map_err(|cause| format!("`{key}`: {cause}"))?;
+        let first = self.rules.rule(&format!("{} {value}", literal(&format!("{key}:"))))?;
+        let later = self.rules.rule(&format!(r#"("," {first}){}"#, optional_unless(required)))?;
+        Ok(Entry { first, later, required })
     }
 
     /// The schemas that the arguments as a whole may have.
     fn objects(&self) -> Result<Vec<&'a Value>, String> {
-        let objects = self.forms(&self.tool.parameters)?.into_iter().filter_map(|form| match form {
-            Form::Typed("object", schema) => Some(self.honours(schema).map(|()| schema)),
-            _ => None,
-        });
-        objects.collect()
+        let mut objects = Vec::new();
+        for alternative in self.alternatives(&self.tool.parameters)? {
+            if let Alternative::Typed("object", schema) = alternative {
+                self.honours(schema)?;
+                objects.push(schema);
+            }
+        }
+        Ok(objects)
     }
 
-    fn forms(&self, schema: &'a Value) -> Result<Vec<Form<'a>>, String> {
-        let found = forms(&self.tool.parameters, schema)?;
-        for schema in found.passed {
+    /// What `schema` allows. A keyword beside a reference or branches would be lost, so a strict tool may have none.
+    fn alternatives(&self, schema: &'a Value) -> Result<Vec<Alternative<'a>>, String> {
+        let found = alternatives(&self.tool.parameters, schema)?;
+        for schema in found.followed {
             self.refuse(schema, HONOURED)?;
             self.refuse(schema, IGNORED)?;
         }
-        Ok(found.forms)
+        Ok(found.list)
     }
 
+    /// Fails if the tool is strict and `schema` has a keyword that these rules would ignore.
     fn honours(&self, schema: &Value) -> Result<(), String> {
         self.refuse(schema, IGNORED)?;
         self.refuse(schema, "anyOf allOf")
     }
 
+    /// Fails if the tool is strict and `schema` has one of `keywords`, which are separated by white space.
     fn refuse(&self, schema: &Value, keywords: &str) -> Result<(), String> {
-        match keywords.split_whitespace().find(|keyword| self.tool.strict && schema.get(keyword).is_some()) {
+        if !self.tool.strict {
+            return Ok(());
+        }
+        match keywords.split_whitespace().find(|keyword| schema.get(keyword).is_some()) {
             Some(keyword) => {
                 Err(format!("`{keyword}` cannot be enforced here in the model's calls; turn `strict` off"))
             }
@@ -212,16 +251,43 @@ impl<'a> Arguments<'a> {
     }
 }
 
+/// The ways to fill an object's braces. The first entry has no comma, and may be any up to the first that is required.
+/// If none is required, the object may also be empty.
+fn entry_sequences(entries: &[Entry]) -> Vec<String> {
+    let mut sequences = Vec::new();
+    for (at, entry) in entries.iter().enumerate() {
+        let mut sequence = entry.first.clone();
+        for next in &entries[at + 1..] {
+            sequence.push(' ');
+            sequence.push_str(&next.later);
+        }
+        sequences.push(sequence);
+        if entry.required {
+            return sequences;
+        }
+    }
+    sequences.push(literal(""));
+    sequences
+}
+
 /// Makes references lead into `$defs/whole`, and says whether there were any.
 fn redirect(schema: &mut Value) -> bool {
     let mut any = false;
-    if let Some(Value::String(reference)) = schema.get_mut("$ref").filter(|reference| reference.is_string()) {
+    if let Some(Value::String(reference)) = schema.get_mut("$ref") {
         *reference = reference.replacen('#', "#/$defs/whole", 1);
         any = true;
     }
     match schema {
-        Value::Array(items) => items.iter_mut().for_each(|item| any |= redirect(item)),
-        Value::Object(fields) => fields.values_mut().for_each(|item| any |= redirect(item)),
+        Value::Array(items) => {
+            for item in items {
+                any |= redirect(item);
+            }
+        }
+        Value::Object(fields) => {
+            for item in fields.values_mut() {
+                any |= redirect(item);
+            }
+        }
         _ => {}
     }
     any
@@ -238,14 +304,20 @@ fn only(name: &str, schema: &Value) -> Value {
     keywords.into()
 }
 
-fn either(alternatives: Vec<String>) -> Result<String, String> {
-    if alternatives.is_empty() {
+fn either(choices: Vec<String>) -> Result<String, String> {
+    if choices.is_empty() {
         Err("no value fits the schema".to_owned())
     } else {
-        Ok(format!("({})", alternatives.join(" | ")))
+        Ok(format!("({})", choices.join(" | ")))
     }
 }
 
+/// The suffix that makes a group optional, or none.
+fn optional_unless(required: bool) -> &'static str {
+    if required { "" } else { "?" }
+}
+
+/// The properties that an object's schema lists or requires, less the optional ones that no value fits.
 fn properties(object: &Value) -> Result<Vec<Property<'_>>, String> {
     let required: Vec<&str> = object["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
     let mut keys: Vec<&str> = object["properties"].as_object().into_iter().flatten().map(|(key, _)| &**key).collect();
@@ -257,11 +329,18 @@ fn properties(object: &Value) -> Result<Vec<Property<'_>>, String> {
             keys.push(key);
         }
     }
-    let all =
-        keys.into_iter().map(|key| Property { key, schema: property(object, key), required: required.contains(&key) });
-    Ok(all.filter(|property| property.required || property.schema.as_bool() != Some(false)).collect())
+    let mut found = Vec::new();
+    for key in keys {
+        let schema = property(object, key);
+        let is_required = required.contains(&key);
+        if is_required || schema.as_bool() != Some(false) {
+            found.push(Property { key, schema, required: is_required });
+        }
+    }
+    Ok(found)
 }
 
+/// The least and the greatest length, from the keywords `low` and `high`.
 fn bounds(schema: &Value, low: &str, high: &str) -> Result<(u64, Option<u64>), String> {
     let fewest = schema[low].as_u64().unwrap_or(0);
     let most = schema[high].as_u64();
@@ -271,14 +350,15 @@ fn bounds(schema: &Value, low: &str, high: &str) -> Result<(u64, Option<u64>), S
     Ok((fewest, most.map(|most| most.min(LENGTH))))
 }
 
+/// A count of repeats, such as `{1,3}` or `{1,}`.
 fn repeat(fewest: u64, most: Option<u64>) -> String {
     format!("{{{fewest},{}}}", most.map(|most| most.to_string()).unwrap_or_default())
 }
 
 /// The strings of an enumeration, as the body of one terminal. The parser could follow only so many alternatives.
-fn named_strings(forms: &[Form]) -> Option<String> {
-    let names = forms.iter().filter_map(|form| match form {
-        Form::Exactly(Value::String(text)) => Some(literal(text)),
+fn named_strings(alternatives: &[Alternative]) -> Option<String> {
+    let names = alternatives.iter().filter_map(|alternative| match alternative {
+        Alternative::Exactly(Value::String(text)) => Some(literal(text)),
         _ => None,
     });
     names.reduce(|all, name| all + " | " + &name)
@@ -290,12 +370,24 @@ fn string(schema: &Value) -> Result<String, String> {
     let length = format!("/(?s:.{})/", repeat(fewest, most));
     let Some(pattern) = schema["pattern"].as_str() else { return Ok(length) };
     // A pattern may match anywhere, unless it is anchored.
-    let (before, pattern) = pattern.strip_prefix('^').map_or((TEXT, pattern), |rest| ("", rest));
-    let unescaped = |rest: &&str| (rest.len() - rest.trim_end_matches('\\').len()).is_multiple_of(2);
-    let (after, pattern) = pattern.strip_suffix('$').filter(unescaped).map_or((TEXT, pattern), |rest| ("", rest));
+    let (before, pattern) = match pattern.strip_prefix('^') {
+        Some(rest) => ("", rest),
+        None => (TEXT, pattern),
+    };
+    let (after, pattern) = match pattern.strip_suffix('$') {
+        Some(rest) if !ends_in_escape(rest) => ("", rest),
+        _ => (TEXT, pattern),
+    };
     Ok(format!("{length} & ({before} /(?:{})/ {after})", regex_to_lark(pattern, "dw")))
 }
 
+/// Whether the character after `pattern` would be escaped, as it is by an odd number of backslashes.
+fn ends_in_escape(pattern: &str) -> bool {
+    let backslashes = pattern.len() - pattern.trim_end_matches('\\').len();
+    !backslashes.is_multiple_of(2)
+}
+
+/// Exactly `value`, in the quoted syntax.
 fn quoted_constant(value: &Value, quote: &str) -> String {
     let list =
         |open: &str, items: Vec<String>, close: &str| format!(r#""{open}" {} "{close}""#, items.join(r#" "," "#));

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::arguments::Arguments;
-use crate::dialect::{Calls, Dialect, Syntax};
+use crate::dialect::{Calls, Dialect, Syntax, Thoughts};
 use crate::{Answer, Expected, Prompt, Tool};
 
 /// Bytes of generated grammar.
@@ -19,6 +19,7 @@ const INDENT: &str = r" ?|\n[ \t]{0,40}";
 #[derive(Default)]
 pub(super) struct Rules {
     source: String,
+    /// How many names have been given out.
     names: usize,
 }
 
@@ -38,15 +39,18 @@ impl Rules {
         }
     }
 
+    /// Defines a rule under a new name, which it returns.
     pub fn rule(&mut self, body: &str) -> Result<String, String> {
         let name = self.name();
-        self.define(&name, body).map(|()| name)
+        self.define(&name, body)?;
+        Ok(name)
     }
 
     /// A rule that the lexer matches as one piece.
     pub fn terminal(&mut self, body: &str) -> Result<String, String> {
         let name = self.name().to_uppercase();
-        self.define(&name, body).map(|()| name)
+        self.define(&name, body)?;
+        Ok(name)
     }
 
     /// JSON of `schema`, with `space` between its tokens. Unless `strict`, keywords that llguidance lacks are ignored.
@@ -66,9 +70,13 @@ pub(super) fn token(id: u32) -> String {
     format!("<[{id}]>")
 }
 
+/// The source of the grammar for a reply to `prompt`.
 pub(super) fn reply(dialect: Dialect, prompt: &Prompt, expected: &Expected) -> Result<String, String> {
     let mut rules = Rules::default();
-    let calls = dialect.calls.map(|calls| self::calls(&mut rules, calls, expected)).transpose()?;
+    let calls = match dialect.calls {
+        Some(markers) => Some(calls(&mut rules, markers, expected)?),
+        None => None,
+    };
     let answer = match (&expected.answer, calls) {
         (Answer::Text, None) => TEXT.to_owned(),
         (Answer::Text, Some(calls)) => format!("{TEXT} {calls}?"),
@@ -77,19 +85,27 @@ pub(super) fn reply(dialect: Dialect, prompt: &Prompt, expected: &Expected) -> R
         (Answer::Absent, Some(calls)) => calls,
         (Answer::Absent, None) => return Err("a call is required, and there is no tool to call".to_owned()),
     };
-    let thought = dialect.thoughts.map_or(String::new(), |thoughts| {
-        let breaks = if matches!(expected.answer, Answer::Text) { "" } else { r"/\n{1,2}/?" };
-        let rest = format!("{TEXT} {} {breaks}", token(thoughts.close));
-        match thoughts.left_open(prompt.generation_prompt()) {
-            Some(true) => rest,
-            Some(false) => String::new(),
-            None => format!("({} {rest})?", token(thoughts.open)),
-        }
-    });
+    let thought = match dialect.thoughts {
+        Some(markers) => thought(markers, prompt, &expected.answer),
+        None => String::new(),
+    };
     rules.define("start", &format!("{thought} ({answer})"))?;
     Ok(rules.source)
 }
 
+/// What may come before the answer: the rest of a thought that the prompt left open, nothing if the prompt closed one,
+/// and otherwise an optional thought.
+fn thought(thoughts: Thoughts, prompt: &Prompt, answer: &Answer) -> String {
+    let breaks = if matches!(answer, Answer::Text) { "" } else { r"/\n{1,2}/?" };
+    let rest = format!("{TEXT} {} {breaks}", token(thoughts.close));
+    match thoughts.left_open(prompt.generation_prompt()) {
+        Some(true) => rest,
+        Some(false) => String::new(),
+        None => format!("({} {rest})?", token(thoughts.open)),
+    }
+}
+
+/// The rule for one call, or for a run of them if the reply may have several.
 fn calls(rules: &mut Rules, calls: Calls, expected: &Expected) -> Result<String, String> {
     let mut bodies = Vec::new();
     for tool in &expected.tools {
@@ -103,24 +119,30 @@ fn calls(rules: &mut Rules, calls: Calls, expected: &Expected) -> Result<String,
 fn body(rules: &mut Rules, calls: Calls, tool: &Tool) -> Result<String, String> {
     let name = &tool.name;
     let gap = calls.gap;
-    let (before, arguments, after) = match calls.syntax {
-        Syntax::Json { name: name_key, arguments } => {
-            let before = format!("{gap}{{{}: {}, {}: ", json!(name_key), json!(name), json!(arguments));
+    let between =
+        |before: &str, arguments: &str, after: &str| format!("{} {arguments} {}", literal(before), literal(after));
+    match calls.syntax {
+        Syntax::Json { name: name_key, arguments: arguments_key } => {
             let mut schema = tool.parameters.clone();
             if let Some(keywords) = schema.as_object_mut() {
                 keywords.insert("type".to_owned(), json!("object"));
             }
-            (before, rules.json(&schema, Some(" "), tool.strict)?, format!("}}{gap}"))
+            let before = format!("{gap}{{{}: {}, {}: ", json!(name_key), json!(name), json!(arguments_key));
+            let arguments = rules.json(&schema, Some(" "), tool.strict)?;
+            let after = format!("}}{gap}");
+            Ok(between(&before, &arguments, &after))
         }
         Syntax::Quoted { before_name, .. } => {
             let quote = calls.quote.map(token).unwrap_or_default();
-            (format!("{gap}{before_name}{name}"), Arguments::new(rules, tool).quoted(&quote)?, gap.to_owned())
+            let before = format!("{gap}{before_name}{name}");
+            let arguments = Arguments::new(rules, tool).quoted(&quote)?;
+            Ok(between(&before, &arguments, gap))
         }
-        Syntax::Tagged { function, parameter } => (
-            format!("{gap}{}{name}{}{gap}", function.before_name, function.after_name),
-            Arguments::new(rules, tool).tagged(parameter, gap)?,
-            format!("{}{gap}", function.close),
-        ),
-    };
-    Ok(format!("{} {arguments} {}", literal(&before), literal(&after)))
+        Syntax::Tagged { function, parameter } => {
+            let before = format!("{gap}{}{name}{}{gap}", function.before_name, function.after_name);
+            let arguments = Arguments::new(rules, tool).tagged(parameter, gap)?;
+            let after = format!("{}{gap}", function.close);
+            Ok(between(&before, &arguments, &after))
+        }
+    }
 }

@@ -9,6 +9,7 @@ use llguidance::api::{StopReason, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
+use crate::dialect::Dialect;
 use crate::{Error, Expected, Prompt, Tokenizer};
 
 /// A vocabulary, indexed for grammars.
@@ -17,6 +18,7 @@ pub struct Grammars(ParserFactory);
 /// What one reply may go on with.
 pub struct Grammar {
     matcher: Matcher,
+    /// How many of the reply's tokens the matcher has seen.
     consumed: usize,
 }
 
@@ -27,16 +29,9 @@ impl Grammars {
         let Some(&first) = stops.first() else {
             return Err(Error::new(&tokenizer.origin, "the checkpoint has no stop token to end constrained output"));
         };
-        let mut markers = stops.clone();
-        markers.extend(tokenizer.dialect.thoughts.iter().flat_map(|thoughts| [thoughts.open, thoughts.close]));
-        markers.extend(tokenizer.dialect.calls.iter().flat_map(|calls| [calls.open, calls.close]));
-        markers.extend(tokenizer.dialect.calls.and_then(|calls| calls.quote));
-        let word = |id: u32| {
-            // No text matches such a token, and a grammar names it by its id.
-            let hidden = tokenizer.is_special(id) || markers.contains(&id);
-            [if hidden { &[TokTrie::SPECIAL_TOKEN_MARKER][..] } else { &[] }, &tokenizer.bytes(id)].concat()
-        };
-        let words: Vec<Vec<u8>> = (0..vocabulary as u32).map(word).collect();
+        let mut markers = dialect_markers(tokenizer.dialect);
+        markers.extend(&stops);
+        let words: Vec<Vec<u8>> = (0..vocabulary as u32).map(|id| word(tokenizer, &markers, id)).collect();
         let trie = TokTrie::from(&TokRxInfo::new(vocabulary as u32, first), &words).with_eos_tokens(&stops);
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory =
@@ -64,6 +59,31 @@ impl Grammar {
         let mask = self.matcher.compute_mask_or_eos().map_err(fault)?;
         Ok(mask.as_slice()[..mask.len().div_ceil(32)].to_vec())
     }
+}
+
+/// The tokens that mark thoughts and calls.
+fn dialect_markers(dialect: Dialect) -> Vec<u32> {
+    let mut markers = Vec::new();
+    if let Some(thoughts) = dialect.thoughts {
+        markers.extend([thoughts.open, thoughts.close]);
+    }
+    if let Some(calls) = dialect.calls {
+        markers.extend([calls.open, calls.close]);
+        if let Some(quote) = calls.quote {
+            markers.push(quote);
+        }
+    }
+    markers
+}
+
+/// A token's bytes, as llguidance takes them. A special token or a marker gets a prefix, so that no text matches it
+/// and a grammar must name it by its id.
+fn word(tokenizer: &Tokenizer, markers: &[u32], id: u32) -> Vec<u8> {
+    let mut bytes = tokenizer.bytes(id);
+    if tokenizer.is_special(id) || markers.contains(&id) {
+        bytes.insert(0, TokTrie::SPECIAL_TOKEN_MARKER);
+    }
+    bytes
 }
 
 /// llguidance gives a place in the generated grammar, and quotes its source. Both mean nothing to a schema's author.
