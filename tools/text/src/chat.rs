@@ -41,21 +41,32 @@ impl Message {
         Self { role: role.to_owned(), content: content.to_owned(), ..Self::default() }
     }
 
+    /// The message as a template sees it, with the markers in its text hidden.
     fn variable(&self, markers: &Shield, special: &Shield) -> Value {
-        let call = |(id, call): &(String, Call)| json!({ "id": id, "type": "function", "function": { "name": call.name, "arguments": call.arguments } });
-        let optional = [
-            ("name", json!(self.name)),
-            ("reasoning_content", json!(self.reasoning)),
-            ("tool_calls", if self.calls.is_empty() { Value::Null } else { self.calls.iter().map(call).collect() }),
-            ("tool_call_id", json!(self.call_id)),
-        ];
         // A reply shows the markers that are not special tokens, and templates look for them to drop old thoughts.
-        let content = if self.role == "assistant" { special } else { markers }.hide(&self.content);
-        let mut fields = json!({ "role": markers.hide(&self.role), "content": content });
-        for (key, value) in optional.iter().filter(|(_, value)| !value.is_null()) {
-            fields[key] = markers.hide_in(value);
+        let content_shield = if self.role == "assistant" { special } else { markers };
+        let mut fields = json!({ "role": markers.hide(&self.role), "content": content_shield.hide(&self.content) });
+        if let Some(name) = &self.name {
+            fields["name"] = markers.hide(name).into();
+        }
+        if let Some(reasoning) = &self.reasoning {
+            fields["reasoning_content"] = markers.hide(reasoning).into();
+        }
+        if !self.calls.is_empty() {
+            let calls: Value = self.calls.iter().map(|(id, call)| call.variable(id)).collect();
+            fields["tool_calls"] = markers.hide_in(&calls);
+        }
+        if let Some(call_id) = &self.call_id {
+            fields["tool_call_id"] = markers.hide(call_id).into();
         }
         fields
+    }
+}
+
+impl Call {
+    /// The call as a template sees it, in OpenAI's form.
+    fn variable(&self, id: &str) -> Value {
+        json!({ "id": id, "type": "function", "function": { "name": self.name, "arguments": self.arguments } })
     }
 }
 

@@ -9,6 +9,7 @@ use serde::Deserialize;
 static ROWS: LazyLock<Rows> =
     LazyLock::new(|| serde_json::from_str(include_str!("dialects.json")).expect("dialects.json fits its schema"));
 
+/// The whole of `dialects.json`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Rows {
@@ -16,6 +17,7 @@ struct Rows {
     calls: Vec<CallRow>,
 }
 
+/// One way to mark thoughts, with its markers as text. See [`Thoughts`].
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct ThoughtRow {
@@ -24,6 +26,7 @@ struct ThoughtRow {
     close: String,
 }
 
+/// One way to write tool calls, with its markers as text. See [`Calls`].
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct CallRow {
@@ -45,6 +48,7 @@ pub(crate) enum Syntax {
     Tagged { function: Tag, parameter: Tag },
 }
 
+/// The text of an opening tag on either side of its name, and of the tag that closes it.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tag {
@@ -53,6 +57,7 @@ pub(crate) struct Tag {
     pub close: String,
 }
 
+/// The tokens that open and close a thought in one checkpoint's replies.
 #[derive(Clone, Copy)]
 pub(crate) struct Thoughts {
     pub open: u32,
@@ -61,16 +66,19 @@ pub(crate) struct Thoughts {
     pub close: u32,
 }
 
+/// The tokens and the syntax of a tool call in one checkpoint's replies.
 #[derive(Clone, Copy)]
 pub(crate) struct Calls {
     pub open: u32,
     pub close: u32,
+    /// The token on both sides of a string, in [`Syntax::Quoted`].
     pub quote: Option<u32>,
     /// What stands between any two markers, tags or values.
     pub gap: &'static str,
     pub syntax: &'static Syntax,
 }
 
+/// How one checkpoint's replies mark thoughts and tool calls, if they have any.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Dialect {
     pub thoughts: Option<Thoughts>,
@@ -79,29 +87,53 @@ pub(crate) struct Dialect {
 
 impl Dialect {
     pub fn recognize(template: &str, tokenizer: &tokenizers::Tokenizer) -> Self {
-        let added = tokenizer.get_added_vocabulary().get_vocab();
-        let marker = |spelling: &str| added.get(spelling).copied().filter(|_| template.contains(spelling));
-        let thoughts = ROWS
-            .thoughts
-            .iter()
-            .find_map(|row| Some(Thoughts { open: marker(&row.open)?, label: &row.label, close: marker(&row.close)? }));
-        let calls = ROWS.calls.iter().find_map(|row| {
-            let (sign, quote) = match &row.syntax {
-                Syntax::Json { arguments, .. } => (arguments, None),
-                Syntax::Quoted { before_name, quote } => (before_name, Some(marker(quote)?)),
-                Syntax::Tagged { parameter, .. } => (&parameter.before_name, None),
-            };
-            let open = marker(&row.open)?;
-            let close = marker(&row.close)?;
-            template.contains(sign).then_some(Calls { open, close, quote, gap: &row.gap, syntax: &row.syntax })
-        });
+        let thoughts = ROWS.thoughts.iter().find_map(|row| row.recognize(template, tokenizer));
+        let calls = ROWS.calls.iter().find_map(|row| row.recognize(template, tokenizer));
         Self { thoughts, calls }
     }
+}
+
+impl ThoughtRow {
+    fn recognize(&'static self, template: &str, tokenizer: &tokenizers::Tokenizer) -> Option<Thoughts> {
+        let open = marker(&self.open, template, tokenizer)?;
+        let close = marker(&self.close, template, tokenizer)?;
+        Some(Thoughts { open, label: &self.label, close })
+    }
+}
+
+impl CallRow {
+    fn recognize(&'static self, template: &str, tokenizer: &tokenizers::Tokenizer) -> Option<Calls> {
+        // Rows may share their markers, so the template must also spell some text of the syntax.
+        let sign = match &self.syntax {
+            Syntax::Json { arguments, .. } => arguments,
+            Syntax::Quoted { before_name, .. } => before_name,
+            Syntax::Tagged { parameter, .. } => &parameter.before_name,
+        };
+        if !template.contains(sign) {
+            return None;
+        }
+        let quote = match &self.syntax {
+            Syntax::Quoted { quote, .. } => Some(marker(quote, template, tokenizer)?),
+            Syntax::Json { .. } | Syntax::Tagged { .. } => None,
+        };
+        let open = marker(&self.open, template, tokenizer)?;
+        let close = marker(&self.close, template, tokenizer)?;
+        Some(Calls { open, close, quote, gap: &self.gap, syntax: &self.syntax })
+    }
+}
+
+/// The id of a marker, if the template spells it and the vocabulary holds it as an added token.
+fn marker(spelling: &str, template: &str, tokenizer: &tokenizers::Tokenizer) -> Option<u32> {
+    if !template.contains(spelling) {
+        return None;
+    }
+    tokenizer.get_added_vocabulary().get_vocab().get(spelling).copied()
 }
 
 impl Thoughts {
     /// Whether the generation prompt leaves a thought open. `None` if it leaves the choice to the model.
     pub fn left_open(self, generation_prompt: &[u32]) -> Option<bool> {
-        generation_prompt.iter().rfind(|&&id| id == self.open || id == self.close).map(|&id| id == self.open)
+        let last_marker = generation_prompt.iter().rfind(|&&id| id == self.open || id == self.close)?;
+        Some(*last_marker == self.open)
     }
 }

@@ -27,7 +27,8 @@ impl Tokenizer {
         let config_origin = path.display().to_string();
         let map = read_object(&path)?;
         let config = Keys { origin: &config_origin, map: &map };
-        let special = special_tokens(config.map, &read_object(&folder.join("special_tokens_map.json"))?);
+        let legacy = read_object(&folder.join("special_tokens_map.json"))?;
+        let special = special_tokens(config.map, &legacy);
         add_config_tokens(&mut inner, config, &special)?;
         let template = template(folder, config, &special).transpose();
 
@@ -38,8 +39,11 @@ impl Tokenizer {
             || config.get::<bool>("add_bos_token")? == Some(true)
             || matches!(&template, Some(Ok(template)) if template.opens_with_bos());
         let mut opening = post_processor_opening(&inner).map_err(|error| Error::new(&origin, error))?;
-        if opening.is_empty() && wants_bos {
-            opening.extend(id_of("bos_token"));
+        if opening.is_empty()
+            && wants_bos
+            && let Some(bos) = id_of("bos_token")
+        {
+            opening.push(bos);
         }
         let stop_tokens = id_of("eos_token").into_iter().collect();
         Ok(Some(Self::new(origin, inner, opening, always_bos, template, stop_tokens)))
@@ -55,14 +59,16 @@ fn parse(json: &str) -> tokenizers::Result<tokenizers::Tokenizer> {
     Ok(tokenizer)
 }
 
+/// The named tokens of `tokenizer_config.json` and of `special_tokens_map.json`, which is `legacy`.
 fn special_tokens(config: &Map<String, Value>, legacy: &Map<String, Value>) -> SpecialTokens {
     // The later file wins. In transformers that is `special_tokens_map.json`, unless the config lists its own tokens.
     let files = if config.contains_key("added_tokens_decoder") { [legacy, config] } else { [config, legacy] };
     let mut special = SpecialTokens::new();
     for file in files {
+        let named = file.iter().filter(|(name, _)| name.ends_with("_token"));
         let extra = file.get("extra_special_tokens").and_then(Value::as_object);
-        for (name, token) in file.iter().filter(|(name, _)| name.ends_with("_token")).chain(extra.into_iter().flatten())
-        {
+        for (name, token) in named.chain(extra.into_iter().flatten()) {
+            // A token is its text, or an object that has the text as `content`.
             if let Some(text) = token.get("content").unwrap_or(token).as_str() {
                 special.insert(name.clone(), text.to_owned());
             }
@@ -77,21 +83,30 @@ fn add_config_tokens(
     config: Keys<'_>,
     special: &SpecialTokens,
 ) -> Result<(), Error> {
-    let listed = config.map.get("added_tokens_decoder").and_then(Value::as_object);
-    let by_id: BTreeMap<u32, AddedToken> = listed
-        .into_iter()
-        .flatten()
-        .filter_map(|(id, token)| Some((id.parse::<u32>().ok()?, AddedToken::deserialize(token).ok()?)))
-        .collect();
-    // A name that the vocabulary lacks would get an id that the model has no row for.
-    let named = special.values().filter(|text| inner.token_to_id(text).is_some());
-    let missing: Vec<AddedToken> = named
-        .map(|text| AddedToken::from(text.as_str(), true))
-        .chain(by_id.into_values())
-        .filter(|token| !inner.get_added_vocabulary().get_vocab().contains_key(&token.content))
-        .collect();
+    let mut missing = Vec::new();
+    for text in special.values() {
+        // A name that the vocabulary lacks would get an id that the model's embedding has no row for.
+        if inner.token_to_id(text).is_some() {
+            missing.push(AddedToken::from(text.as_str(), true));
+        }
+    }
+    missing.extend(listed_tokens(config));
+    let present = inner.get_added_vocabulary().get_vocab();
+    missing.retain(|token| !present.contains_key(&token.content));
     inner.add_tokens(missing).map_err(|error| Error::new(config.origin, error))?;
     Ok(())
+}
+
+/// The well-formed tokens of `added_tokens_decoder`, in the order of their ids.
+fn listed_tokens(config: Keys<'_>) -> Vec<AddedToken> {
+    let Some(Value::Object(listed)) = config.map.get("added_tokens_decoder") else { return Vec::new() };
+    let mut by_id = BTreeMap::new();
+    for (id, token) in listed {
+        let Ok(id) = id.parse::<u32>() else { continue };
+        let Ok(token) = AddedToken::deserialize(token) else { continue };
+        by_id.insert(id, token);
+    }
+    by_id.into_values().collect()
 }
 
 /// The special tokens that `tokenizer.json` itself puts before any text.
@@ -101,6 +116,7 @@ fn post_processor_opening(inner: &tokenizers::Tokenizer) -> tokenizers::Result<V
     Ok(probe.get_ids().iter().copied().take(count).collect())
 }
 
+/// The first chat template among `chat_template.jinja`, the config and `chat_template.json`.
 fn template(folder: &Path, config: Keys<'_>, special: &SpecialTokens) -> Result<Option<ChatTemplate>, Error> {
     let path = folder.join("chat_template.jinja");
     if let Some(source) = read_text(&path)? {

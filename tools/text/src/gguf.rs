@@ -41,49 +41,17 @@ impl Tokenizer {
         let kind = kind(keys)?;
         let types: Vec<i32> =
             per_token(keys, "tokenizer.ggml.token_type", tokens.len())?.unwrap_or_else(|| vec![NORMAL; tokens.len()]);
-        let id_of = |name: &str| token_id(keys, name, tokens.len());
-
-        let mut special = SpecialTokens::new();
-        for (variable, name) in [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")] {
-            special.extend(id_of(name)?.map(|id| (format!("{variable}_token"), tokens[id as usize].to_owned())));
-        }
-        let bos = id_of("bos")?;
-        let mut stop_tokens: Vec<u32> = [id_of("eos")?, id_of("eot")?, id_of("eom")?].into_iter().flatten().collect();
-
-        // Padding stays out of the vocabulary, so that it decodes to nothing.
-        let vocab: Vocab = (0u32..)
-            .zip(&tokens)
-            .filter(|&(id, _)| types[id as usize] != UNUSED)
-            .map(|(id, &token)| (token.to_owned(), id))
-            .collect();
-        stop_tokens.extend(KINDS.stop_spellings.iter().filter_map(|spelling| vocab.get(spelling).copied()));
-        stop_tokens.sort_unstable();
-        stop_tokens.dedup();
-
-        // Converters leave some markers typed as normal tokens, which would fall apart in a prompt.
-        let is_marker = |id: u32| bos == Some(id) || stop_tokens.contains(&id);
-        let added = (0u32..).zip(&tokens).filter_map(|(id, &token)| {
-            let hidden = match types[id as usize] {
-                UNKNOWN | CONTROL => true,
-                NORMAL if is_marker(id) => true,
-                USER_DEFINED => false,
-                _ => return None,
-            };
-            Some(AddedToken::from(token, hidden).normalized(false))
-        });
+        let special = special_tokens(keys, &tokens)?;
+        let bos = token_id(keys, "bos", tokens.len())?;
+        let vocab = vocabulary(&tokens, &types);
+        let stop_tokens = stop_tokens(keys, tokens.len(), &vocab)?;
+        let added = added_tokens(&tokens, &types, bos, &stop_tokens);
 
         let merges =
             if kind.ranked_by_score { merges_by_score(keys, &tokens, &vocab)? } else { listed_merges(keys, &vocab)? };
-        let mut model = BPE::builder()
-            .vocab_and_merges(vocab, merges)
-            .byte_fallback(!kind.byte_level)
-            .ignore_merges(kind.whole_pieces);
-        if let Some(unknown) = special.get("unk_token") {
-            model = model.unk_token(unknown.clone());
-        }
         let nfc = keys.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(kind.nfc);
         let space_prefix = keys.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(kind.space_prefix);
-        let model = model.build().map_err(|error| keys.error(MERGES, error))?;
+        let model = bpe(kind, vocab, merges, &special).map_err(|error| keys.error(MERGES, error))?;
         let inner = assemble(model, added, kind, nfc, space_prefix).map_err(|error| keys.error(TOKENS, error))?;
 
         let template = ChatTemplate::from_key(keys, "tokenizer.chat_template", &special).transpose();
@@ -94,12 +62,16 @@ impl Tokenizer {
             return Err(keys.error("tokenizer.ggml.bos_token_id", "is missing, but this tokenizer adds a BOS"));
         }
         let wants_bos = needs_bos || matches!(&template, Some(Ok(template)) if template.opens_with_bos());
-        let opening = bos.filter(|_| wants_bos).into_iter().collect();
+        let opening = match bos {
+            Some(bos) if wants_bos => vec![bos],
+            _ => Vec::new(),
+        };
         Ok(Some(Self::new(origin.to_owned(), inner, opening, always_bos, template, stop_tokens)))
     }
 }
 
-/// A guessed split pattern gives plausible but wrong ids, so an unknown name is refused.
+/// The row of `kinds.json` that the file names. A guessed split pattern gives plausible but wrong ids, so an unknown
+/// name is refused.
 fn kind(keys: Keys<'_>) -> Result<&'static Kind, Error> {
     let refuse = |key: &str, name: &str, mut known: Vec<&str>| {
         known.dedup();
@@ -137,6 +109,54 @@ fn token_id(keys: Keys<'_>, name: &str, count: usize) -> Result<Option<u32>, Err
     }
 }
 
+/// The spellings of the tokens that a chat template knows by name.
+fn special_tokens(keys: Keys<'_>, tokens: &[&str]) -> Result<SpecialTokens, Error> {
+    let mut special = SpecialTokens::new();
+    for (variable, name) in [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")] {
+        if let Some(id) = token_id(keys, name, tokens.len())? {
+            special.insert(format!("{variable}_token"), tokens[id as usize].to_owned());
+        }
+    }
+    Ok(special)
+}
+
+/// The id of each token. Padding stays out of the vocabulary, so that it decodes to nothing.
+fn vocabulary(tokens: &[&str], types: &[i32]) -> Vocab {
+    let used = (0u32..).zip(tokens).filter(|&(id, _)| types[id as usize] != UNUSED);
+    used.map(|(id, &token)| (token.to_owned(), id)).collect()
+}
+
+/// The tokens that end a reply, in order: those that the file names, and those with a known spelling.
+fn stop_tokens(keys: Keys<'_>, count: usize, vocab: &Vocab) -> Result<Vec<u32>, Error> {
+    let mut stops = Vec::new();
+    for name in ["eos", "eot", "eom"] {
+        if let Some(id) = token_id(keys, name, count)? {
+            stops.push(id);
+        }
+    }
+    stops.extend(KINDS.stop_spellings.iter().filter_map(|spelling| vocab.get(spelling).copied()));
+    stops.sort_unstable();
+    stops.dedup();
+    Ok(stops)
+}
+
+/// The tokens that are matched whole, before any merge.
+fn added_tokens(tokens: &[&str], types: &[i32], bos: Option<u32>, stop_tokens: &[u32]) -> Vec<AddedToken> {
+    let mut added = Vec::new();
+    for (id, &token) in (0u32..).zip(tokens) {
+        let is_special = match types[id as usize] {
+            UNKNOWN | CONTROL => true,
+            // Converters leave some markers typed as normal tokens, which would fall apart in a prompt.
+            NORMAL if bos == Some(id) || stop_tokens.contains(&id) => true,
+            USER_DEFINED => false,
+            _ => continue,
+        };
+        added.push(AddedToken::from(token, is_special).normalized(false));
+    }
+    added
+}
+
+/// The merges that the file lists, each as two tokens and a space.
 fn listed_merges(keys: Keys<'_>, vocab: &Vocab) -> Result<Merges, Error> {
     let lines: Vec<&str> = keys.require(MERGES)?;
     let longest = vocab.keys().map(String::len).max().unwrap_or(0);
@@ -159,20 +179,36 @@ fn merges_by_score(keys: Keys<'_>, tokens: &[&str], vocab: &Vocab) -> Result<Mer
     let key = "tokenizer.ggml.scores";
     let scores: Vec<f32> = per_token(keys, key, tokens.len())?.ok_or_else(|| keys.error(key, "is missing"))?;
     let mut ranked: Vec<(f32, &str)> = scores.into_iter().zip(tokens.iter().copied()).collect();
-    ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
-    Ok(ranked
-        .into_iter()
-        .filter(|&(_, token)| vocab.contains_key(token))
-        .flat_map(|(_, token)| token.char_indices().skip(1).map(move |(at, _)| token.split_at(at)))
-        .filter(|&(left, right)| vocab.contains_key(left) && vocab.contains_key(right))
-        .map(|(left, right)| (left.to_owned(), right.to_owned()))
-        .collect())
+    ranked.sort_by(|(a, _), (b, _)| b.total_cmp(a));
+    let mut merges = Merges::new();
+    for (_, token) in ranked {
+        if !vocab.contains_key(token) {
+            continue;
+        }
+        for (at, _) in token.char_indices().skip(1) {
+            let (left, right) = token.split_at(at);
+            if vocab.contains_key(left) && vocab.contains_key(right) {
+                merges.push((left.to_owned(), right.to_owned()));
+            }
+        }
+    }
+    Ok(merges)
+}
+
+/// The model that cuts one piece of text into tokens.
+fn bpe(kind: &Kind, vocab: Vocab, merges: Merges, special: &SpecialTokens) -> tokenizers::Result<BPE> {
+    let mut builder =
+        BPE::builder().vocab_and_merges(vocab, merges).byte_fallback(!kind.byte_level).ignore_merges(kind.whole_pieces);
+    if let Some(unknown) = special.get("unk_token") {
+        builder = builder.unk_token(unknown.clone());
+    }
+    builder.build()
 }
 
 /// Puts the stages that `tokenizer.json` would list around the model.
 fn assemble(
     model: BPE,
-    added: impl Iterator<Item = AddedToken>,
+    added: Vec<AddedToken>,
     kind: &Kind,
     nfc: bool,
     space_prefix: bool,

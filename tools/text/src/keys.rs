@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::Error;
 
+/// A map of settings, with the name of its file for errors.
 #[derive(Clone, Copy)]
 pub(crate) struct Keys<'a> {
     pub origin: &'a str,

@@ -7,6 +7,7 @@ use serde::Deserialize;
 pub(crate) static KINDS: LazyLock<Kinds> =
     LazyLock::new(|| serde_json::from_str(include_str!("kinds.json")).expect("kinds.json fits its schema"));
 
+/// The whole of `kinds.json`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Kinds {

@@ -5,7 +5,7 @@
 
 use serde_json::Value;
 
-use crate::dialect::Dialect;
+use crate::dialect::{Calls, Dialect};
 use crate::stops::Stops;
 use crate::stream::Characters;
 use crate::{Call, Error, Prompt, Tokenizer, call};
@@ -44,6 +44,7 @@ pub struct Expected {
     pub stops: Vec<String>,
 }
 
+/// A part of a reply that no later token can change.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Piece {
     Reasoning(String),
@@ -51,6 +52,7 @@ pub enum Piece {
     Call(Call),
 }
 
+/// The part of a reply that the next token belongs to.
 enum Place {
     Answer,
     /// After the marker of a thought, with the text that may still be its label.
@@ -72,24 +74,27 @@ pub struct Reply<'a> {
     content: Trimmer,
     /// Whether there has been a thought or a call.
     marked: bool,
+    /// Whether a whole call has been read.
     called: bool,
+    /// What has become certain and is not yet returned.
     pieces: Vec<Piece>,
 }
 
 impl<'a> Reply<'a> {
     pub fn new(tokenizer: &'a Tokenizer, prompt: &Prompt, expected: Expected) -> Self {
         let dialect = expected.dialect(tokenizer);
-        let thinking = dialect.thoughts.and_then(|thoughts| thoughts.left_open(prompt.generation_prompt()));
+        let left_open = dialect.thoughts.and_then(|thoughts| thoughts.left_open(prompt.generation_prompt()));
+        let thinking = left_open == Some(true);
         Self {
             tokenizer,
             dialect,
             characters: Characters::new(tokenizer, &prompt.tokens),
-            place: if thinking == Some(true) { Place::Thought } else { Place::Answer },
+            place: if thinking { Place::Thought } else { Place::Answer },
             stops: Stops::new(&expected.stops),
             expected,
             reasoning: Trimmer::default(),
             content: Trimmer::default(),
-            marked: thinking == Some(true),
+            marked: thinking,
             called: false,
             pieces: Vec::new(),
         }
@@ -127,7 +132,7 @@ impl<'a> Reply<'a> {
 
     /// Whether a stop string, or the one call that was allowed, has ended the reply.
     pub fn stopped(&self) -> bool {
-        self.stops.met() || self.called && self.expected.one_call
+        self.stops.met() || (self.called && self.expected.one_call)
     }
 
     /// Returns what was still held back. A call that was cut short becomes content, as a malformed one does.
@@ -139,21 +144,11 @@ impl<'a> Reply<'a> {
         self.pieces
     }
 
-    /// `closed` says that a call has met its closing marker.
+    /// Ends the current place and moves to `place`. `closed` says that a call has met its closing marker.
     fn enter(&mut self, place: Place, closed: bool) {
         self.flush();
         match (std::mem::replace(&mut self.place, place), self.dialect.calls) {
-            (Place::Call(parts), Some(calls)) => {
-                if let Some(call) = call::read(calls, &parts, &self.expected.tools).filter(|_| closed) {
-                    self.called = true;
-                    self.pieces.push(Piece::Call(call));
-                } else {
-                    let spell = |id: Option<u32>| id.and_then(|id| self.tokenizer.inner.id_to_token(id));
-                    let [open, quote, close] = [Some(calls.open), calls.quote, closed.then_some(calls.close)]
-                        .map(|id| spell(id).unwrap_or_default());
-                    self.show(&format!("{open}{}{close}", parts.join(&quote)));
-                }
-            }
+            (Place::Call(parts), Some(calls)) => self.end_call(calls, &parts, closed),
             (Place::Answer, _) => {
                 let held = self.stops.flush();
                 self.show(&held);
@@ -163,11 +158,27 @@ impl<'a> Reply<'a> {
         self.marked = true;
     }
 
+    /// Reads the call in `parts`. One that is malformed or not `closed` is shown as content, with its markers.
+    fn end_call(&mut self, calls: Calls, parts: &[String], closed: bool) {
+        if closed && let Some(call) = call::read(calls, parts, &self.expected.tools) {
+            self.called = true;
+            self.pieces.push(Piece::Call(call));
+            return;
+        }
+        let spell = |id: u32| self.tokenizer.inner.id_to_token(id).unwrap_or_default();
+        let open = spell(calls.open);
+        let close = if closed { spell(calls.close) } else { String::new() };
+        let quote = calls.quote.map(spell).unwrap_or_default();
+        self.show(&format!("{open}{}{close}", parts.join(&quote)));
+    }
+
+    /// Gives up on an unfinished character, and writes what stands for it.
     fn flush(&mut self) {
         let rest = self.characters.flush();
         self.write(&rest);
     }
 
+    /// Adds text to the current place.
     fn write(&mut self, text: &str) {
         match &mut self.place {
             Place::Answer => {
@@ -186,32 +197,47 @@ impl<'a> Reply<'a> {
                 }
             }
             Place::Thought => {
-                let text = self.reasoning.release(if self.reasoning.started { text } else { text.trim_start() });
-                self.pieces.extend((!text.is_empty()).then_some(Piece::Reasoning(text)));
+                let text = if self.reasoning.started { text } else { text.trim_start() };
+                let text = self.reasoning.release(text);
+                if !text.is_empty() {
+                    self.pieces.push(Piece::Reasoning(text));
+                }
             }
-            Place::Call(parts) => parts.last_mut().into_iter().for_each(|part| part.push_str(text)),
+            Place::Call(parts) => {
+                if let Some(part) = parts.last_mut() {
+                    part.push_str(text);
+                }
+            }
         }
     }
 
+    /// Adds text to the content. Where a call may follow, white space at its end is held back.
     fn show(&mut self, text: &str) {
         let text = if self.dialect.calls.is_some() { self.content.release(text) } else { text.to_owned() };
-        self.pieces.extend((!text.is_empty()).then_some(Piece::Content(text)));
+        if !text.is_empty() {
+            self.pieces.push(Piece::Content(text));
+        }
     }
 }
 
 impl Expected {
     /// The markers that count in this reply.
     pub(crate) fn dialect(&self, tokenizer: &Tokenizer) -> Dialect {
-        Dialect {
-            thoughts: tokenizer.dialect.thoughts.filter(|_| self.thoughts),
-            calls: tokenizer.dialect.calls.filter(|_| !self.tools.is_empty()),
+        let mut dialect = tokenizer.dialect;
+        if !self.thoughts {
+            dialect.thoughts = None;
         }
+        if self.tools.is_empty() {
+            dialect.calls = None;
+        }
+        dialect
     }
 }
 
 /// Holds white space back until other text follows it.
 #[derive(Default)]
 struct Trimmer {
+    /// Whether there has been any text but white space.
     started: bool,
     held: String,
 }

@@ -10,11 +10,13 @@ use std::ops::RangeInclusive;
 use serde_json::Value;
 use tokenizers::{Model, NormalizedString, OffsetReferential, OffsetType, PreTokenizer};
 
+/// The noncharacters that stand for the values 0 to 15.
 pub(crate) const NIBBLES: RangeInclusive<char> = '\u{fdd0}'..='\u{fddf}';
 
-/// Spellings that text must not have.
+/// The spellings of markers, which it hides wherever a message's text has them.
 pub(crate) struct Shield {
     sorted: Vec<String>,
+    /// The first character of each spelling.
     firsts: HashSet<char>,
 }
 
@@ -22,19 +24,18 @@ impl Shield {
     pub fn new(spellings: impl Iterator<Item = String>) -> Self {
         let mut sorted: Vec<String> = spellings.collect();
         sorted.sort_unstable();
-        Self { firsts: sorted.iter().filter_map(|spelling| spelling.chars().next()).collect(), sorted }
+        let firsts = sorted.iter().filter_map(|spelling| spelling.chars().next()).collect();
+        Self { sorted, firsts }
     }
 
+    /// Hides the first character of each marker. The text's own nibbles are hidden too, so that they survive.
     pub fn hide(&self, text: &str) -> String {
         let end = text.trim_end().len();
         let mut hidden = String::with_capacity(text.len());
         for (at, character) in text.char_indices() {
-            if NIBBLES.contains(&character)
-                || self.firsts.contains(&character) && self.may_start(&text[at..end.max(at)])
-            {
-                let bytes = text[at..at + character.len_utf8()].bytes();
-                hidden
-                    .extend(bytes.flat_map(|byte| [byte >> 4, byte & 15]).flat_map(|n| NIBBLES.clone().nth(n.into())));
+            let starts_marker = self.firsts.contains(&character) && self.may_start(&text[at..end.max(at)]);
+            if starts_marker || NIBBLES.contains(&character) {
+                push_nibbles(&mut hidden, character);
             } else {
                 hidden.push(character);
             }
@@ -56,7 +57,8 @@ impl Shield {
     fn may_start(&self, rest: &str) -> bool {
         for (at, character) in rest.char_indices() {
             let start = &rest[..at + character.len_utf8()];
-            match self.sorted.get(self.sorted.partition_point(|spelling| spelling.as_str() < start)) {
+            let nearest = self.sorted.partition_point(|spelling| spelling.as_str() < start);
+            match self.sorted.get(nearest) {
                 Some(spelling) if spelling == start => return true,
                 Some(spelling) if spelling.starts_with(start) => {}
                 _ => return false,
@@ -83,7 +85,8 @@ impl Shield {
                 continue;
             }
             for token in model.tokenize(piece)? {
-                // Some vocabularies can build a marker by merging. The token for unknown text only has a marker's name.
+                // Some vocabularies can build a marker by merging, and it is then spelled a character at a time. The
+                // token for unknown text only has a marker's name, which is not in the piece.
                 if self.sorted.binary_search(&token.value).is_ok() && piece.contains(&token.value) {
                     for character in token.value.chars() {
                         ids.extend(model.tokenize(&character.to_string())?.iter().map(|token| token.id));
@@ -97,6 +100,26 @@ impl Shield {
     }
 }
 
+/// Writes a character as two nibbles for each byte of its UTF-8, the high one first.
+fn push_nibbles(hidden: &mut String, character: char) {
+    let mut buffer = [0; 4];
+    for byte in character.encode_utf8(&mut buffer).bytes() {
+        for value in [byte >> 4, byte & 15] {
+            let nibble = NIBBLES.clone().nth(usize::from(value)).expect("there is a nibble for any four bits");
+            hidden.push(nibble);
+        }
+    }
+}
+
+/// The character whose UTF-8 has these values of four bits, if they make a whole one.
+fn character_of(nibbles: &[u8]) -> Option<char> {
+    let (pairs, []) = nibbles.as_chunks::<2>() else { return None };
+    let bytes: Vec<u8> = pairs.iter().map(|[high, low]| high << 4 | low).collect();
+    let text = std::str::from_utf8(&bytes).ok()?;
+    text.chars().next()
+}
+
+/// Puts the hidden characters back. Nibbles that make no character become U+FFFD.
 fn reveal(piece: &mut NormalizedString) {
     if !piece.get().contains(|character| NIBBLES.contains(&character)) {
         return;
@@ -111,14 +134,14 @@ fn reveal(piece: &mut NormalizedString) {
             continue;
         }
         nibbles.push((character as u32 - *NIBBLES.start() as u32) as u8);
-        let (pairs, odd) = nibbles.as_chunks::<2>();
-        let bytes: Vec<u8> = pairs.iter().map(|[high, low]| high << 4 | low).collect();
-        let whole = std::str::from_utf8(&bytes).ok().filter(|_| odd.is_empty()).and_then(|text| text.chars().next());
-        // A template that cuts a string may leave nibbles that never make a character.
-        if let Some(whole) = whole.or((nibbles.len() == 8).then_some(char::REPLACEMENT_CHARACTER)) {
-            changes.push((whole, 1 - nibbles.len() as isize));
-            nibbles.clear();
-        }
+        let whole = match character_of(&nibbles) {
+            Some(whole) => whole,
+            // A template that cuts a string may leave nibbles that never make a character.
+            None if nibbles.len() == 8 => char::REPLACEMENT_CHARACTER,
+            None => continue,
+        };
+        changes.push((whole, 1 - nibbles.len() as isize));
+        nibbles.clear();
     }
     changes.extend(nibbles.drain(..).map(|_| (char::REPLACEMENT_CHARACTER, 0)));
     piece.transform(changes, 0);

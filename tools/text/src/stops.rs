@@ -1,5 +1,6 @@
 //! Holds text back while it may be the start of a stop string.
 
+/// The stop strings of one reply, and the text that may yet become one of them.
 pub(crate) struct Stops {
     stops: Vec<String>,
     held: String,
@@ -8,7 +9,8 @@ pub(crate) struct Stops {
 
 impl Stops {
     pub fn new(stops: &[String]) -> Self {
-        Self { stops: stops.iter().filter(|stop| !stop.is_empty()).cloned().collect(), held: String::new(), met: false }
+        let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
+        Self { stops, held: String::new(), met: false }
     }
 
     pub fn met(&self) -> bool {
@@ -21,7 +23,8 @@ impl Stops {
             return String::new();
         }
         self.held.push_str(text);
-        if let Some(at) = self.stops.iter().filter_map(|stop| self.held.find(stop.as_str())).min() {
+        let first_stop = self.stops.iter().filter_map(|stop| self.held.find(stop.as_str())).min();
+        if let Some(at) = first_stop {
             self.met = true;
             self.held.truncate(at);
             return self.flush();

@@ -22,7 +22,8 @@ impl<'a> TextStream<'a> {
     /// Returns the text that is now safe to show: whole characters, and nothing that may still become a stop string.
     /// Ids that the tokenizer lacks, as in a padded vocabulary, give no text.
     pub fn push(&mut self, token: u32) -> Result<String, Error> {
-        Ok(self.stops.release(&self.characters.push(token)?))
+        let text = self.characters.push(token)?;
+        Ok(self.stops.release(&text))
     }
 
     /// Whether a stop string has been met. The stop string and what follows it are never returned.
@@ -32,11 +33,13 @@ impl<'a> TextStream<'a> {
 
     /// Returns what was still held back. An unfinished character becomes U+FFFD.
     pub fn finish(mut self) -> String {
-        self.stops.release(&self.characters.flush()) + &self.stops.flush()
+        let rest = self.characters.flush();
+        let released = self.stops.release(&rest);
+        released + &self.stops.flush()
     }
 }
 
-/// Tokens to whole characters.
+/// Turns tokens into whole characters, and keeps the bytes of an unfinished one for the next token.
 pub(crate) struct Characters<'a> {
     tokenizer: &'a Tokenizer,
     /// The last token that gave text. Decoders treat the first token of a text differently.
@@ -67,9 +70,7 @@ impl<'a> Characters<'a> {
         self.previous = Some(spelling);
         self.partial.extend(bytes);
 
-        let last = self.partial.utf8_chunks().last().map(|chunk| chunk.invalid()).unwrap_or_default();
-        let unfinished = std::str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
-        let whole = self.partial.len() - if unfinished { last.len() } else { 0 };
+        let whole = self.partial.len() - unfinished_len(&self.partial);
         let text = String::from_utf8_lossy(&self.partial[..whole]).into_owned();
         self.partial.drain(..whole);
         Ok(text)
@@ -81,11 +82,19 @@ impl<'a> Characters<'a> {
     }
 }
 
+/// How many bytes at the end are the start of a character, which more bytes could complete.
+fn unfinished_len(bytes: &[u8]) -> usize {
+    let Some(chunk) = bytes.utf8_chunks().last() else { return 0 };
+    let invalid = chunk.invalid();
+    let cut_short = std::str::from_utf8(invalid).is_err_and(|error| error.error_len().is_none());
+    if cut_short { invalid.len() } else { 0 }
+}
+
 impl Tokenizer {
     /// What a token stands for in the middle of a text. A special token gives its spelling, and an unknown id nothing.
     pub fn bytes(&self, id: u32) -> Vec<u8> {
-        let spelling = self.inner.id_to_token(id);
-        spelling.and_then(|spelling| self.bytes_after(Some("a"), id, &spelling).ok()).unwrap_or_default()
+        let Some(spelling) = self.inner.id_to_token(id) else { return Vec::new() };
+        self.bytes_after(Some("a"), id, &spelling).unwrap_or_default()
     }
 
     pub(crate) fn is_special(&self, id: u32) -> bool {
@@ -97,6 +106,7 @@ impl Tokenizer {
         if self.is_special(id) { None } else { self.inner.id_to_token(id) }
     }
 
+    /// The bytes that a token adds to a text whose last token is spelled `previous`.
     fn bytes_after(&self, previous: Option<&str>, id: u32, spelling: &str) -> tokenizers::Result<Vec<u8>> {
         let decoder = self.inner.get_decoder();
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id);

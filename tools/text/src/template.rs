@@ -18,6 +18,7 @@ pub(crate) type SpecialTokens = BTreeMap<String, String>;
 /// Errors give a place as this name and a line number.
 const NAME: &str = "chat template";
 
+/// A checkpoint's Jinja template, parsed and ready to render chats.
 pub(crate) struct ChatTemplate {
     origin: String,
     source: String,
@@ -32,6 +33,7 @@ impl ChatTemplate {
 
     /// The template under `key`: a string, or a list of named templates of which `default` serves plain chats.
     pub fn from_key(keys: Keys<'_>, key: &str, special: &SpecialTokens) -> Result<Option<Self>, Error> {
+        /// One item of a list of templates.
         #[derive(Deserialize)]
         struct Named {
             name: String,
@@ -39,12 +41,17 @@ impl ChatTemplate {
         }
 
         let source: Option<String> = if keys.map.get(key).is_some_and(serde_json::Value::is_array) {
-            let default = keys.require::<Vec<Named>>(key)?.into_iter().find(|named| named.name == "default");
-            Some(default.ok_or_else(|| keys.error(key, "has no template named `default`"))?.template)
+            let templates: Vec<Named> = keys.require(key)?;
+            let Some(default) = templates.into_iter().find(|named| named.name == "default") else {
+                return Err(keys.error(key, "has no template named `default`"));
+            };
+            Some(default.template)
         } else {
             keys.get(key)?
         };
-        source.map(|source| Self::new(format!("{}: `{key}`", keys.origin), &source, special)).transpose()
+        let Some(source) = source else { return Ok(None) };
+        let origin = format!("{}: `{key}`", keys.origin);
+        Self::new(origin, &source, special).map(Some)
     }
 
     pub fn source(&self) -> &str {
@@ -58,7 +65,8 @@ impl ChatTemplate {
         let chat = json!({
             "messages": [{ "role": "user", "content": "a" }], "tools": null, "documents": null, "bos_token": PROBE,
         });
-        chat.as_object().is_some_and(|chat| self.render(chat, true).is_ok_and(|text| text.starts_with(PROBE)))
+        let Some(variables) = chat.as_object() else { return false };
+        self.render(variables, true).is_ok_and(|text| text.starts_with(PROBE))
     }
 
     pub fn render(&self, variables: &Map<String, serde_json::Value>, generation_prompt: bool) -> Result<String, Error> {
@@ -92,15 +100,22 @@ fn environment(source: &str, special: &SpecialTokens) -> Result<Environment<'sta
 
 /// `{% generation %}` only marks text for training. An empty `with` block has the same scope and output.
 fn without_generation_tags(source: &str) -> String {
-    let parts = source.split("{%").enumerate().map(|(index, part)| match part.split_once("%}") {
-        Some((tag, _))
-            if index > 0 && matches!(tag.trim_matches(['-', '+']).trim(), "generation" | "endgeneration") =>
-        {
-            part.replacen("generation", "with", 1)
+    let mut parts = Vec::new();
+    for (index, part) in source.split("{%").enumerate() {
+        // Every part but the first starts inside a tag.
+        if index > 0 && starts_with_generation_tag(part) {
+            parts.push(part.replacen("generation", "with", 1));
+        } else {
+            parts.push(part.to_owned());
         }
-        _ => part.to_owned(),
-    });
-    parts.collect::<Vec<_>>().join("{%")
+    }
+    parts.join("{%")
+}
+
+/// Whether the text after a `{%` is the rest of a tag that opens or closes a `generation` block.
+fn starts_with_generation_tag(text: &str) -> bool {
+    let Some((tag, _)) = text.split_once("%}") else { return false };
+    matches!(tag.trim_matches(['-', '+']).trim(), "generation" | "endgeneration")
 }
 
 fn raise_exception(message: String) -> Result<Value, minijinja::Error> {

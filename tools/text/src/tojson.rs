@@ -27,6 +27,7 @@ pub(crate) fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs
     Ok(if ensure_ascii.is_some_and(|flag| flag.is_true()) { escape_to_ascii(&text) } else { text })
 }
 
+/// The indentation and the separators that `json.dumps` was asked for.
 struct Layout {
     indent: Option<usize>,
     comma: String,
@@ -35,18 +36,25 @@ struct Layout {
 
 impl Layout {
     fn write(&self, json: &Json, depth: usize) -> String {
-        let (open, close, items): (char, char, Vec<String>) = match json {
+        match json {
             Json::Array(items) if !items.is_empty() => {
-                ('[', ']', items.iter().map(|item| self.write(item, depth + 1)).collect())
+                let items: Vec<String> = items.iter().map(|item| self.write(item, depth + 1)).collect();
+                self.enclose('[', &items, ']', depth)
             }
             Json::Object(fields) if !fields.is_empty() => {
-                let fields = fields.iter().map(|(key, item)| {
-                    format!("{}{}{}", Json::from(key.as_str()), self.colon, self.write(item, depth + 1))
-                });
-                ('{', '}', fields.collect())
+                let mut items = Vec::new();
+                for (key, item) in fields {
+                    let key = Json::from(key.as_str());
+                    items.push(format!("{key}{}{}", self.colon, self.write(item, depth + 1)));
+                }
+                self.enclose('{', &items, '}', depth)
             }
-            _ => return json.to_string(),
-        };
+            _ => json.to_string(),
+        }
+    }
+
+    /// Joins the items of an array or an object, between its brackets.
+    fn enclose(&self, open: char, items: &[String], close: char, depth: usize) -> String {
         let inner = self.line_break(depth + 1);
         let outer = self.line_break(depth);
         let separator = format!("{}{inner}", self.comma);
@@ -61,11 +69,10 @@ impl Layout {
 fn escape_to_ascii(text: &str) -> String {
     let mut escaped = String::new();
     for unit in text.encode_utf16() {
-        let hidden = char::from_u32(unit.into()).filter(|character| NIBBLES.contains(character));
-        match u8::try_from(unit) {
-            Ok(byte) if byte < 0x7f => escaped.push(char::from(byte)),
-            // A hidden character is as a rule ASCII, and must stay as it is to be found again.
-            _ if hidden.is_some() => escaped.extend(hidden),
+        match char::from_u32(unit.into()) {
+            Some(character) if unit < 0x7f => escaped.push(character),
+            // A character that the shield hid is as a rule ASCII. Its nibbles must stay as they are to be found again.
+            Some(character) if NIBBLES.contains(&character) => escaped.push(character),
             _ => escaped += &format!("\\u{unit:04x}"),
         }
     }

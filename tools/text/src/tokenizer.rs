@@ -18,9 +18,11 @@ pub struct Tokenizer {
     template: Option<Result<ChatTemplate, Error>>,
     stop_tokens: Vec<u32>,
     pub(crate) dialect: Dialect,
+    /// The special tokens.
     special: Shield,
     /// The special tokens, and the other added ones that the template spells.
     markers: Shield,
+    /// See [`Tokenizer::with_limit`].
     limit: usize,
 }
 
@@ -52,15 +54,13 @@ impl Tokenizer {
         template: Option<Result<ChatTemplate, Error>>,
         stop_tokens: Vec<u32>,
     ) -> Self {
-        let source = template.iter().flatten().next().map_or("", ChatTemplate::source);
-        let shield = |spelled: &str| {
-            let added = inner.get_added_vocabulary().get_added_tokens_decoder().values();
-            let is_spelled = |text: &str| !text.trim().is_empty() && spelled.contains(text);
-            Shield::new(added.filter(|token| token.special || is_spelled(&token.content)).map(|t| t.content.clone()))
+        let source = match &template {
+            Some(Ok(template)) => template.source(),
+            _ => "",
         };
         let dialect = Dialect::recognize(source, &inner);
-        let special = shield("");
-        let markers = shield(source);
+        let special = shield(&inner, "");
+        let markers = shield(&inner, source);
         Self { origin, inner, opening, open_chats, template, stop_tokens, dialect, special, markers, limit: usize::MAX }
     }
 
@@ -82,7 +82,7 @@ impl Tokenizer {
 
     /// Whether the chat template reads a variable of this name.
     pub fn template_reads(&self, variable: &str) -> bool {
-        self.template.iter().flatten().any(|template| template.source().contains(variable))
+        matches!(&self.template, Some(Ok(template)) if template.source().contains(variable))
     }
 
     /// The token that opens a tool call, if the template writes calls in a form that [`Reply`](crate::Reply) reads.
@@ -101,8 +101,10 @@ impl Tokenizer {
         let variables = chat.template_variables(&self.markers, &self.special);
         let text = template.render(&variables, true)?;
         let encode = |text: &str| self.markers.encode(&self.inner, text);
-        let tokens = self.encode_after(if self.open_chats { &self.opening } else { &[] }, &text, encode)?;
+        let opening: &[u32] = if self.open_chats { &self.opening } else { &[] };
+        let tokens = self.encode_after(opening, &text, encode)?;
 
+        // The generation prompt starts where the text parts from the chat rendered without one.
         let history = template.render(&variables, false).unwrap_or_else(|_| text.clone());
         let shared = text.bytes().zip(history.bytes()).take_while(|(a, b)| a == b).count();
         let tail = self.encode_after(&[], &text[text.floor_char_boundary(shared)..], encode)?;
@@ -120,6 +122,7 @@ impl Tokenizer {
         TextStream::new(self, prompt, stops)
     }
 
+    /// The ids of `text` after `opening`, which is not doubled if they start with it.
     fn encode_after(
         &self,
         opening: &[u32],
@@ -130,17 +133,28 @@ impl Tokenizer {
         const SLACK: usize = 64;
         let encode =
             |text| encode(text).map_err(|error| Error::new(&self.origin, format!("cannot encode the prompt: {error}")));
+        // Ever longer starts of the text are tried first, so that a huge one is refused early.
         let mut cut = self.limit.saturating_mul(8);
         while cut < text.len() {
-            if encode(&text[..text.floor_char_boundary(cut)])?.len() > self.limit + SLACK {
+            let start = &text[..text.floor_char_boundary(cut)];
+            if encode(start)?.len() > self.limit + SLACK {
                 let cause = format!("the prompt has more than {} tokens", self.limit);
                 return Err(Error { too_long: true, ..Error::new(&self.origin, cause) });
             }
             cut *= 2;
         }
         let ids = encode(text)?;
-        Ok([opening, ids.strip_prefix(opening).unwrap_or(&ids)].concat())
+        let rest = ids.strip_prefix(opening).unwrap_or(&ids);
+        Ok([opening, rest].concat())
     }
+}
+
+/// A shield for the special tokens, and for the other added tokens that `template` spells.
+fn shield(inner: &tokenizers::Tokenizer, template: &str) -> Shield {
+    let is_spelled = |text: &str| !text.trim().is_empty() && template.contains(text);
+    let added = inner.get_added_vocabulary().get_added_tokens_decoder().values();
+    let markers = added.filter(|token| token.special || is_spelled(&token.content));
+    Shield::new(markers.map(|token| token.content.clone()))
 }
 
 impl std::fmt::Debug for Tokenizer {

@@ -172,7 +172,9 @@ fn merges_cannot_build_a_marker_from_a_message() {
     let mut fixture = Fixture::new("gemma4").with_template("{{ messages[0].content }}");
     let model = &mut fixture.files["tokenizer.json"]["model"];
     let next = model["vocab"].as_object().unwrap().len();
-    (model["vocab"]["<"], model["vocab"][">"], model["vocab"]["<s"]) = (json!(next), json!(next + 1), json!(next + 2));
+    model["vocab"]["<"] = json!(next);
+    model["vocab"][">"] = json!(next + 1);
+    model["vocab"]["<s"] = json!(next + 2);
     model["merges"] = json!([["<", "s"], ["<s", ">"]]);
     let expected = json!([next, model["vocab"]["s"], next + 1]);
     let ids = chat_ids(&fixture.folder(), &[Message::new("user", "<s>")]).unwrap();
