@@ -16,6 +16,7 @@ const UNIT: f32 = 4_294_967_296.0;
 /// A token this far below the best has less than one unit, and no noise could lift it.
 const REACH: f32 = -22.0;
 
+/// Scrambles bits, as the last stage of SplitMix64 does.
 fn mix(mut bits: u64) -> u64 {
     bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -25,34 +26,49 @@ fn mix(mut bits: u64) -> u64 {
 /// The token with the largest sum of its score and its noise.
 fn draw(row: &Row, scores: impl Iterator<Item = (f32, u32)>) -> u32 {
     let seed = mix((u64::from(row.seed_high) << 32 | u64::from(row.seed_low)).wrapping_add(0x9e37_79b9_7f4a_7c15));
-    let mut best = (f32::NEG_INFINITY, NOT_FINITE);
+    let mut best_sum = f32::NEG_INFINITY;
+    let mut best_token = NOT_FINITE;
     for (score, token) in scores {
         let bits = mix(seed ^ mix(u64::from(row.draws) << 32 | u64::from(token)));
         // The noise is below -ln(1 - uniform), which the leading ones bound. Few tokens need their logarithms.
-        if score + 0.7 * (bits.leading_ones() + 1) as f32 + 0.01 < best.0 {
+        if score + 0.7 * (bits.leading_ones() + 1) as f32 + 0.01 < best_sum {
             continue;
         }
         // 23 bits and a half are exact in f32, and strictly inside (0, 1).
         let uniform = ((bits >> 41) as f32 + 0.5) / 8_388_608.0;
         let noisy = score + -libm::logf(-libm::logf(uniform));
-        if noisy > best.0 || (noisy == best.0 && token < best.1) {
-            best = (noisy, token);
+        if noisy > best_sum || (noisy == best_sum && token < best_token) {
+            best_sum = noisy;
+            best_token = token;
         }
     }
-    best.1
+    best_token
 }
 
+/// A token that the filters have not ruled out.
+#[derive(Clone, Copy)]
+struct Candidate {
+    logit: f32,
+    token: u32,
+}
+
+/// The vectors that a thread uses again for each row.
 #[derive(Default)]
 struct Scratch {
     logits: Vec<f32>,
-    kept: Vec<(f32, u32)>,
+    kept: Vec<Candidate>,
 }
 
 thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
 
+/// The tokens in a bit set, in order. The set has a bit for each of `tokens`, 32 to a word.
 fn members(set: &[u32], tokens: usize) -> impl Iterator<Item = usize> {
-    let words = set[..tokens.div_ceil(32)].iter().enumerate().filter(|word| *word.1 != 0);
-    words.flat_map(|(at, word)| (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| 32 * at + bit))
+    let words = set[..tokens.div_ceil(32)].iter().enumerate();
+    let occupied = words.filter(|&(_, &word)| word != 0);
+    occupied.flat_map(|(at, &word)| {
+        let bits = (0..32usize).filter(move |bit| word >> bit & 1 == 1);
+        bits.map(move |bit| 32 * at + bit)
+    })
 }
 
 /// Applies the penalties of the tokens that the sequence has.
@@ -102,36 +118,58 @@ pub fn sample(raw: &[f32], ids: Option<&[f32]>, vocabulary: usize, table: Table,
         }
         let scaled = |logit: f32| (logit - best) / row.temperature;
         kept.clear();
-        kept.extend(logits.iter().copied().zip(0..).filter(|entry| scaled(entry.0) > REACH));
+        let candidates = logits.iter().zip(0..).map(|(&logit, token)| Candidate { logit, token });
+        kept.extend(candidates.filter(|candidate| scaled(candidate.logit) > REACH));
         filter(kept, &row, |logit| math::exp(scaled(logit)));
-        draw(&row, kept.iter().map(|&(logit, token)| (scaled(logit), token)))
+        draw(&row, kept.iter().map(|candidate| (scaled(candidate.logit), candidate.token)))
     })
 }
 
-/// Top-k, top-p and min-p, in that order. Tokens that tie with the last one kept are kept too.
-fn filter(kept: &mut Vec<(f32, u32)>, row: &Row, weight: impl Fn(f32) -> f32) {
-    let order = |entry: &(f32, u32)| Reverse(rank(entry.0));
-    if (1..kept.len()).contains(&(row.top_k as usize)) {
-        let floor = kept.select_nth_unstable_by_key(row.top_k as usize - 1, order).1.0;
-        kept.retain(|entry| entry.0 >= floor);
+/// Top-k, top-p and min-p, in that order. Tokens that tie with the last one kept are kept too. `weight` gives a logit's
+/// probability as a share of the largest.
+fn filter(kept: &mut Vec<Candidate>, row: &Row, weight: impl Fn(f32) -> f32) {
+    let top_k = row.top_k as usize;
+    if (1..kept.len()).contains(&top_k) {
+        keep_top_k(kept, top_k);
     }
     if row.top_p < 1.0 {
-        let mass = |entry: &(f32, u32)| (weight(entry.0) * UNIT) as u64;
-        let all = kept.iter().map(mass).sum::<u64>();
-        let needed = (all as f64 * f64::from(row.top_p)) as u64;
-        let mut reached = 0;
-        // Tokens this light cannot make up the mass that is left out, so the cut comes before them.
-        let light = (all - needed.min(all)) / kept.len() as u64;
-        kept.retain(|entry| mass(entry) >= light.min(UNIT as u64));
-        kept.sort_unstable_by_key(order);
-        let last = kept.iter().find(|entry| {
-            reached += mass(entry);
-            reached >= needed
-        });
-        let floor = last.map_or(f32::NEG_INFINITY, |entry| entry.0);
-        kept.retain(|entry| entry.0 >= floor);
+        keep_top_p(kept, row.top_p, &weight);
     }
     if row.min_p > 0.0 {
-        kept.retain(|entry| weight(entry.0) >= row.min_p);
+        kept.retain(|candidate| weight(candidate.logit) >= row.min_p);
     }
+}
+
+/// The key that sorts the largest logit first.
+fn best_first(candidate: &Candidate) -> Reverse<u32> {
+    Reverse(rank(candidate.logit))
+}
+
+/// Keeps the `top_k` best candidates. There are more than that, and it is not 0.
+fn keep_top_k(kept: &mut Vec<Candidate>, top_k: usize) {
+    let (_, last, _) = kept.select_nth_unstable_by_key(top_k - 1, best_first);
+    let floor = last.logit;
+    kept.retain(|candidate| candidate.logit >= floor);
+}
+
+/// Keeps the fewest best candidates that have `top_p` of the mass of all.
+fn keep_top_p(kept: &mut Vec<Candidate>, top_p: f32, weight: &impl Fn(f32) -> f32) {
+    let mass = |candidate: &Candidate| (weight(candidate.logit) * UNIT) as u64;
+    let all = kept.iter().map(mass).sum::<u64>();
+    let needed = (all as f64 * f64::from(top_p)) as u64;
+    // Tokens this light cannot make up the mass that is left out, so the cut comes before them.
+    let light = (all - needed.min(all)) / kept.len() as u64;
+    kept.retain(|candidate| mass(candidate) >= light.min(UNIT as u64));
+    kept.sort_unstable_by_key(best_first);
+
+    let mut floor = f32::NEG_INFINITY;
+    let mut reached = 0;
+    for candidate in kept.iter() {
+        reached += mass(candidate);
+        if reached >= needed {
+            floor = candidate.logit;
+            break;
+        }
+    }
+    kept.retain(|candidate| candidate.logit >= floor);
 }
