@@ -25,6 +25,7 @@ pub fn decode_rows(form: RowType, rows: &[u8]) -> Vec<Vec<f32>> {
     rows.chunks(form.row_bytes()).map(|row| decode(form, row)).collect()
 }
 
+/// One row of a buffer that holds these values, padding included.
 pub fn encode(form: RowType, values: &[f32]) -> Vec<u8> {
     let mut row = vec![0; form.row_bytes()];
     store::encode(form, values, &mut row);

@@ -44,7 +44,8 @@ impl Product for Pairs {
                 let mut high = [S::splat_float(0.0); T];
                 let mut low = [S::splat_float(0.0); T];
                 for t in 0..T {
-                    (high[t], low[t]) = (S::high_half(w[t]), S::low_half(w[t]));
+                    high[t] = S::high_half(w[t]);
+                    low[t] = S::low_half(w[t]);
                 }
                 add_column::<S, T, R>(high, x, 2 * pair + 1, sums);
                 add_column::<S, T, R>(low, x, 2 * pair, sums);
@@ -68,7 +69,7 @@ impl Product for Columns {
         sums: &mut [[S::F; T]; R],
     ) {
         let Columns(float, columns) = self;
-        let bytes = self.0.bytes();
+        let bytes = float.bytes();
         for column in 0..columns {
             let mut w = [S::splat_float(0.0); T];
             let at = column * TILE * bytes;
@@ -81,7 +82,7 @@ impl Product for Columns {
     }
 }
 
-/// Tiles of E4M3 codes, whose groups are whole steps.
+/// Tiles of E4M3 codes, whose groups are whole strips.
 #[derive(Clone, Copy)]
 pub(super) struct Bytes<'a>(pub &'a Layout, pub Quantized);
 
@@ -130,6 +131,7 @@ impl Product for Bytes<'_> {
     }
 }
 
+/// Adds the products of one column of `T` tiles with that element of each of `R` vectors of f32.
 #[inline(always)]
 unsafe fn add_column<S: Simd, const T: usize, const R: usize>(
     w: [S::F; T],

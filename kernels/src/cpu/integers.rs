@@ -1,6 +1,6 @@
 //! Products of int8 vectors with tiles of integer codes.
 //!
-//! A step of weights is unpacked into registers once, and many vectors pass it, each with its sums in the first-level
+//! A strip of weights is unpacked into registers once, and serves many vectors, each with its sums in the first-level
 //! cache. Decode and GEMM are the same loop, so a row has the same bits in any batch.
 //!
 //! Every code is taken as the top bits of a byte `b` whose zero is 128, and a group adds `scale * unit * (b - 128) . x`.
@@ -19,11 +19,14 @@ use super::simd::{Dot, Isa, Simd, Uses, Vectorized};
 use super::widen::factors;
 use crate::layout::{Layout, TILE, VECTOR, byte_mask, planes};
 
-/// Vectors that share one unpacking. With more, their blocks would push each other out of the first-level cache.
-const PASS: usize = 32;
-/// Words of four columns in a step.
+/// The most vectors in one sweep, which share its unpacking. With more, their blocks would push each other out of the
+/// first-level cache.
+const SWEEP_VECTORS: usize = 32;
+/// Words of four columns in a strip.
 const QUADS: usize = STRIP / 4;
 
+/// Fills the panel's outputs, with the code that is compiled for this format.
+///
 /// # Safety
 /// As for [`Panel`], with weights in this layout and int8 inputs. The panel does not accumulate.
 pub(super) unsafe fn multiply(isa: Isa, layout: &Layout, format: Quantized, panel: &Panel) {
@@ -66,7 +69,7 @@ pub(super) unsafe fn multiply(isa: Isa, layout: &Layout, format: Quantized, pane
 /// How a format's values follow from unsigned *levels*, whose zero is taken to be the middle one.
 struct Levels {
     table: [u8; 16],
-    /// The value of one step of the byte that has a level as its top bits.
+    /// What 1 is worth in the byte that has a level as its top bits.
     factor: f32,
     /// How far the format's own zero is below the middle. It joins the bias.
     shortfall: f32,
@@ -84,7 +87,8 @@ impl Levels {
     }
 }
 
-/// Levels of `BITS`, which are the codes or come from a `TABLE` of 16, with `GROUPS` scales for each step.
+/// The product of a panel with one integer format. Its levels have `BITS`, and are the codes or come from a `TABLE` of
+/// 16. Each strip has `GROUPS` scales.
 struct Integers<'a, const BITS: usize, const TABLE: bool, const GROUPS: usize> {
     layout: &'a Layout,
     format: Quantized,
@@ -92,8 +96,8 @@ struct Integers<'a, const BITS: usize, const TABLE: bool, const GROUPS: usize> {
     panel: &'a Panel<'a>,
 }
 
-/// One step of `T` tiles, ready for vectors.
-struct Step<S: Simd, const T: usize, const GROUPS: usize> {
+/// One strip of `T` tiles, ready for vectors.
+struct Strip<S: Simd, const T: usize, const GROUPS: usize> {
     /// The operands of each quad. The second is the high nibbles, where 16-bit sums cannot take whole bytes.
     operands: [[[S::I; T]; QUADS]; 2],
     scales: [[S::F; T]; GROUPS],
@@ -101,7 +105,7 @@ struct Step<S: Simd, const T: usize, const GROUPS: usize> {
     biases: [[S::F; T]; GROUPS],
 }
 
-/// Runs a block for each quad of a step, written out so that it is certain to be unrolled. Conditions on the quad are
+/// Runs a block for each quad of a strip, written out so that it is certain to be unrolled. Conditions on the quad are
 /// `const`, so that what they rule out is never compiled.
 macro_rules! each_quad {
     ($j:ident => $body:block) => { each_quad!($j => $body 0 1 2 3 4 5 6 7) };
@@ -129,13 +133,14 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
         _ => QUADS / GROUPS,
     };
 
+    /// Multiplies all the panel's tiles, `T` at a time, in as many sweeps as its vectors need.
     #[inline(always)]
     unsafe fn tiles<S: Simd, const T: usize>(&self) {
         let Self { layout, panel, .. } = *self;
         // One tile comes from each part of the run, so that memory sees `T` unbroken streams.
         let run = panel.tiles.len() / T;
-        let each = panel.inputs.len().div_ceil(panel.inputs.len().div_ceil(PASS)).next_multiple_of(2);
-        let mut room = [MaybeUninit::<[S::F; T]>::uninit(); PASS];
+        let each = panel.inputs.len().div_ceil(panel.inputs.len().div_ceil(SWEEP_VECTORS)).next_multiple_of(2);
+        let mut room = [MaybeUninit::<[S::F; T]>::uninit(); SWEEP_VECTORS];
         for tile in panel.tiles.start..panel.tiles.start + run {
             let first = panel.weights.add(tile * layout.tile_bytes);
             let apart = run * layout.tile_bytes;
@@ -147,7 +152,7 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
                     }
                 }
                 let sums = std::slice::from_raw_parts_mut(room.as_mut_ptr().cast::<[S::F; T]>(), inputs.len());
-                self.pass::<S, T>(first, apart, inputs, sums);
+                self.sweep::<S, T>(first, apart, inputs, sums);
                 for t in 0..T {
                     let factor = if self.format.row_scale {
                         S::load_floats(first.add(t * apart).cast())
@@ -162,9 +167,9 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
         }
     }
 
-    /// Adds the products of all the columns.
+    /// Reads `T` tiles once, a strip at a time, and adds their products with each of `inputs` to its sums.
     #[inline(always)]
-    unsafe fn pass<S: Simd, const T: usize>(
+    unsafe fn sweep<S: Simd, const T: usize>(
         &self,
         first: *const u8,
         apart: usize,
@@ -172,10 +177,10 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
         sums: &mut [[S::F; T]],
     ) {
         let layout = self.layout;
-        let block_steps = layout.block_columns / STRIP;
+        let block_strips = layout.block_columns / STRIP;
         let biased = self.format.bias || self.levels.shortfall != 0.0;
         let mut ahead = first.wrapping_add(AHEAD);
-        let stride = layout.block_bytes.div_ceil(block_steps);
+        let stride = layout.block_bytes.div_ceil(block_strips);
         let mut block = first.add(layout.blocks_at);
         let mut within = 0;
         for nth in 0..layout.matrix.columns.div_ceil(STRIP) {
@@ -185,26 +190,27 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
                 }
             }
             ahead = ahead.wrapping_add(stride);
-            let step = self.unpack::<S, T>(block, apart, within, biased);
+            let strip = self.unpack::<S, T>(block, apart, within, biased);
             let at = nth * INT8_BLOCK_BYTES;
             let (twos, last) = inputs.as_chunks::<2>();
             let (two_sums, last_sums) = sums.as_chunks_mut::<2>();
             for (x, sums) in twos.iter().zip(two_sums) {
                 S::prefetch(x[0].wrapping_add(at + 2 * INT8_BLOCK_BYTES - 1));
                 S::prefetch(x[1].wrapping_add(at + 2 * INT8_BLOCK_BYTES - 1));
-                Self::add(&step, [x[0].add(at), x[1].add(at)], biased, sums);
+                Self::add(&strip, [x[0].add(at), x[1].add(at)], biased, sums);
             }
             if let ([x], [sums]) = (last, last_sums) {
-                Self::add(&step, [x.add(at)], biased, std::array::from_mut(sums));
+                Self::add(&strip, [x.add(at)], biased, std::array::from_mut(sums));
             }
             within += 1;
-            if within == block_steps {
-                (block, within) = (block.add(layout.block_bytes), 0);
+            if within == block_strips {
+                block = block.add(layout.block_bytes);
+                within = 0;
             }
         }
     }
 
-    /// Step `within` of a block.
+    /// Unpacks the strip whose place in `block` is `within`.
     #[inline(always)]
     unsafe fn unpack<S: Simd, const T: usize>(
         &self,
@@ -212,7 +218,7 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
         apart: usize,
         within: usize,
         biased: bool,
-    ) -> Step<S, T, GROUPS> {
+    ) -> Strip<S, T, GROUPS> {
         let Self { layout, format, ref levels, .. } = *self;
         let zeros = [S::splat_float(0.0); T];
         let mut scales = [zeros; GROUPS];
@@ -254,10 +260,10 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
                 [operands[0][J][t], operands[1][J][t]] = self.operands::<S, J>(codes.add(t * apart));
             }
         });
-        Step { operands, scales, biases }
+        Strip { operands, scales, biases }
     }
 
-    /// Columns `4J..4J + 4` of a step, as the instruction set's product takes them.
+    /// Columns `4J..4J + 4` of a strip, as the instruction set's product takes them.
     #[inline(always)]
     unsafe fn operands<S: Simd, const J: usize>(&self, codes: *const u8) -> [S::I; 2] {
         // 16-bit sums need small operands, and are multiplied up when they are widened.
@@ -281,10 +287,10 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
         }
     }
 
-    /// Adds a step's products with one block of each of `R` vectors.
+    /// Adds a strip's products with one block of each of `R` vectors.
     #[inline(always)]
     unsafe fn add<S: Simd, const T: usize, const R: usize>(
-        step: &Step<S, T, GROUPS>,
+        strip: &Strip<S, T, GROUPS>,
         x: [*const u8; R],
         biased: bool,
         sums: &mut [[S::F; T]; R],
@@ -296,9 +302,9 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
         let mut highs = zeros;
         each_quad!(J => {
             let short = const { matches!(S::DOT, Dot::Short) };
-            Self::add_quad::<S, T, R>(step.operands[0][J], x, J, if short { &mut lows } else { &mut dots });
+            Self::add_quad::<S, T, R>(strip.operands[0][J], x, J, if short { &mut lows } else { &mut dots });
             if const { matches!(S::DOT, Dot::Short) && BITS == 8 } {
-                Self::add_quad::<S, T, R>(step.operands[1][J], x, J, &mut highs);
+                Self::add_quad::<S, T, R>(strip.operands[1][J], x, J, &mut highs);
             }
             if const { matches!(S::DOT, Dot::Short) && (J + 1).is_multiple_of(Self::CHAIN) } {
                 Self::widen::<S, T, R>(&mut lows, 1 << (8 - BITS), &mut dots);
@@ -307,12 +313,13 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
                 }
             }
             if const { (J + 1).is_multiple_of(QUADS / GROUPS) } {
-                Self::add_group(step, J * GROUPS / QUADS, x, biased, std::mem::replace(&mut dots, zeros), &mut totals);
+                Self::add_group(strip, J * GROUPS / QUADS, x, biased, std::mem::replace(&mut dots, zeros), &mut totals);
             }
         });
         *sums = totals;
     }
 
+    /// Adds the integer products of quad `j` of a strip.
     #[inline(always)]
     unsafe fn add_quad<S: Simd, const T: usize, const R: usize>(
         operands: [S::I; T],
@@ -343,9 +350,10 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
         }
     }
 
+    /// Scales one group's integer products, and adds them and its bias to the float sums.
     #[inline(always)]
     unsafe fn add_group<S: Simd, const T: usize, const R: usize>(
-        step: &Step<S, T, GROUPS>,
+        strip: &Strip<S, T, GROUPS>,
         group: usize,
         x: [*const u8; R],
         biased: bool,
@@ -363,13 +371,13 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
                 } else {
                     S::fma(dot, unit, offsets[r])
                 };
-                sums[r][t] = S::fma(product, step.scales[group][t], sums[r][t]);
+                sums[r][t] = S::fma(product, strip.scales[group][t], sums[r][t]);
             }
         }
         if biased {
             for r in 0..R {
                 for t in 0..T {
-                    sums[r][t] = S::fma(offsets[r], step.biases[group][t], sums[r][t]);
+                    sums[r][t] = S::fma(offsets[r], strip.biases[group][t], sums[r][t]);
                 }
             }
         }

@@ -7,6 +7,7 @@ use super::simd::{Isa, Simd, Uses, Vectorized};
 
 /// Reads all of `words`.
 pub fn stream(isa: Isa, words: &[u32]) {
+    /// The words to read, as code for any instruction set.
     struct Stream<'a>(&'a [u32]);
 
     impl Vectorized for Stream<'_> {
@@ -33,16 +34,21 @@ pub fn stream(isa: Isa, words: &[u32]) {
 /// Multiplies and adds in registers, with the instructions that take int8 or float inputs. Gives the count of
 /// operations, two for each product.
 pub fn churn(isa: Isa, integers: bool, rounds: usize) -> u64 {
-    struct Churn<'a, const INTEGERS: bool>(usize, &'a mut u64);
+    /// The rounds to run and the place for their count of operations, as code for any instruction set.
+    struct Churn<'a, const INTEGERS: bool> {
+        rounds: usize,
+        operations: &'a mut u64,
+    }
 
     impl<const INTEGERS: bool> Vectorized for Churn<'_, INTEGERS> {
         const USES: Uses = if INTEGERS { Uses::Bytes } else { Uses::Pairs };
 
         #[inline(always)]
         unsafe fn run<S: Simd>(self) {
+            let Self { rounds, operations } = self;
             // SAFETY: `S` is present.
-            *self.1 =
-                unsafe { if S::ROOMY { chains::<S, INTEGERS, 20>(self.0) } else { chains::<S, INTEGERS, 6>(self.0) } };
+            *operations =
+                unsafe { if S::ROOMY { chains::<S, INTEGERS, 20>(rounds) } else { chains::<S, INTEGERS, 6>(rounds) } };
         }
     }
 
@@ -50,9 +56,9 @@ pub fn churn(isa: Isa, integers: bool, rounds: usize) -> u64 {
     // SAFETY: `Churn` has no conditions.
     unsafe {
         if integers {
-            isa.run(Churn::<true>(rounds, &mut operations))
+            isa.run(Churn::<true> { rounds, operations: &mut operations })
         } else {
-            isa.run(Churn::<false>(rounds, &mut operations))
+            isa.run(Churn::<false> { rounds, operations: &mut operations })
         }
     };
     operations
@@ -71,7 +77,8 @@ unsafe fn chains<S: Simd, const INTEGERS: bool, const N: usize>(rounds: usize) -
         let mut whole = [x; N];
         let mut floats = [S::float_bits(x); N];
         for (nth, &start) in starts.iter().enumerate() {
-            (whole[nth], floats[nth]) = (S::splat(start), S::float_bits(S::splat(start)));
+            whole[nth] = S::splat(start);
+            floats[nth] = S::float_bits(S::splat(start));
         }
         for _ in 0..rounds {
             for (whole, float) in whole.iter_mut().zip(&mut floats) {

@@ -89,7 +89,7 @@ mod tests {
     #[test]
     fn functions_are_close_to_f64_and_saturate() {
         let close = |found: f32, exact: f64| (f64::from(found) - exact).abs() <= 1e-6 * exact.abs() + 1e-37;
-        for x in (-100_000..=88_000).map(|step| step as f32 / 1000.0) {
+        for x in (-100_000..=88_000).map(|thousandths| thousandths as f32 / 1000.0) {
             let wide = f64::from(x);
             assert!(close(exp(x), wide.exp()), "exp({x})");
             assert!(close(tanh(x), wide.tanh()), "tanh({x})");

@@ -10,7 +10,7 @@ use std::ops::Range;
 use super::simd::{Simd, Uses, Vectorized};
 use crate::layout::TILE;
 
-/// How far ahead of its reads a single pass asks for weights, in bytes.
+/// How far ahead of its reads a single sweep asks for weights, in bytes.
 pub(super) const AHEAD: usize = 3072;
 
 /// The innermost product for one family of formats.
@@ -57,6 +57,8 @@ impl Tiles {
     }
 }
 
+/// One task's share of a matmul: a run of tiles, the vectors that it multiplies, and where their products go.
+///
 /// # Safety
 /// `weights` has the `tiles`, which are even in number. Each input is a whole vector in the encoding that the product
 /// takes. Each has an output of `width` floats, and nothing else touches those under these tiles.
@@ -72,6 +74,17 @@ pub(super) struct Panel<'a> {
     pub accumulate: bool,
 }
 
+/// Where a register block lies in its panel.
+#[derive(Clone, Copy)]
+struct BlockPlace {
+    /// Its first vector.
+    first: usize,
+    /// Its first tile.
+    tile: usize,
+    /// Tiles from each of its own to the next.
+    apart: usize,
+}
+
 impl<P: Product> Vectorized for (P, &Panel<'_>) {
     const USES: Uses = P::USES;
 
@@ -82,16 +95,16 @@ impl<P: Product> Vectorized for (P, &Panel<'_>) {
         let vectors = panel.inputs.len();
         let run = panel.tiles.len() / if S::ROOMY { 2 } else { 1 };
         let most = if S::ROOMY { 8 } else { 4 } / if P::GROUPED { 2 } else { 1 };
-        // Several passes over a tile fetch the next one between them, so none waits for memory.
-        let passes = vectors.div_ceil(most).max(1);
-        let pace = 64usize.div_ceil(passes);
-        let distance = if passes > 1 { panel.tile_bytes } else { AHEAD };
+        // Several sweeps over a tile fetch the next one between them, so none waits for memory.
+        let sweeps = vectors.div_ceil(most).max(1);
+        let pace = 64usize.div_ceil(sweeps);
+        let distance = if sweeps > 1 { panel.tile_bytes } else { AHEAD };
         for tile in panel.tiles.start..panel.tiles.start + run {
             let first = panel.weights.add(tile * panel.tile_bytes);
             let mut tiles = Tiles { first, apart: run * panel.tile_bytes, ahead: first.wrapping_add(distance), pace };
             let mut done = 0;
             while done < vectors {
-                let at = (done, tile, run);
+                let at = BlockPlace { first: done, tile, apart: run };
                 // Conditions on constants alone keep the other blocks from being compiled at all.
                 done += if const { S::ROOMY } {
                     match vectors - done {
@@ -113,19 +126,20 @@ impl<P: Product> Vectorized for (P, &Panel<'_>) {
 }
 
 impl Panel<'_> {
-    /// `R` vectors from `first`, against `T` tiles that are `apart`. A block that is not full repeats its last vector.
+    /// Multiplies `R` vectors by `T` tiles, and returns `R`. A block that is not full repeats its last vector.
     #[inline(always)]
     unsafe fn block<S: Simd, P: Product, const T: usize, const R: usize>(
         &self,
         product: P,
         tiles: Tiles,
-        (first, tile, apart): (usize, usize, usize),
+        BlockPlace { first, tile, apart }: BlockPlace,
     ) -> usize {
         let mut x = [std::ptr::null(); R];
         let mut outputs = [std::ptr::null_mut::<f32>(); R];
         for r in 0..R {
             let vector = (first + r).min(self.inputs.len() - 1);
-            (x[r], outputs[r]) = (*self.inputs.get_unchecked(vector), *self.outputs.get_unchecked(vector));
+            x[r] = *self.inputs.get_unchecked(vector);
+            outputs[r] = *self.outputs.get_unchecked(vector);
         }
         let mut sums = [[S::splat_float(0.0); T]; R];
         let column = |t: usize| (tile + t * apart) * TILE;

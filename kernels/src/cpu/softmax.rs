@@ -11,6 +11,7 @@ use std::ops::Range;
 use super::math::{self, ROUNDER};
 use super::simd::Simd;
 
+/// What one query's softmax keeps from the pages that it has seen.
 pub(super) struct Softmax {
     /// The least cost so far, whose key has a weight of 1.
     least: f32,
@@ -48,11 +49,11 @@ impl Softmax {
             let mut chosen =
                 only[only.partition_point(|&key| key < base as f32)..].iter().map(|&key| key as usize).peekable();
             for (key, cost) in (base..).zip(scores.iter_mut()) {
-                *cost = chosen.next_if_eq(&key).map_or(f32::INFINITY, |_| *cost);
+                *cost = if chosen.next_if_eq(&key).is_some() { *cost } else { f32::INFINITY };
             }
         }
 
-        // A NaN is passed over here, and comes back as a weight.
+        // A NaN is skipped here, and comes back as a weight.
         let mut lanes = S::splat_float(self.least);
         let one = S::splat_float(1.0);
         for costs in scores.as_chunks::<16>().0 {
@@ -63,7 +64,8 @@ impl Softmax {
         if least < self.least {
             let shrink = halved::<S>(S::splat_float(self.least - least));
             multiply::<S>(sums, shrink);
-            (self.least, totals) = (least, S::mul(totals, shrink));
+            self.least = least;
+            totals = S::mul(totals, shrink);
         }
         for costs in scores.as_chunks_mut::<16>().0 {
             let exact = halved::<S>(S::fma(S::load_floats(costs.as_ptr()), one, S::splat_float(-least)));

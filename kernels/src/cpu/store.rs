@@ -5,7 +5,7 @@ use hipc_ir::tape::{Encoding, INT8_BLOCK_BYTES, RowType, STRIP};
 use super::math;
 
 /// Blocks that go through each stage of quantizing together, so that none waits for its own divisions.
-const BATCH: usize = 16;
+const BLOCKS_AT_ONCE: usize = 16;
 
 /// Fills one row of a buffer, padding included.
 #[inline(always)]
@@ -27,7 +27,7 @@ pub(crate) fn encode(form: RowType, values: &[f32], row: &mut [u8]) {
             Encoding::Int8 => {
                 let (whole, rest) = values.as_chunks();
                 let blocks = vector.as_chunks_mut().0;
-                for (values, blocks) in whole.chunks(BATCH).zip(blocks.chunks_mut(BATCH)) {
+                for (values, blocks) in whole.chunks(BLOCKS_AT_ONCE).zip(blocks.chunks_mut(BLOCKS_AT_ONCE)) {
                     quantize(values, blocks);
                 }
                 if !rest.is_empty() {
@@ -41,22 +41,23 @@ pub(crate) fn encode(form: RowType, values: &[f32], row: &mut [u8]) {
     }
 }
 
+/// Turns up to [`BLOCKS_AT_ONCE`] strips into blocks of int8 codes, each with its unit and offsets.
 #[inline(always)]
-fn quantize(steps: &[[f32; STRIP]], blocks: &mut [[u8; INT8_BLOCK_BYTES]]) {
-    let mut peaks = [0.0; BATCH];
-    let mut units = [0.0; BATCH];
-    let mut inverses = [0.0; BATCH];
-    for (peak, values) in peaks.iter_mut().zip(steps) {
+fn quantize(strips: &[[f32; STRIP]], blocks: &mut [[u8; INT8_BLOCK_BYTES]]) {
+    let mut peaks = [0.0; BLOCKS_AT_ONCE];
+    let mut units = [0.0; BLOCKS_AT_ONCE];
+    let mut inverses = [0.0; BLOCKS_AT_ONCE];
+    for (peak, values) in peaks.iter_mut().zip(strips) {
         // Magnitudes order as their bits do, with NaN above all: it becomes the unit, and so reaches the result.
         *peak = f32::from_bits(values.iter().fold(0, |peak, value| peak.max(value.abs().to_bits())));
         one_at_a_time();
     }
-    for at in 0..BATCH {
+    for at in 0..BLOCKS_AT_ONCE {
         // With 12 bits, a unit's product with a sum of codes is exact. The peak still rounds to 127.
         units[at] = f32::from_bits((peaks[at] / 127.0).to_bits() & !0xfff);
         inverses[at] = if peaks[at] > 1e-30 { 1.0 / units[at] } else { 0.0 };
     }
-    for ((values, block), inverse) in steps.iter().zip(&mut *blocks).zip(inverses) {
+    for ((values, block), inverse) in strips.iter().zip(&mut *blocks).zip(inverses) {
         let mut codes = [0; STRIP];
         for at in 0..STRIP {
             codes[at] = math::to_int(values[at] * inverse) as u8;
@@ -64,7 +65,7 @@ fn quantize(steps: &[[f32; STRIP]], blocks: &mut [[u8; INT8_BLOCK_BYTES]]) {
         block[..STRIP].copy_from_slice(&codes);
         one_at_a_time();
     }
-    for (block, unit) in blocks.iter_mut().zip(units).take(steps.len()) {
+    for (block, unit) in blocks.iter_mut().zip(units).take(strips.len()) {
         // A sum of unsigned bytes is one instruction.
         let sum = |half: &[u8]| half.iter().map(|&code| i32::from(code ^ 128)).sum::<i32>() - 64 * STRIP as i32;
         let offset = |half: &[u8]| sum(half) as f32 * (-128.0 * unit);

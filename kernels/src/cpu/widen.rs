@@ -16,18 +16,23 @@ use crate::layout::TILE;
 /// # Safety
 /// `from` is aligned and has that many.
 pub unsafe fn vectors(isa: Isa, from: *const u8, floats: &mut [f32]) {
-    struct Widen<'a>(&'a [u16], &'a mut [f32]);
+    /// The bf16 to read and the floats to fill, as code for any instruction set.
+    struct Widen<'a> {
+        from: &'a [u16],
+        to: &'a mut [f32],
+    }
 
     impl Vectorized for Widen<'_> {
         #[inline(always)]
         unsafe fn run<S: Simd>(self) {
-            for (float, &bits) in self.1.iter_mut().zip(self.0) {
+            for (float, &bits) in self.to.iter_mut().zip(self.from) {
                 *float = math::from_bf16(bits);
             }
         }
     }
 
-    isa.run(Widen(std::slice::from_raw_parts(from.cast(), floats.len()), floats));
+    let from = std::slice::from_raw_parts(from.cast::<u16>(), floats.len());
+    isa.run(Widen { from, to: floats });
 }
 
 /// Where [`super::floats::Pairs`] finds `count` vectors of bf16 that are `pitch` bytes apart, and the pitch there.

@@ -10,11 +10,15 @@ mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+/// The operations on sixteen lanes that the kernels are written in. Each instruction set implements them.
+///
 /// # Safety
 /// Every method needs its instruction set to be present, and a pointer to be valid for the 16 items that it moves.
 /// No pointer needs alignment.
 pub(super) trait Simd {
+    /// Sixteen floats.
     type F: Copy;
+    /// Sixteen 32-bit words.
     type I: Copy;
     /// Whether there are registers for 24 accumulators.
     const ROOMY: bool;
@@ -149,6 +153,7 @@ pub(super) trait Vectorized {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Isa(Kind);
 
+/// The instruction sets that the kernels are compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
     #[cfg(target_arch = "x86_64")]
@@ -182,10 +187,16 @@ impl Isa {
                 (Kind::AvxVnni, avx2 && has!("avxvnni")),
                 (Kind::Avx2, avx2),
             ];
-            kinds.extend(all.into_iter().filter(|kind| kind.1).map(|kind| Isa(kind.0)));
+            for (kind, present) in all {
+                if present {
+                    kinds.push(Isa(kind));
+                }
+            }
         }
         #[cfg(target_arch = "aarch64")]
-        kinds.extend(std::arch::is_aarch64_feature_detected!("dotprod").then_some(Isa(Kind::Neon)));
+        if std::arch::is_aarch64_feature_detected!("dotprod") {
+            kinds.push(Isa(Kind::Neon));
+        }
         kinds.push(Isa(Kind::Portable));
         kinds
     }
@@ -214,6 +225,7 @@ impl Isa {
 
     /// [`Simd::PAIRS`].
     pub(super) fn takes_pairs(self) -> bool {
+        /// Code that only reports whether its instruction set takes pairs.
         struct Ask<'a>(&'a mut bool);
 
         impl Vectorized for Ask<'_> {

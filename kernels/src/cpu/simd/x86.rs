@@ -30,6 +30,7 @@ pub unsafe fn with_avx2(code: impl Vectorized) {
     code.run::<Avx2<false>>()
 }
 
+/// Sixteen lanes as one AVX-512 register, with or without the instructions for byte and bf16 products.
 struct Avx512<const VNNI: bool, const BF16: bool>;
 
 impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
@@ -78,9 +79,12 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     }
 }
 
+/// Sixteen lanes as two AVX2 registers, with or without the instruction for byte products.
 struct Avx2<const VNNI: bool>;
 
+/// Sixteen floats.
 type F = [__m256; 2];
+/// Sixteen 32-bit words.
 type I = [__m256i; 2];
 
 /// An instruction on both halves.
