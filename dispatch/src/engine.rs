@@ -1,4 +1,4 @@
-//! A loaded model: its executor and its sequences. One kind of step serves decode, prefill, verify and mixed batches.
+//! A loaded model: its executor and its sequences. One kind of batch serves decode, prefill, verify and any mix of them.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,7 +9,7 @@ use hipc_ir::limits;
 use hipc_ir::table::NOT_FINITE;
 use hipc_ir::tape::Key;
 
-use crate::executor::{Executor, Output};
+use crate::executor::{Executor, Output, Staged};
 use crate::load::{Loader, Resident};
 use crate::ngram::Ngrams;
 use crate::state::{Batch, Keep, Order, State};
@@ -27,6 +27,7 @@ pub enum Want {
     All,
 }
 
+/// Tokens that a batch appends to one sequence.
 #[derive(Clone, Copy)]
 pub struct Feed<'a> {
     pub sequence: &'a Sequence,
@@ -34,16 +35,28 @@ pub struct Feed<'a> {
     pub want: Want,
 }
 
+/// A model that is loaded on a device, with its KV cache and its open sequences.
+///
+/// A caller opens a [`Sequence`], appends tokens to it, and closes it to give its pages back. [`Self::run_batch`] appends
+/// to several sequences at once, up to [`Self::batch_rows`] rows in all, and samples a token for each row that wants one.
+/// [`Self::feed`] takes a prompt of any length. The logits of a batch can be read until the next one runs.
+///
+/// Rows stay for good unless they come from [`Self::run_tentative`], in which case [`Self::commit`] says how many do.
+/// An engine runs what it is given and decides nothing: [`Scheduler`](crate::Scheduler) makes batches from requests.
 pub struct Engine {
     executor: Box<dyn Executor>,
     compiler: Compiler,
+    /// The device, in words.
     name: String,
     pub(crate) state: State,
+    /// Tokens below this can be fed.
     token_limit: usize,
     ngrams: Ngrams,
-    /// The last step, whether it had taps, and the samples of its wanted rows.
-    pub(crate) step: Batch,
+    /// The layout of the last batch.
+    pub(crate) batch: Batch,
+    /// Whether the last batch kept the residual after each layer.
     tapped: bool,
+    /// The samples of the last batch's wanted rows.
     sampled: Vec<u32>,
 }
 
@@ -65,7 +78,7 @@ impl Engine {
             state,
             token_limit: graph.token_limit(),
             ngrams: Ngrams::new(&graph, weights),
-            step: Batch::default(),
+            batch: Batch::default(),
             tapped: false,
             sampled: Vec::new(),
         })
@@ -75,7 +88,7 @@ impl Engine {
         &self.compiler
     }
 
-    /// The keys of the tapes that a step can run without lowering or compiling anything.
+    /// The keys of the tapes that a batch can run without lowering or compiling anything.
     pub fn ready_keys(&self) -> Vec<Key> {
         self.executor.ready_keys()
     }
@@ -85,7 +98,7 @@ impl Engine {
         &self.name
     }
 
-    /// The bytes a second of one plain pass over the loaded weights, with the threads and pages that a step has. The
+    /// The bytes a second of one plain read of the loaded weights, with the threads and pages that a batch has. The
     /// reference and a split model have none.
     pub fn bandwidth(&mut self) -> Result<Option<f64>> {
         self.executor.bandwidth()
@@ -94,22 +107,32 @@ impl Engine {
     /// The operations that the matrices take in feeding so many tokens, and the operations a second that the CPU's
     /// instructions reach just now on that mix of int8 and floats. Other devices have none.
     pub fn arithmetic(&self, tokens: usize) -> Result<Option<(u64, f64)>> {
-        let counts = self.compiler.operations(tokens, self.batch_rows())?;
-        let kinds = [false, true].into_iter().zip(counts).filter(|kind| kind.1 > 0);
-        let seconds: Option<f64> =
-            kinds.map(|(integers, count)| Some(count as f64 / self.executor.peak(integers)?)).sum();
-        let total: u64 = counts.iter().sum();
-        Ok(seconds.filter(|_| total > 0).map(|seconds| (total, total as f64 / seconds)))
+        let [with_floats, with_integers] = self.compiler.operations(tokens, self.batch_rows())?;
+        let total = with_floats + with_integers;
+        if total == 0 {
+            return Ok(None);
+        }
+        let mut seconds = 0.0;
+        for (integers, count) in [(false, with_floats), (true, with_integers)] {
+            if count > 0 {
+                let Some(peak) = self.executor.peak(integers) else { return Ok(None) };
+                seconds += count as f64 / peak;
+            }
+        }
+        Ok(Some((total, total as f64 / seconds)))
     }
 
+    /// The most rows that a batch may have.
     pub fn batch_rows(&self) -> usize {
         self.state.shape.batch_rows
     }
 
+    /// The most tokens that a sequence may have.
     pub fn context(&self) -> usize {
         self.state.shape.context
     }
 
+    /// Starts an empty sequence.
     pub fn open(&mut self, sampling: Sampling) -> Result<Sequence> {
         sampling.check()?;
         let sequence = self.state.open().ok_or_else(|| self.no_place())?;
@@ -138,7 +161,11 @@ impl Engine {
     /// A sequence, with no sampling yet, from a length that another remembers. Gives nothing if there is no room.
     pub(crate) fn fork(&mut self, sequence: &Sequence, length: usize) -> Result<Option<Sequence>> {
         let Some(fork) = self.state.fork(sequence.0, length) else { return Ok(None) };
-        self.executor.fork(&fork).inspect_err(|_| self.state.close(fork.to)).map(|()| Some(Sequence(fork.to)))
+        if let Err(error) = self.executor.fork(&fork) {
+            self.state.close(fork.to);
+            return Err(error);
+        }
+        Ok(Some(Sequence(fork.to)))
     }
 
     fn no_place(&self) -> Error {
@@ -146,7 +173,7 @@ impl Engine {
     }
 
     /// Keeps the first `rows` of a sequence's tentative rows, and drops the others. Nothing runs: a delta rule takes the kept
-    /// rows in from its log at the next step.
+    /// rows in from its log in the next batch.
     pub fn commit(&mut self, sequence: &Sequence, rows: usize) -> Result<()> {
         self.admit(sequence, &[])?;
         let tentative = self.state.tentative(sequence.0).len();
@@ -157,34 +184,38 @@ impl Engine {
         Ok(())
     }
 
-    /// With its tentative ones.
+    /// A sequence's tokens, with its tentative ones.
     pub(crate) fn tokens(&self, sequence: &Sequence) -> &[u32] {
         self.state.tokens(sequence.0).unwrap_or_default()
     }
 
-    /// With its tentative rows.
+    /// A sequence's length, with its tentative rows.
     pub fn length(&self, sequence: &Sequence) -> usize {
         self.tokens(sequence).len()
     }
 
     /// Refuses tokens that could not follow what a sequence has.
     pub fn admit(&self, sequence: &Sequence, tokens: &[u32]) -> Result<()> {
-        let known =
-            self.state.tokens(sequence.0).ok_or_else(|| Error::Usage("this sequence is another engine's".into()))?;
+        let Some(known) = self.state.tokens(sequence.0) else {
+            return Err(Error::Usage("this sequence is another engine's".into()));
+        };
         self.admit_after(known.len(), tokens)
     }
 
+    /// Refuses tokens that could not follow `known` others.
     pub(crate) fn admit_after(&self, known: usize, tokens: &[u32]) -> Result<()> {
+        if let Some(&token) = tokens.iter().find(|&&token| token as usize >= self.token_limit) {
+            return Err(Error::Token { token, vocabulary: self.token_limit });
+        }
         let length = known + tokens.len();
         let context = self.context();
-        match tokens.iter().find(|&&token| token as usize >= self.token_limit) {
-            Some(&token) => Err(Error::Token { token, vocabulary: self.token_limit }),
-            None if length > context => Err(Error::Context { length, context }),
-            None => Ok(()),
+        if length > context {
+            return Err(Error::Context { length, context });
         }
+        Ok(())
     }
 
-    /// Appends any number of tokens, in as many steps as they need, and samples the next.
+    /// Appends any number of tokens, in as many batches as they need, and samples the next.
     pub fn feed(&mut self, sequence: &Sequence, tokens: &[u32]) -> Result<u32> {
         self.admit(sequence, tokens)?;
         let mut chunks = tokens.chunks(self.batch_rows()).peekable();
@@ -196,7 +227,7 @@ impl Engine {
         next.ok_or_else(|| Error::Usage("the prompt has no tokens".into()))
     }
 
-    /// Appends tokens to sequences in one pass, and gives the token sampled for each wanted row, in the order fed. With
+    /// Appends tokens to sequences in one batch, and gives the token sampled for each wanted row, in the order fed. With
     /// `hidden`, the residual after each layer is kept too.
     pub fn run_batch(&mut self, feeds: &[Feed], hidden: bool) -> Result<&[u32]> {
         self.run_feeds(feeds, Keep::All, hidden, Probe::None)
@@ -213,79 +244,127 @@ impl Engine {
     }
 
     fn run_feeds(&mut self, feeds: &[Feed], keep: Keep, hidden: bool, probe: Probe) -> Result<&[u32]> {
-        let rows = feeds.iter().map(|feed| feed.tokens.len()).sum();
-        let twice = (0..feeds.len()).any(|at| feeds[..at].iter().any(|earlier| earlier.sequence == feeds[at].sequence));
-        if twice || !(1..=self.batch_rows()).contains(&rows) {
-            return Err(Error::Usage(format!("a step takes 1 to {} rows, and each sequence once", self.batch_rows())));
+        self.admit_feeds(feeds, keep)?;
+        let mut orders = Vec::with_capacity(feeds.len());
+        for &Feed { sequence, tokens, want } in feeds {
+            orders.push(Order { sequence: sequence.0, tokens, want, keep, drafts: 0, repeats: 0 });
         }
-        feeds.iter().try_for_each(|feed| self.admit(feed.sequence, feed.tokens))?;
-        let too_many =
-            |feed: &Feed| self.state.tentative(feed.sequence.0).len() + feed.tokens.len() > limits::TENTATIVE;
-        if keep == Keep::Tentatively && feeds.iter().any(too_many) {
-            return Err(Error::Usage(format!("at most {} rows of a sequence can be tentative", limits::TENTATIVE)));
+        if self.run(&orders, hidden, probe)?.is_none() {
+            return Err(Error::Usage("the cache is full".into()));
         }
-        let orders = feeds.iter().map(|&Feed { sequence, tokens, want }| Order {
-            sequence: sequence.0,
-            tokens,
-            want,
-            keep,
-            drafts: 0,
-            repeats: 0,
-        });
-        let orders = Vec::from_iter(orders);
-        self.run(&orders, hidden, probe)?.ok_or_else(|| Error::Usage("the cache is full".into()))?;
         match self.sampled.iter().position(|&token| token == NOT_FINITE) {
             Some(row) => Err(Error::NotFinite(self.state.words.table().row(row).position as usize)),
             None => Ok(&self.sampled),
         }
     }
 
-    /// Runs orders that their sequences and the step's rows can take, and gives the time of the passes alone. If the cache
-    /// has too few pages, it gives nothing and changes nothing. The probe sees the last pass.
+    /// Refuses feeds that one batch or their sequences could not take.
+    fn admit_feeds(&self, feeds: &[Feed], keep: Keep) -> Result<()> {
+        let rows: usize = feeds.iter().map(|feed| feed.tokens.len()).sum();
+        let came_before = |at: usize| feeds[..at].iter().any(|earlier| earlier.sequence == feeds[at].sequence);
+        let has_one_twice = (0..feeds.len()).any(came_before);
+        if has_one_twice || !(1..=self.batch_rows()).contains(&rows) {
+            return Err(Error::Usage(format!("a batch takes 1 to {} rows, and each sequence once", self.batch_rows())));
+        }
+        for feed in feeds {
+            self.admit(feed.sequence, feed.tokens)?;
+        }
+        let too_many =
+            |feed: &Feed| self.state.tentative(feed.sequence.0).len() + feed.tokens.len() > limits::TENTATIVE;
+        if keep == Keep::Tentatively && feeds.iter().any(too_many) {
+            return Err(Error::Usage(format!("at most {} rows of a sequence can be tentative", limits::TENTATIVE)));
+        }
+        Ok(())
+    }
+
+    /// Runs orders that their sequences and the batch's rows can take, and gives the time of the forwards alone. If the
+    /// cache has too few pages, it gives nothing and changes nothing. The probe sees the last forward.
     pub(crate) fn run(&mut self, orders: &[Order], hidden: bool, probe: Probe) -> Result<Option<Duration>> {
-        let Self { executor, state, step, sampled, ngrams, compiler, .. } = self;
-        sampled.clear();
+        self.sampled.clear();
         self.tapped = false;
-        step.plan(state, orders, hidden);
-        assert!(step.rows() <= state.shape.batch_rows);
-        if !step.has_room(state) {
+        self.batch.plan(&self.state, orders, hidden);
+        assert!(self.batch.rows() <= self.batch_rows());
+        if !self.batch.has_room(&self.state) {
             return Ok(None);
         }
-        executor.prepare(&step.keys)?;
-        let chain = match step.staged(state).filter(|_| matches!(probe, Probe::None)) {
-            Some(staged) if executor.prepare_chain(&staged)? => Some(staged),
-            _ => None,
-        };
+        self.executor.prepare(&self.batch.keys)?;
+        let chain = if matches!(probe, Probe::None) { self.prepare_chain()? } else { None };
+
         let started = Instant::now();
-        step.begin(state, orders);
-        let update = |executor: &mut dyn Executor, state: &mut State| {
-            let fresh = std::mem::take(&mut state.fresh);
-            state.words.flush(|table, changed| executor.update(table, changed, &fresh))
-        };
-        if let Some(staged) = chain {
-            staged.iter().enumerate().for_each(|(pass, staged)| step.write(state, pass, staged.1.start));
-            update(&mut **executor, state)?;
-            executor.run_chain(step.mailbox.start, state.words.receive(step.mailbox.clone()))?;
-            step.collect(state);
-        } else {
-            let mut probe = Some(probe);
-            for pass in 0..step.keys.len() {
-                step.write(state, pass, 0);
-                step.fetch(state, |tokens, out| ngrams.fetch(&compiler.graph, tokens, out));
-                update(&mut **executor, state)?;
-                let probe = probe.take_if(|_| pass + 1 == step.keys.len()).unwrap_or(Probe::None);
-                executor.run(step.keys[pass], state.words.table(), probe)?;
-                sampled.resize(state.words.table().header().wanted as usize, 0);
-                executor.read(Output::Tokens, sampled)?;
-                step.post(state, sampled);
-                step.collect(state);
-            }
+        self.batch.begin(&mut self.state, orders);
+        match chain {
+            Some(staged) => self.run_chain(&staged)?,
+            None => self.run_one_by_one(probe)?,
         }
-        sampled.clear();
-        sampled.extend(orders.iter().enumerate().flat_map(|(at, order)| &step.samples(state, at)[..order.wanted()]));
-        orders.iter().filter(|order| order.keep == Keep::All).for_each(|order| state.commit(order.sequence, 0));
+        self.finish_batch(orders);
         self.tapped = hidden;
         Ok(Some(started.elapsed()))
+    }
+
+    /// Has the executor capture the planned forwards as a *chain*, which runs with no help from the host. Gives where each
+    /// one's rows are to wait, or nothing if the batch or the executor does not allow a chain.
+    fn prepare_chain(&mut self) -> Result<Option<Vec<Staged>>> {
+        let Some(staged) = self.batch.staged(&self.state) else { return Ok(None) };
+        let is_captured = self.executor.prepare_chain(&staged)?;
+        Ok(is_captured.then_some(staged))
+    }
+
+    /// Writes the rows of every forward, runs them all, and waits once, for the mailbox.
+    fn run_chain(&mut self, staged: &[Staged]) -> Result<()> {
+        for (forward, (_, words)) in staged.iter().enumerate() {
+            self.batch.write(&mut self.state, forward, words.start);
+        }
+        self.update_executor()?;
+        let mailbox = self.state.words.receive(self.batch.mailbox.clone());
+        self.executor.run_chain(self.batch.mailbox.start, mailbox)?;
+        self.batch.collect(&mut self.state);
+        Ok(())
+    }
+
+    /// Runs the forwards with a wait after each. The probe sees the last.
+    fn run_one_by_one(&mut self, probe: Probe) -> Result<()> {
+        let Some(last) = self.batch.keys.len().checked_sub(1) else { return Ok(()) };
+        for forward in 0..last {
+            self.run_forward(forward, Probe::None)?;
+        }
+        self.run_forward(last, probe)
+    }
+
+    /// Runs one forward from the table's front, and hands its samples on to those after it.
+    fn run_forward(&mut self, forward: usize, probe: Probe) -> Result<()> {
+        self.batch.write(&mut self.state, forward, 0);
+        self.batch.fetch(&mut self.state, |tokens, out| self.ngrams.fetch(&self.compiler.graph, tokens, out));
+        self.update_executor()?;
+
+        let table = self.state.words.table();
+        self.executor.run(self.batch.keys[forward], table, probe)?;
+        self.sampled.resize(table.header().wanted as usize, 0);
+        self.executor.read(Output::Tokens, &mut self.sampled)?;
+
+        self.batch.post(&mut self.state, &self.sampled);
+        self.batch.collect(&mut self.state);
+        Ok(())
+    }
+
+    /// Tells the executor which words of the row table have changed, and which pages have just been taken.
+    fn update_executor(&mut self) -> Result<()> {
+        let fresh = std::mem::take(&mut self.state.fresh);
+        self.state.words.flush(|table, changed| self.executor.update(table, changed, &fresh))
+    }
+
+    /// Gathers the samples of the wanted rows, and commits the sequences whose rows stay for good.
+    fn finish_batch(&mut self, orders: &[Order]) {
+        self.sampled.clear();
+        for (nth, order) in orders.iter().enumerate() {
+            let samples = self.batch.samples(&self.state, nth);
+            self.sampled.extend_from_slice(&samples[..order.wanted()]);
+        }
+        for order in orders {
+            if order.keep == Keep::All {
+                // Its rows were kept as the batch began, so this only gives back the pages that a window has left.
+                self.state.commit(order.sequence, 0);
+            }
+        }
     }
 
     fn floats(&mut self, output: Output, len: usize) -> Result<Vec<f32>> {
@@ -294,22 +373,25 @@ impl Engine {
         Ok(words.into_iter().map(f32::from_bits).collect())
     }
 
-    /// As the last step returned them, even if it failed for a logit that is not finite.
+    /// The samples as the last batch returned them, even if it failed for a logit that is not finite.
     pub fn sampled(&self) -> &[u32] {
         &self.sampled
     }
 
-    /// The logits of the last step's wanted rows.
+    /// The logits of the last batch's wanted rows.
     pub fn logits(&mut self) -> Result<Vec<f32>> {
         self.floats(Output::Logits, self.sampled.len() * self.state.shape.vocabulary)
     }
 
-    /// The residual after a layer for each row of the last step, in the order fed.
+    /// The residual after a layer for each row of the last batch, in the order fed.
     pub fn hidden(&mut self, layer: usize) -> Result<Vec<f32>> {
         let graph = &self.compiler.graph;
-        let tap = graph.hidden.get(layer).filter(|_| self.tapped);
-        let width = graph[*tap.ok_or_else(|| Error::Usage(format!("the last step did not keep layer {layer}")))?].len;
-        let all = self.floats(Output::Hidden(layer), self.step.places.len() * width)?;
-        Ok(self.step.places.iter().flat_map(|place| &all[place * width..][..width]).copied().collect())
+        let width = match graph.hidden.get(layer) {
+            Some(&tap) if self.tapped => graph[tap].len,
+            _ => return Err(Error::Usage(format!("the last batch did not keep layer {layer}"))),
+        };
+        let all = self.floats(Output::Hidden(layer), self.batch.places.len() * width)?;
+        let rows = self.batch.places.iter().map(|place| &all[place * width..][..width]);
+        Ok(rows.flatten().copied().collect())
     }
 }

@@ -8,27 +8,40 @@ use hipc_ir::table::NOT_FINITE;
 use super::{Finish, Generated, Request, RequestId, Round, Token};
 use crate::{Engine, Error, Result};
 
+/// A request and its reply so far. It outlives its sequence if it is preempted.
 pub(super) struct Job {
     pub id: RequestId,
     /// Its prompt has moved to `tokens`.
     pub request: Request,
     /// The prompt, and then the reply so far.
     pub tokens: Vec<u32>,
+    /// The prompt's length.
     pub prompt: usize,
-    /// Known once it has first started.
+    /// The prompt's tokens that did not have to run. It is known once the job has first started.
     pub cached: Option<usize>,
     pub rounds: Vec<Round>,
     submitted: Instant,
+    /// The time from its submission to its first sample.
     prefill: Option<Duration>,
 }
 
-/// What a step has given a job.
+/// What a batch has given a job.
 pub(super) struct Sampled<'a> {
     pub tokens: &'a [u32],
     /// What the second row was fed, the third, and so on. A sample counts only while these equal the samples before it.
     pub assumed: &'a [u32],
     /// One row for each token, if the job wants them.
     pub logits: &'a [f32],
+}
+
+impl Sampled<'_> {
+    /// A row's sample, with its log-probability and so many of the likeliest tokens if those are asked for.
+    fn token(&self, row: usize, logprobs: Option<usize>) -> Token {
+        let id = self.tokens[row];
+        let Some(count) = logprobs else { return Token { id, logprob: None, likeliest: Vec::new() } };
+        let width = self.logits.len() / self.tokens.len();
+        Token::scored(id, &self.logits[row * width..][..width], count)
+    }
 }
 
 impl Job {
@@ -40,6 +53,16 @@ impl Job {
 
     pub fn reply(&self) -> &[u32] {
         &self.tokens[self.prompt..]
+    }
+
+    /// Its last token. It always has one, since an empty prompt is refused.
+    pub fn newest(&self) -> u32 {
+        self.tokens[self.tokens.len() - 1]
+    }
+
+    /// The tokens that may come from a saved prefix. The last one must run, for its logits.
+    pub fn reusable(&self) -> &[u32] {
+        &self.tokens[..self.tokens.len() - 1]
     }
 
     /// New tokens that it may still have.
@@ -54,7 +77,9 @@ impl Job {
         sampled: Sampled,
         each: &mut dyn FnMut(RequestId, Token) -> ControlFlow<()>,
     ) -> Result<Option<Finish>> {
-        self.prefill = self.prefill.or(Some(self.submitted.elapsed()));
+        if self.prefill.is_none() {
+            self.prefill = Some(self.submitted.elapsed());
+        }
         if self.remaining() == 0 {
             return Ok(Some(Finish::Length));
         }
@@ -63,12 +88,11 @@ impl Job {
                 return Err(Error::NotFinite(self.tokens.len() - 1));
             }
             self.tokens.push(id);
-            let width = sampled.logits.len() / sampled.tokens.len();
-            let token = || match self.request.logprobs {
-                Some(count) => Token::scored(id, &sampled.logits[row * width..][..width], count),
-                None => Token { id, logprob: None, likeliest: Vec::new() },
-            };
-            if self.request.stop_tokens.contains(&id) || each(self.id, token()).is_break() {
+            if self.request.stop_tokens.contains(&id) {
+                return Ok(Some(Finish::Stop));
+            }
+            let token = sampled.token(row, self.request.logprobs);
+            if each(self.id, token).is_break() {
                 return Ok(Some(Finish::Stop));
             }
             if self.remaining() == 0 || self.tokens.len() > engine.context() {
@@ -76,6 +100,7 @@ impl Job {
             }
             // A head may score more tokens than the model can read.
             engine.admit_after(0, &[id])?;
+            // The next row's sample counts only if that row was fed this token.
             if sampled.assumed.get(row) != Some(&id) {
                 break;
             }

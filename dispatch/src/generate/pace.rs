@@ -13,16 +13,25 @@ const MEMORY: f64 = 0.92;
 /// Rounds between two trials of another length. The wait doubles with each trial that changes nothing.
 const WAITS: std::ops::RangeInclusive<usize> = 8..=128;
 
+/// The seconds of a round with each count of drafts, where one has been timed.
+type Costs = [Option<f64>; TENTATIVE];
+
+/// What is known of the cost and the acceptance of drafts. Now and then it runs a *trial* of a length next to the best
+/// one, so that this knowledge does not go stale.
 pub(super) struct Pace {
-    /// The seconds of a round, by the power of two that covers its sequences, and by its drafts.
-    costs: HashMap<usize, [Option<f64>; TENTATIVE]>,
-    /// Drafts that were accepted, and those that were judged.
+    /// By the power of two that covers a round's sequences.
+    costs: HashMap<usize, Costs>,
+    /// Drafts that were accepted, with older rounds counting for less.
     accepted: f64,
+    /// Likewise, drafts that were judged: those up to the first that was refused.
     judged: f64,
+    /// The place in `LENGTHS` of the length that was last found to be the fastest.
     best: usize,
-    /// Rounds since the last trial, and rounds until the next.
+    /// Rounds since the last trial.
     calm: usize,
+    /// Rounds from the last trial to the next.
     wait: usize,
+    /// Whether the next trial is of a longer length.
     upwards: bool,
 }
 
@@ -39,38 +48,62 @@ impl Pace {
         }
     }
 
+    /// The drafts for the next round of so many sequences, up to `most`.
     pub fn choose(&mut self, sequences: usize, most: usize) -> usize {
-        let costs = self.costs.entry(sequences.next_power_of_two()).or_default();
-        let rate = self.accepted / self.judged;
-        let speed = |length: usize| {
-            let (timed, cost) = (0..=length).rev().find_map(|timed| Some((timed, costs[timed]?)))?;
-            let tokens: f64 = (0..=length as i32).map(|power| rate.powi(power)).sum();
-            Some(tokens / (cost * (1.0 + HOPED_COST * (length - timed) as f64)))
-        };
         let lengths = &LENGTHS[..LENGTHS.partition_point(|&length| length <= most)];
-        // A length is at most two places above the last, so a wrong hope costs little.
-        let speeds =
-            lengths.iter().enumerate().take(self.best + 3).filter_map(|(at, &length)| Some((at, speed(length)?)));
-        let best = speeds.max_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |best| best.0);
-        if (best == 0) != (self.best == 0) {
-            (self.calm, self.wait) = (0, *WAITS.start());
+        let best = self.fastest(sequences, lengths);
+        let starts_or_stops_drafting = (best == 0) != (self.best == 0);
+        if starts_or_stops_drafting {
+            self.calm = 0;
+            self.wait = *WAITS.start();
         }
-        (self.best, self.calm) = (best, self.calm + 1);
-        // A trial has two rounds, since the first pays for a drafter that has fallen behind.
+        self.best = best;
+        self.calm += 1;
+        if self.calm <= self.wait {
+            return lengths[best];
+        }
+
         let tried = if self.upwards || best == 0 { (best + 1).min(lengths.len() - 1) } else { best - 1 };
-        let on_trial = self.calm > self.wait;
+        // A trial has two rounds, since the first pays for a drafter that has fallen behind.
         if self.calm == self.wait + 2 {
-            (self.calm, self.wait, self.upwards) = (0, (2 * self.wait).min(*WAITS.end()), !self.upwards);
+            self.calm = 0;
+            self.wait = (2 * self.wait).min(*WAITS.end());
+            self.upwards = !self.upwards;
         }
-        lengths[if on_trial { tried } else { best }]
+        lengths[tried]
     }
 
-    /// Noise only ever adds time, so a lower cost is believed at once and a higher one slowly.
+    /// The place in `lengths` of the one that promises the most tokens a second.
+    fn fastest(&self, sequences: usize, lengths: &[usize]) -> usize {
+        let Some(costs) = self.costs.get(&sequences.next_power_of_two()) else { return 0 };
+        // A length is at most two places above the last, so a wrong hope costs little.
+        let candidates = lengths.iter().enumerate().take(self.best + 3);
+        let speeds = candidates.filter_map(|(at, &length)| Some((at, self.speed(costs, length)?)));
+        speeds.max_by(|(_, a), (_, b)| a.total_cmp(b)).map_or(0, |(at, _)| at)
+    }
+
+    /// The tokens a second that a length promises. Its cost is reckoned from the longest timed length that is no longer,
+    /// and there is no answer without one.
+    fn speed(&self, costs: &Costs, length: usize) -> Option<f64> {
+        let (timed, cost) = (0..=length).rev().find_map(|timed| Some((timed, costs[timed]?)))?;
+        let seconds = cost * (1.0 + HOPED_COST * (length - timed) as f64);
+        // A round gives one token for sure, and each draft counts if it and all before it are accepted.
+        let rate = self.accepted / self.judged;
+        let tokens: f64 = (0..=length as i32).map(|power| rate.powi(power)).sum();
+        Some(tokens / seconds)
+    }
+
+    /// Notes a round's time. Noise only ever adds time, so a lower cost is believed at once and a higher one slowly.
     pub fn timed(&mut self, sequences: usize, length: usize, seconds: f64) {
-        let cost = &mut self.costs.entry(sequences.next_power_of_two()).or_default()[length];
-        *cost = Some(cost.map_or(seconds, |known| seconds.min(known + 0.1 * (seconds - known))));
+        let costs = self.costs.entry(sequences.next_power_of_two()).or_default();
+        let believed = match costs[length] {
+            Some(known) => seconds.min(known + 0.1 * (seconds - known)),
+            None => seconds,
+        };
+        costs[length] = Some(believed);
     }
 
+    /// Notes how many of a sequence's drafts were accepted in a round.
     pub fn judged(&mut self, drafted: usize, accepted: usize) {
         if drafted > 0 {
             self.accepted = MEMORY * self.accepted + accepted as f64;
@@ -94,7 +127,8 @@ mod tests {
             let cost = 1.0 + per_draft * length as f64;
             pace.timed(1, length, cost * (1.0 + 0.1 * random.f64()));
             pace.judged(length, accepted);
-            (tokens, time) = (tokens + accepted + 1, time + cost);
+            tokens += accepted + 1;
+            time += cost;
         }
         tokens as f64 / time
     }

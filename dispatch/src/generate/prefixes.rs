@@ -11,12 +11,30 @@ pub(super) struct Start {
     pub shared: usize,
 }
 
+/// A sequence that a prompt can go on from.
+#[derive(Clone, Copy)]
+struct Source {
+    sequence: usize,
+    /// How many of the prompt's tokens it has.
+    length: usize,
+}
+
+/// What a search of the sequences has found for a prompt.
+struct Found {
+    /// The one that spares the prompt the most tokens.
+    source: Option<Source>,
+    /// As in [`Start`].
+    shared: usize,
+}
+
+/// The prefix cache: saved sequences, of which the least recently used goes first.
 pub(super) struct Prefixes {
     /// The one that was used longest ago is first.
     saved: Vec<Sequence>,
     capacity: usize,
 }
 
+/// How many tokens two sequences have in common at their start.
 fn shared(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
@@ -36,7 +54,17 @@ impl Prefixes {
 
     /// Drops the one that was used longest ago, if there is any.
     pub fn evict(&mut self, engine: &mut Engine) -> bool {
-        (!self.saved.is_empty()).then(|| engine.close(self.saved.remove(0))).is_some()
+        if self.saved.is_empty() {
+            return false;
+        }
+        engine.close(self.saved.remove(0));
+        true
+    }
+
+    pub fn evict_all(&mut self, engine: &mut Engine) {
+        for sequence in self.saved.drain(..) {
+            engine.close(sequence);
+        }
     }
 
     /// Drops those that add nothing to `sequence`, and then one more if there is still no place for it.
@@ -45,7 +73,10 @@ impl Prefixes {
             engine.tokens(sequence).starts_with(engine.tokens(saved))
                 && engine.state.remembers(sequence.0, engine.length(saved))
         };
-        Vec::from_iter(self.saved.extract_if(.., is_covered)).into_iter().for_each(|covered| engine.close(covered));
+        let covered = Vec::from_iter(self.saved.extract_if(.., is_covered));
+        for saved in covered {
+            engine.close(saved);
+        }
         if self.saved.len() == self.capacity {
             self.evict(engine);
         }
@@ -54,7 +85,8 @@ impl Prefixes {
     /// Takes over the sequence of a request that has ended.
     pub fn keep(&mut self, engine: &mut Engine, sequence: Sequence) {
         if !self.is_on() {
-            return engine.close(sequence);
+            engine.close(sequence);
+            return;
         }
         self.make_place(engine, &sequence);
         self.saved.push(sequence);
@@ -63,37 +95,54 @@ impl Prefixes {
     /// Saves the point that a running sequence has reached, if there is room.
     pub fn snapshot(&mut self, engine: &mut Engine, sequence: &Sequence) -> Result<()> {
         self.make_place(engine, sequence);
-        self.saved.extend(engine.fork(sequence, engine.length(sequence))?);
+        let length = engine.length(sequence);
+        if let Some(copy) = engine.fork(sequence, length)? {
+            self.saved.push(copy);
+        }
         Ok(())
     }
 
-    /// The most of `tokens` that a saved or `running` sequence can go on from, with that sequence; and the most that any shares.
-    fn best(&self, engine: &Engine, tokens: &[u32], running: &[usize]) -> (Option<(usize, usize)>, usize) {
-        let sources =
-            running.iter().copied().filter(|_| self.is_on()).chain(self.saved.iter().map(|sequence| sequence.0));
-        let lengths = Vec::from_iter(sources.map(|source| (shared(engine.tokens(&Sequence(source)), tokens), source)));
-        let usable = lengths.iter().filter(|&&(length, source)| length > 0 && engine.state.remembers(source, length));
-        (usable.max_by_key(|found| found.0).copied(), lengths.iter().map(|found| found.0).max().unwrap_or(0))
+    /// Compares `tokens` with the `running` sequences and then the saved ones. Of equal sources, the last is taken.
+    fn search(&self, engine: &Engine, tokens: &[u32], running: &[usize]) -> Found {
+        let mut found = Found { source: None, shared: 0 };
+        if !self.is_on() {
+            return found;
+        }
+        let saved = self.saved.iter().map(|sequence| sequence.0);
+        for sequence in running.iter().copied().chain(saved) {
+            let length = shared(engine.tokens(&Sequence(sequence)), tokens);
+            found.shared = found.shared.max(length);
+            let is_usable = length > 0 && engine.state.remembers(sequence, length);
+            if is_usable && found.source.is_none_or(|best| length >= best.length) {
+                found.source = Some(Source { sequence, length });
+            }
+        }
+        found
     }
 
     /// How many of `tokens` would be in pages that `running` sequences hold anyway.
     pub fn held(&self, engine: &Engine, tokens: &[u32], running: &[usize]) -> usize {
-        let Some((length, _)) = self.best(engine, tokens, running).0 else { return 0 };
-        running.iter().map(|&other| shared(engine.tokens(&Sequence(other)), &tokens[..length])).max().unwrap_or(0)
+        let Some(source) = self.search(engine, tokens, running).source else { return 0 };
+        let reused = &tokens[..source.length];
+        running.iter().map(|&other| shared(engine.tokens(&Sequence(other)), reused)).max().unwrap_or(0)
     }
 
     /// Goes on from the saved or `running` sequence that has most of `tokens`.
     pub fn start(&mut self, engine: &mut Engine, tokens: &[u32], running: &[usize]) -> Result<Start> {
-        let (best, shared) = self.best(engine, tokens, running);
-        let Some((length, source)) = best else { return Ok(Start { sequence: None, shared }) };
-        if let Some(at) = self.saved.iter().position(|saved| saved.0 == source) {
+        let Found { source, shared } = self.search(engine, tokens, running);
+        let Some(source) = source else { return Ok(Start { sequence: None, shared }) };
+        // A saved source becomes the one that was used last.
+        if let Some(at) = self.saved.iter().position(|saved| saved.0 == source.sequence) {
             self.saved[at..].rotate_left(1);
         }
+        // The others make way, one at a time, until the fork has room.
         loop {
-            match (engine.fork(&Sequence(source), length)?, self.saved.first()) {
-                (None, Some(oldest)) if oldest.0 != source => _ = self.evict(engine),
-                (sequence, _) => return Ok(Start { sequence, shared }),
+            let sequence = engine.fork(&Sequence(source.sequence), source.length)?;
+            let can_evict = self.saved.first().is_some_and(|oldest| oldest.0 != source.sequence);
+            if sequence.is_some() || !can_evict {
+                return Ok(Start { sequence, shared });
             }
+            self.evict(engine);
         }
     }
 }

@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use crate::Sampling;
 
+/// A prompt, and how its reply is to be made.
 pub struct Request {
     pub prompt: Vec<u32>,
     /// How many of the prompt's tokens a later prompt will likely start with. A point to resume from is saved there.
     pub settled: usize,
     pub sampling: Sampling,
+    /// The most tokens that the reply may have.
     pub new_tokens: usize,
     pub stop_tokens: Vec<u32>,
     /// Asks for each token's log-probability, and for this many of the likeliest.
@@ -29,32 +31,44 @@ pub trait Constraint: Send {
     fn allowed(&mut self, reply: &[u32]) -> Result<Option<Vec<u32>>, String>;
 }
 
+/// Names a request among those of one scheduler.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RequestId(pub(super) u64);
 
+/// One token of a reply.
+///
 /// Log-probabilities are those of the model's own logits, before any penalty, temperature or filter.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Token {
     pub id: u32,
     pub logprob: Option<f32>,
+    /// Tokens with their log-probabilities, the likeliest first.
     pub likeliest: Vec<(u32, f32)>,
 }
 
 impl Token {
+    /// A token with its log-probability, and with the `count` likeliest in its row of logits.
     pub(super) fn scored(id: u32, logits: &[f32], count: usize) -> Self {
         let best = logits.iter().copied().fold(f32::MIN, f32::max);
-        let total = logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>().ln() as f32;
+        let total: f64 = logits.iter().map(|logit| f64::from((logit - best).exp())).sum();
+        let log_total = total.ln() as f32;
+        let logprob_of = |logit: f32| logit - best - log_total;
+
         let mut likeliest = Vec::<(u32, f32)>::new();
-        for (token, logprob) in (0..).zip(logits.iter().map(|logit| logit - best - total)) {
-            if likeliest.len() < count || likeliest.last().is_some_and(|last| last.1 < logprob) {
-                likeliest.insert(likeliest.partition_point(|known| known.1 >= logprob), (token, logprob));
+        for (token, &logit) in (0..).zip(logits) {
+            let logprob = logprob_of(logit);
+            let beats_the_last = likeliest.last().is_some_and(|&(_, last)| last < logprob);
+            if likeliest.len() < count || beats_the_last {
+                let place = likeliest.partition_point(|&(_, known)| known >= logprob);
+                likeliest.insert(place, (token, logprob));
                 likeliest.truncate(count);
             }
         }
-        Self { id, logprob: Some(logits[id as usize] - best - total), likeliest }
+        Self { id, logprob: Some(logprob_of(logits[id as usize])), likeliest }
     }
 }
 
+/// Why a reply has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finish {
     /// A stop token came, or the caller broke off.
@@ -63,7 +77,7 @@ pub enum Finish {
     Length,
 }
 
-/// One pass of the target over a drafter's tokens.
+/// One forward of the target over a drafter's tokens.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Round {
     pub drafted: Vec<u32>,
@@ -71,6 +85,7 @@ pub struct Round {
     pub accepted: usize,
 }
 
+/// A reply that has ended, and how it was made.
 #[derive(Clone, Debug)]
 pub struct Generated {
     /// With the stop token, if one ended it.
@@ -80,8 +95,9 @@ pub struct Generated {
     pub cached: usize,
     /// Empty without a drafter.
     pub rounds: Vec<Round>,
-    /// Until the first token, and from there on.
+    /// From the request's submission until its first token.
     pub prefill: Duration,
+    /// From there to its end.
     pub decode: Duration,
 }
 
@@ -103,6 +119,7 @@ impl Capacity {
     }
 }
 
+/// What a scheduler holds at the moment, and what it has done so far.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stats {
     pub running: usize,

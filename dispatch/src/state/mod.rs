@@ -17,28 +17,48 @@ use crate::Sampling;
 
 /// Tokens that a drafter with a model of its own may fall behind while it is not asked for drafts.
 pub(crate) const MOST_LAG: usize = 64;
-/// Drafts never bring a step to more rows with logits than this. Rows are no longer cheap by then, and logits are large.
+/// Drafts never bring a batch to more rows with logits than this. Rows are no longer cheap by then, and logits are large.
 pub(crate) const MOST_VERIFIED: usize = 128;
+/// Stands for the tokens that a drafter has been shown, where there is none with a model of its own.
+const NEVER_BEHIND: usize = usize::MAX;
 
-/// The most rows that want logits in a step, if each sequence has one and may have up to `each`.
+/// The most rows that want logits in a batch, if each sequence has one and may have up to `each`.
 pub(crate) fn most_wanted(sequences: usize, each: usize) -> usize {
     (sequences * each).min(MOST_VERIFIED).max(sequences)
 }
 
+/// An open sequence.
 #[derive(Clone)]
 struct Open {
     /// With the tentative ones, which follow the first `committed`.
     tokens: Vec<u32>,
     committed: usize,
-    /// The tokens that a drafter with a model of its own has run. It is `usize::MAX` where there is none.
+    /// The tokens that a drafter with a model of its own has run. It is [`NEVER_BEHIND`] where there is none.
     shown: usize,
-    /// The positions that a delta rule's matrices have taken in: the target's, and the drafter's.
-    folded: [usize; 2],
+    /// The positions that the matrices of the target's delta rules have taken in.
+    target_folded: usize,
+    /// The same for the drafter's.
+    drafter_folded: usize,
     sampling: Sampling,
     /// Where the reply starts.
     reply: usize,
-    /// For each pool, which run of positions its oldest page holds, and its pages.
-    pages: Vec<(usize, VecDeque<u32>)>,
+    /// One for each pool.
+    held: Vec<Held>,
+}
+
+/// The pages that a sequence has of one pool.
+#[derive(Clone, Default)]
+struct Held {
+    /// Which run of positions the first page holds. It moves on as a window leaves pages behind.
+    oldest: usize,
+    pages: VecDeque<u32>,
+}
+
+impl Held {
+    /// The first run of positions that has no page yet.
+    fn end(&self) -> usize {
+        self.oldest + self.pages.len()
+    }
 }
 
 /// What a device must copy for a new sequence to go on from another.
@@ -49,14 +69,16 @@ pub(crate) struct Fork {
     pub pages: Vec<(usize, usize, usize)>,
 }
 
+/// The sizes and the facts of a model from which its state is laid out.
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
     pub batch_rows: usize,
     pub context: usize,
     pub sequences: usize,
     pub vocabulary: usize,
+    /// Positions in a page.
     pub page: usize,
-    /// Floats for each row.
+    /// Floats that the host fetches for each row, from n-gram tables.
     pub fetched: usize,
     /// Whether anything but caches is kept.
     pub has_states: bool,
@@ -64,15 +86,17 @@ pub(crate) struct Shape {
     pub drafter_reads_target: bool,
 }
 
-/// Pages of one pool, or of all.
-#[derive(Clone, Copy, Default)]
+/// How the pages of one pool are used.
+#[derive(Clone, Copy)]
 pub(crate) struct Pages {
+    pub window: Option<usize>,
     pub all: usize,
     pub free: usize,
     /// By the sequences that were asked about.
     pub held: usize,
 }
 
+/// The open sequences of an engine, the pages of its KV cache, and the host's copy of its row table.
 pub(crate) struct State {
     pub words: Words,
     /// (pool, page) for each page that a device has yet to hear of.
@@ -103,42 +127,65 @@ impl State {
         result
     }
 
+    /// Writes into a sequence's page table which page of a pool has its `nth` run of positions.
     fn map_page(&mut self, sequence: usize, nth: usize, pool: usize, page: u32) {
-        *self.words.word(self.words.region(sequence).pages + nth * self.pools.len() + pool) = page;
+        let at = self.words.region(sequence).pages + nth * self.pools.len() + pool;
+        *self.words.word(at) = page;
     }
 
-    /// With its tentative ones.
+    /// The rows of a block of drafts that starts at a position, or 0 for another kind of drafter.
+    pub fn block(&self, start: usize) -> usize {
+        match self.shape.drafts {
+            Some(Drafts::Block { size, .. }) => size.min(self.shape.batch_rows).min(self.shape.context - start),
+            _ => 0,
+        }
+    }
+
+    /// A sequence's tokens, with its tentative ones, if it is open.
     pub fn tokens(&self, sequence: usize) -> Option<&[u32]> {
         Some(&self.sequences.get(sequence)?.as_ref()?.tokens)
     }
 
     pub fn tentative(&self, sequence: usize) -> &[u32] {
-        &self.get(sequence).tokens[self.get(sequence).committed..]
+        let open = self.get(sequence);
+        &open.tokens[open.committed..]
     }
 
+    /// Starts an empty sequence. Gives nothing if it has no place.
     pub fn open(&mut self) -> Option<usize> {
         let sequence = self.sequences.iter().position(Option::is_none)?;
-        let pages = vec![Default::default(); self.pools.len()];
-        let shown = if self.shape.drafts == Some(Drafts::Model) { 0 } else { usize::MAX };
-        let sampling = Sampling::GREEDY;
-        self.sequences[sequence] =
-            Some(Open { tokens: Vec::new(), committed: 0, shown, folded: [0; 2], sampling, reply: 0, pages });
+        self.sequences[sequence] = Some(Open {
+            tokens: Vec::new(),
+            committed: 0,
+            shown: if self.shape.drafts == Some(Drafts::Model) { 0 } else { NEVER_BEHIND },
+            target_folded: 0,
+            drafter_folded: 0,
+            sampling: Sampling::GREEDY,
+            reply: 0,
+            held: vec![Held::default(); self.pools.len()],
+        });
         Some(sequence)
     }
 
+    /// Gives a sequence's place and pages back. One that is not open is ignored.
     pub fn close(&mut self, sequence: usize) {
-        let held = self.sequences.get_mut(sequence).and_then(Option::take).map(|open| open.pages).unwrap_or_default();
-        self.pools.iter_mut().zip(held).for_each(|(pool, (_, pages))| pool.give_back(pages.into_iter().rev()));
+        let Some(open) = self.sequences.get_mut(sequence).and_then(Option::take) else { return };
+        for (pool, held) in self.pools.iter_mut().zip(open.held) {
+            pool.give_back(held.pages.into_iter().rev());
+        }
     }
 
     /// The settings of a sequence, and where its reply starts.
     pub fn sampling(&self, sequence: usize) -> (Sampling, usize) {
-        (self.get(sequence).sampling.clone(), self.get(sequence).reply)
+        let open = self.get(sequence);
+        (open.sampling.clone(), open.reply)
     }
 
+    /// Sets those two, and writes the sequence's penalized and banned tokens anew.
     pub fn set_sampling(&mut self, sequence: usize, sampling: Sampling, reply: usize) {
         self.with(sequence, |state, open| {
-            (open.sampling, open.reply) = (sampling, reply);
+            open.sampling = sampling;
+            open.reply = reply;
             if open.sampling.has_penalty() {
                 let region = state.words.region(sequence);
                 state.words.change(region.seen..region.banned).fill(0);
@@ -148,15 +195,20 @@ impl State {
         self.allow(sequence, None);
     }
 
-    /// Bans the tokens that the settings ban, and those that are not in `allowed`.
+    /// Bans the tokens that the settings ban, and those that are not in `allowed`, which has a bit for each token.
     pub fn allow(&mut self, sequence: usize, allowed: Option<&[u32]>) {
         self.with(sequence, |state, open| {
             let region = state.words.region(sequence);
             let vocabulary = state.shape.vocabulary;
             let banned = state.words.change(region.banned..region.pages);
-            for (at, word) in banned.iter_mut().enumerate() {
-                let exists = u32::MAX >> (32 * (at + 1)).saturating_sub(vocabulary);
-                *word = allowed.map_or(0, |allowed| !allowed.get(at).copied().unwrap_or(0) & exists);
+            if let Some(allowed) = allowed {
+                for (at, word) in banned.iter_mut().enumerate() {
+                    // The last word may have bits past the vocabulary, which stay 0.
+                    let exists = u32::MAX >> (32 * (at + 1)).saturating_sub(vocabulary);
+                    *word = !allowed.get(at).copied().unwrap_or(0) & exists;
+                }
+            } else {
+                banned.fill(0);
             }
             for &token in open.sampling.banned.iter().filter(|&&token| (token as usize) < vocabulary) {
                 banned[token as usize / 32] |= 1 << (token % 32);
@@ -164,25 +216,32 @@ impl State {
         });
     }
 
+    /// Marks the tokens at these positions as seen, and counts those that are in the reply.
     fn penalize(&mut self, sequence: usize, open: &Open, positions: std::ops::Range<usize>) {
         let region = self.words.region(sequence);
-        let vocabulary = self.shape.vocabulary;
-        for (position, token) in positions.map(|at| (at, open.tokens[at] as usize)).filter(|found| found.1 < vocabulary)
-        {
+        for position in positions {
+            let token = open.tokens[position] as usize;
+            if token >= self.shape.vocabulary {
+                continue;
+            }
             *self.words.word(region.seen + token / 32) |= 1 << (token % 32);
             if position >= open.reply {
+                // A word has two counts of 16 bits. A count stops at its largest.
                 let word = self.words.word(region.counts + token / 2);
                 let shift = token % 2 * 16;
-                // A count stops at its largest.
-                *word += u32::from(*word >> shift & 0xffff < 0xffff) << shift;
+                let count = (*word >> shift) & 0xffff;
+                if count < 0xffff {
+                    *word += 1 << shift;
+                }
             }
         }
     }
 
     /// The first run of positions that a sequence of this length needs of a pool.
     fn first_page(&self, pool: usize, open: &Open, length: usize) -> usize {
+        let Some(window) = self.pools[pool].window else { return 0 };
         // The next row sees `window - 1` earlier keys. One more is kept, for a drafter that looks from one row back.
-        self.pools[pool].window.map_or(0, |window| length.min(open.shown).saturating_sub(window) / self.shape.page)
+        length.min(open.shown).saturating_sub(window) / self.shape.page
     }
 
     /// Whether a sequence still has all that it had at any length.
@@ -193,8 +252,12 @@ impl State {
     /// Whether a sequence still has all that it had at this length.
     pub fn remembers(&self, sequence: usize, length: usize) -> bool {
         let open = self.get(sequence);
-        let covered = open.pages.iter().enumerate().all(|(pool, pages)| pages.0 <= self.first_page(pool, open, length));
-        length == open.committed || (length < open.committed && !self.shape.has_states && covered)
+        if length == open.committed {
+            return true;
+        }
+        // A state cannot go back, and a window can only as far as it still has its pages.
+        let has_pages = |(pool, held): (usize, &Held)| held.oldest <= self.first_page(pool, open, length);
+        length < open.committed && !self.shape.has_states && open.held.iter().enumerate().all(has_pages)
     }
 
     /// Starts a sequence from a length that another remembers. Gives nothing if it has no place or no page.
@@ -205,13 +268,14 @@ impl State {
         open.cut(length);
         // A page is shared only if nothing will write to it again, and a drafter may be behind.
         let finished = length.min(open.shown) / page;
-        if self.pools.iter().any(|pool| pool.free() < length.div_ceil(page) - finished) {
+        let end = length.div_ceil(page);
+        if self.pools.iter().any(|pool| pool.free() < end - finished) {
             return None;
         }
         let mut copied = Vec::new();
-        for (pool, (oldest, pages)) in open.pages.iter_mut().enumerate() {
-            pages.truncate(length.div_ceil(page) - *oldest);
-            for (nth, own) in (*oldest..).zip(pages) {
+        for (pool, held) in open.held.iter_mut().enumerate() {
+            held.pages.truncate(end - held.oldest);
+            for (nth, own) in (held.oldest..).zip(&mut held.pages) {
                 if nth < finished {
                     self.pools[pool].share(*own);
                 } else {
@@ -243,52 +307,62 @@ impl State {
             for pool in 0..state.pools.len() {
                 let first = state.first_page(pool, open, open.committed);
                 let end = open.committed.div_ceil(state.shape.page);
-                let (oldest, pages) = &mut open.pages[pool];
-                state.pools[pool].give_back(pages.drain(end - *oldest..).rev());
-                state.pools[pool].give_back(pages.drain(..first - *oldest));
-                *oldest = first;
+                let held = &mut open.held[pool];
+                let not_reached = held.pages.drain(end - held.oldest..);
+                state.pools[pool].give_back(not_reached.rev());
+                let left_behind = held.pages.drain(..first - held.oldest);
+                state.pools[pool].give_back(left_behind);
+                held.oldest = first;
             }
         });
     }
 
-    /// Whether each sequence can have pages up to a position.
+    /// Whether each sequence can have pages up to a position. `reaches` has (sequence, position).
     fn has_room(&self, reaches: impl Iterator<Item = (usize, usize)> + Clone) -> bool {
-        self.pools.iter().enumerate().all(|(at, pool)| {
-            let needed = reaches.clone().map(|(sequence, reach)| {
-                let (oldest, pages) = &self.get(sequence).pages[at];
-                reach.div_ceil(self.shape.page).saturating_sub(oldest + pages.len())
-            });
-            needed.sum::<usize>() <= pool.free()
-        })
+        for (at, pool) in self.pools.iter().enumerate() {
+            let mut needed = 0;
+            for (sequence, reach) in reaches.clone() {
+                let held = &self.get(sequence).held[at];
+                needed += reach.div_ceil(self.shape.page).saturating_sub(held.end());
+            }
+            if needed > pool.free() {
+                return false;
+            }
+        }
+        true
     }
 
+    /// Gives a sequence pages of every pool, up to a position.
     fn take_pages(&mut self, sequence: usize, reach: usize) {
         self.with(sequence, |state, open| {
-            for (at, (oldest, pages)) in open.pages.iter_mut().enumerate() {
-                for nth in *oldest + pages.len()..reach.div_ceil(state.shape.page) {
-                    let page = state.pools[at].take();
-                    pages.push_back(page);
-                    state.fresh.push((at, page as usize));
-                    state.map_page(sequence, nth, at, page);
+            for (pool, held) in open.held.iter_mut().enumerate() {
+                for nth in held.end()..reach.div_ceil(state.shape.page) {
+                    let page = state.pools[pool].take();
+                    held.pages.push_back(page);
+                    state.fresh.push((pool, page as usize));
+                    state.map_page(sequence, nth, pool, page);
                 }
             }
         });
     }
 
-    /// For each pool, its window and the state of its pages.
-    pub fn pages(&self, holders: &[usize]) -> impl Iterator<Item = (Option<usize>, Pages)> {
+    /// How each pool's pages are used. A page that several of `holders` share counts once.
+    pub fn pages(&self, holders: &[usize]) -> impl Iterator<Item = Pages> {
         self.pools.iter().enumerate().map(move |(at, pool)| {
-            let held =
-                HashSet::<&u32>::from_iter(holders.iter().flat_map(|&holder| &self.get(holder).pages[at].1)).len();
-            (pool.window, Pages { all: pool.pages(), free: pool.free(), held })
+            let held = holders.iter().flat_map(|&holder| &self.get(holder).held[at].pages);
+            let distinct = HashSet::<&u32>::from_iter(held);
+            Pages { window: pool.window, all: pool.pages(), free: pool.free(), held: distinct.len() }
         })
     }
 }
 
 impl Open {
+    /// Commits its first `length` tokens, and drops the others.
     fn cut(&mut self, length: usize) {
         self.tokens.truncate(length);
         self.committed = length;
-        self.shown = if self.shown == usize::MAX { usize::MAX } else { self.shown.min(length) };
+        if self.shown != NEVER_BEHIND {
+            self.shown = self.shown.min(length);
+        }
     }
 }

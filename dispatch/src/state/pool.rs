@@ -32,10 +32,13 @@ impl Pool {
         self.holders[page as usize] += 1;
     }
 
+    /// A page is free again once its last holder has given it back.
     pub fn give_back(&mut self, pages: impl Iterator<Item = u32>) {
         for page in pages {
             self.holders[page as usize] -= 1;
-            self.free.extend((self.holders[page as usize] == 0).then_some(page));
+            if self.holders[page as usize] == 0 {
+                self.free.push(page);
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The host's copy of the row table, and which of its words a device has not seen.
 //!
-//! In order, it has the header and rows of one pass, their fetched floats, the step's mailbox of tokens, the rows of
-//! staged passes, and a region for each sequence.
+//! In order, it has the header and rows of one forward, their fetched floats, the batch's mailbox of tokens, the rows of
+//! staged forwards, and a region for each sequence.
 
 use std::ops::Range;
 
@@ -10,11 +10,12 @@ use hipc_ir::table::Table;
 
 use super::{MOST_LAG, Shape};
 
-/// Rows that the passes of one chain may have in all.
+/// Rows that the forwards of one chain may have in all.
 const STAGED_ROWS: usize = 1024;
 /// Changed words that are closer than this go to a device in one copy.
 const GAP: usize = 1024;
 
+/// The words of the row table, and the ranges of them that have changed since the last flush.
 pub(crate) struct Words {
     all: Vec<u32>,
     changed: Vec<Range<usize>>,
@@ -41,34 +42,50 @@ impl Words {
         Table(&self.all)
     }
 
-    /// A chain copies all the rows of a tape's key to the front, however few the pass has.
+    /// Where a row's fetched floats start. They follow room for a power of two of rows, since a chain copies all the rows
+    /// of a tape's key to the front, however few the forward has.
     pub(super) fn fetched(&self, row: usize) -> usize {
         Table::row_offset(self.shape.batch_rows.next_power_of_two()) + row * self.shape.fetched
     }
 
-    /// It has room for a token and a sample for each row, and for what each sequence needs of its earlier tokens.
+    /// Where the mailbox starts.
     pub(super) fn mailbox(&self) -> usize {
         self.fetched(self.shape.batch_rows)
     }
 
+    /// The mailbox has two words of its own, a token and a sample for each row, and what each sequence needs of its
+    /// earlier tokens.
+    fn mailbox_words(&self) -> usize {
+        2 + 2 * self.shape.batch_rows + self.shape.sequences * (MOST_LAG + 4 * TENTATIVE)
+    }
+
+    /// Where the rows of a chain's forwards wait for their turn at the front.
     pub fn staging(&self) -> Range<usize> {
-        let start = self.mailbox() + 2 + 2 * self.shape.batch_rows + self.shape.sequences * (MOST_LAG + 4 * TENTATIVE);
+        let start = self.mailbox() + self.mailbox_words();
         start..start + Table::row_offset(STAGED_ROWS)
     }
 
     pub(super) fn region(&self, sequence: usize) -> Region {
         let Shape { vocabulary, context, page, .. } = self.shape;
-        let set = vocabulary.div_ceil(32);
-        let counts = vocabulary.div_ceil(2);
-        let seen = self.staging().end + sequence * (2 * set + counts + context.div_ceil(page) * self.pools);
-        Region { seen, counts: seen + set, banned: seen + set + counts, pages: seen + 2 * set + counts }
+        let set_words = vocabulary.div_ceil(32);
+        let count_words = vocabulary.div_ceil(2);
+        let page_words = context.div_ceil(page) * self.pools;
+        let seen = self.staging().end + sequence * (2 * set_words + count_words + page_words);
+        let counts = seen + set_words;
+        let banned = counts + count_words;
+        let pages = banned + set_words;
+        Region { seen, counts, banned, pages }
     }
 
+    /// Lends words to be written, and notes that a device must be sent them.
     pub(super) fn change(&mut self, words: Range<usize>) -> &mut [u32] {
-        self.changed.extend((!words.is_empty()).then(|| words.clone()));
+        if !words.is_empty() {
+            self.changed.push(words.clone());
+        }
         &mut self.all[words]
     }
 
+    /// As [`Self::change`], for one word.
     pub(super) fn word(&mut self, at: usize) -> &mut u32 {
         &mut self.change(at..at + 1)[0]
     }
@@ -83,7 +100,9 @@ impl Words {
         self.changed.sort_unstable_by_key(|range| range.start);
         self.changed.dedup_by(|next, merged| {
             let near = next.start <= merged.end + GAP;
-            merged.end = if near { merged.end.max(next.end) } else { merged.end };
+            if near {
+                merged.end = merged.end.max(next.end);
+            }
             near
         });
         let shown = show(Table(&self.all), &self.changed);

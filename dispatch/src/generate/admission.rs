@@ -1,0 +1,91 @@
+//! Starts waiting requests, in order, each from the longest prefix that can be reused.
+
+use super::job::Job;
+use super::{Running, Scheduler};
+use crate::{Result, Sampling, Sequence};
+
+/// Tokens that two prompts must share, beyond what could be reused, for a point to be saved where they part.
+const WORTH_SAVING: usize = 16;
+
+impl Scheduler {
+    /// Starts requests until one has no place or does not fit.
+    pub(super) fn start_waiting(&mut self) {
+        while self.running.len() < self.capacity.running && self.next_fits() {
+            self.start_next();
+        }
+    }
+
+    /// Whether a request waits, and its tokens fit beside those that run, with a page for each to grow by.
+    fn next_fits(&self) -> bool {
+        let Some(job) = self.waiting.front() else { return false };
+        if self.running.is_empty() {
+            return true;
+        }
+        let holders = self.holders();
+        let new_tokens = job.tokens.len() - self.prefixes.held(&self.engine, job.reusable(), &holders);
+        let mut pools = self.engine.state.pages(&holders);
+        pools.all(|pool| pool.held + self.pages_needed(pool.window, new_tokens) <= pool.all)
+    }
+
+    /// The further pages of one pool that the running requests need, with a new one that has so many tokens to run.
+    fn pages_needed(&self, window: Option<usize>, new_tokens: usize) -> usize {
+        let page = self.engine.state.shape.page;
+        let unfed = self.running.iter().map(|running| running.unfed(&self.engine));
+        let mut for_all_tokens = 0;
+        let mut for_windows = 0;
+        for tokens in unfed.chain([new_tokens]) {
+            for_all_tokens += tokens / page + 1;
+            for_windows += tokens.min(window.unwrap_or(tokens)) / page + 1;
+        }
+        // A window is filled once. After that it gives back as many pages as it takes, but only when a batch has run.
+        let for_a_batch = self.engine.batch_rows() / page;
+        usize::min(for_all_tokens, for_windows + for_a_batch)
+    }
+
+    fn start_next(&mut self) {
+        let Some(mut job) = self.waiting.pop_front() else { return };
+        match self.open(&job) {
+            Ok((sequence, saves)) => {
+                // A request that starts again, after it was made to wait, is not counted twice.
+                if job.cached.is_none() {
+                    let cached = self.engine.length(&sequence);
+                    job.cached = Some(cached);
+                    self.totals.prompt_tokens += job.prompt as u64;
+                    self.totals.cached_tokens += cached as u64;
+                }
+                self.running.push(Running { job, sequence, decodes: false, saves });
+            }
+            Err(error) => self.ended.push((job.id, Err(error))),
+        }
+    }
+
+    /// A job's sequence, and the lengths to save it at.
+    fn open(&mut self, job: &Job) -> Result<(Sequence, Vec<usize>)> {
+        let running = self.holders();
+        let start = self.prefixes.start(&mut self.engine, job.reusable(), &running)?;
+        let sequence = match start.sequence {
+            Some(sequence) => sequence,
+            None => self.engine.open(Sampling::GREEDY)?,
+        };
+        self.engine.state.set_sampling(sequence.0, job.request.sampling.clone(), job.prompt);
+        let saves = self.lengths_to_save(job, self.engine.length(&sequence), start.shared);
+        Ok((sequence, saves))
+    }
+
+    /// The job's sequence starts with `known` tokens, and its prompt has `shared` in common with another sequence.
+    fn lengths_to_save(&self, job: &Job, known: usize, shared: usize) -> Vec<usize> {
+        let mut saves = Vec::new();
+        // Where any length can be gone back to, the sequence that is kept at the end serves as well.
+        if !self.prefixes.is_on() || self.engine.state.forgets_nothing() {
+            return saves;
+        }
+        if shared >= known + WORTH_SAVING {
+            saves.push(shared);
+        }
+        let settled = job.request.settled.min(job.prompt);
+        if settled > known {
+            saves.push(settled);
+        }
+        saves
+    }
+}

@@ -1,0 +1,172 @@
+//! Writes a planned forward into the row table: its header, its rows and their fetched floats.
+
+use hipc_ir::drafter::Drafts;
+use hipc_ir::table::{Header, Row, Table};
+
+use super::{Batch, Counts, Lane, Role, Run};
+use crate::state::{NEVER_BEHIND, State};
+
+/// The next free places in a forward's table, where the rows that want logits come first.
+struct FreePlaces {
+    /// For a row that wants logits.
+    scored: usize,
+    /// For a row that does not.
+    plain: usize,
+}
+
+impl FreePlaces {
+    /// Takes the places of a run's rows, and notes them in the row that those have in common.
+    fn take(&mut self, run: &Run, common: Row) -> Row {
+        let length = run.positions.len();
+        let first = if run.wanted == length { self.scored } else { self.plain };
+        self.scored += run.wanted;
+        self.plain += length - run.wanted;
+        let last = if run.wanted > 0 { self.scored - 1 } else { self.plain - 1 };
+        Row { run_length: length as u32, run_first: first as u32, run_last: last as u32, ..common }
+    }
+}
+
+impl Batch {
+    /// Writes a forward's header and rows from the word `at`. Forwards are written in order.
+    pub fn write(&mut self, state: &mut State, forward: usize, at: usize) {
+        let runs = &self.runs[self.forwards[forward].clone()];
+        let Counts { rows, wanted } = Counts::of(runs);
+        let mut table = vec![Row::default(); rows];
+        let mut free = FreePlaces { scored: 0, plain: wanted };
+        let mut firsts = Vec::new();
+        self.places.clear();
+        for run in runs {
+            let common = state.common_row(run, &self.lanes[run.lane]);
+            let common = free.take(run, common);
+            firsts.push(common.in_run(0));
+            for (index, position) in run.positions.clone().enumerate() {
+                let place = common.in_run(index);
+                let row = Row { run_index: index as u32, fetched: state.words.fetched(place) as u32, ..common };
+                table[place] = self.row(state, run, position, row);
+                self.places.push(place);
+            }
+        }
+        // The table's nth row also says where the nth run starts.
+        for (row, first) in table.iter_mut().zip(firsts) {
+            row.nth_run = first as u32;
+        }
+
+        let header = Header { rows: rows as u32, wanted: wanted as u32, runs: runs.len() as u32 };
+        let words = header.words().into_iter().chain(table.iter().flat_map(Row::words));
+        for (out, word) in state.words.change(at..at + Table::row_offset(rows)).iter_mut().zip(words) {
+            *out = word;
+        }
+    }
+
+    /// Adds what differs between the rows of a run.
+    fn row(&self, state: &State, run: &Run, position: usize, row: Row) -> Row {
+        let lane = &self.lanes[run.lane];
+        let committed = state.get(lane.sequence).committed;
+        let is_wanted = position + run.wanted >= run.positions.end;
+        // A drafter's sample is the next position's token. The target's go to the lane's samples.
+        let sample_at = if !is_wanted {
+            self.unwanted_word()
+        } else if run.role == Role::Target {
+            lane.samples.end - (lane.end - position)
+        } else {
+            lane.word(position + 1)
+        };
+        let row = Row {
+            token_at: lane.word(position) as u32,
+            position: position as u32,
+            rope_position: position as u32,
+            slot: position as u32,
+            keys_start: 0,
+            keys_end: (position + 1) as u32,
+            draws: position as u32,
+            sample_at: sample_at as u32,
+            recent: lane.word(committed) as u32,
+            recents: (position + 1).saturating_sub(committed) as u32,
+            ..row
+        };
+        match (run.role, state.shape.drafts) {
+            (Role::Draft, Some(Drafts::Chain { advance, first_key })) => {
+                let rope = lane.start + (position - lane.start) * advance;
+                // The target's caches hold no draft.
+                let keys_end = if state.shape.drafter_reads_target { lane.start } else { position + 1 };
+                Row { rope_position: rope as u32, keys_start: first_key as u32, keys_end: keys_end as u32, ..row }
+            }
+            (Role::Draft, Some(Drafts::Block { .. })) => self.block_row(lane, position, committed, row),
+            _ => row,
+        }
+    }
+
+    /// Makes a row one of a block of drafts. The first is fed the newest token, and the later ones the filling.
+    ///
+    /// A later row drafts its own position. The target samples that position in the row before, whose noise it so takes.
+    fn block_row(&self, lane: &Lane, position: usize, committed: usize, row: Row) -> Row {
+        let own_word = lane.word(position);
+        let is_draft = (lane.start + 1..lane.end).contains(&position);
+        let token_at = if position == lane.start { own_word } else { self.filling_word() };
+        let sample_at = if is_draft { own_word } else { self.unwanted_word() };
+        Row {
+            token_at: token_at as u32,
+            sample_at: sample_at as u32,
+            draws: position.saturating_sub(1) as u32,
+            recents: (lane.start + 1).saturating_sub(committed) as u32,
+            ..row
+        }
+    }
+
+    /// For the forward at the table's front, `fetch` is given a sequence's tokens as far as a row, and fills that row's
+    /// floats.
+    pub fn fetch(&self, state: &mut State, mut fetch: impl FnMut(&[u32], &mut [f32])) {
+        if state.shape.fetched == 0 {
+            return;
+        }
+        for place in 0..self.places.len() {
+            let row = state.words.table().row(place);
+            let floats = state.words.fetched(place)..state.words.fetched(place + 1);
+            state.with(row.sequence as usize, |state, open| {
+                let known = open.tokens.len().min(row.position as usize + 1);
+                fetch(&open.tokens[..known], bytemuck::cast_slice_mut(state.words.change(floats)));
+            });
+        }
+    }
+}
+
+impl State {
+    /// What a run's rows have in common. It notes how far the run takes a delta rule and a drafter.
+    fn common_row(&mut self, run: &Run, lane: &Lane) -> Row {
+        self.with(lane.sequence, |state, open| {
+            let settled = match run.role {
+                Role::CatchUp => run.positions.end,
+                // The token that it drafts from is always kept.
+                Role::Draft => lane.start + 1,
+                Role::Target => open.committed,
+            };
+            let is_drafter = run.role != Role::Target;
+            let taken_in = if is_drafter { &mut open.drafter_folded } else { &mut open.target_folded };
+            let folded = std::mem::replace(taken_in, settled);
+            if is_drafter && open.shown != NEVER_BEHIND {
+                open.shown = run.positions.end;
+            }
+            let region = state.words.region(lane.sequence);
+            let sampling = &open.sampling;
+            Row {
+                pages: region.pages as u32,
+                sequence: lane.sequence as u32,
+                folded: folded as u32,
+                settled: settled as u32,
+                temperature: sampling.temperature,
+                top_k: sampling.top_k,
+                top_p: sampling.top_p,
+                min_p: sampling.min_p,
+                penalty: sampling.repetition_penalty,
+                presence: sampling.presence_penalty,
+                frequency: sampling.frequency_penalty,
+                seed_low: sampling.seed as u32,
+                seed_high: (sampling.seed >> 32) as u32,
+                seen: region.seen as u32,
+                banned: region.banned as u32,
+                counts: region.counts as u32,
+                ..Row::default()
+            }
+        })
+    }
+}
