@@ -19,12 +19,20 @@ const OLDEST: Version = Version { major: 12, minor: 0 };
 const OLDEST_FROM_SM_100: Version = Version { major: 12, minor: 8 };
 
 // The types and values of cublas_api.h and library_types.h.
+
+/// `cublasHandle_t`, the library's context.
 type Handle = *mut c_void;
+/// `cublasStatus_t`, which is 0 for success.
 type Status = c_int;
+/// `cublasCreate_v2`, which makes a handle.
 type Create = unsafe extern "C" fn(*mut Handle) -> Status;
+/// `cublasDestroy_v2`, which frees one.
 type Destroy = unsafe extern "C" fn(Handle) -> Status;
+/// `cublasGetVersion_v2`, which gives `10000 * major + 100 * minor + patch`.
 type GetVersion = unsafe extern "C" fn(Handle, *mut c_int) -> Status;
+/// `cublasSetStream_v2`, which says where a handle's products run.
 type SetStream = unsafe extern "C" fn(Handle, CUstream) -> Status;
+/// `cublasGemmEx`, which computes `c = alpha * a * b + beta * c`.
 #[rustfmt::skip]
 type GemmEx = unsafe extern "C" fn(
     handle: Handle, a_operation: c_int, b_operation: c_int, m: c_int, n: c_int, k: c_int,
@@ -38,6 +46,7 @@ const R_16BF: c_int = 14;
 const COMPUTE_32F: c_int = 68;
 const GEMM_DEFAULT: c_int = -1;
 
+/// Makes an error of a call's status, unless that is success.
 fn check(call: &str, status: Status) -> Result<()> {
     let cause = match status {
         0 => return Ok(()),
@@ -68,6 +77,7 @@ fn installed(driver: Option<Version>) -> impl Iterator<Item = Opened> {
     WANTED.candidates().filter(suits).filter_map(Candidate::open)
 }
 
+/// The error for having no library to use, with how to install one.
 fn absent(driver: Option<Version>, cause: &str) -> Error {
     let pip = pip_install("nvidia-cublas", driver.map(|driver| driver.major));
     Error::Device(format!("{cause}, so prefill on a GPU runs as with --exact: install the CUDA toolkit, or {pip}"))
@@ -96,6 +106,8 @@ impl Cublas {
         Err(absent(Some(gpu.driver), &cause))
     }
 
+    /// Makes a handle on the stream, and refuses a library whose version is too old for the target.
+    ///
     /// # Safety
     /// The library stays open while the result lives.
     unsafe fn start(library: &Opened, target: Target, stream: &Arc<CudaStream>) -> Result<Self> {
@@ -130,8 +142,10 @@ impl Cublas {
     /// # Safety
     /// The three buffers are this GPU's, and have the product's sizes.
     pub unsafe fn multiply(&self, gemm: &Gemm) -> Result<()> {
-        let [outputs, rows, columns, pitch] =
-            [gemm.outputs, gemm.rows, gemm.columns, gemm.input_pitch].map(|size| size as c_int);
+        let outputs = gemm.outputs as c_int;
+        let rows = gemm.rows as c_int;
+        let columns = gemm.columns as c_int;
+        let pitch = gemm.input_pitch as c_int;
         // SAFETY: the caller vouches for the buffers, and the two factors are read before the call returns.
         #[rustfmt::skip]
         let status = unsafe {

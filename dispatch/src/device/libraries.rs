@@ -35,13 +35,14 @@ impl Wanted {
     pub fn candidates(&self) -> impl Iterator<Item = Candidate> {
         let names = cudarc::get_lib_name_candidates(self.name);
         let on_the_path = names.into_iter().map(|name| Candidate { path: name.into(), companions: Vec::new() });
+        // `FOLDERS` is dereferenced inside the closure, so that it is made only if the iterator comes this far.
         let folders = std::iter::once(&FOLDERS).flat_map(|folders| folders.iter());
         on_the_path.chain(folders.flat_map(|folder| self.candidates_in(folder)))
     }
 
     fn candidates_in(&self, folder: &Path) -> Vec<Candidate> {
         let mut files = entries(folder, &format!("lib{}.so", self.name));
-        // The others are links to the same file.
+        // A library has several names, which are links to one file. Only the first is kept.
         files.dedup_by_key(|file| file.canonicalize().ok());
         let candidate = |path| Candidate { path, companions: entries(folder, &format!("lib{}.so", self.companion)) };
         files.into_iter().map(candidate).collect()
@@ -60,7 +61,8 @@ impl Candidate {
         // SAFETY: these have the names of NVIDIA's libraries, whose initializers ask nothing of the process.
         let open = |path: &PathBuf| unsafe { Library::new(path) }.ok();
         let companions = self.companions.iter().filter_map(open).collect();
-        Some(Opened { library: open(&self.path)?, path: self.path, _companions: companions })
+        let library = open(&self.path)?;
+        Some(Opened { path: self.path, library, _companions: companions })
     }
 }
 
@@ -70,7 +72,8 @@ impl Opened {
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
         // SAFETY: the caller vouches for the type.
         let found = unsafe { self.library.get::<F>(name) };
-        found.map(|function| *function).map_err(|_| Error::Device(format!("{} has no `{name}`", self.path.display())))
+        let function = found.map_err(|_| Error::Device(format!("{} has no `{name}`", self.path.display())))?;
+        Ok(*function)
     }
 
     /// Keeps it open until the process ends, so that a later model finds it loaded.
@@ -83,22 +86,30 @@ impl Opened {
 /// working directory never decides what code is loaded.
 static FOLDERS: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
     let prefixes = prefixes();
+    let mut folders = wheel_folders(&prefixes);
+    for prefix in &prefixes {
+        folders.push(prefix.join("lib64"));
+        folders.push(prefix.join("lib"));
+        for target in entries(&prefix.join("targets"), "") {
+            folders.push(target.join("lib"));
+        }
+    }
+    // A folder is kept if it exists, and only the first time that it comes, under whatever name.
+    let mut seen = std::collections::HashSet::new();
+    folders.retain(|folder| folder.is_absolute() && folder.canonicalize().is_ok_and(|real| seen.insert(real)));
+    folders
+});
+
+/// The library folders of NVIDIA's wheels: for the user's `python3`, and then for each Python under these prefixes.
+fn wheel_folders(prefixes: &[PathBuf]) -> Vec<PathBuf> {
     let mut packages = python_path();
     for python in prefixes.iter().flat_map(|prefix| entries(&prefix.join("lib"), "python3")) {
         packages.push(python.join("site-packages"));
         packages.push(python.join("dist-packages"));
     }
     let wheels = packages.iter().flat_map(|folder| entries(&folder.join("nvidia"), ""));
-    let mut folders = Vec::from_iter(wheels.map(|wheel| wheel.join("lib")));
-    for prefix in &prefixes {
-        folders.push(prefix.join("lib64"));
-        folders.push(prefix.join("lib"));
-        folders.extend(entries(&prefix.join("targets"), "").into_iter().map(|target| target.join("lib")));
-    }
-    let mut seen = std::collections::HashSet::new();
-    folders.retain(|folder| folder.is_absolute() && folder.canonicalize().is_ok_and(|real| seen.insert(real)));
-    folders
-});
+    wheels.map(|wheel| wheel.join("lib")).collect()
+}
 
 /// The roots of environments and toolkits: those that are active or named, and then the usual ones.
 fn prefixes() -> Vec<PathBuf> {
@@ -107,7 +118,9 @@ fn prefixes() -> Vec<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let programs = std::env::split_paths(&path).filter(|folder| folder.file_name() == Some(OsStr::new("bin")));
     prefixes.extend(programs.filter_map(|folder| folder.parent().map(Path::to_owned)));
-    prefixes.extend(std::env::home_dir().map(|home| home.join(".local")));
+    if let Some(home) = std::env::home_dir() {
+        prefixes.push(home.join(".local"));
+    }
     prefixes.extend(entries(Path::new("/usr/local"), "cuda"));
     prefixes.push("/opt/cuda".into());
     prefixes
@@ -121,10 +134,10 @@ fn python_path() -> Vec<PathBuf> {
     String::from_utf8_lossy(&printed).lines().map(PathBuf::from).collect()
 }
 
-/// A folder's entries whose names start so, in the order of those names.
+/// A folder's entries whose names start so, in the order of those names. What cannot be read is left out.
 fn entries(folder: &Path, start: &str) -> Vec<PathBuf> {
-    let all = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let matching = all.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(start.as_bytes()));
+    let Ok(all) = std::fs::read_dir(folder) else { return Vec::new() };
+    let matching = all.flatten().filter(|entry| entry.file_name().as_encoded_bytes().starts_with(start.as_bytes()));
     let mut paths = Vec::from_iter(matching.map(|entry| entry.path()));
     paths.sort();
     paths

@@ -18,14 +18,18 @@ const AWAKE: Duration = Duration::from_millis(2);
 /// Spins between two offers of the core to another thread.
 const SPINS: usize = 256;
 
+/// A launch's work, as a function of a task's number. Its lifetime is erased, so that workers can be shown it.
 type Job = *const (dyn Fn(usize) + Sync);
 
+/// What the caller and the workers have in common.
 #[derive(Default)]
 struct Shared {
     /// The count of tasks in the high half, and the next unclaimed one in the low half.
     claims: AtomicU64,
+    /// The job's tasks that have not ended, whether they are claimed or not.
     unfinished: AtomicUsize,
     job: UnsafeCell<Option<Job>>,
+    /// Workers that are parked, or about to be.
     sleepers: AtomicUsize,
     panicked: AtomicBool,
     closing: AtomicBool,
@@ -41,15 +45,22 @@ impl Shared {
         (claims as u32) < (claims >> 32) as u32
     }
 
+    /// Takes the next task's number, if any is left.
+    fn claim(&self) -> Option<usize> {
+        let take_one = |claims: u64| Self::has_tasks(claims).then_some(claims + 1);
+        let before = self.claims.fetch_update(Acquire, Acquire, take_one).ok()?;
+        Some(before as u32 as usize)
+    }
+
     /// Runs tasks until none is left to claim, and says whether there was one.
     fn work(&self) -> bool {
         let mut worked = false;
-        while let Ok(claims) =
-            self.claims.fetch_update(Acquire, Acquire, |claims| Self::has_tasks(claims).then_some(claims + 1))
-        {
+        while let Some(task) = self.claim() {
             // SAFETY: the job was stored before its claims, and `run` keeps it alive until this task has finished.
             let job = unsafe { (*self.job.get()).map(|job| &*job) };
-            if catch_unwind(AssertUnwindSafe(|| job.map(|job| job(claims as u32 as usize)))).is_err() {
+            if let Some(job) = job
+                && catch_unwind(AssertUnwindSafe(|| job(task))).is_err()
+            {
                 self.panicked.store(true, Relaxed);
             }
             self.unfinished.fetch_sub(1, Release);
@@ -58,29 +69,57 @@ impl Shared {
         worked
     }
 
+    /// A worker's whole life.
     fn serve(&self) {
         let mut idle_since = Instant::now();
         while !self.closing.load(Acquire) {
-            let spun = (0..SPINS).any(|_| {
-                std::hint::spin_loop();
-                self.work()
-            });
-            if spun {
+            if self.spin_for_work() {
                 idle_since = Instant::now();
             } else if idle_since.elapsed() < AWAKE {
                 thread::yield_now();
             } else {
-                self.sleepers.fetch_add(1, SeqCst);
-                if !Self::has_tasks(self.claims.load(SeqCst)) {
-                    thread::park();
-                }
-                self.sleepers.fetch_sub(1, SeqCst);
+                self.sleep();
                 idle_since = Instant::now();
+            }
+        }
+    }
+
+    /// Spins for a while, runs the tasks that come, and says whether any did.
+    fn spin_for_work(&self) -> bool {
+        for _ in 0..SPINS {
+            std::hint::spin_loop();
+            if self.work() {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Parks a worker until it is woken. It counts itself as a sleeper before its last look for tasks, so either it sees
+    /// a new job or the caller sees it.
+    fn sleep(&self) {
+        self.sleepers.fetch_add(1, SeqCst);
+        if !Self::has_tasks(self.claims.load(SeqCst)) {
+            thread::park();
+        }
+        self.sleepers.fetch_sub(1, SeqCst);
+    }
+
+    /// Spins until the tasks that workers have claimed have ended.
+    fn wait_until_finished(&self) {
+        let mut spins: usize = 0;
+        while self.unfinished.load(Acquire) > 0 {
+            spins += 1;
+            if spins.is_multiple_of(SPINS) {
+                thread::yield_now();
+            } else {
+                std::hint::spin_loop();
             }
         }
     }
 }
 
+/// The worker threads of the CPU back end.
 pub(crate) struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
@@ -95,13 +134,21 @@ impl Pool {
     /// It starts fewer still if the system refuses some.
     pub fn new(threads: usize) -> Self {
         let shared = Arc::new(Shared::default());
-        let spawn = |shared: Arc<Shared>| thread::Builder::new().name("hipc".into()).spawn(move || shared.serve()).ok();
-        let workers = (1..threads.min(num_cpus::get())).map_while(|_| spawn(shared.clone())).collect();
+        let mut workers = Vec::new();
+        // The caller is the first thread.
+        for _ in 1..threads.min(num_cpus::get()) {
+            let shared = shared.clone();
+            let spawned = thread::Builder::new().name("hipc".into()).spawn(move || shared.serve());
+            let Ok(worker) = spawned else { break };
+            workers.push(worker);
+        }
         Self { workers, shared, count: threads.max(1), turn: Mutex::new(()) }
     }
 
     fn wake(&self) {
-        self.workers.iter().for_each(|worker| worker.thread().unpark());
+        for worker in &self.workers {
+            worker.thread().unpark();
+        }
     }
 }
 
@@ -112,7 +159,8 @@ impl Threads for Pool {
 
     fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
         if tasks <= 1 || self.workers.is_empty() {
-            return (0..tasks).for_each(task);
+            (0..tasks).for_each(task);
+            return;
         }
         let shared = &*self.shared;
         let _turn = self.turn.lock();
@@ -120,14 +168,13 @@ impl Threads for Pool {
         // outlives every use of it.
         unsafe { *shared.job.get() = Some(std::mem::transmute::<&(dyn Fn(usize) + Sync), Job>(task)) };
         shared.unfinished.store(tasks, Relaxed);
-        shared.claims.store(u64::from(u32::try_from(tasks).expect("a launch has far fewer tasks")) << 32, SeqCst);
+        let count = u32::try_from(tasks).expect("a launch has far fewer tasks");
+        shared.claims.store(u64::from(count) << 32, SeqCst);
         if shared.sleepers.load(SeqCst) > 0 {
             self.wake();
         }
         shared.work();
-        for spins in (1..).take_while(|_| shared.unfinished.load(Acquire) > 0) {
-            if spins % SPINS == 0 { thread::yield_now() } else { std::hint::spin_loop() }
-        }
+        shared.wait_until_finished();
         assert!(!shared.panicked.swap(false, Relaxed), "a kernel's task panicked");
     }
 }
@@ -136,7 +183,9 @@ impl Drop for Pool {
     fn drop(&mut self) {
         self.shared.closing.store(true, Release);
         self.wake();
-        self.workers.drain(..).for_each(|worker| _ = worker.join());
+        for worker in self.workers.drain(..) {
+            _ = worker.join();
+        }
     }
 }
 
