@@ -5,11 +5,11 @@ use crate::Result;
 /// What a load is busy with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
-    /// It counts bytes of weights.
+    /// Bringing the weights onto the device, which counts their bytes.
     Loading,
     /// The self-check, which counts tapes.
     Checking,
-    /// It counts tapes too.
+    /// Compiling kernels, which counts tapes too.
     Compiling,
 }
 

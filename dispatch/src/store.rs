@@ -17,20 +17,32 @@ pub(crate) struct Store {
     folder: PathBuf,
     /// What it holds, for messages.
     contents: &'static str,
+    /// Only the first write that fails gives a warning.
     warned: Once,
     /// Stands in where no folder was given, or it cannot be written.
     temporary: Option<TempDir>,
 }
 
+/// What an entry's file must end with.
 fn seal(name: &str, bytes: &[u8]) -> [u8; SEAL_BYTES] {
     Sha256::new().chain_update(name).chain_update(bytes).finalize().into()
 }
 
+/// Makes the folder if it is absent, and tries whether a file can be written in it.
+fn make_writable(folder: &Path) -> io::Result<()> {
+    std::fs::create_dir_all(folder)?;
+    NamedTempFile::new_in(folder)?;
+    Ok(())
+}
+
 impl Store {
+    /// Falls back to a temporary folder, with a warning if one was given.
     pub fn open(folder: Option<&Path>, contents: &'static str) -> Result<Self> {
         if let Some(folder) = folder {
-            match std::fs::create_dir_all(folder).and_then(|()| NamedTempFile::new_in(folder)) {
-                Ok(_) => return Ok(Self { folder: folder.to_owned(), contents, warned: Once::new(), temporary: None }),
+            match make_writable(folder) {
+                Ok(()) => {
+                    return Ok(Self { folder: folder.to_owned(), contents, warned: Once::new(), temporary: None });
+                }
                 Err(error) => warn(format_args!("{contents} will not be kept: {}: {error}", folder.display())),
             }
         }
@@ -62,17 +74,19 @@ impl Store {
     /// The file appears whole or not at all. If it cannot be written, as on a full disk, the run goes on without it.
     pub fn put(&self, name: &str, bytes: &[u8]) {
         let path = self.folder.join(name);
-        let write = || -> io::Result<()> {
-            let mut file = NamedTempFile::new_in(&self.folder)?;
-            file.write_all(bytes)?;
-            file.write_all(&seal(name, bytes))?;
-            file.persist(&path)?;
-            Ok(())
-        };
-        if let Err(error) = write() {
+        if let Err(error) = self.write(&path, name, bytes) {
             let contents = self.contents;
             self.warned
                 .call_once(|| warn(format_args!("not all {contents} will be kept: {}: {error}", path.display())));
         }
+    }
+
+    /// Writes a sealed entry to a temporary file, and then renames that to `path`.
+    fn write(&self, path: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
+        let mut file = NamedTempFile::new_in(&self.folder)?;
+        file.write_all(bytes)?;
+        file.write_all(&seal(name, bytes))?;
+        file.persist(path)?;
+        Ok(())
     }
 }

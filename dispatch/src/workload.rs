@@ -1,4 +1,4 @@
-//! Which tapes a scheduler can come to need, so that a GPU has them all before its first step.
+//! Which tapes a scheduler can come to need, so that a GPU has them all before its first batch.
 
 use hipc_ir::drafter::Drafts;
 use hipc_ir::limits::TENTATIVE;
@@ -26,18 +26,20 @@ fn all_wanted(rows: usize) -> impl Iterator<Item = Key> {
 }
 
 impl Workload {
-    /// Those with the fewest rows come first.
+    /// The keys of the tapes that it can need. Those with the fewest rows come first.
     pub fn keys(&self, batch_rows: usize, drafter: Option<Drafts>) -> Vec<Key> {
         let mut keys = self.target_keys(batch_rows);
         if let Some(drafter) = drafter {
-            keys.extend(self.drafter_keys(batch_rows, drafter).into_iter().map(|key| Key { draft: true, ..key }));
+            for key in self.drafter_keys(batch_rows, drafter) {
+                keys.push(Key { draft: true, ..key });
+            }
         }
         keys.sort_by_key(|key| (key.rows, key.logit_rows, key.draft));
         keys.dedup();
         keys
     }
 
-    /// The most rows that want logits in a step, if each request has up to `each`.
+    /// The most rows that want logits in a batch, if each request has up to `each`.
     fn decoding_rows(&self, each: usize, batch_rows: usize) -> usize {
         most_wanted(self.running, each).min(batch_rows)
     }
@@ -47,6 +49,7 @@ impl Workload {
         let mut keys = Vec::from_iter(all_wanted(decoding));
         match self.only_prompt {
             Some(length) => {
+                // The prompt goes in full batches, and then one for the rest.
                 let chunks = [length.min(batch_rows), length % batch_rows];
                 keys.extend(chunks.map(|rows| Key::serving(rows, 1, false)));
             }
@@ -63,11 +66,12 @@ impl Workload {
         match drafter {
             Drafts::Chain { .. } => all_wanted(self.decoding_rows(1, batch_rows)).collect(),
             Drafts::Block { size, .. } => all_wanted(self.decoding_rows(size, batch_rows)).collect(),
-            // It catches up in passes that want no logits, and its first draft takes one more token along.
+            // It catches up in forwards that want no logits, and its first draft takes one more token along.
             Drafts::Model => {
                 let behind = self.only_prompt.map_or(batch_rows, |length| length + MOST_LAG + TENTATIVE);
+                let catching_up = Key::up_to(behind.min(batch_rows), 1);
                 let drafting = Key::up_to((2 * self.running).min(batch_rows), self.running);
-                [Key::up_to(behind.min(batch_rows), 1), drafting].concat()
+                [catching_up, drafting].concat()
             }
         }
     }
