@@ -15,6 +15,7 @@ use crate::load::{DeviceArgs, Loaded, TokenList, count};
 const PIECE: usize = 256 << 10;
 const USUAL_WINDOW: usize = 512;
 
+/// The flags that choose a text, and say how to cut it into windows and batches.
 #[derive(clap::Args)]
 pub struct CorpusArgs {
     /// A UTF-8 text file
@@ -29,23 +30,49 @@ pub struct CorpusArgs {
     /// Stop after this many windows
     #[arg(long, value_name = "N", value_parser = count(1..=usize::MAX))]
     windows: Option<usize>,
-    /// Rows in each step; 1 goes token by token, as decode does
+    /// Rows in each batch; 1 goes token by token, as decode does
     #[arg(long, value_name = "R", default_value_t = 128, value_parser = count(1..=8192))]
     pub rows: usize,
 }
 
+/// Where a corpus's tokens come from.
 enum Source<'a> {
     Text(&'a Path, Box<Tokenizer>),
     Tokens(Vec<u32>),
 }
 
+impl<'a> Source<'a> {
+    fn open(args: &'a CorpusArgs, loaded: &Loaded) -> Result<Self> {
+        let Some(path) = &args.text else {
+            let ids = args.tokens.as_ref().map_or(&[][..], |list| &list.0[..]);
+            return Ok(Self::Tokens(loaded.given_tokens(ids)?));
+        };
+        let Some(tokenizer) = crate::prompt::tokenizer(&loaded.checkpoint)? else {
+            let origin = loaded.checkpoint.origin.display();
+            bail!("{origin}: it has no tokenizer, which text needs; --tokens works without one");
+        };
+        Ok(Self::Text(path, Box::new(tokenizer)))
+    }
+
+    /// What messages call it.
+    fn name(&self) -> String {
+        match self {
+            Self::Text(path, _) => path.display().to_string(),
+            Self::Tokens(_) => "--tokens".into(),
+        }
+    }
+}
+
+/// A text that has been checked and counted, and can be read any number of times.
 pub struct Corpus<'a> {
     source: Source<'a>,
     pub name: String,
+    /// Tokens in a full window.
     pub window: usize,
     most_windows: usize,
+    /// Rows in a batch.
     pub rows: usize,
-    /// In all windows together.
+    /// Tokens in all windows together.
     pub tokens: usize,
     pub windows: usize,
 }
@@ -53,24 +80,12 @@ pub struct Corpus<'a> {
 impl<'a> Corpus<'a> {
     /// Reads the text once, to count it: a fault in it then shows before any work is done.
     pub fn open(args: &'a CorpusArgs, loaded: &Loaded, device: &DeviceArgs) -> Result<Self> {
-        let (source, name) = match (&args.text, &args.tokens) {
-            (Some(path), _) => {
-                let absent = || {
-                    format!(
-                        "{}: it has no tokenizer, which text needs; --tokens works without one",
-                        loaded.checkpoint.origin.display()
-                    )
-                };
-                (
-                    Source::Text(path, crate::prompt::tokenizer(&loaded.checkpoint)?.with_context(absent)?.into()),
-                    path.display().to_string(),
-                )
-            }
-            (None, ids) => {
-                (Source::Tokens(loaded.given_tokens(ids.as_ref().map_or(&[], |ids| &ids.0))?), "--tokens".into())
-            }
+        let source = Source::open(args, loaded)?;
+        let name = source.name();
+        let window = match args.window.or(device.context) {
+            Some(window) => window,
+            None => loaded.context(None, 0, USUAL_WINDOW)?,
         };
-        let window = args.window.or(device.context).map_or_else(|| loaded.context(None, 0, USUAL_WINDOW), Ok)?;
         let mut corpus = Self {
             source,
             name,
@@ -80,32 +95,39 @@ impl<'a> Corpus<'a> {
             tokens: 0,
             windows: 0,
         };
-        let mut counts = (0, 0);
+        let mut tokens = 0;
+        let mut windows = 0;
         corpus.each_window(|window| {
-            counts = (counts.0 + window.len(), counts.1 + 1);
+            tokens += window.len();
+            windows += 1;
             Ok(())
         })?;
-        (corpus.tokens, corpus.windows) = counts;
+        corpus.tokens = tokens;
+        corpus.windows = windows;
         Ok(corpus)
     }
 
     pub fn settings(&self, loaded: &Loaded, device: &DeviceArgs) -> Result<Settings> {
-        Ok(Settings {
-            batch_rows: Some(self.rows),
-            ..device.settings(loaded.context(device.context, self.window.min(self.tokens), 0)?)
-        })
+        let longest_window = self.window.min(self.tokens);
+        let context = loaded.context(device.context, longest_window, 0)?;
+        Ok(Settings { batch_rows: Some(self.rows), ..device.settings(context) })
     }
 
     /// Windows do not overlap. If the tokenizer starts a text with a token, every window starts with it.
     pub fn each_window(&self, mut visit: impl FnMut(&[u32]) -> Result<()>) -> Result<()> {
-        let start = if let Source::Text(_, tokenizer) = &self.source { tokenizer.encode("")? } else { Vec::new() };
+        let start = match &self.source {
+            Source::Text(_, tokenizer) => tokenizer.encode("")?,
+            Source::Tokens(_) => Vec::new(),
+        };
         let mut window = start.clone();
         let mut left = self.most_windows;
+        // Adds tokens to the window, visits each one that fills, and says whether more tokens are wanted.
         let mut push = |tokens: &[u32]| {
             for &token in tokens {
                 window.push(token);
                 if window.len() >= self.window {
-                    visit(&std::mem::replace(&mut window, start.clone()))?;
+                    visit(&window)?;
+                    window.clone_from(&start);
                     left -= 1;
                     if left == 0 {
                         return Ok(false);
@@ -125,12 +147,22 @@ impl<'a> Corpus<'a> {
     }
 }
 
-/// Where tokenizers start a token anyway: before a line's first word, or else before a space or any character.
+/// Where to end a piece, so that the cut changes as few tokens as it can. Tokenizers start a token anyway before a
+/// line's first word, or else before a space. A text with neither is cut before any character, but not inside a CRLF.
 fn cut(bytes: &[u8]) -> usize {
-    let last = |fits: &dyn Fn(&[u8]) -> bool| bytes.windows(2).rposition(fits).map(|at| at + 1);
-    let line = last(&|pair| pair[0] == b'\n' && pair[1].is_ascii_graphic());
-    let word = || last(&|pair| pair[0].is_ascii_graphic() && pair[1] == b' ');
-    line.or_else(word).or_else(|| last(&|pair| pair[0] != b'\r' && pair[1] & 0xc0 != 0x80)).unwrap_or(bytes.len())
+    let between_last = |fits: fn(u8, u8) -> bool| {
+        let pair = bytes.windows(2).rposition(|pair| fits(pair[0], pair[1]));
+        pair.map(|at| at + 1)
+    };
+    between_last(|before, after| before == b'\n' && after.is_ascii_graphic())
+        .or_else(|| between_last(|before, after| before.is_ascii_graphic() && after == b' '))
+        .or_else(|| between_last(|before, after| before != b'\r' && !continues_a_character(after)))
+        .unwrap_or(bytes.len())
+}
+
+/// Whether a byte of UTF-8 is the second or a later one of its character.
+fn continues_a_character(byte: u8) -> bool {
+    byte & 0xc0 == 0x80
 }
 
 /// Shows a file's text piece by piece, without a byte-order mark or carriage returns, for as long as `visit` gives true.
@@ -141,7 +173,8 @@ fn pieces(path: &Path, mut visit: impl FnMut(&str) -> Result<bool>) -> Result<()
     let mut bytes = Vec::new();
     let mut offset = 0;
     loop {
-        let ended = (&file).take(PIECE as u64).read_to_end(&mut bytes).with_context(name)? < PIECE;
+        let read = (&file).take(PIECE as u64).read_to_end(&mut bytes).with_context(name)?;
+        let ended = read < PIECE;
         let length = if ended { bytes.len() } else { cut(&bytes) };
         let text = match std::str::from_utf8(&bytes[..length]) {
             Ok(text) => text.trim_start_matches('\u{feff}').replace("\r\n", "\n"),

@@ -9,12 +9,14 @@ use hipc_ir::{NodeId, TensorId};
 /// The linears that read one input. With experts, each has a matrix of its own.
 pub struct Input {
     pub node: NodeId,
+    /// With experts, the node that says which of them each row goes to.
     pub ids: Option<NodeId>,
     pub tensors: Vec<TensorId>,
     pub experts: usize,
     pub width: usize,
 }
 
+/// The inputs of all the linears that the logits depend on.
 pub fn inputs(graph: &Graph) -> Vec<Input> {
     let live = graph.needed_by([graph.logits()]);
     let mut inputs = BTreeMap::new();
@@ -24,11 +26,9 @@ pub fn inputs(graph: &Graph) -> Vec<Input> {
         let ids = graph[id].inputs.get(1).copied();
         let experts = graph.tensors[tensor].experts();
         let width = graph.tensors[tensor].columns();
-        inputs
-            .entry((node, ids, experts))
-            .or_insert(Input { node, ids, tensors: Vec::new(), experts, width })
-            .tensors
-            .push(tensor);
+        let empty = Input { node, ids, tensors: Vec::new(), experts, width };
+        let input = inputs.entry((node, ids, experts)).or_insert(empty);
+        input.tensors.push(tensor);
     }
     inputs.into_values().collect()
 }
@@ -37,39 +37,55 @@ pub fn inputs(graph: &Graph) -> Vec<Input> {
 pub struct Sum<'a> {
     pub input: &'a Input,
     expert: usize,
+    /// How many vectors have been added.
     pub rows: i64,
-    /// A whole matrix, or its diagonal.
+    /// The whole matrix. It is empty if only the diagonal is wanted.
     pub values: Vec<f32>,
-    /// The diagonal again, exact for any length of text.
+    /// The diagonal, in f64, so that it stays exact for any length of text.
     pub diagonal: Vec<f64>,
 }
 
 impl<'a> Sum<'a> {
     pub fn new(input: &'a Input, expert: usize, whole: bool) -> Self {
-        Self {
-            input,
-            expert,
-            rows: 0,
-            values: vec![0.0; if whole { input.width * input.width } else { 0 }],
-            diagonal: vec![0.0; input.width],
+        let elements = if whole { input.width * input.width } else { 0 };
+        Self { input, expert, rows: 0, values: vec![0.0; elements], diagonal: vec![0.0; input.width] }
+    }
+
+    /// Adds a batch's vectors. With experts, `ids` has each row's choices, and only the vectors for this expert count.
+    pub fn add(&mut self, vectors: &[f32], ids: Option<&[f32]>) {
+        match ids {
+            Some(ids) => {
+                let routed = self.routed_here(vectors, ids);
+                self.add_all(&routed);
+            }
+            None => self.add_all(vectors),
         }
     }
 
-    /// Adds a step's vectors. There is one for each of `ids`, or one for each row's.
-    pub fn add(&mut self, vectors: &[f32], ids: Option<&[f32]>) {
+    /// The vectors that go to this expert. `vectors` has either one for each of `ids`, or one for each row, which all
+    /// of that row's choices share.
+    fn routed_here(&self, vectors: &[f32], ids: &[f32]) -> Vec<f32> {
         let width = self.input.width;
-        let routed = ids.map(|ids| {
-            let mine = (0..ids.len()).filter(|&pair| index(ids[pair], self.input.experts) == self.expert);
-            Vec::from_iter(
-                mine.flat_map(|pair| &vectors[pair * (vectors.len() / width) / ids.len() * width..][..width]).copied(),
-            )
-        });
-        let vectors = routed.as_deref().unwrap_or(vectors);
+        let count = vectors.len() / width;
+        let mut routed = Vec::new();
+        for (choice, &id) in ids.iter().enumerate() {
+            if index(id, self.input.experts) == self.expert {
+                let vector = choice * count / ids.len();
+                routed.extend_from_slice(&vectors[vector * width..][..width]);
+            }
+        }
+        routed
+    }
+
+    fn add_all(&mut self, vectors: &[f32]) {
+        let width = self.input.width;
         let rows = vectors.len() / width;
         let stride = width as isize;
         self.rows += rows as i64;
         for vector in vectors.chunks(width) {
-            self.diagonal.iter_mut().zip(vector).for_each(|(sum, &x)| *sum += f64::from(x) * f64::from(x));
+            for (sum, &x) in self.diagonal.iter_mut().zip(vector) {
+                *sum += f64::from(x) * f64::from(x);
+            }
         }
         if rows > 0 && self.values.len() == width * width {
             // SAFETY: `vectors` is `[rows, width]`, read once transposed and once as it is, and `values` is `[width, width]`.

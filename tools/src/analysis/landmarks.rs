@@ -9,6 +9,7 @@ use hipc_ir::op::{Binary, RowOp};
 
 pub const LOGITS: &str = "logits";
 
+/// A node, under the name that another run would give to the same value.
 #[derive(Clone, Debug)]
 pub struct Landmark {
     pub name: String,
@@ -17,46 +18,97 @@ pub struct Landmark {
 
 /// Each layer's residual, and the logits.
 pub fn layers(graph: &Graph) -> Vec<Landmark> {
-    let hidden =
-        graph.hidden.iter().enumerate().map(|(layer, &node)| Landmark { name: format!("hidden.{layer}"), node });
-    hidden.chain([Landmark { name: LOGITS.into(), node: graph.logits() }]).collect()
+    let mut found = Vec::new();
+    for (layer, &node) in graph.hidden.iter().enumerate() {
+        found.push(Landmark { name: format!("hidden.{layer}"), node });
+    }
+    found.push(Landmark { name: LOGITS.into(), node: graph.logits() });
+    found
 }
 
-/// The one tensor that a constant is made of.
+/// The name of the one tensor that a node is made of, if the node is a constant and has exactly one.
 fn made_of(graph: &Graph, id: NodeId) -> Option<&str> {
-    let mut tensors = graph[id]
-        .constant
-        .then(|| graph.recipe(id))?
-        .into_iter()
-        .filter_map(|id| if let Op::Tensor(tensor) = graph[id].op { Some(tensor) } else { None });
-    tensors.next().filter(|_| tensors.next().is_none()).map(|tensor| graph.tensors[tensor].name.as_str())
+    if !graph[id].constant {
+        return None;
+    }
+    let mut tensors = Vec::new();
+    for part in graph.recipe(id) {
+        if let Op::Tensor(tensor) = graph[part].op {
+            tensors.push(tensor);
+        }
+    }
+    match tensors[..] {
+        [only] => Some(graph.tensors[only].name.as_str()),
+        _ => None,
+    }
 }
 
-/// The module that a node is the product or the gain of, and that module's input.
-fn module(graph: &Graph, id: NodeId) -> Option<(&str, NodeId)> {
+/// A linear or a norm, which a checkpoint knows by the name of its weight.
+struct Module<'a> {
+    name: &'a str,
+    input: NodeId,
+}
+
+/// The module whose result a node is: the product of a linear, or a norm times its gain.
+fn module(graph: &Graph, id: NodeId) -> Option<Module<'_>> {
     match (&graph[id].op, &graph[id].inputs[..]) {
-        (Op::Linear(tensor), &[input]) => Some((&graph.tensors[*tensor].name, input)),
+        (Op::Linear(tensor), &[input]) => Some(Module { name: &graph.tensors[*tensor].name, input }),
         (Op::Row(RowOp::Binary(Binary::Mul)), &[normed, gain])
             if matches!(graph[normed].op, Op::Row(RowOp::Norm { .. })) =>
         {
-            let input = graph[normed].inputs[0];
-            // A layer norm first takes away the mean, which is its own work.
-            let mean_of = |x: NodeId, mean: NodeId| {
-                std::iter::successors(Some(mean), |&id| graph[id].inputs.first().copied())
-                    .take(4)
-                    .any(|id| matches!(graph[id].op, Op::Row(RowOp::Reduce { .. })) && graph[id].inputs == [x])
-            };
-            let centred = graph[input].op == Op::Row(RowOp::Binary(Binary::Sub))
-                && mean_of(graph[input].inputs[0], graph[input].inputs[1]);
-            Some((made_of(graph, gain)?, if centred { graph[input].inputs[0] } else { input }))
+            let name = made_of(graph, gain)?;
+            // A layer norm first takes away the mean. That is the module's own work, so its input is from before.
+            let input = before_centring(graph, graph[normed].inputs[0]);
+            Some(Module { name, input })
         }
         _ => None,
     }
 }
 
+/// `x` if the node is `x - mean(x)`, and otherwise the node itself.
+fn before_centring(graph: &Graph, id: NodeId) -> NodeId {
+    if graph[id].op != Op::Row(RowOp::Binary(Binary::Sub)) {
+        return id;
+    }
+    let x = graph[id].inputs[0];
+    let subtracted = graph[id].inputs[1];
+    // A mean is a reduction of `x`, followed by a few nodes that scale it.
+    let reduces_x = |node: NodeId| matches!(graph[node].op, Op::Row(RowOp::Reduce { .. })) && graph[node].inputs == [x];
+    let chain = std::iter::successors(Some(subtracted), |&node| graph[node].inputs.first().copied());
+    let is_mean = chain.take(4).any(reduces_x);
+    if is_mean { x } else { id }
+}
+
 /// A node, and those before it along first inputs as far as a linear.
 fn since_linear(graph: &Graph, id: NodeId) -> impl Iterator<Item = NodeId> {
-    std::iter::successors(Some(id), |&id| graph[id].inputs.first().copied().filter(|_| !graph[id].op.is_heavy()))
+    std::iter::successors(
+        Some(id),
+        |&id| {
+            if graph[id].op.is_heavy() { None } else { graph[id].inputs.first().copied() }
+        },
+    )
+}
+
+/// The input and the output of the module that ends at a node. If the module has a bias, its output includes that.
+fn around_module(graph: &Graph, id: NodeId) -> Option<[Landmark; 2]> {
+    let Module { name, input } = module(graph, id)?;
+    let bias = format!("{name}.bias");
+    let adds_bias = |user: &NodeId| {
+        let operand = graph[*user].inputs.get(1);
+        operand.is_some_and(|&operand| made_of(graph, operand) == Some(bias.as_str()))
+    };
+    let output = graph.users(id).find(adds_bias).unwrap_or(id);
+    Some([Landmark { name: format!("{name}.input"), node: input }, Landmark { name: name.into(), node: output }])
+}
+
+/// The queries, keys and values of an attention, if a linear with a name makes its queries.
+fn attention_inputs(graph: &Graph, attend: NodeId) -> Option<[Landmark; 3]> {
+    let queries = graph[attend].inputs[0];
+    let cache_write = &graph[graph[attend].inputs[1]];
+    let projection = since_linear(graph, queries).last()?;
+    let (owner, _) = module(graph, projection)?.name.rsplit_once('.')?;
+    let parts = [("queries", queries), ("keys", cache_write.inputs[0]), ("values", cache_write.inputs[1])];
+    Some(parts.map(|(part, node)| Landmark { name: format!("{owner}.{part}"), node }))
 }
 
 /// Every landmark, in the order in which the program computes them. With `reordered`, those around a rotation of
@@ -66,25 +118,14 @@ pub fn all(graph: &Graph, reordered: bool) -> Vec<Landmark> {
     let live = graph.needed_by([graph.logits()]);
     let mut unordered = Vec::new();
     for id in graph.ids().filter(|id| live[id.0] && !graph[*id].constant) {
-        if let Some((name, input)) = module(graph, id) {
-            let biased = graph.users(id).find(|&user| {
-                graph[user].inputs.get(1).and_then(|&bias| made_of(graph, bias)) == Some(&format!("{name}.bias"))
-            });
-            found.extend([
-                Landmark { name: format!("{name}.input"), node: input },
-                Landmark { name: name.into(), node: biased.unwrap_or(id) },
-            ]);
+        if let Some(landmarks) = around_module(graph, id) {
+            found.extend(landmarks);
         }
         match graph[id].op {
             Op::Attend { .. } => {
-                let queries = graph[id].inputs[0];
-                let written = &graph[graph[id].inputs[1]].inputs;
-                let owner =
-                    since_linear(graph, queries).last().and_then(|linear| module(graph, linear)?.0.rsplit_once('.'));
-                let parts = [("queries", queries), ("keys", written[0]), ("values", written[1])];
-                found.extend(owner.into_iter().flat_map(|(owner, _)| {
-                    parts.map(|(part, node)| Landmark { name: format!("{owner}.{part}"), node })
-                }));
+                if let Some(landmarks) = attention_inputs(graph, id) {
+                    found.extend(landmarks);
+                }
             }
             Op::Row(RowOp::Rope { adjacent: true, .. }) if reordered => unordered.extend(since_linear(graph, id)),
             _ => {}

@@ -18,6 +18,7 @@ impl std::fmt::Display for Estimate {
     }
 }
 
+/// A running mean and variance, by Welford's method.
 #[derive(Default)]
 pub struct Mean {
     count: f64,
@@ -35,32 +36,46 @@ impl Mean {
     }
 
     pub fn estimate(&self) -> Estimate {
-        Estimate { value: self.mean, error: (self.spread / (self.count - 1.0).max(1.0) / self.count).sqrt() }
+        let variance = self.spread / (self.count - 1.0).max(1.0);
+        Estimate { value: self.mean, error: (variance / self.count).sqrt() }
     }
 }
 
 /// Counts of values that are not negative, cut to ten bits of mantissa: a quantile is right within 0.1%.
 #[derive(Default)]
-pub struct Quantiles(BTreeMap<u32, u64>);
+pub struct Quantiles {
+    /// By the bits of an f32 that are kept. Those sort as the values do.
+    counts: BTreeMap<u32, u64>,
+}
 
 impl Quantiles {
+    /// Of the 23 in an f32's mantissa.
+    const DROPPED_BITS: u32 = 13;
+
     pub fn add(&mut self, value: f64) {
-        *self.0.entry((value as f32).abs().to_bits() >> 13).or_default() += 1;
+        let bucket = (value as f32).abs().to_bits() >> Self::DROPPED_BITS;
+        *self.counts.entry(bucket).or_default() += 1;
     }
 
-    /// The error is half the distance between the values one binomial deviation of rank to either side.
+    /// The value that this share of all values does not exceed. Its rank is uncertain by one binomial deviation, so
+    /// the error is half the distance between the values that far to either side.
     pub fn estimate(&self, share: f64) -> Estimate {
-        let count = self.0.values().sum::<u64>() as f64;
-        let at = |share: f64| {
-            let mut below = 0;
-            let reached = self.0.iter().find(|(_, count_here)| {
-                below += **count_here;
-                below as f64 >= share.min(1.0) * count
-            });
-            reached.map_or(f64::NAN, |(bits, _)| f64::from(f32::from_bits(bits << 13)))
-        };
+        let count = self.counts.values().sum::<u64>() as f64;
+        let at = |share: f64| self.at_rank(share.min(1.0) * count);
         let deviation = (share * (1.0 - share) / count).sqrt();
         Estimate { value: at(share), error: (at(share + deviation) - at(share - deviation)) / 2.0 }
+    }
+
+    /// NaN if there are not that many values.
+    fn at_rank(&self, rank: f64) -> f64 {
+        let mut seen = 0;
+        for (&bucket, &count) in &self.counts {
+            seen += count;
+            if seen as f64 >= rank {
+                return f64::from(f32::from_bits(bucket << Self::DROPPED_BITS));
+            }
+        }
+        f64::NAN
     }
 }
 
@@ -74,13 +89,15 @@ pub struct Softmax<'a> {
 
 impl<'a> Softmax<'a> {
     pub fn new(logits: &'a [f32]) -> Self {
-        let best = (0..logits.len()).fold(0, |best, token| if logits[token] > logits[best] { token } else { best });
-        let peak = f64::from(logits[best]);
-        Self {
-            logits,
-            best,
-            log_total: peak + logits.iter().map(|&logit| (f64::from(logit) - peak).exp()).sum::<f64>().ln(),
+        let mut best = 0;
+        for (token, &logit) in logits.iter().enumerate() {
+            if logit > logits[best] {
+                best = token;
+            }
         }
+        let peak = f64::from(logits[best]);
+        let total: f64 = logits.iter().map(|&logit| (f64::from(logit) - peak).exp()).sum();
+        Self { logits, best, log_total: peak + total.ln() }
     }
 
     pub fn log_probability(&self, token: usize) -> f64 {
@@ -89,8 +106,10 @@ impl<'a> Softmax<'a> {
 
     /// KL(self ‖ other), in nats.
     pub fn kl(&self, other: &Softmax) -> f64 {
-        let term =
-            |token| self.log_probability(token).exp() * (self.log_probability(token) - other.log_probability(token));
+        let term = |token: usize| {
+            let own = self.log_probability(token);
+            own.exp() * (own - other.log_probability(token))
+        };
         let sum: f64 = (0..self.logits.len()).map(term).sum();
         if sum < 0.0 { 0.0 } else { sum }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -16,54 +16,63 @@ use crate::output::OutputFile;
 
 const LARGEST_HEADER: u64 = 100 << 20;
 
+/// An open safetensors file, of which only the header is in memory.
 pub struct Reader {
     pub path: PathBuf,
     pub header: Metadata,
     file: File,
+    /// The byte at which the tensors' values start.
     data_at: u64,
 }
 
 impl Reader {
     pub fn open(path: &Path) -> Result<Self> {
-        let open = || -> Result<Self> {
-            ensure!(path.metadata()?.is_file(), "not a regular file");
-            let mut file = File::open(path)?;
-            let mut length = [0; 8];
-            let size = file.metadata()?.len();
-            let length = file.read_exact(&mut length).map_or(u64::MAX, |()| u64::from_le_bytes(length));
-            ensure!(
-                length <= LARGEST_HEADER.min(size.saturating_sub(8)),
-                "not a safetensors file, or cut short inside its header"
-            );
-            let header: Metadata = serde_json::from_reader(std::io::BufReader::new((&file).take(length)))
-                .context("not a safetensors file")?;
-            let promised = (8 + length).saturating_add(header.data_len() as u64);
-            ensure!(promised <= size, "cut short: it has {size} of {promised} bytes");
-            Ok(Self { path: path.to_owned(), header, file, data_at: 8 + length })
+        Self::read_header(path).with_context(|| path.display().to_string())
+    }
+
+    /// A file starts with 8 bytes that give its header's length, and then has the header as JSON.
+    fn read_header(path: &Path) -> Result<Self> {
+        ensure!(path.metadata()?.is_file(), "not a regular file");
+        let mut file = File::open(path)?;
+        let size = file.metadata()?.len();
+        let mut prefix = [0; 8];
+        let length = match file.read_exact(&mut prefix) {
+            Ok(()) => u64::from_le_bytes(prefix),
+            Err(_) => u64::MAX,
         };
-        open().with_context(|| path.display().to_string())
+        let room = LARGEST_HEADER.min(size.saturating_sub(8));
+        ensure!(length <= room, "not a safetensors file, or cut short inside its header");
+        let json = BufReader::new((&file).take(length));
+        let header: Metadata = serde_json::from_reader(json).context("not a safetensors file")?;
+        let data_at = 8 + length;
+        let promised = data_at.saturating_add(header.data_len() as u64);
+        ensure!(promised <= size, "cut short: it has {size} of {promised} bytes");
+        Ok(Self { path: path.to_owned(), header, file, data_at })
     }
 
     /// Whether a path holds recorded logits, and not weights.
     pub fn is_record(path: &Path) -> Result<bool> {
-        let safetensors =
-            path.is_file() && path.extension().is_none_or(|extension| extension != "gguf" && extension != "json");
-        let file = safetensors.then(|| Self::open(path)).transpose()?;
-        Ok(file
-            .is_some_and(|file| ["logits", "tokens", "hidden.0"].iter().any(|name| file.header.info(name).is_some())))
+        let other_format = path.extension().is_some_and(|extension| extension == "gguf" || extension == "json");
+        if !path.is_file() || other_format {
+            return Ok(false);
+        }
+        let file = Self::open(path)?;
+        Ok(["logits", "tokens", "hidden.0"].iter().any(|name| file.header.info(name).is_some()))
     }
 
     pub fn info(&self, name: &str) -> Result<&TensorInfo> {
         self.header.info(name).with_context(|| format!("{}: it has no tensor `{name}`", self.path.display()))
     }
 
-    /// The rows and width of a tensor, whose first axis may be a batch of one.
+    /// The rows and the width of a tensor. A leading axis of 1 is skipped if the axis after it has the `rows` expected.
     pub fn table(&self, name: &str, rows: usize) -> Result<(usize, usize)> {
         let shape = match &self.info(name)?.shape[..] {
             [1, rest @ ..] if rest.len() > 1 && rest[0] == rows => rest,
             shape => shape,
         };
-        Ok((shape.first().copied().unwrap_or(1), shape.iter().skip(1).product()))
+        let found_rows = shape.first().copied().unwrap_or(1);
+        let width: usize = shape.iter().skip(1).product();
+        Ok((found_rows, width))
     }
 
     pub fn elements(&self, name: &str) -> Result<usize> {
@@ -72,7 +81,6 @@ impl Reader {
 
     fn bytes(&self, name: &str, elements: &Range<usize>) -> Result<Vec<u8>> {
         let info = self.info(name)?;
-        let mut file = &self.file;
         ensure!(
             elements.end <= self.elements(name)?,
             "{}: `{name}` is too short, with the shape {:?}",
@@ -81,10 +89,13 @@ impl Reader {
         );
         let size = info.dtype.bitsize() / 8;
         let mut bytes = vec![0; elements.len() * size];
-        let read = file
-            .seek(SeekFrom::Start(self.data_at + (info.data_offsets.0 + elements.start * size) as u64))
-            .and_then(|_| file.read_exact(&mut bytes));
-        read.map(|()| bytes).with_context(|| self.path.display().to_string())
+        let (tensor_at, _) = info.data_offsets;
+        let start = self.data_at + (tensor_at + elements.start * size) as u64;
+        let path = || self.path.display().to_string();
+        let mut file = &self.file;
+        file.seek(SeekFrom::Start(start)).with_context(path)?;
+        file.read_exact(&mut bytes).with_context(path)?;
+        Ok(bytes)
     }
 
     pub fn float(&self, name: &str) -> Result<Float> {
@@ -116,20 +127,42 @@ impl Reader {
     }
 }
 
+/// A tensor that a file is going to hold.
+pub struct Entry {
+    name: String,
+    dtype: Dtype,
+    shape: Vec<usize>,
+}
+
+impl Entry {
+    /// One that [`OutputFile::write_floats`] fills.
+    pub fn floats(name: &str, shape: &[usize]) -> Self {
+        Self { name: name.to_owned(), dtype: Dtype::F32, shape: shape.to_vec() }
+    }
+
+    /// One that [`OutputFile::write_integers`] fills.
+    pub fn integers(name: &str, shape: &[usize]) -> Self {
+        Self { name: name.to_owned(), dtype: Dtype::I64, shape: shape.to_vec() }
+    }
+}
+
 /// The start of a file whose tensors' bytes then follow in this order.
-pub fn header(tensors: Vec<(String, Dtype, Vec<usize>)>, notes: BTreeMap<String, String>) -> Result<Vec<u8>> {
-    let mut end = 0;
-    let infos = tensors.into_iter().map(|(name, dtype, shape)| {
-        let start = end;
-        end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
-        (name, json!(TensorInfo { dtype, shape, data_offsets: (start, end) }))
-    });
+pub fn header(tensors: Vec<Entry>, notes: BTreeMap<String, String>) -> Result<Vec<u8>> {
     // The library's own header has its notes in another order each time, and equal results should be equal files.
-    let mut json = serde_json::to_vec(&serde_json::Map::from_iter(
-        [("__metadata__".into(), json!(notes))].into_iter().chain(infos),
-    ))?;
+    let mut fields = serde_json::Map::new();
+    fields.insert("__metadata__".to_owned(), json!(notes));
+    let mut start = 0;
+    for Entry { name, dtype, shape } in tensors {
+        let end = start + shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        let info = TensorInfo { dtype, shape, data_offsets: (start, end) };
+        fields.insert(name, json!(info));
+        start = end;
+    }
+    let mut json = serde_json::to_vec(&fields)?;
     json.resize(json.len().next_multiple_of(8), b' ');
-    Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
+    let mut bytes = (json.len() as u64).to_le_bytes().to_vec();
+    bytes.extend(json);
+    Ok(bytes)
 }
 
 /// The notes that say which of our formats a file is in.
@@ -139,12 +172,15 @@ pub fn notes(format: &str, version: u32) -> BTreeMap<String, String> {
 
 impl OutputFile<'_> {
     pub fn write_floats(&mut self, values: &[f32]) -> Result<()> {
-        values
-            .chunks(1 << 16)
-            .try_for_each(|values| self.write(&Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()))))
+        for piece in values.chunks(1 << 16) {
+            let bytes: Vec<u8> = piece.iter().flat_map(|value| value.to_le_bytes()).collect();
+            self.write(&bytes)?;
+        }
+        Ok(())
     }
 
     pub fn write_integers(&mut self, values: impl IntoIterator<Item = i64>) -> Result<()> {
-        self.write(&Vec::from_iter(values.into_iter().flat_map(i64::to_le_bytes)))
+        let bytes: Vec<u8> = values.into_iter().flat_map(i64::to_le_bytes).collect();
+        self.write(&bytes)
     }
 }

@@ -16,7 +16,9 @@ pub struct Finding {
     pub error: f64,
     /// Which rows the error is of, in words.
     pub rows: String,
+    /// The error that rounding alone is expected to make.
     pub noise: f64,
+    /// The largest error that still agrees.
     pub limit: f64,
 }
 
@@ -26,6 +28,15 @@ impl Finding {
     }
 }
 
+/// Where a wrong value's error may have been made.
+pub struct Suspects {
+    /// The nodes before it that were not compared themselves.
+    pub nodes: Vec<NodeId>,
+    /// What else the report should say of the place.
+    pub notes: Vec<String>,
+}
+
+/// Whether two runs agree, with the first wrong value and each layer's worst.
 #[derive(Serialize)]
 pub struct Verdict {
     pub agree: bool,
@@ -36,6 +47,7 @@ pub struct Verdict {
     pub notes: Vec<String>,
 }
 
+/// The first value that is wrong, and its place in the program.
 #[derive(Serialize)]
 struct First {
     layer: Option<usize>,
@@ -51,6 +63,7 @@ struct First {
     text: String,
 }
 
+/// One layer's worst finding.
 #[derive(Serialize)]
 struct Layer {
     /// Absent for what follows the layers.
@@ -63,43 +76,33 @@ struct Layer {
 }
 
 impl Verdict {
-    /// `findings` are in the order of the run. `suspects` gives the nodes in which one's error may have been made.
+    /// `findings` are in the order of the run. `suspects` is asked about the first one that is wrong.
     pub fn new(
         graph: &Graph,
         against: String,
         findings: &[Finding],
-        suspects: impl FnOnce(&Finding) -> (Vec<NodeId>, Vec<String>),
+        suspects: impl FnOnce(&Finding) -> Suspects,
     ) -> Self {
-        let first = findings
-            .iter()
-            .find(|finding| finding.is_wrong())
-            .map(|finding| First::new(graph, &against, finding, suspects(finding)));
-        let mut layers = BTreeMap::<usize, Layer>::new();
-        for finding in findings {
-            // What comes before the layers counts to the first.
-            let layer =
-                graph.layer_of(finding.node).or(graph.hidden.first().filter(|&&first| finding.node < first).map(|_| 0));
-            let own = Layer { layer, error: finding.error, noise: finding.noise, wrong: finding.is_wrong(), kl: None };
-            let place = layer.unwrap_or(usize::MAX);
-            if layers.get(&place).is_none_or(|known| (known.wrong, known.error) <= (own.wrong, own.error)) {
-                layers.insert(place, own);
-            }
-        }
+        let wrong = findings.iter().find(|finding| finding.is_wrong());
+        let first = wrong.map(|finding| First::new(graph, &against, finding, suspects(finding)));
         Self {
             agree: first.is_none(),
             against,
             compared: findings.len(),
             first,
-            layers: layers.into_values().collect(),
+            layers: worst_by_layer(graph, findings),
             notes: Vec::new(),
         }
     }
 
-    /// One for each layer, and then the logits' own.
+    /// `by_layer` has one KL for each layer, and `last` is that of the logits themselves.
     pub fn set_kl(&mut self, by_layer: &[f64], last: f64) {
-        self.layers
-            .iter_mut()
-            .for_each(|entry| entry.kl = entry.layer.map_or(Some(last), |layer| by_layer.get(layer).copied()));
+        for entry in &mut self.layers {
+            entry.kl = match entry.layer {
+                Some(layer) => by_layer.get(layer).copied(),
+                None => Some(last),
+            };
+        }
     }
 
     pub fn text(&self) -> String {
@@ -107,52 +110,103 @@ impl Verdict {
             Some(first) => format!("{}\n", first.text),
             None => format!("ok: all {} values agree with {}\n", self.compared, self.against),
         };
-        text.extend(self.notes.iter().map(|note| format!("note: {note}\n")));
+        for note in &self.notes {
+            text += &format!("note: {note}\n");
+        }
         let with_kl = self.layers.iter().any(|layer| layer.kl.is_some());
-        text += &format!(
-            "\n{:>7} {:>8} {:>8}{}  1e-7{:>24}\n",
-            "layer",
-            "error",
-            "noise",
-            if with_kl { "       KL" } else { "" },
-            1
-        );
-        for Layer { layer, error, noise, wrong, kl } in &self.layers {
-            let name = layer.map_or("head".into(), |layer| layer.to_string());
-            let kl = kl.map_or(" ".repeat(9 * usize::from(with_kl)), |kl| format!(" {kl:8.1e}"));
-            // Four marks for each power of ten.
-            let bar = "#".repeat((4.0 * (error.log10() + 7.0)).clamp(0.0, 28.0).round() as usize);
-            text += format!("{name:>7} {error:8.1e} {noise:8.1e}{kl}  {bar:28}{}", if *wrong { "  wrong" } else { "" })
-                .trim_end();
+        let kl_heading = if with_kl { "       KL" } else { "" };
+        // The last column is the scale of the bars, from 1e-7 to 1.
+        text += &format!("\n{:>7} {:>8} {:>8}{kl_heading}  1e-7{:>24}\n", "layer", "error", "noise", 1);
+        for layer in &self.layers {
+            text += layer.line(with_kl).trim_end();
             text.push('\n');
         }
         text
     }
 }
 
+impl Layer {
+    /// Its line in the table, which has a column for KL only if `with_kl`.
+    fn line(&self, with_kl: bool) -> String {
+        let Self { layer, error, noise, wrong, kl } = *self;
+        let name = match layer {
+            Some(layer) => layer.to_string(),
+            None => "head".to_owned(),
+        };
+        let kl = match kl {
+            Some(kl) => format!(" {kl:8.1e}"),
+            None if with_kl => " ".repeat(9),
+            None => String::new(),
+        };
+        // Four marks for each power of ten.
+        let marks = (4.0 * (error.log10() + 7.0)).clamp(0.0, 28.0).round() as usize;
+        let bar = "#".repeat(marks);
+        let remark = if wrong { "  wrong" } else { "" };
+        format!("{name:>7} {error:8.1e} {noise:8.1e}{kl}  {bar:28}{remark}")
+    }
+}
+
+/// Whether a node is computed before the first layer's residual.
+fn precedes_first_residual(graph: &Graph, node: NodeId) -> bool {
+    graph.hidden.first().is_some_and(|&first| node < first)
+}
+
+/// Each layer's worst finding, and last that of what follows the layers. A wrong one is worse than any that agrees.
+fn worst_by_layer(graph: &Graph, findings: &[Finding]) -> Vec<Layer> {
+    let mut layers = BTreeMap::<usize, Layer>::new();
+    for finding in findings {
+        let layer = match graph.layer_of(finding.node) {
+            // What comes before the layers counts to the first.
+            None if precedes_first_residual(graph, finding.node) => Some(0),
+            layer => layer,
+        };
+        let own = Layer { layer, error: finding.error, noise: finding.noise, wrong: finding.is_wrong(), kl: None };
+        let place = layer.unwrap_or(usize::MAX);
+        let is_worst = layers.get(&place).is_none_or(|known| (known.wrong, known.error) <= (own.wrong, own.error));
+        if is_worst {
+            layers.insert(place, own);
+        }
+    }
+    layers.into_values().collect()
+}
+
+/// The steps of the suspects that are computed in the wrong node's layer, and then its own step, each named once.
+fn suspected_steps(graph: &Graph, wrong: NodeId, mut suspects: Vec<NodeId>) -> Vec<String> {
+    let layer = graph.layer_of(wrong);
+    suspects.sort();
+    suspects.retain(|&id| graph.layer_of(id) == layer && !graph[id].constant && !graph[id].inputs.is_empty());
+    suspects.push(wrong);
+    let mut steps: Vec<String> = Vec::new();
+    for id in suspects {
+        let step = &graph.step_of(id).step;
+        if !steps.contains(step) {
+            steps.push(step.clone());
+        }
+    }
+    steps
+}
+
 impl First {
-    fn new(graph: &Graph, against: &str, finding: &Finding, (mut suspects, notes): (Vec<NodeId>, Vec<String>)) -> Self {
+    fn new(graph: &Graph, against: &str, finding: &Finding, suspects: Suspects) -> Self {
         let layer = graph.layer_of(finding.node);
         let site = graph[finding.node].site;
-        suspects.sort();
-        suspects.retain(|&id| graph.layer_of(id) == layer && !graph[id].constant && !graph[id].inputs.is_empty());
-        let mut steps = Vec::new();
-        for step in suspects.iter().chain([&finding.node]).map(|&id| &graph.step_of(id).step) {
-            steps.extend((!steps.contains(step)).then(|| step.clone()));
-        }
+        let steps = suspected_steps(graph, finding.node, suspects.nodes);
         let place = match layer {
             Some(layer) => format!("layer {layer}"),
-            None if graph.hidden.first().is_some_and(|&first| finding.node < first) => "before the layers".into(),
+            None if precedes_first_residual(graph, finding.node) => "before the layers".into(),
             None => "after the layers".into(),
         };
         let Finding { what, error, rows, noise, limit, .. } = finding;
         let size = if error.is_finite() { format!("the error is {error:.1e}") } else { "it is not finite".into() };
-        let title = Diagnostic::new(format!("{place}, {}: {what} differs from {against}", steps.join(" or ")));
-        let shown = graph.with_callers(title.label(graph.sites[site].span, "this gives the first wrong value"), site);
-        let shown = notes.into_iter().fold(
-            shown.note(format!("{size} {rows}; the noise expected there is {noise:.1e}, and the limit {limit:.1e}")),
-            Diagnostic::note,
-        );
+
+        let mut shown = Diagnostic::new(format!("{place}, {}: {what} differs from {against}", steps.join(" or ")));
+        shown = shown.label(graph.sites[site].span, "this gives the first wrong value");
+        shown = graph.with_callers(shown, site);
+        shown =
+            shown.note(format!("{size} {rows}; the noise expected there is {noise:.1e}, and the limit {limit:.1e}"));
+        for note in suspects.notes {
+            shown = shown.note(note);
+        }
         let text = graph.sources.render(&shown);
         let source = graph.chain(site).map(|site| graph.sources.place(site.span)).collect();
         Self {

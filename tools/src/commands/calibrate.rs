@@ -1,25 +1,27 @@
 //! `hipc calibrate`: what each linear reads on a text, for quantizers.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use hipc_dispatch::{Feed, Sampling, Want};
 use hipc_ir::TensorId;
-use hipc_ir::syntax::ContainerKind;
+use hipc_ir::syntax::{ContainerKind, Rule};
+use indicatif::ProgressBar;
 use rayon::prelude::*;
-use safetensors::Dtype;
 
 use crate::analysis::corpus::{Corpus, CorpusArgs};
 use crate::analysis::hessians::{self, Input, Sum};
-use crate::analysis::{imatrix, tensor_file};
+use crate::analysis::imatrix;
+use crate::analysis::tensor_file::{self, Entry};
 use crate::load::{DeviceArgs, Loaded, ModelArgs, count};
 use crate::output::{OutputFile, print, print_json, token_progress};
 
 const FORMAT: &str = "hipc-calibration";
 const VERSION: u32 = 1;
 
+/// The arguments of `hipc calibrate`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -48,12 +50,75 @@ pub struct Args {
     device: DeviceArgs,
 }
 
+impl Args {
+    /// Whether whole Hessians are summed, and not only their diagonals.
+    fn whole(&self) -> bool {
+        self.out.is_some() && !self.diagonal
+    }
+}
+
+/// Which Hessian: that of one expert of one input.
+#[derive(Clone, Copy)]
+struct Matrix {
+    /// A place in the list of inputs.
+    input: usize,
+    expert: usize,
+}
+
+/// What stays in memory of an input's Hessians, expert after expert.
+#[derive(Clone, Default)]
+struct Totals {
+    diagonals: Vec<f32>,
+    /// How many vectors each expert read.
+    rows: Vec<i64>,
+}
+
+/// The file of `--imatrix`, and the rules that give weights their GGUF names.
+struct Importance<'a> {
+    file: OutputFile<'a>,
+    rules: &'a [Rule],
+}
+
+/// How much of the model the text reached. Each expert counts as a linear of its own.
+#[derive(Default)]
+struct Coverage<'a> {
+    linears: usize,
+    covered: usize,
+    /// By module, the experts that read nothing.
+    unreached: BTreeMap<&'a str, Vec<usize>>,
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    ensure!(args.out != args.imatrix, "--out and --imatrix must be different files");
+    let loaded = args.model.load(None)?;
+    let corpus = Corpus::open(&args.corpus, &loaded, &args.device)?;
+    ensure!(corpus.tokens > 0, "{}: it has no tokens", corpus.name);
+    let inputs = hessians::inputs(&loaded.model.graph);
+    let importance = args.imatrix.as_deref().map(|path| Importance::create(path, &loaded)).transpose()?;
+    let mut out = args.out.as_deref().map(OutputFile::create).transpose()?;
+    if let Some(file) = &mut out {
+        file.write(&header(&loaded, &inputs, args.whole())?)?;
+    }
+
+    let readings = plan_readings(args, &inputs);
+    let totals = measure(args, &loaded, &corpus, &inputs, &readings, &mut out)?;
+    if let Some(mut file) = out {
+        file.write_integers(row_counts(&totals))?;
+        file.finish()?;
+    }
+    if let Some(importance) = importance {
+        importance.write(&loaded, &corpus, &inputs, &totals)?;
+    }
+    report(args, &corpus, &Coverage::new(&loaded, &inputs, &totals), &totals, readings.len())
+}
+
 /// The checkpoint's names for a matrix: one, or one for each expert.
 fn stored(loaded: &Loaded, tensor: TensorId) -> &[String] {
     loaded.model.summary.as_ref().map_or(&[], |summary| &summary.stored_names[tensor.0])
 }
 
-/// All matrices, and then all row counts. A linear that shares another's input has a note that names the other.
+/// Lists all matrices, and then all row counts. Linears that read one input have one Hessian, which is stored under the
+/// name of the first, its owner. A note names the owner of each of the others.
 fn header(loaded: &Loaded, inputs: &[Input], whole: bool) -> Result<Vec<u8>> {
     let mut matrices = Vec::new();
     let mut counts = Vec::new();
@@ -61,39 +126,102 @@ fn header(loaded: &Loaded, inputs: &[Input], whole: bool) -> Result<Vec<u8>> {
     let mut taken = BTreeSet::new();
     for input in inputs {
         let owners = stored(loaded, input.tensors[0]);
-        let stacked = Vec::from_iter((input.ids.is_some() && owners.len() == 1).then_some(input.experts));
+        let mut shape = if whole { vec![input.width, input.width] } else { vec![input.width] };
+        // Where the checkpoint stacks its experts in one tensor, their Hessians are stacked too.
+        if input.ids.is_some() && owners.len() == 1 {
+            shape.insert(0, input.experts);
+        }
         for owner in owners {
             ensure!(taken.insert(owner), "`{owner}` multiplies two different inputs, so it has no one Hessian");
-            matrices.push((
-                owner.clone(),
-                Dtype::F32,
-                [stacked.clone(), vec![input.width; 1 + usize::from(whole)]].concat(),
-            ));
-            counts.push((format!("{owner}.rows"), Dtype::I64, vec![input.experts / owners.len()]));
+            matrices.push(Entry::floats(owner, &shape));
+            counts.push(Entry::integers(&format!("{owner}.rows"), &[input.experts / owners.len()]));
         }
-        let others = input.tensors.iter().flat_map(|&tensor| stored(loaded, tensor).iter().zip(owners));
-        shared.extend(others.filter(|(name, owner)| name != owner));
+        for &tensor in &input.tensors {
+            for (name, owner) in stored(loaded, tensor).iter().zip(owners) {
+                if name != owner {
+                    shared.insert(name, owner);
+                }
+            }
+        }
     }
-    let notes =
-        tensor_file::notes(FORMAT, VERSION).into_iter().chain([("shared".into(), serde_json::to_string(&shared)?)]);
-    tensor_file::header([matrices, counts].concat(), notes.collect())
+    let mut notes = tensor_file::notes(FORMAT, VERSION);
+    notes.insert("shared".into(), serde_json::to_string(&shared)?);
+    tensor_file::header(matrices.into_iter().chain(counts).collect(), notes)
 }
 
-/// One pass over the text, with taps on just these sums' inputs.
-fn gather(args: &Args, loaded: &Loaded, corpus: &Corpus, sums: &mut [Sum], bar: &indicatif::ProgressBar) -> Result<()> {
-    let taps = Vec::from_iter(BTreeSet::from_iter(
-        sums.iter().flat_map(|sum| sum.input.ids.into_iter().chain([sum.input.node])),
-    ));
-    let mut engine = loaded
-        .engine_for(Arc::new(loaded.model.graph.tapping(taps.clone())), &corpus.settings(loaded, &args.device)?)?;
+/// Divides the Hessians, in order, among readings of the text, so that those of one reading fit `--memory`. A matrix
+/// that is larger than the whole allowance gets a reading to itself.
+fn plan_readings(args: &Args, inputs: &[Input]) -> Vec<Vec<Matrix>> {
+    let mut readings: Vec<Vec<Matrix>> = Vec::new();
+    let mut room: usize = 0;
+    for (at, input) in inputs.iter().enumerate() {
+        let bytes = if args.whole() { size_of::<f32>() * input.width.pow(2) } else { 0 };
+        for expert in 0..input.experts {
+            let matrix = Matrix { input: at, expert };
+            match readings.last_mut() {
+                Some(reading) if bytes <= room => reading.push(matrix),
+                _ => {
+                    readings.push(vec![matrix]);
+                    room = args.memory << 20;
+                }
+            }
+            room = room.saturating_sub(bytes);
+        }
+    }
+    readings
+}
+
+/// Makes every reading, and writes each one's Hessians to `out` before the next begins. Gives each input's totals.
+fn measure(
+    args: &Args,
+    loaded: &Loaded,
+    corpus: &Corpus,
+    inputs: &[Input],
+    readings: &[Vec<Matrix>],
+    out: &mut Option<OutputFile>,
+) -> Result<Vec<Totals>> {
+    let whole = args.whole();
+    let mut totals = vec![Totals::default(); inputs.len()];
+    let bar = token_progress("calibrating", readings.len() * corpus.tokens);
+    for reading in readings {
+        let mut sums: Vec<_> =
+            reading.iter().map(|matrix| Sum::new(&inputs[matrix.input], matrix.expert, whole)).collect();
+        gather(args, loaded, corpus, &mut sums, &bar)?;
+        for (matrix, sum) in reading.iter().zip(sums) {
+            let diagonal: Vec<f32> = sum.diagonal.iter().map(|&value| value as f32).collect();
+            if let Some(file) = out.as_mut() {
+                file.write_floats(if whole { &sum.values } else { &diagonal })?;
+            }
+            totals[matrix.input].diagonals.extend(diagonal);
+            totals[matrix.input].rows.push(sum.rows);
+        }
+    }
+    Ok(totals)
+}
+
+/// One reading of the text, with taps on just these sums' inputs.
+fn gather(args: &Args, loaded: &Loaded, corpus: &Corpus, sums: &mut [Sum], bar: &ProgressBar) -> Result<()> {
+    let mut taps = BTreeSet::new();
+    for sum in sums.iter() {
+        taps.insert(sum.input.node);
+        if let Some(ids) = sum.input.ids {
+            taps.insert(ids);
+        }
+    }
+    let graph = Arc::new(loaded.model.graph.tapping(taps.iter().copied().collect()));
+    let mut engine = loaded.engine_for(graph, &corpus.settings(loaded, &args.device)?)?;
     corpus.each_window(|window| {
         let sequence = engine.open(Sampling::GREEDY)?;
         for tokens in window.chunks(corpus.rows) {
             loaded.blame(engine.run_batch(&[Feed { sequence: &sequence, tokens, want: Want::Last }], true))?;
-            let values =
-                (0..taps.len()).map(|tap| Ok((taps[tap], engine.hidden(tap)?))).collect::<Result<BTreeMap<_, _>>>()?;
-            sums.par_iter_mut()
-                .for_each(|sum| sum.add(&values[&sum.input.node], sum.input.ids.map(|ids| &values[&ids][..])));
+            let mut values = BTreeMap::new();
+            for (tap, &node) in taps.iter().enumerate() {
+                values.insert(node, engine.hidden(tap)?);
+            }
+            sums.par_iter_mut().for_each(|sum| {
+                let ids = sum.input.ids.map(|ids| &values[&ids][..]);
+                sum.add(&values[&sum.input.node], ids);
+            });
             bar.inc(tokens.len() as u64);
         }
         engine.close(sequence);
@@ -101,112 +229,75 @@ fn gather(args: &Args, loaded: &Loaded, corpus: &Corpus, sums: &mut [Sum], bar: 
     })
 }
 
-pub fn main(args: &Args) -> Result<()> {
-    ensure!(args.out != args.imatrix, "--out and --imatrix must be different files");
-    let loaded = args.model.load(None)?;
-    let corpus = Corpus::open(&args.corpus, &loaded, &args.device)?;
-    let graph = &loaded.model.graph;
-    ensure!(corpus.tokens > 0, "{}: it has no tokens", corpus.name);
-    let inputs = hessians::inputs(graph);
-    let whole = args.out.is_some() && !args.diagonal;
-    let gguf = loaded
-        .definition
-        .containers
-        .get(&ContainerKind::Gguf)
-        .context("--imatrix takes its names from the program's `gguf` container, and it has none");
-    let importance = args
-        .imatrix
-        .as_deref()
-        .map(|path| Ok::<_, anyhow::Error>((OutputFile::create(path)?, &gguf?.rules)))
-        .transpose()?;
-    let mut out = args.out.as_deref().map(OutputFile::create).transpose()?;
-    out.iter_mut().try_for_each(|file| file.write(&header(&loaded, &inputs, whole)?))?;
-
-    // A matrix that is larger than the whole allowance gets a pass to itself.
-    let mut passes = Vec::<Vec<_>>::new();
-    let mut room = 0;
-    for (at, expert) in
-        inputs.iter().enumerate().flat_map(|(at, input)| (0..input.experts).map(move |expert| (at, expert)))
-    {
-        let bytes = if whole { 4 * inputs[at].width.pow(2) } else { 0 };
-        match passes.last_mut().filter(|_| bytes <= room) {
-            Some(pass) => pass.push((at, expert)),
-            None => {
-                passes.push(vec![(at, expert)]);
-                room = args.memory << 20;
-            }
-        }
-        room = room.saturating_sub(bytes);
-    }
-    let mut squares = vec![Vec::new(); inputs.len()];
-    let mut rows = vec![Vec::new(); inputs.len()];
-    let bar = token_progress("calibrating", passes.len() * corpus.tokens);
-    for pass in &passes {
-        let mut sums: Vec<_> = pass.iter().map(|&(at, expert)| Sum::new(&inputs[at], expert, whole)).collect();
-        gather(args, &loaded, &corpus, &mut sums, &bar)?;
-        for (&(at, _), sum) in pass.iter().zip(sums) {
-            let diagonal = Vec::from_iter(sum.diagonal.iter().map(|&value| value as f32));
-            out.iter_mut().try_for_each(|file| file.write_floats(if whole { &sum.values } else { &diagonal }))?;
-            squares[at].extend(diagonal);
-            rows[at].push(sum.rows);
-        }
-    }
-    drop(bar);
-    if let Some(mut file) = out {
-        file.write_integers(rows.concat())?;
-        file.finish()?;
-    }
-    if let Some((mut file, rules)) = importance {
-        let mut entries = Vec::new();
-        for (at, input) in inputs.iter().enumerate() {
-            let names = input
-                .tensors
-                .iter()
-                .flat_map(|&tensor| hipc_arch::names::in_any_file(rules, &graph.tensors[tensor].name));
-            entries.extend(BTreeSet::from_iter(names).into_iter().map(|name| imatrix::Entry {
-                name,
-                squares: &squares[at],
-                rows: &rows[at],
-            }));
-        }
-        file.write(&imatrix::file(&entries, &corpus.name, corpus.windows, corpus.window))?;
-        file.finish()?;
-    }
-    report(args, &loaded, &corpus, &inputs, &rows, passes.len())
+/// How many vectors each Hessian is the sum of, in the order of the file.
+fn row_counts(totals: &[Totals]) -> Vec<i64> {
+    totals.iter().flat_map(|input| input.rows.iter().copied()).collect()
 }
 
-fn report(
-    args: &Args,
-    loaded: &Loaded,
-    corpus: &Corpus,
-    inputs: &[Input],
-    rows: &[Vec<i64>],
-    passes: usize,
-) -> Result<()> {
-    let mut linears = 0;
-    let mut covered = 0;
-    let mut unreached = BTreeMap::new();
-    for (input, rows) in inputs.iter().zip(rows) {
-        let idle = Vec::from_iter((0..input.experts).filter(|&expert| rows[expert] == 0));
-        linears += input.tensors.len() * input.experts;
-        covered += input.tensors.len() * (input.experts - idle.len());
-        let name = &loaded.model.graph.tensors[input.tensors[0]].name;
-        unreached
-            .extend((!idle.is_empty()).then(|| (name.rsplit_once('.').map_or(name.as_str(), |parts| parts.0), idle)));
+impl<'a> Importance<'a> {
+    fn create(path: &'a Path, loaded: &'a Loaded) -> Result<Self> {
+        let file = OutputFile::create(path)?;
+        let gguf = loaded.definition.containers.get(&ContainerKind::Gguf);
+        let gguf = gguf.context("--imatrix takes its names from the program's `gguf` container, and it has none")?;
+        Ok(Self { file, rules: &gguf.rules })
     }
-    let matrices = rows.concat().len();
-    let fewest = rows.concat().into_iter().min().unwrap_or(0);
+
+    fn write(mut self, loaded: &Loaded, corpus: &Corpus, inputs: &[Input], totals: &[Totals]) -> Result<()> {
+        let mut entries = Vec::new();
+        for (input, own) in inputs.iter().zip(totals) {
+            let mut names = BTreeSet::new();
+            for &tensor in &input.tensors {
+                names.extend(hipc_arch::names::in_any_file(self.rules, &loaded.model.graph.tensors[tensor].name));
+            }
+            for name in names {
+                entries.push(imatrix::Entry { name, squares: &own.diagonals, rows: &own.rows });
+            }
+        }
+        self.file.write(&imatrix::file(&entries, &corpus.name, corpus.windows, corpus.window))?;
+        self.file.finish()
+    }
+}
+
+impl<'a> Coverage<'a> {
+    fn new(loaded: &'a Loaded, inputs: &[Input], totals: &[Totals]) -> Self {
+        let mut coverage = Self::default();
+        for (input, own) in inputs.iter().zip(totals) {
+            let idle: Vec<usize> = (0..input.experts).filter(|&expert| own.rows[expert] == 0).collect();
+            coverage.linears += input.tensors.len() * input.experts;
+            coverage.covered += input.tensors.len() * (input.experts - idle.len());
+            if !idle.is_empty() {
+                let name = loaded.model.graph.tensors[input.tensors[0]].name.as_str();
+                let module = name.rsplit_once('.').map_or(name, |(module, _)| module);
+                coverage.unreached.insert(module, idle);
+            }
+        }
+        coverage
+    }
+}
+
+fn report(args: &Args, corpus: &Corpus, coverage: &Coverage, totals: &[Totals], readings: usize) -> Result<()> {
+    let Coverage { linears, covered, unreached } = coverage;
+    let rows = row_counts(totals);
+    let matrices = rows.len();
+    let fewest = rows.into_iter().min().unwrap_or(0);
     let printed = if args.json {
         print_json(&serde_json::json!({
-            "tokens": corpus.tokens, "passes": passes, "linears": linears, "covered": covered,
-            "matrices": matrices, "fewest_rows": fewest, "unreached": unreached,
+            "tokens": corpus.tokens,
+            "passes": readings,
+            "linears": linears,
+            "covered": covered,
+            "matrices": matrices,
+            "fewest_rows": fewest,
+            "unreached": unreached,
         }))
     } else {
-        let idle =
-            String::from_iter(unreached.iter().map(|(name, experts)| format!("no token reached {name} {experts:?}\n")));
-        let summary =
+        let mut text =
             format!("{covered} of {linears} linears covered, by {matrices} matrices of at least {fewest} rows");
-        print(format!("{summary}; {} tokens, {passes} pass(es)\n{idle}", corpus.tokens)).map_err(Into::into)
+        text += &format!("; {} tokens, {readings} pass(es)\n", corpus.tokens);
+        for (name, experts) in unreached {
+            text += &format!("no token reached {name} {experts:?}\n");
+        }
+        print(text).map_err(Into::into)
     };
     super::concluded(covered == linears || !args.require_coverage, printed)
 }

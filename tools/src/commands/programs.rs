@@ -1,10 +1,11 @@
 //! `hipc programs`: the built-in files.
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use hipc_programs::{FILES, file, names};
 
 use crate::output::print;
 
+/// The arguments of `hipc programs`.
 #[derive(clap::Args)]
 pub struct Args {
     /// A program's name or a library's path, to print that file
@@ -15,19 +16,29 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let libraries = || FILES.iter().map(|file| file.0).filter(|path| path.contains('/'));
     if args.reference {
         return Ok(print(hipc_arch::programs::reference()?)?);
     }
-    if let Some(name) = &args.name {
-        let unknown = || {
-            format!(
-                "there is no built-in `{name}`; there are {}",
-                Vec::from_iter(names().chain(libraries())).join(", ")
-            )
-        };
-        return Ok(print(file(name).or(file(&format!("{name}.ron"))).with_context(unknown)?)?);
+    match &args.name {
+        Some(name) => print_file(name),
+        None => print_list(),
     }
+}
+
+/// The paths of the built-in files that lie in a folder, and so are not programs.
+fn libraries() -> impl Iterator<Item = &'static str> {
+    FILES.iter().map(|&(path, _)| path).filter(|path| path.contains('/'))
+}
+
+fn print_file(name: &str) -> Result<()> {
+    let Some(text) = file(name).or(file(&format!("{name}.ron"))) else {
+        let known: Vec<_> = names().chain(libraries()).collect();
+        bail!("there is no built-in `{name}`; there are {}", known.join(", "));
+    };
+    Ok(print(text)?)
+}
+
+fn print_list() -> Result<()> {
     for name in names() {
         let program = hipc_arch::programs::load(name)?;
         print(format!("{name:<10}{}\n", program.doc))?;
@@ -35,5 +46,6 @@ pub fn main(args: &Args) -> Result<()> {
             print(format!("{:<12}{kind}: {}\n", "", container.model_types.join(", ")))?;
         }
     }
-    Ok(print(format!("\nlibraries: {}\n", Vec::from_iter(libraries()).join(", ")))?)
+    let paths: Vec<_> = libraries().collect();
+    Ok(print(format!("\nlibraries: {}\n", paths.join(", ")))?)
 }

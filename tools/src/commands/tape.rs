@@ -1,5 +1,6 @@
 //! `hipc tape`: what a program lowers to, and how that differs from another tape. No device is needed.
 
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -18,11 +19,12 @@ use crate::output::{print, print_json};
 /// Far above the JSON of any tape.
 const LARGEST_SAVED: u64 = 256 << 20;
 
+/// The arguments of `hipc tape`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
-    /// Rows in a step
+    /// Rows in a batch
     #[arg(long, value_name = "R", default_value_t = 1, value_parser = count(1..=8192))]
     rows: usize,
     /// How many of the rows want logits. Default: all of up to 16 rows, and of more only one, as in a prefill
@@ -78,6 +80,7 @@ struct Saved {
     launches: Vec<SavedLaunch>,
 }
 
+/// One launch of a saved tape, with the place in the program that it comes from.
 #[derive(Serialize, Deserialize)]
 struct SavedLaunch {
     hash: String,
@@ -113,16 +116,36 @@ impl Saved {
     }
 
     fn read(path: &Path) -> Result<Self> {
-        let json: serde_json::Value = serde_json::from_str(&hipc_arch::read_text(path, LARGEST_SAVED)?)
-            .with_context(|| path.display().to_string())?;
+        let text = hipc_arch::read_text(path, LARGEST_SAVED)?;
+        let json: serde_json::Value = serde_json::from_str(&text).with_context(|| path.display().to_string())?;
         ensure!(
-            json["version"].as_u64() <= Some(VERSION.into()),
+            json["version"].as_u64().is_none_or(|version| version <= u64::from(VERSION)),
             "{}: a newer hipc saved it; this one reads version {VERSION}",
             path.display()
         );
         serde_json::from_value(json)
             .with_context(|| format!("{}: not a tape that `hipc tape --json` saved", path.display()))
     }
+}
+
+impl SavedLaunch {
+    /// Its layer and its step, in words.
+    fn place(&self) -> String {
+        let layer = match self.layer {
+            Some(layer) => format!("layer {layer}"),
+            None => "outside the layers".to_owned(),
+        };
+        match &self.step {
+            Some(step) => format!("{layer}, {step}"),
+            None => layer,
+        }
+    }
+}
+
+/// A stretch of launches that only the old tape has, and those that the new tape has in their place.
+struct Change {
+    removed: Range<usize>,
+    added: Range<usize>,
 }
 
 impl Args {
@@ -141,117 +164,162 @@ impl Args {
         let tape = compiler.tape(Key { draft: self.draft_pass, ..key })?;
         Ok((compiler, tape))
     }
+
+    /// The tape that `--diff` names: a saved one, or that of another program for the same weights and flags.
+    fn other_tape(&self, other: &str) -> Result<Saved> {
+        let path = Path::new(other);
+        let is_saved = other.ends_with(".json") || (path.is_file() && !other.ends_with(".ron"));
+        if is_saved {
+            return Saved::read(path);
+        }
+        let loaded = load::bind(other, &self.model.weights, &self.model.binding)?;
+        let model = self.with_drafter(loaded.randomized(self.random.random))?;
+        let (_, tape) = self.lower(&model)?;
+        Ok(Saved::new(&model, &tape))
+    }
+
+    /// Prints whichever form was asked for.
+    fn show(&self, text: &str, json: &serde_json::Value) -> Result<()> {
+        if self.json { print_json(json) } else { Ok(print(text)?) }
+    }
 }
 
 pub fn main(args: &Args) -> Result<()> {
     let model = args.with_drafter(args.model.describe(args.random.random)?)?;
     let (compiler, tape) = args.lower(&model)?;
     let hash = if args.family_hash { compiler.family_hash()? } else { tape.hash(&model.graph) };
-    let show = |text: String, json: serde_json::Value| if args.json { print_json(&json) } else { Ok(print(text)?) };
     if let Some(other) = &args.diff {
-        let is_saved = Path::new(other).is_file() && !other.ends_with(".ron") || other.ends_with(".json");
-        let other = if is_saved {
-            Saved::read(Path::new(other))?
-        } else {
-            let model = args.with_drafter(
-                load::bind(other, &args.model.weights, &args.model.binding)?.randomized(args.random.random),
-            )?;
-            Saved::new(&model, &args.lower(&model)?.1)
-        };
-        let same = other.hash == hash;
-        let (text, changes) = changes(&other, &Saved::new(&model, &tape));
-        super::concluded(
-            same,
-            show(text, json!({"same": same, "hash": hash, "other_hash": other.hash, "changes": changes})),
-        )
+        show_diff(args, &args.other_tape(other)?, &Saved::new(&model, &tape))
     } else if args.compile {
-        ensure!(args.target.is_gpu(), "--compile needs a GPU's --target, such as sm_90");
-        let cache = load::kernel_cache().filter(|_| args.cached);
-        let (text, kernels) = compiled(&tape, cache.as_deref())?;
-        let heading =
-            format!("compiled {} kernels for {}, in {} launches\n", kernels.len(), args.target, tape.launches.len());
-        show(
-            heading + &text,
-            json!({"hash": hash, "compiled": kernels.len(), "launches": tape.launches.len(), "kernels": kernels}),
-        )
+        show_compiled(args, &tape, &hash)
     } else if args.hash || args.family_hash || args.expect_hash.is_some() {
-        let printed = show(format!("{hash}\n"), json!({"hash": hash}));
-        let expected = args.expect_hash.as_deref().map_or(hash.as_str(), str::trim);
-        ensure!(
-            expected.eq_ignore_ascii_case(&hash),
-            "the tape has changed: its hash is {hash}, not {expected}; `--diff` shows how"
-        );
-        printed
+        show_hash(args, &hash)
     } else if args.dot {
         Ok(print(tape.dot(&model.graph))?)
     } else {
-        show(format!("{}hash {hash}\n", tape.text(&model.graph)), json!(Saved::new(&model, &tape)))
+        let text = format!("{}hash {hash}\n", tape.text(&model.graph));
+        args.show(&text, &json!(Saved::new(&model, &tape)))
     }
 }
 
-/// Compiles a tape's kernels, and says what each takes, as text and as JSON.
-fn compiled(tape: &Verified, cache: Option<&Path>) -> Result<(String, Vec<serde_json::Value>)> {
-    let mut text = "kernel        launches  threads  registers  shared bytes  spilled bytes\n".to_owned();
+/// A hash other than `--expect-hash` is an error, even if nobody reads what is printed.
+fn show_hash(args: &Args, hash: &str) -> Result<()> {
+    let printed = args.show(&format!("{hash}\n"), &json!({"hash": hash}));
+    if let Some(expected) = args.expect_hash.as_deref().map(str::trim) {
+        ensure!(
+            expected.eq_ignore_ascii_case(hash),
+            "the tape has changed: its hash is {hash}, not {expected}; `--diff` shows how"
+        );
+    }
+    printed
+}
+
+/// Compiles a tape's kernels, and says what each takes.
+fn show_compiled(args: &Args, tape: &Verified, hash: &str) -> Result<()> {
+    ensure!(args.target.is_gpu(), "--compile needs a GPU's --target, such as sm_90");
+    let cache = if args.cached { load::kernel_cache() } else { None };
+    let resources = nvrtc::resources(&tape.kernels, tape.target, cache.as_deref())?;
+    let mut table = "kernel        launches  threads  registers  shared bytes  spilled bytes\n".to_owned();
     let mut kernels = Vec::new();
-    let resources = nvrtc::resources(&tape.kernels, tape.target, cache)?;
     for (at, found) in resources.into_iter().enumerate() {
         let Some(nvrtc::Resources { registers, spilled_bytes, stack_bytes, threads, shared_bytes }) = found else {
             continue;
         };
         let name = tape.kernels[at].work.name();
         let launches = tape.launches.iter().filter(|launch| launch.kernel.0 == at).count();
-        text +=
+        table +=
             &format!("{name:<12} {launches:>9} {threads:>8} {registers:>10} {shared_bytes:>13} {spilled_bytes:>14}\n");
         kernels.push(json!({
-            "kernel": name, "launches": launches, "threads": threads, "registers": registers,
-            "shared_bytes": shared_bytes, "spilled_bytes": spilled_bytes, "stack_bytes": stack_bytes,
+            "kernel": name,
+            "launches": launches,
+            "threads": threads,
+            "registers": registers,
+            "shared_bytes": shared_bytes,
+            "spilled_bytes": spilled_bytes,
+            "stack_bytes": stack_bytes,
         }));
     }
-    Ok((text, kernels))
+    let compiled = kernels.len();
+    let launches = tape.launches.len();
+    let text = format!("compiled {compiled} kernels for {}, in {launches} launches\n{table}", args.target);
+    args.show(&text, &json!({"hash": hash, "compiled": compiled, "launches": launches, "kernels": kernels}))
 }
 
-/// The launches that only the old tape has, and those that only the new one has, as text and as JSON.
-fn changes(old: &Saved, new: &Saved) -> (String, Vec<serde_json::Value>) {
-    let [old_hashes, new_hashes] =
-        [old, new].map(|tape| Vec::from_iter(tape.launches.iter().map(|launch| &launch.hash)));
-    let mut lines = String::new();
-    let mut changes = Vec::new();
-    let mut first = None;
-    for (_, removed, added) in capture_diff_slices(Algorithm::Myers, &old_hashes, &new_hashes)
-        .iter()
-        .map(|op| op.as_tag_tuple())
-        .filter(|op| op.0 != DiffTag::Equal)
-    {
-        let place = |launch: &SavedLaunch| {
-            launch.layer.map_or("outside the layers".into(), |layer| format!("layer {layer}"))
-                + &launch.step.as_ref().map_or(String::new(), |step| format!(", {step}"))
-        };
-        let leading = if added.is_empty() { &old.launches[removed.start] } else { &new.launches[added.start] };
-        first = first.or(Some(place(leading)));
-        lines += &format!("@@ {} {}\n", place(leading), leading.source.as_deref().unwrap_or_default());
-        for (sign, tape, range) in [('-', old, removed.clone()), ('+', new, added.clone())] {
-            lines.extend(
-                range.map(|at| format!("{sign}{at:5}  {}  [{:.8}]\n", tape.launches[at].text, tape.launches[at].hash)),
-            );
-        }
-        changes.push(json!({"old_at": removed.start, "new_at": added.start, "removed": old.launches[removed], "added": new.launches[added]}));
+/// Lists the launches that only the `old` tape has, and those that only the `new` one has. Fails if the tapes differ.
+fn show_diff(args: &Args, old: &Saved, new: &Saved) -> Result<()> {
+    let changes = changes(old, new);
+    let mut text = format!("{}\n", diff_heading(old, new, &changes));
+    let mut listed = Vec::new();
+    for change in &changes {
+        text += &change.text(old, new);
+        listed.push(change.json(old, new));
     }
-    let heading = match first {
-        _ if old.hash == new.hash => format!("ok: the same {} launches, hash {}", new.launches.len(), new.hash),
-        _ if (&old.target, old.rows) != (&new.target, new.rows) => format!(
+    let same = old.hash == new.hash;
+    let json = json!({"same": same, "hash": new.hash, "other_hash": old.hash, "changes": listed});
+    super::concluded(same, args.show(&text, &json))
+}
+
+fn changes(old: &Saved, new: &Saved) -> Vec<Change> {
+    let old_hashes: Vec<_> = old.launches.iter().map(|launch| &launch.hash).collect();
+    let new_hashes: Vec<_> = new.launches.iter().map(|launch| &launch.hash).collect();
+    let mut changes = Vec::new();
+    for op in capture_diff_slices(Algorithm::Myers, &old_hashes, &new_hashes) {
+        let (tag, removed, added) = op.as_tag_tuple();
+        if tag != DiffTag::Equal {
+            changes.push(Change { removed, added });
+        }
+    }
+    changes
+}
+
+/// The broadest way in which two tapes differ, in one line.
+fn diff_heading(old: &Saved, new: &Saved, changes: &[Change]) -> String {
+    if old.hash == new.hash {
+        return format!("ok: the same {} launches, hash {}", new.launches.len(), new.hash);
+    }
+    if old.target != new.target || old.rows != new.rows {
+        return format!(
             "the other tape is for {} at {} rows, and this one for {} at {}",
             old.target, old.rows, new.target, new.rows
-        ),
-        _ if old.logit_rows != new.logit_rows => {
-            format!(
-                "the other tape gives logits for {} of its rows, and this one for {}",
-                old.logit_rows, new.logit_rows
-            )
-        }
-        Some(place) => {
-            format!("{place}: the tapes first differ here, of {} places (- is the other, + is this one)", changes.len())
-        }
-        None => "the tapes have the same launches, but pass other buffers between them".into(),
+        );
+    }
+    if old.logit_rows != new.logit_rows {
+        return format!(
+            "the other tape gives logits for {} of its rows, and this one for {}",
+            old.logit_rows, new.logit_rows
+        );
+    }
+    let Some(first) = changes.first() else {
+        return "the tapes have the same launches, but pass other buffers between them".into();
     };
-    (format!("{heading}\n{lines}"), changes)
+    let place = first.leading(old, new).place();
+    format!("{place}: the tapes first differ here, of {} places (- is the other, + is this one)", changes.len())
+}
+
+impl Change {
+    /// The launch that says where the change is: the first that was added, or else the first that was removed.
+    fn leading<'a>(&self, old: &'a Saved, new: &'a Saved) -> &'a SavedLaunch {
+        if self.added.is_empty() { &old.launches[self.removed.start] } else { &new.launches[self.added.start] }
+    }
+
+    fn text(&self, old: &Saved, new: &Saved) -> String {
+        let leading = self.leading(old, new);
+        let mut text = format!("@@ {} {}\n", leading.place(), leading.source.as_deref().unwrap_or_default());
+        for (sign, tape, range) in [('-', old, self.removed.clone()), ('+', new, self.added.clone())] {
+            for at in range {
+                let launch = &tape.launches[at];
+                text += &format!("{sign}{at:5}  {}  [{:.8}]\n", launch.text, launch.hash);
+            }
+        }
+        text
+    }
+
+    fn json(&self, old: &Saved, new: &Saved) -> serde_json::Value {
+        json!({
+            "old_at": self.removed.start,
+            "new_at": self.added.start,
+            "removed": old.launches[self.removed.clone()],
+            "added": new.launches[self.added.clone()],
+        })
+    }
 }

@@ -2,21 +2,22 @@
 //! reaches in the same run.
 
 mod drafts;
+mod timing;
 
-use std::collections::HashSet;
-use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
-use hipc_dispatch::{Capacity, Engine, Feed, Request, Sampling, Scheduler, Want, size};
+use hipc_dispatch::{Capacity, Engine, Sampling, Scheduler, size};
 use hipc_ir::limits;
 
+use self::timing::{Decode, Prefill};
 use crate::draft::DraftArgs;
-use crate::load::{DeviceArgs, ModelArgs, RandomArgs, count};
+use crate::load::{DeviceArgs, Loaded, ModelArgs, RandomArgs, count};
 use crate::output::{print, print_json};
 use crate::sampling::{self, SamplingArgs};
 
+/// The arguments of `hipc bench`.
 #[derive(clap::Args)]
 #[command(after_help = sampling::MEASURED_HELP)]
 pub struct Args {
@@ -65,107 +66,20 @@ pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
     values.get(values.len() / 2).copied()
 }
 
-/// Decode steps between two looks at the bandwidth. On a shared machine it changes within seconds.
-const STEPS_PER_LOOK: usize = 8;
-
-struct Prefill {
-    tokens_s: f64,
-    /// The device's peak operations a second, and the share of them that the prefill reached.
-    peak: Option<(f64, f64)>,
-}
-
-/// One prefill of `tokens` after `before`.
-fn prefill(engine: &mut Engine, sampling: &Sampling, before: &[u32], tokens: &[u32]) -> hipc_dispatch::Result<Prefill> {
-    let sequence = engine.open(sampling.clone())?;
-    if !before.is_empty() {
-        engine.feed(&sequence, before)?;
-    }
-    let started = Instant::now();
-    engine.feed(&sequence, tokens)?;
-    let seconds = started.elapsed().as_secs_f64();
-    engine.close(sequence);
-    let peak = engine.arithmetic(tokens.len())?.map(|(operations, peak)| (peak, operations as f64 / seconds / peak));
-    Ok(Prefill { tokens_s: tokens.len() as f64 / seconds, peak })
-}
-
-/// The tokens a second of `sequences` that each decode `count` after `tokens`, and the median bandwidth meanwhile.
-fn decode(
-    scheduler: &mut Scheduler,
-    sampling: &Sampling,
-    tokens: &[u32],
-    sequences: usize,
-    count: usize,
-) -> hipc_dispatch::Result<(f64, Option<f64>)> {
-    let graph = scheduler.engine().compiler().graph.clone();
-    let mut sampling = sampling.clone();
-    sampling.banned.extend(graph.token_limit() as u32..graph.vocabulary() as u32);
-    // Those that start first decode on while the others prefill, so they are ended from here.
-    let requests = (0..sequences).map(|nth| {
-        let mut prompt = tokens.to_vec();
-        let new_tokens = if sequences == 1 { count + 1 } else { usize::MAX };
-        prompt[0] = (prompt[0] + nth as u32) % graph.token_limit() as u32;
-        scheduler.submit(Request::new(prompt, sampling.clone(), new_tokens))
-    });
-    let ids = requests.collect::<Result<Vec<_>, _>>()?;
-    let mut started = HashSet::new();
-    let mut timed = 0;
-    let mut seconds = 0.0;
-    let mut steps = 0;
-    let mut looks = Vec::new();
-    while timed < sequences * count && !scheduler.is_idle() {
-        let all_decode = started.len() == sequences;
-        looks.extend(if all_decode && steps % STEPS_PER_LOOK == 0 { scheduler.engine().bandwidth()? } else { None });
-        let mut new = 0;
-        let clock = Instant::now();
-        let ended = scheduler.advance(&mut |id, _| {
-            started.insert(id);
-            new += 1;
-            ControlFlow::Continue(())
-        });
-        if all_decode {
-            (timed, seconds, steps) = (timed + new, seconds + clock.elapsed().as_secs_f64(), steps + 1);
-        }
-        ended.into_iter().try_for_each(|ended| ended.1.map(drop))?;
-    }
-    ids.into_iter().for_each(|id| scheduler.cancel(id));
-    Ok((timed as f64 / seconds, median(looks.into_iter())))
-}
-
-/// The median time of a step of `rows` tentative rows after `tokens`, over that of one row. The two alternate.
-fn verify(
-    engine: &mut Engine,
-    sampling: &Sampling,
-    tokens: &[u32],
-    rows: usize,
-    pairs: usize,
-) -> hipc_dispatch::Result<Option<f64>> {
-    let sequence = engine.open(sampling.clone())?;
-    let (known, drafts) = tokens.split_at(tokens.len() - rows);
-    engine.feed(&sequence, known)?;
-    let mut time = |tokens: &[u32]| {
-        let started = Instant::now();
-        engine.run_tentative(&[Feed { sequence: &sequence, tokens, want: Want::All }])?;
-        engine.commit(&sequence, 0).map(|()| started.elapsed().as_secs_f64())
-    };
-    let ratios =
-        (0..=pairs).map(|_| Ok(time(drafts)? / time(&drafts[..1])?)).collect::<hipc_dispatch::Result<Vec<_>>>()?;
-    engine.close(sequence);
-    Ok(median(ratios.into_iter().skip(1)))
-}
-
-#[cfg(unix)]
-fn peak_memory() -> Option<u64> {
-    // SAFETY: `rusage` is plain integers, for which zeros are valid, and `getrusage` only fills it.
-    let (status, usage) = unsafe {
-        let mut usage: libc::rusage = std::mem::zeroed();
-        (libc::getrusage(libc::RUSAGE_SELF, &mut usage), usage)
-    };
-    (status == 0).then_some(usage.ru_maxrss as u64 * if cfg!(target_vendor = "apple") { 1 } else { 1024 })
-}
-
-#[cfg(not(unix))]
-fn peak_memory() -> Option<u64> {
-    None
+/// What `hipc bench` reports. A figure is the median of its timed runs, and is absent if it was not measured.
+struct Report {
+    device: String,
+    load_seconds: f64,
+    prefill_tokens_s: Option<f64>,
+    peak_ops_s: Option<f64>,
+    ops_share: Option<f64>,
+    decode_tokens_s: Option<f64>,
+    /// The bytes of weights that decoding one token reads.
+    bytes_per_token: u64,
+    bandwidth: Option<f64>,
+    bandwidth_share: Option<f64>,
+    verify_cost: Option<f64>,
+    peak_memory: Option<u64>,
 }
 
 pub fn main(args: &Args) -> Result<()> {
@@ -175,76 +89,174 @@ pub fn main(args: &Args) -> Result<()> {
     if args.draft.draft.is_some() {
         return drafts::main(args, &loaded, &sampling);
     }
-    let verified = args.verify.unwrap_or(0);
-    let others = args.sequences - 1;
-    let needed = (args.prompt_depth + args.prompt).max(args.depth + 1 + args.generate.max(verified));
-    // The first sequence decodes a token in each step that the others' prompts take.
-    let settings = args.device.settings(loaded.context(args.device.context, needed, others * (args.depth / 64 + 2))?);
-    let mut scheduler = loaded.scheduler(&args.draft, &settings, Capacity { running: args.sequences, prefixes: 0 })?;
-    let load = started.elapsed().as_secs_f64();
-    let tokens = loaded.random_tokens(needed);
+    let mut scheduler = args.scheduler(&loaded)?;
+    let load_seconds = started.elapsed().as_secs_f64();
+    let report = measure(args, &loaded, &mut scheduler, &sampling, load_seconds)?;
+    if args.json { print_json(&report.json(args, &sampling)) } else { Ok(print(report.text(args, &sampling))?) }
+}
 
-    // The first run of each is a warm-up.
-    let runs = |tokens: usize| 0..if tokens > 0 { args.repeat + 1 } else { 0 };
-    let (before, prompt) = tokens[..args.prompt_depth + args.prompt].split_at(args.prompt_depth);
-    let prefills = runs(args.prompt)
-        .map(|nth| prefill(scheduler.engine(), &sampling, if nth == 0 { &[] } else { before }, prompt));
-    let prefills: Vec<_> = loaded.blame(prefills.collect())?;
-    let decodes = runs(args.generate)
-        .map(|_| decode(&mut scheduler, &sampling, &tokens[..=args.depth], args.sequences, args.generate));
-    let (decodes, engine): (Vec<_>, _) = (loaded.blame(decodes.collect())?, scheduler.engine());
-    let cost = args.verify.map(|rows| verify(engine, &sampling, &tokens[..=args.depth + rows], rows, 8 * args.repeat));
-    let verify_cost = loaded.blame(cost.transpose())?.flatten();
-    let bytes = engine.compiler().bytes_per_token()?;
-    let device = engine.name();
-    let peak = peak_memory();
-    let prefills = || prefills.iter().skip(1);
-    let decodes = || decodes.iter().skip(1);
-    let prefill = median(prefills().map(|run| run.tokens_s));
-    let peaks = || prefills().filter_map(|run| run.peak);
-    let peak_ops = median(peaks().map(|peak| peak.0));
-    let ops_share = median(peaks().map(|peak| peak.1));
-    let decode = median(decodes().map(|run| run.0));
-    let bandwidth = median(decodes().filter_map(|run| run.1));
-    let share = median(
-        decodes().filter_map(|&(speed, bandwidth)| Some(speed / args.sequences as f64 * bytes as f64 / bandwidth?)),
-    );
-
-    if args.json {
-        return print_json(&serde_json::json!({
-            "device": device, "prompt": args.prompt, "prompt_depth": args.prompt_depth,
-            "generate": args.generate, "depth": args.depth, "sampling": sampling::to_json(&sampling),
-            "sequences": args.sequences, "verify": args.verify, "verify_cost": verify_cost,
-            "prefill_tok_s": prefill, "decode_tok_s": decode,
-            "peak_ops_s": peak_ops, "prefill_ops_share": ops_share,
-            "bytes_per_token": bytes, "bandwidth_bytes_s": bandwidth, "bandwidth_share": share,
-            "load_s": load, "peak_memory_bytes": peak,
-        }));
+impl Args {
+    /// The length of the longest sequence that any of the measurements has.
+    fn longest_sequence(&self) -> usize {
+        let prefilled = self.prompt_depth + self.prompt;
+        let decoded = self.depth + 1 + self.generate.max(self.verify.unwrap_or(0));
+        prefilled.max(decoded)
     }
-    let lines = [
-        Some(format!("device       {device}")),
-        Some(format!("sampling     {}", sampling::summary(&sampling))),
-        prefill.map(|prefill| {
-            format!("prefill      {prefill:.1} tokens/s ({} tokens at depth {})", args.prompt, args.prompt_depth)
-        }),
-        decode.map(|decode| {
-            let each = if others > 0 { format!(", for each of {} sequences", args.sequences) } else { String::new() };
-            format!("decode       {decode:.1} tokens/s ({} tokens at depth {}{each})", args.generate, args.depth)
-        }),
-        verify_cost.map(|cost| format!("verify       {verified} rows cost {cost:.2} times one")),
-        ops_share.zip(peak_ops).map(|(share, peak)| {
-            format!("arithmetic   {:.0}% of the measured {:.1} billion operations/s", 100.0 * share, peak / 1e9)
-        }),
-        share.zip(bandwidth).map(|(share, bandwidth)| {
-            format!(
-                "bandwidth    {} a token, {:.0}% of the measured {}/s",
-                size(bytes),
-                100.0 * share,
-                size(bandwidth as u64)
-            )
-        }),
-        Some(format!("load         {load:.2} s")),
-        peak.map(|peak| format!("peak memory  {} on the host", size(peak))),
-    ];
-    Ok(print(String::from_iter(lines.into_iter().flatten().map(|line| line + "\n")))?)
+
+    fn scheduler(&self, loaded: &Loaded) -> Result<Scheduler> {
+        // The first sequence decodes a token in each batch that the others' prompts take, and needs room for those.
+        let others = self.sequences - 1;
+        let spare = others * (self.depth / 64 + 2);
+        let context = loaded.context(self.device.context, self.longest_sequence(), spare)?;
+        let capacity = Capacity { running: self.sequences, prefixes: 0 };
+        loaded.scheduler(&self.draft, &self.device.settings(context), capacity)
+    }
+}
+
+fn measure(
+    args: &Args,
+    loaded: &Loaded,
+    scheduler: &mut Scheduler,
+    sampling: &Sampling,
+    load_seconds: f64,
+) -> Result<Report> {
+    let tokens = loaded.random_tokens(args.longest_sequence());
+    let prefills = loaded.blame(timed_prefills(args, scheduler.engine(), sampling, &tokens))?;
+    let decodes = loaded.blame(timed_decodes(args, scheduler, sampling, &tokens))?;
+    let engine = scheduler.engine();
+    let verify_cost = match args.verify {
+        Some(rows) => {
+            let tokens = &tokens[..=args.depth + rows];
+            loaded.blame(timing::verify(engine, sampling, tokens, rows, 8 * args.repeat))?
+        }
+        None => None,
+    };
+    let bytes_per_token = engine.compiler().bytes_per_token()?;
+    // A batch reads the weights once for all of its sequences.
+    let bandwidth_share = |run: &Decode| {
+        let batches_s = run.tokens_s / args.sequences as f64;
+        run.bandwidth.map(|bandwidth| batches_s * bytes_per_token as f64 / bandwidth)
+    };
+    Ok(Report {
+        device: engine.name().to_owned(),
+        load_seconds,
+        prefill_tokens_s: median(prefills.iter().map(|run| run.tokens_s)),
+        peak_ops_s: median(prefills.iter().filter_map(|run| run.peak_ops_s)),
+        ops_share: median(prefills.iter().filter_map(|run| run.ops_share)),
+        decode_tokens_s: median(decodes.iter().map(|run| run.tokens_s)),
+        bytes_per_token,
+        bandwidth: median(decodes.iter().filter_map(|run| run.bandwidth)),
+        bandwidth_share: median(decodes.iter().filter_map(bandwidth_share)),
+        verify_cost,
+        peak_memory: peak_memory(),
+    })
+}
+
+fn timed_prefills(
+    args: &Args,
+    engine: &mut Engine,
+    sampling: &Sampling,
+    tokens: &[u32],
+) -> hipc_dispatch::Result<Vec<Prefill>> {
+    if args.prompt == 0 {
+        return Ok(Vec::new());
+    }
+    let (before, prompt) = tokens[..args.prompt_depth + args.prompt].split_at(args.prompt_depth);
+    // A warm-up, which saves time by starting from an empty cache.
+    timing::prefill(engine, sampling, &[], prompt)?;
+    (0..args.repeat).map(|_| timing::prefill(engine, sampling, before, prompt)).collect()
+}
+
+fn timed_decodes(
+    args: &Args,
+    scheduler: &mut Scheduler,
+    sampling: &Sampling,
+    tokens: &[u32],
+) -> hipc_dispatch::Result<Vec<Decode>> {
+    if args.generate == 0 {
+        return Ok(Vec::new());
+    }
+    let prompt = &tokens[..=args.depth];
+    let mut decode = || timing::decode(scheduler, sampling, prompt, args.sequences, args.generate);
+    // A warm-up.
+    decode()?;
+    (0..args.repeat).map(|_| decode()).collect()
+}
+
+/// The most bytes of the host's memory that this process has held.
+#[cfg(unix)]
+fn peak_memory() -> Option<u64> {
+    // SAFETY: `rusage` is plain integers, for which zeros are valid.
+    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+    // SAFETY: `getrusage` only fills `usage`.
+    let status = unsafe { libc::getrusage(libc::RUSAGE_SELF, &mut usage) };
+    // Apple's systems count bytes, and the others KiB.
+    let unit = if cfg!(target_vendor = "apple") { 1 } else { 1024 };
+    (status == 0).then_some(usage.ru_maxrss as u64 * unit)
+}
+
+#[cfg(not(unix))]
+fn peak_memory() -> Option<u64> {
+    None
+}
+
+impl Report {
+    fn json(&self, args: &Args, sampling: &Sampling) -> serde_json::Value {
+        serde_json::json!({
+            "device": self.device,
+            "prompt": args.prompt,
+            "prompt_depth": args.prompt_depth,
+            "generate": args.generate,
+            "depth": args.depth,
+            "sampling": sampling::to_json(sampling),
+            "sequences": args.sequences,
+            "verify": args.verify,
+            "verify_cost": self.verify_cost,
+            "prefill_tok_s": self.prefill_tokens_s,
+            "decode_tok_s": self.decode_tokens_s,
+            "peak_ops_s": self.peak_ops_s,
+            "prefill_ops_share": self.ops_share,
+            "bytes_per_token": self.bytes_per_token,
+            "bandwidth_bytes_s": self.bandwidth,
+            "bandwidth_share": self.bandwidth_share,
+            "load_s": self.load_seconds,
+            "peak_memory_bytes": self.peak_memory,
+        })
+    }
+
+    fn text(&self, args: &Args, sampling: &Sampling) -> String {
+        let mut text = format!("device       {}\n", self.device);
+        text += &format!("sampling     {}\n", sampling::summary(sampling));
+        if let Some(speed) = self.prefill_tokens_s {
+            text +=
+                &format!("prefill      {speed:.1} tokens/s ({} tokens at depth {})\n", args.prompt, args.prompt_depth);
+        }
+        if let Some(speed) = self.decode_tokens_s {
+            let each = match args.sequences {
+                1 => String::new(),
+                sequences => format!(", for each of {sequences} sequences"),
+            };
+            text +=
+                &format!("decode       {speed:.1} tokens/s ({} tokens at depth {}{each})\n", args.generate, args.depth);
+        }
+        if let Some((rows, cost)) = args.verify.zip(self.verify_cost) {
+            text += &format!("verify       {rows} rows cost {cost:.2} times one\n");
+        }
+        if let Some((share, peak)) = self.ops_share.zip(self.peak_ops_s) {
+            let percent = 100.0 * share;
+            let billions = peak / 1e9;
+            text += &format!("arithmetic   {percent:.0}% of the measured {billions:.1} billion operations/s\n");
+        }
+        if let Some((share, bandwidth)) = self.bandwidth_share.zip(self.bandwidth) {
+            let bytes = size(self.bytes_per_token);
+            let percent = 100.0 * share;
+            let measured = size(bandwidth as u64);
+            text += &format!("bandwidth    {bytes} a token, {percent:.0}% of the measured {measured}/s\n");
+        }
+        text += &format!("load         {:.2} s\n", self.load_seconds);
+        if let Some(peak) = self.peak_memory {
+            text += &format!("peak memory  {} on the host\n", size(peak));
+        }
+        text
+    }
 }

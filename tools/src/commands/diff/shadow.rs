@@ -1,11 +1,11 @@
 //! Against another executor, launch by launch.
 
 use anyhow::Result;
-use hipc_dispatch::{Compared, DeviceKind, Settings, Want};
-use hipc_ir::graph::Op;
+use hipc_dispatch::{Compared, DeviceKind, Engine, Settings, Want};
+use hipc_ir::graph::{Graph, Op};
 
 use super::Args;
-use crate::analysis::verdict::{Finding, Verdict};
+use crate::analysis::verdict::{Finding, Suspects, Verdict};
 use crate::load::Loaded;
 use crate::output::token_progress;
 
@@ -13,48 +13,47 @@ use crate::output::token_progress;
 const MARGIN: f64 = 8.0;
 
 pub(super) fn compare(args: &Args, loaded: &Loaded, tokens: &[u32], against: DeviceKind) -> Result<Verdict> {
-    // A long step wants one row's logits, as a real prefill does.
-    let steps = Vec::from_iter(
-        args.steps(tokens).into_iter().map(|step| (step, if step.len() > 16 { Want::Last } else { Want::All })),
-    );
-    let settings =
-        Settings { batch_rows: steps.iter().map(|step| step.0.len()).max(), ..args.settings(loaded, tokens.len())? };
+    let mut batches = Vec::new();
+    for batch in args.batches(tokens) {
+        // A long batch wants one row's logits, as a real prefill does.
+        let want = if batch.len() > 16 { Want::Last } else { Want::All };
+        batches.push((batch, want));
+    }
+    let batch_rows = batches.iter().map(|(batch, _)| batch.len()).max();
+    let settings = Settings { batch_rows, ..args.settings(loaded, tokens.len())? };
     let mut engine = loaded.engine(&settings)?;
     let mut shadow = loaded.engine(&Settings { device: against, ..settings.clone() })?;
     let bar = token_progress("comparing", tokens.len());
-    let compared =
-        loaded.blame(hipc_dispatch::shadow(&mut engine, &mut shadow, &steps, &|rows| bar.inc(rows as u64)))?;
+    let progress = |rows: usize| bar.inc(rows as u64);
+    let compared = loaded.blame(hipc_dispatch::shadow(&mut engine, &mut shadow, &batches, &progress))?;
 
     let graph = &loaded.model.graph;
-    let taped = settings.device != DeviceKind::Reference;
-    let finding = |found: &Compared| {
-        let kind = match graph[found.node].op {
-            _ if found.sampled => "the sampled token",
-            Op::CacheWrite(_) => "the cache written",
-            _ => "the result",
-        };
-        let limit = args.tolerance.map_or(MARGIN * found.noise, f64::from);
-        let what = if taped { format!("{kind} in launch {}", found.launch) } else { kind.into() };
-        Finding {
-            node: found.node,
-            what,
-            error: found.error,
-            rows: format!("in the step from position {}", found.position),
-            noise: found.noise,
-            limit,
-        }
+    let has_tape = settings.device != DeviceKind::Reference;
+    let findings: Vec<_> = compared.iter().map(|found| finding(args, graph, found, has_tape)).collect();
+    let mut notes = Vec::new();
+    if has_tape && let Some(first) = findings.iter().position(Finding::is_wrong) {
+        notes.push(describe_launch(&engine, graph, &compared[first])?);
+    }
+    // Every launch ran on the same inputs in both executors, so no earlier node can be at fault.
+    let suspects = Suspects { nodes: Vec::new(), notes };
+    Ok(Verdict::new(graph, format!("`{}`", args.against), &findings, |_| suspects))
+}
+
+fn finding(args: &Args, graph: &Graph, found: &Compared, has_tape: bool) -> Finding {
+    let kind = match graph[found.node].op {
+        _ if found.sampled => "the sampled token",
+        Op::CacheWrite(_) => "the cache written",
+        _ => "the result",
     };
-    let findings: Vec<_> = compared.iter().map(finding).collect();
-    let first =
-        compared.iter().zip(&findings).find(|(_, finding)| finding.is_wrong()).map(|found| found.0).filter(|_| taped);
-    let tape = first.map(|found| engine.compiler().tape(found.key).map(|tape| (tape, found))).transpose()?;
-    let launch = tape.map(|(tape, found)| {
-        format!(
-            "launch {} of the tape for {} rows: {}",
-            found.launch,
-            found.key.rows,
-            tape.line(graph, &tape.launches[found.launch])
-        )
-    });
-    Ok(Verdict::new(graph, format!("`{}`", args.against), &findings, |_| (Vec::new(), Vec::from_iter(launch))))
+    let what = if has_tape { format!("{kind} in launch {}", found.launch) } else { kind.into() };
+    let rows = format!("in the batch from position {}", found.position);
+    let limit = args.tolerance.map_or(MARGIN * found.noise, f64::from);
+    Finding { node: found.node, what, error: found.error, rows, noise: found.noise, limit }
+}
+
+/// The launch that stored a value, as `hipc tape` prints it.
+fn describe_launch(engine: &Engine, graph: &Graph, found: &Compared) -> Result<String> {
+    let tape = engine.compiler().tape(found.key)?;
+    let line = tape.line(graph, &tape.launches[found.launch]);
+    Ok(format!("launch {} of the tape for {} rows: {line}", found.launch, found.key.rows))
 }
