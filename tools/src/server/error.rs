@@ -10,14 +10,17 @@ use serde_json::{Value, json};
 /// Bytes of a message or a field's name, either of which may quote the request.
 const LONGEST: usize = 600;
 
+/// Why a request failed, as its client is told.
 #[derive(Debug)]
 pub struct ApiError {
     status: StatusCode,
     code: &'static str,
     message: String,
+    /// The request's field that is at fault, if one is.
     param: Option<String>,
 }
 
+/// A result whose error goes to the client.
 pub type Result<T> = std::result::Result<T, ApiError>;
 
 impl ApiError {
@@ -28,7 +31,8 @@ impl ApiError {
     /// A fault in the request's field `param`.
     pub fn field(code: &'static str, param: &str, cause: impl Display) -> Self {
         let param = shortened(param);
-        Self { param: Some(param.clone()), ..Self::new(StatusCode::BAD_REQUEST, code, format!("`{param}`: {cause}")) }
+        let message = format!("`{param}`: {cause}");
+        Self { param: Some(param), ..Self::new(StatusCode::BAD_REQUEST, code, message) }
     }
 
     pub fn invalid(param: &str, cause: impl Display) -> Self {
@@ -87,11 +91,14 @@ impl IntoResponse for ApiError {
             StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
             _ => None,
         };
-        response.headers_mut().extend(advice);
+        if let Some((name, value)) = advice {
+            response.headers_mut().insert(name, value);
+        }
         response
     }
 }
 
+/// Cuts the middle out of a text that is longer than [`LONGEST`].
 fn shortened(text: impl Display) -> String {
     let text = text.to_string();
     if text.len() <= LONGEST {

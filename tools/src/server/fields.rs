@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 
 use super::error::{ApiError, Result};
 
+/// The fields of a request that have not been read yet.
 pub struct Fields(Map<String, Value>);
 
 impl Fields {
@@ -29,6 +30,7 @@ impl Fields {
         self.take(name)?.ok_or_else(|| ApiError::field("missing_required_parameter", name, "it is required"))
     }
 
+    /// Takes a field whose value must lie in a range.
     pub fn within<T>(&mut self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>>
     where
         T: DeserializeOwned + PartialOrd + Display,
@@ -49,6 +51,7 @@ impl Fields {
         }
     }
 
+    /// Refuses the first field that nobody has read, unless it is one of the `ignored`.
     pub fn finish(self, ignored: &[&str]) -> Result<()> {
         match self.0.keys().find(|name| !ignored.contains(&name.as_str())) {
             Some(name) => Err(ApiError::unsupported(name, "this field is not supported")),

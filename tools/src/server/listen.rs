@@ -1,7 +1,7 @@
 //! The socket, the HTTP threads, and the end that a signal brings.
 
-use std::io::Write;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::io::{self, Write};
+use std::net::ToSocketAddrs;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -20,15 +20,8 @@ pub struct Port(TcpSocket);
 impl Port {
     /// Comes before the model loads, so that a port in use is reported at once.
     pub fn bind(host: &str, port: u16) -> Result<Self> {
-        let bind = |address: SocketAddr| {
-            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-            socket.set_reuseaddr(true)?;
-            socket.bind(address).map(|()| Self(socket))
-        };
-        let bound = (host.trim_matches(['[', ']']), port)
-            .to_socket_addrs()
-            .and_then(|mut addresses| bind(addresses.next().ok_or(std::io::ErrorKind::AddrNotAvailable)?));
-        bound.with_context(|| format!("cannot listen on {host}, port {port}"))
+        let socket = bound_socket(host, port).with_context(|| format!("cannot listen on {host}, port {port}"))?;
+        Ok(Self(socket))
     }
 
     pub fn is_local(&self) -> bool {
@@ -37,7 +30,8 @@ impl Port {
 
     /// Serves until SIGTERM or SIGINT, and then until the requests that were taken have ended, or a second signal.
     pub(super) fn serve(self, router: Router, model: &str, is_idle: impl Fn() -> bool) -> Result<()> {
-        // The engine needs the cores. Templates and schemas recurse, and so need the stack.
+        // There are few threads, because the engine needs the cores. Their stacks are large, because templates and
+        // schemas recurse.
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         runtime.worker_threads(2).max_blocking_threads(4).thread_stack_size(16 << 20).enable_all();
         runtime.build()?.block_on(async {
@@ -46,15 +40,16 @@ impl Port {
             let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
             let address = self.0.local_addr()?;
             let listener = self.0.listen(1024).with_context(|| format!("cannot listen on {address}"))?;
-            _ = writeln!(std::io::stderr(), "Serving {model} at http://{address}/v1");
+            _ = writeln!(io::stderr(), "Serving {model} at http://{address}/v1");
 
             let (stop, stopped) = oneshot::channel::<()>();
             let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
             let serving = axum::serve(listener, router).with_graceful_shutdown(async move { _ = stopped.await });
             let serving = tokio::spawn(serving.into_future());
             signalled().await;
+            // Dropping the sender wakes the receiver, which ends the taking of new connections.
             drop(stop);
-            _ = writeln!(std::io::stderr(), "Finishing the requests that were taken. A second signal ends them.");
+            _ = writeln!(io::stderr(), "Finishing the requests that were taken. A second signal ends them.");
             tokio::select! {
                 served = serving => Ok(served??),
                 () = lingered(is_idle) => Ok(()),
@@ -64,6 +59,17 @@ impl Port {
     }
 }
 
+/// A socket at the host's first address. An IPv6 host may be written in square brackets.
+fn bound_socket(host: &str, port: u16) -> io::Result<TcpSocket> {
+    let mut addresses = (host.trim_matches(['[', ']']), port).to_socket_addrs()?;
+    let address = addresses.next().ok_or(io::ErrorKind::AddrNotAvailable)?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    Ok(socket)
+}
+
+/// Ends when the server has been idle for all of [`LINGER`].
 async fn lingered(is_idle: impl Fn() -> bool) {
     let mut last_busy = Instant::now();
     while last_busy.elapsed() < LINGER {

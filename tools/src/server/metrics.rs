@@ -12,6 +12,7 @@ pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 /// The upper bounds of a histogram's buckets.
 const SECONDS: [f64; 13] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0, 600.0];
 
+/// How a request ended.
 #[derive(Clone, Copy)]
 pub enum Outcome {
     Finished,
@@ -26,19 +27,24 @@ pub enum Outcome {
 /// The labels of [`Outcome`], in its order.
 const OUTCOMES: [&str; 5] = ["finished", "cancelled", "failed", "refused", "busy"];
 
+/// Everything that `/metrics` reports.
 #[derive(Default)]
 pub struct Metrics {
+    /// The scheduler's own figures, as it last published them.
     stats: Mutex<Stats>,
     outcomes: [AtomicU64; OUTCOMES.len()],
     pub first_token: Histogram,
     pub duration: Histogram,
 }
 
+/// Times that any thread may add to, counted in the buckets of [`SECONDS`].
 #[derive(Default)]
 pub struct Histogram(Mutex<Observed>);
 
+/// A histogram's counts and sum.
 #[derive(Default)]
 struct Observed {
+    /// For each bound, how many times were at most that long.
     within: [u64; SECONDS.len()],
     count: u64,
     sum: f64,
@@ -79,10 +85,11 @@ impl Metrics {
         for (label, count) in OUTCOMES.iter().zip(&self.outcomes) {
             text += &format!("hipc_requests_total{{outcome=\"{label}\"}} {}\n", count.load(Relaxed));
         }
-        let gauges = gauges.map(|(name, help, value)| ("gauge", name, help, value as u64));
-        let counters = counters.map(|(name, help, value)| ("counter", name, help, value));
-        for (kind, name, help, value) in gauges.into_iter().chain(counters) {
-            text += &format!("{}hipc_{name} {value}\n", heading(name, kind, help));
+        for (name, help, value) in gauges {
+            text += &format!("{}hipc_{name} {value}\n", heading(name, "gauge", help));
+        }
+        for (name, help, value) in counters {
+            text += &format!("{}hipc_{name} {value}\n", heading(name, "counter", help));
         }
         text += &self.first_token.render("first_token_seconds", "From a request's arrival to its first token");
         text + &self.duration.render("request_seconds", "From a request's arrival to its last token")
@@ -94,7 +101,9 @@ impl Histogram {
         let mut observed = locked(&self.0);
         let seconds = time.as_secs_f64();
         for (count, bound) in observed.within.iter_mut().zip(SECONDS) {
-            *count += u64::from(seconds <= bound);
+            if seconds <= bound {
+                *count += 1;
+            }
         }
         observed.count += 1;
         observed.sum += seconds;
@@ -106,7 +115,10 @@ impl Histogram {
         for (bound, count) in SECONDS.iter().zip(within) {
             text += &format!("hipc_{name}_bucket{{le=\"{bound}\"}} {count}\n");
         }
-        text + &format!("hipc_{name}_bucket{{le=\"+Inf\"}} {count}\nhipc_{name}_sum {sum}\nhipc_{name}_count {count}\n")
+        text += &format!("hipc_{name}_bucket{{le=\"+Inf\"}} {count}\n");
+        text += &format!("hipc_{name}_sum {sum}\n");
+        text += &format!("hipc_{name}_count {count}\n");
+        text
     }
 }
 

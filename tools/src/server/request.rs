@@ -21,6 +21,7 @@ const COMPLETION_TOKENS: usize = 16;
 const IGNORED: [&str; 7] =
     ["user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"];
 
+/// Which of the two routes that generate text a request came to.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Endpoint {
     Chat,
@@ -30,7 +31,18 @@ pub enum Endpoint {
 impl Endpoint {
     /// The field that holds the prompt.
     pub fn prompt(self) -> &'static str {
-        if self == Self::Chat { "messages" } else { "prompt" }
+        match self {
+            Self::Chat => "messages",
+            Self::Completion => "prompt",
+        }
+    }
+
+    /// The most tokens in a reply, if the request does not say.
+    fn usual_limit(self) -> usize {
+        match self {
+            Self::Chat => usize::MAX,
+            Self::Completion => COMPLETION_TOKENS,
+        }
     }
 }
 
@@ -44,6 +56,7 @@ pub struct Delivery {
     pub logprobs: bool,
 }
 
+/// A request that has been checked and tokenized, and is ready for the scheduler.
 pub struct Prepared {
     pub request: Request,
     pub expected: Expected,
@@ -55,52 +68,104 @@ pub struct Input {
     pub prompt: Prompt,
     pub expected: Expected,
     pub grammar: Option<Grammar>,
+    /// A token that the reply must not have.
     pub banned: Option<u32>,
 }
 
+/// The field `stream_options`.
 #[derive(Deserialize)]
 struct StreamOptions {
     include_usage: Option<bool>,
 }
 
+/// What the fields that both endpoints have come to.
+struct Common {
+    sampling: Sampling,
+    stops: Vec<String>,
+    /// The most tokens in the reply.
+    limit: Option<usize>,
+    /// Whether the reply goes on past stop tokens.
+    ignore_eos: bool,
+    stream: bool,
+    include_usage: bool,
+}
+
+impl Common {
+    fn take(model: &Model, fields: &mut Fields) -> Result<Self> {
+        if let Some(id) = fields.take::<String>("model")? {
+            known(model, &id)?;
+        }
+        fields.only("n", json!(1))?;
+        fields.only("logit_bias", json!({}))?;
+        let sampling = sampling(model, fields)?;
+        let stops = stops(fields)?;
+        let older_limit = fields.within("max_tokens", 1..=u32::MAX)?;
+        let newer_limit = fields.within("max_completion_tokens", 1..=u32::MAX)?;
+        let limit = newer_limit.or(older_limit).map(|limit| limit as usize);
+        let ignore_eos = fields.take("ignore_eos")? == Some(true);
+        let stream = fields.take("stream")? == Some(true);
+        let options = fields.take::<StreamOptions>("stream_options")?;
+        let include_usage = options.is_some_and(|options| options.include_usage == Some(true));
+        Ok(Self { sampling, stops, limit, ignore_eos, stream, include_usage })
+    }
+}
+
 /// Checks every field before it does anything slow.
 pub fn prepare(model: &Model, endpoint: Endpoint, body: &[u8]) -> Result<Prepared> {
     let mut fields = Fields::parse(body)?;
-    if let Some(id) = fields.take::<String>("model")? {
-        known(model, &id)?;
-    }
-    fields.only("n", json!(1))?;
-    fields.only("logit_bias", json!({}))?;
-    let mut sampling = sampling(model, &mut fields)?;
-    let stops = stops(&mut fields)?;
-    let older = fields.within("max_tokens", 1..=u32::MAX)?;
-    let limit = fields.within("max_completion_tokens", 1..=u32::MAX)?.or(older).map(|limit| limit as usize);
-    let endless = fields.take("ignore_eos")? == Some(true);
-    let stream = fields.take("stream")? == Some(true);
-    let usage = fields.take::<StreamOptions>("stream_options")?.and_then(|options| options.include_usage) == Some(true);
-
-    let (input, logprobs, limit) = if endpoint == Endpoint::Chat {
-        let logprobs = match (fields.take("logprobs")?, fields.within("top_logprobs", 0..=LIKELIEST)?) {
-            (Some(true), count) => Some(count.unwrap_or(0)),
-            (_, None | Some(0)) => None,
-            _ => return Err(ApiError::invalid("top_logprobs", "it needs `logprobs` to be true")),
-        };
-        let chat = ChatRequest::take(model, &mut fields)?;
-        fields.finish(&IGNORED)?;
-        (chat.input(model)?, logprobs, limit.unwrap_or(usize::MAX))
-    } else {
-        fields.only("echo", json!(false))?;
-        fields.only("best_of", json!(1))?;
-        fields.only("suffix", json!(""))?;
-        let logprobs = fields.within("logprobs", 0..=LIKELIEST)?;
-        let prompt = fields.require("prompt")?;
-        fields.finish(&IGNORED)?;
-        let prompt = Prompt::raw(raw_prompt(model, prompt)?);
-        let input = Input { prompt, expected: Expected::default(), grammar: None, banned: None };
-        (input, logprobs, limit.unwrap_or(COMPLETION_TOKENS))
+    let Common { mut sampling, stops, limit, ignore_eos, stream, include_usage } = Common::take(model, &mut fields)?;
+    let (input, logprobs) = match endpoint {
+        Endpoint::Chat => chat_input(model, fields)?,
+        Endpoint::Completion => completion_input(model, fields)?,
     };
+    let room = room_for_reply(model, endpoint, &input.prompt)?;
+    if ignore_eos && input.grammar.is_some() {
+        return Err(ApiError::invalid("ignore_eos", "constrained output has to end"));
+    }
+    if let Some(token) = input.banned {
+        sampling.banned.push(token);
+    }
+    let new_tokens = limit.unwrap_or(endpoint.usual_limit()).min(room);
+    let request = Request {
+        settled: input.prompt.settled,
+        stop_tokens: if ignore_eos { Vec::new() } else { model.stop_tokens.clone() },
+        logprobs,
+        constraint: input.grammar.map(|grammar| Box::new(Enforced(grammar)) as Box<dyn Constraint>),
+        ..Request::new(input.prompt.tokens, sampling, new_tokens)
+    };
+    let delivery = Delivery { endpoint, stream, usage: include_usage, logprobs: logprobs.is_some() };
+    Ok(Prepared { request, expected: Expected { stops, ..input.expected }, delivery })
+}
 
-    let length = input.prompt.tokens.len();
+/// Reads the rest of a chat's fields. If log-probabilities are wanted, it also gives their number of alternatives.
+fn chat_input(model: &Model, mut fields: Fields) -> Result<(Input, Option<usize>)> {
+    let wanted = fields.take::<bool>("logprobs")? == Some(true);
+    let alternatives = fields.within("top_logprobs", 0..=LIKELIEST)?.unwrap_or(0);
+    if alternatives > 0 && !wanted {
+        return Err(ApiError::invalid("top_logprobs", "it needs `logprobs` to be true"));
+    }
+    let logprobs = wanted.then_some(alternatives);
+    let chat = ChatRequest::take(model, &mut fields)?;
+    fields.finish(&IGNORED)?;
+    Ok((chat.input(model)?, logprobs))
+}
+
+/// The same for a completion.
+fn completion_input(model: &Model, mut fields: Fields) -> Result<(Input, Option<usize>)> {
+    fields.only("echo", json!(false))?;
+    fields.only("best_of", json!(1))?;
+    fields.only("suffix", json!(""))?;
+    let logprobs = fields.within("logprobs", 0..=LIKELIEST)?;
+    let prompt = fields.require("prompt")?;
+    fields.finish(&IGNORED)?;
+    let prompt = Prompt::raw(raw_prompt(model, prompt)?);
+    let input = Input { prompt, expected: Expected::default(), grammar: None, banned: None };
+    Ok((input, logprobs))
+}
+
+/// The tokens that the context has left after a prompt. A prompt that is empty, or that leaves none, is refused.
+fn room_for_reply(model: &Model, endpoint: Endpoint, prompt: &Prompt) -> Result<usize> {
+    let length = prompt.tokens.len();
     let context = model.context;
     if length == 0 {
         return Err(ApiError::invalid(endpoint.prompt(), "the prompt is empty"));
@@ -109,21 +174,10 @@ pub fn prepare(model: &Model, endpoint: Endpoint, body: &[u8]) -> Result<Prepare
         let cause = format!("{length} tokens leave no room for a reply in the context of {context}");
         return Err(ApiError::too_long(endpoint.prompt(), cause));
     }
-    if endless && input.grammar.is_some() {
-        return Err(ApiError::invalid("ignore_eos", "constrained output has to end"));
-    }
-    sampling.banned.extend(input.banned);
-    let request = Request {
-        settled: input.prompt.settled,
-        stop_tokens: if endless { Vec::new() } else { model.stop_tokens.clone() },
-        logprobs,
-        constraint: input.grammar.map(|grammar| Box::new(Enforced(grammar)) as Box<dyn Constraint>),
-        ..Request::new(input.prompt.tokens, sampling, limit.min(context - length))
-    };
-    let delivery = Delivery { endpoint, stream, usage, logprobs: logprobs.is_some() };
-    Ok(Prepared { request, expected: Expected { stops, ..input.expected }, delivery })
+    Ok(context - length)
 }
 
+/// Refuses any id but that of the model which is served.
 pub fn known(model: &Model, id: &str) -> Result<()> {
     if id == model.id {
         return Ok(());
@@ -133,10 +187,6 @@ pub fn known(model: &Model, id: &str) -> Result<()> {
 }
 
 fn sampling(model: &Model, fields: &mut Fields) -> Result<Sampling> {
-    let seed = |number: Number| {
-        let whole = number.as_u64().or(number.as_i64().map(i64::cast_unsigned));
-        whole.ok_or_else(|| ApiError::invalid("seed", format!("{number} is not an integer of 64 bits")))
-    };
     let usual = crate::prompt::sampling(&model.defaults);
     // Clients write -1 or 0 to keep every token.
     let top_k = fields.within("top_k", -1..=i32::MAX)?.map(|count| count.max(0).cast_unsigned());
@@ -148,9 +198,18 @@ fn sampling(model: &Model, fields: &mut Fields) -> Result<Sampling> {
         repetition_penalty: fields.within("repetition_penalty", 0.01..=100.0)?.unwrap_or(usual.repetition_penalty),
         presence_penalty: fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(usual.presence_penalty),
         frequency_penalty: fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(usual.frequency_penalty),
-        seed: fields.take("seed")?.map(seed).transpose()?.unwrap_or(usual.seed),
+        seed: seed(fields)?.unwrap_or(usual.seed),
         banned: usual.banned,
     })
+}
+
+/// A negative seed stands for the unsigned one with the same bits.
+fn seed(fields: &mut Fields) -> Result<Option<u64>> {
+    let Some(number) = fields.take::<Number>("seed")? else { return Ok(None) };
+    match number.as_u64().or(number.as_i64().map(i64::cast_unsigned)) {
+        Some(seed) => Ok(Some(seed)),
+        None => Err(ApiError::invalid("seed", format!("{number} is not an integer of 64 bits"))),
+    }
 }
 
 fn stops(fields: &mut Fields) -> Result<Vec<String>> {
@@ -179,6 +238,7 @@ fn raw_prompt(model: &Model, prompt: Value) -> Result<Vec<u32>> {
     }
 }
 
+/// A grammar, as a constraint that the scheduler can hold a reply to.
 struct Enforced(Grammar);
 
 impl Constraint for Enforced {

@@ -7,7 +7,7 @@ use axum::Json;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use hipc_dispatch::{Finish, Token};
-use hipc_text::Piece;
+use hipc_text::{Call, Piece};
 use serde_json::{Map, Value, json};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio_stream::StreamExt;
@@ -21,14 +21,25 @@ use super::worker::{Event, Output, Usage};
 /// What OpenAI writes for a token that cannot be.
 const IMPOSSIBLE: f32 = -9999.0;
 
+/// Turns one request's events into its response.
 pub struct Writer {
     model: Arc<Model>,
     delivery: Delivery,
     id: String,
     created: u64,
+    /// Tool calls so far.
     calls: usize,
     /// Characters of the tokens so far.
     offset: usize,
+}
+
+/// The pieces of one output, sorted by kind.
+#[derive(Default)]
+struct Parts {
+    reasoning: String,
+    content: String,
+    /// Tool calls, each as its JSON.
+    calls: Vec<Value>,
 }
 
 impl Writer {
@@ -62,26 +73,37 @@ impl Writer {
     }
 
     fn stream(mut self, events: UnboundedReceiver<Event>) -> Response {
-        let opening = (self.delivery.endpoint == Endpoint::Chat).then(|| {
-            let mut choice = self.choice(Output::default(), None);
-            choice["delta"] = json!({ "role": "assistant", "content": "" });
-            self.object(Some(choice), None)
-        });
-        let chunks = UnboundedReceiverStream::new(events).filter_map(move |event| {
-            let choice = match event {
-                Event::Output(output) => self.choice(output, None),
-                Event::Finished(reason) => self.choice(Output::default(), Some(reason)),
-                Event::Used(usage) => return self.delivery.usage.then(|| self.object(None, Some(usage))),
-                Event::Failed(error) => return Some(error.body()),
-            };
-            Some(self.object(Some(choice), None))
-        });
+        let opening = self.opening_chunk();
+        let chunks = UnboundedReceiverStream::new(events).filter_map(move |event| self.chunk(event));
         let lines = tokio_stream::iter(opening).chain(chunks).map(|chunk| chunk.to_string());
         let lines = lines.chain(tokio_stream::once("[DONE]".to_owned()));
         let events = lines.map(|line| Ok::<_, std::convert::Infallible>(sse::Event::default().data(line)));
         Sse::new(events).keep_alive(KeepAlive::default()).into_response()
     }
 
+    /// A chat's stream starts with a chunk that names the role. A completion's has no such chunk.
+    fn opening_chunk(&mut self) -> Option<Value> {
+        if self.delivery.endpoint != Endpoint::Chat {
+            return None;
+        }
+        let mut choice = self.choice(Output::default(), None);
+        choice["delta"] = json!({ "role": "assistant", "content": "" });
+        Some(self.object(Some(choice), None))
+    }
+
+    /// What a stream says of an event, if anything.
+    fn chunk(&mut self, event: Event) -> Option<Value> {
+        let choice = match event {
+            Event::Output(output) => self.choice(output, None),
+            Event::Finished(reason) => self.choice(Output::default(), Some(reason)),
+            Event::Used(usage) if self.delivery.usage => return Some(self.object(None, Some(usage))),
+            Event::Used(_) => return None,
+            Event::Failed(error) => return Some(error.body()),
+        };
+        Some(self.object(Some(choice), None))
+    }
+
+    /// The outer object of a whole reply, or of one chunk.
     fn object(&self, choice: Option<Value>, usage: Option<Usage>) -> Value {
         let kind = match self.delivery.endpoint {
             Endpoint::Chat if self.delivery.stream => "chat.completion.chunk",
@@ -106,51 +128,69 @@ impl Writer {
         })
     }
 
+    /// The one entry of `choices`.
     fn choice(&mut self, output: Output, finish: Option<Finish>) -> Value {
-        let mut reasoning = String::new();
-        let mut content = String::new();
-        let mut calls = Vec::new();
-        for piece in output.pieces {
-            match piece {
-                Piece::Reasoning(text) => reasoning += &text,
-                Piece::Content(text) => content += &text,
-                Piece::Call(call) => {
-                    let function = json!({ "name": call.name, "arguments": Value::from(call.arguments).to_string() });
-                    let mut call = json!({ "id": unique("call_"), "type": "function", "function": function });
-                    if self.delivery.stream {
-                        call["index"] = self.calls.into();
-                    }
-                    self.calls += 1;
-                    calls.push(call);
-                }
-            }
-        }
+        let parts = self.sort_pieces(output.pieces);
         let reason = finish.map(|finish| match finish {
             Finish::Length => "length",
             Finish::Stop if self.calls > 0 => "tool_calls",
             Finish::Stop => "stop",
         });
-        let has_logprobs = self.delivery.logprobs && !(self.delivery.stream && output.tokens.is_empty());
+        let is_empty_chunk = self.delivery.stream && output.tokens.is_empty();
+        let has_logprobs = self.delivery.logprobs && !is_empty_chunk;
         if self.delivery.endpoint == Endpoint::Completion {
             let logprobs = has_logprobs.then(|| self.completion_logprobs(&output.tokens));
-            return json!({ "index": 0, "text": content, "logprobs": logprobs, "finish_reason": reason });
+            return json!({ "index": 0, "text": parts.content, "logprobs": logprobs, "finish_reason": reason });
         }
+        let key = if self.delivery.stream { "delta" } else { "message" };
+        let message = self.message(parts);
+        let logprobs = has_logprobs.then(|| self.chat_logprobs(&output.tokens));
+        json!({ "index": 0, key: message, "logprobs": logprobs, "finish_reason": reason })
+    }
 
-        let (key, mut message) = if self.delivery.stream {
-            ("delta", json!({}))
-        } else {
-            ("message", json!({ "role": "assistant", "content": calls.is_empty().then_some(""), "refusal": null }))
-        };
-        for (name, text) in [("reasoning_content", reasoning), ("content", content)] {
-            if !text.is_empty() {
-                message[name] = text.into();
+    fn sort_pieces(&mut self, pieces: Vec<Piece>) -> Parts {
+        let mut parts = Parts::default();
+        for piece in pieces {
+            match piece {
+                Piece::Reasoning(text) => parts.reasoning += &text,
+                Piece::Content(text) => parts.content += &text,
+                Piece::Call(call) => parts.calls.push(self.next_call(call)),
             }
+        }
+        parts
+    }
+
+    /// Counts a tool call, and gives it an id. In a stream it also has its place among the reply's calls.
+    fn next_call(&mut self, call: Call) -> Value {
+        let function = json!({ "name": call.name, "arguments": Value::from(call.arguments).to_string() });
+        let mut entry = json!({ "id": unique("call_"), "type": "function", "function": function });
+        if self.delivery.stream {
+            entry["index"] = self.calls.into();
+        }
+        self.calls += 1;
+        entry
+    }
+
+    /// A chat's whole message or, in a stream, only what is new of it.
+    fn message(&self, parts: Parts) -> Value {
+        let Parts { reasoning, content, calls } = parts;
+        let mut message = if self.delivery.stream {
+            json!({})
+        } else {
+            // A message without text has an empty content, or a null one if it has calls.
+            let no_text = if calls.is_empty() { json!("") } else { Value::Null };
+            json!({ "role": "assistant", "content": no_text, "refusal": null })
+        };
+        if !reasoning.is_empty() {
+            message["reasoning_content"] = reasoning.into();
+        }
+        if !content.is_empty() {
+            message["content"] = content.into();
         }
         if !calls.is_empty() {
             message["tool_calls"] = calls.into();
         }
-        let logprobs = has_logprobs.then(|| self.chat_logprobs(&output.tokens));
-        json!({ "index": 0, key: message, "logprobs": logprobs, "finish_reason": reason })
+        message
     }
 
     fn chat_logprobs(&self, tokens: &[Token]) -> Value {
@@ -167,7 +207,8 @@ impl Writer {
     }
 
     fn completion_logprobs(&mut self, tokens: &[Token]) -> Value {
-        // Tokens are keys here, so the parts of characters need names that differ.
+        // Tokens are the keys of an object here, so no two may have the same name. A token that holds only part of a
+        // character is therefore named by its bytes.
         let name = |id: u32| {
             String::from_utf8(self.model.tokenizer.bytes(id))
                 .unwrap_or_else(|error| format!("bytes:{}", error.as_bytes().escape_ascii()))
@@ -185,11 +226,15 @@ impl Writer {
             logprobs.push(token.logprob.unwrap_or(IMPOSSIBLE).max(IMPOSSIBLE));
             likeliest.push(top);
             offsets.push(self.offset);
-            // Every character has one byte that does not continue another.
-            self.offset += self.model.tokenizer.bytes(token.id).iter().filter(|&&byte| byte >> 6 != 0b10).count();
+            self.offset += characters_begun(&self.model.tokenizer.bytes(token.id));
         }
         json!({ "tokens": names, "token_logprobs": logprobs, "top_logprobs": likeliest, "text_offset": offsets })
     }
+}
+
+/// How many characters start in these bytes of UTF-8. Every character has one byte that does not continue another.
+fn characters_begun(bytes: &[u8]) -> usize {
+    bytes.iter().filter(|&&byte| byte >> 6 != 0b10).count()
 }
 
 /// Seconds since 1970.

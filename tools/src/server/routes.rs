@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use axum::body::{Bytes, HttpBody};
 use axum::extract::rejection::PathRejection;
 use axum::extract::{DefaultBodyLimit, FromRequest, Path, Request, State};
-use axum::http::{Method, StatusCode, Uri, header};
+use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use axum::routing::{get, post};
@@ -25,6 +25,7 @@ use super::{Model, Server};
 const BODY_BYTES: usize = 8 << 20;
 const BODY_TIME: Duration = Duration::from_secs(60);
 
+/// The server, as a handler receives it.
 type Shared = State<Arc<Server>>;
 
 pub fn router(server: Server) -> Router {
@@ -53,13 +54,26 @@ pub fn router(server: Server) -> Router {
 }
 
 async fn authorize(State(server): Shared, request: Request, next: Next) -> Result<Response> {
-    let given = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |(_, key)| key.trim());
-    if server.api_key.as_ref().is_some_and(|key| !bool::from(key.as_bytes().ct_eq(given.as_bytes()))) {
+    if let Some(key) = &server.api_key
+        && !has_key(request.headers(), key)
+    {
         let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
         return Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
     }
     Ok(next.run(request).await)
+}
+
+/// Compares in constant time, so that the delay of a refusal does not tell how much of a key was right.
+fn has_key(headers: &HeaderMap, key: &str) -> bool {
+    let given = bearer_token(headers).unwrap_or("");
+    bool::from(key.as_bytes().ct_eq(given.as_bytes()))
+}
+
+/// The `KEY` of `Authorization: Bearer KEY`.
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let value = headers.get(header::AUTHORIZATION)?.to_str().ok()?;
+    let (scheme, token) = value.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
 }
 
 async fn list_models(State(server): Shared) -> Json<Value> {
@@ -71,14 +85,22 @@ async fn find_model(
     id: std::result::Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>> {
     let Path(id) = id.map_err(|error| ApiError::invalid("model", error.body_text()))?;
-    request::known(&server.model, &id).map(|()| Json(card(&server.model)))
+    request::known(&server.model, &id)?;
+    Ok(Json(card(&server.model)))
 }
 
 fn card(model: &Model) -> Value {
-    json!({ "id": model.id, "object": "model", "created": model.created, "owned_by": "hipc", "max_model_len": model.context })
+    json!({
+        "id": model.id,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "hipc",
+        "max_model_len": model.context,
+    })
 }
 
-/// When the client goes, this future or the stream that it made is dropped, and with it the end of the events.
+/// When the client goes, this future or the stream that it made is dropped, and with it the receiver of the events.
+/// That is how the worker learns to cancel the request.
 async fn generate(State(server): Shared, endpoint: Endpoint, request: Request) -> Result<Response> {
     let refused = |_: &ApiError| server.metrics.count(Outcome::Refused);
     let body = body(request).await.inspect_err(refused)?;
@@ -92,10 +114,18 @@ async fn generate(State(server): Shared, endpoint: Endpoint, request: Request) -
     Writer::new(server.model.clone(), delivery).respond(events).await
 }
 
+/// The `Content-Type`, without parameters such as `; charset=utf-8`.
+fn media_type(headers: &HeaderMap) -> Option<&str> {
+    let value = headers.get(header::CONTENT_TYPE)?.to_str().ok()?;
+    value.split(';').next().map(str::trim)
+}
+
+/// Reads a JSON request's body, within the limits on its size and its time.
 async fn body(request: Request) -> Result<Bytes> {
-    // A web page may send other types to any address without asking first.
-    let kind = request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
-    if !kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case("application/json")) {
+    // A web page may send other types to any address without asking first. Refusing them keeps pages from using a
+    // server on the user's own machine.
+    let is_json = media_type(request.headers()).is_some_and(|kind| kind.eq_ignore_ascii_case("application/json"));
+    if !is_json {
         let message = "the body must have `Content-Type: application/json`";
         return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "invalid_content_type", message));
     }
@@ -125,5 +155,6 @@ async fn submit(server: &Server, endpoint: Endpoint, body: Bytes, client: Client
     let (verdict, taken) = oneshot::channel();
     _ = server.jobs.send(Job { request, expected, verdict, client });
     let taken = taken.await.map_err(|_| ApiError::internal("the engine has stopped"))?;
-    taken.map(|()| delivery).map_err(|error| ApiError::refused(endpoint.prompt(), &error))
+    taken.map_err(|error| ApiError::refused(endpoint.prompt(), &error))?;
+    Ok(delivery)
 }
