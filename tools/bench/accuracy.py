@@ -4,7 +4,9 @@
 `reference` multiplies the file's exact weights in f32, so the KL divergence from it is what an engine's own rounding
 costs. llama.cpp gets a bf16 cache, as hipc has. Needs `pip install llama-cpp-python numpy safetensors`.
 
-    accuracy.py text.txt model-Q4_0.gguf model-Q8_0.gguf
+    tools/bench/accuracy.py tools/bench/accuracy.txt model-Q4_0.gguf model-Q8_0.gguf
+
+The figures in docs/performance.md are measured on accuracy.txt. Do not edit that file: other words give other figures.
 """
 
 import argparse
@@ -55,7 +57,7 @@ def mean_kl(reference: np.ndarray, logits: np.ndarray) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("text", type=Path)
+    parser.add_argument("text", type=Path, help="the text to score, such as accuracy.txt beside this script")
     parser.add_argument("models", type=Path, nargs="+", help="GGUF files with a tokenizer")
     parser.add_argument("--hipc", default="hipc", metavar="PATH")
     parser.add_argument("--tokens", type=int, default=512, metavar="N", help="how many of the text's first tokens (default: 512)")
