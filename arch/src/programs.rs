@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use hipc_ir::diagnostic::closest;
 use hipc_ir::limits;
-use hipc_ir::syntax::{File, Program, Role};
+use hipc_ir::syntax::{File, Program, Role, is_library};
 
 use crate::checkpoint::Checkpoint;
 use crate::error::Error;
@@ -22,7 +22,11 @@ struct Candidate {
 }
 
 fn built_in(path: &str) -> Option<File> {
-    hipc_programs::file(path).map(|text| File { name: format!("{BUILT_IN}{path}"), text: text.to_owned() })
+    hipc_programs::file(path).map(|text| File {
+        name: format!("{BUILT_IN}{path}"),
+        text: text.to_owned(),
+        is_built_in: true,
+    })
 }
 
 fn built_in_program(name: &str) -> Option<File> {
@@ -36,7 +40,7 @@ fn built_in_libraries() -> Vec<&'static str> {
 
 fn on_disk(path: &Path) -> Result<File, Error> {
     let text = file::read_text(path, limits::FILE_BYTES as u64)?;
-    Ok(File { name: path.display().to_string(), text })
+    Ok(File { name: path.display().to_string(), text, is_built_in: false })
 }
 
 /// Finds the library `name` for the file `user`. One beside that file, or beside the `program`, comes before a built-in one
@@ -56,7 +60,7 @@ fn library(program: &str, user: &str, name: &str) -> Result<File, String> {
 
 /// Parses a program's text. `name` stands for it in messages, and is the path beside which its libraries are sought.
 pub fn parse(name: &str, text: &str) -> Result<Program, Error> {
-    let file = File { name: name.to_owned(), text: text.to_owned() };
+    let file = File { name: name.to_owned(), text: text.to_owned(), is_built_in: name.starts_with(BUILT_IN) };
     Ok(Program::parse(&file, &|user, used| library(name, user, used))?)
 }
 
@@ -100,7 +104,7 @@ fn in_folder(folder: &Path) -> Result<Vec<Candidate>, Error> {
             continue;
         }
         let file = on_disk(&path)?;
-        if !file.is_library() {
+        if !is_library(&file) {
             programs.push(Candidate { name: file.name.clone(), file });
         }
     }

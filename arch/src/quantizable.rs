@@ -2,7 +2,7 @@
 
 use hipc_ir::format::{Code, Float, Format, Quantized, Scale};
 use hipc_ir::graph::{Graph, Op};
-use hipc_ir::op::RowOp;
+use hipc_ir::primitive::RowOp;
 
 /// Columns that share a scale in [`Q8_0`] and [`Q4_0`].
 pub(crate) const GROUP: usize = 32;
@@ -22,12 +22,12 @@ pub(crate) fn quantizable(graph: &Graph, group: usize) -> Vec<bool> {
     for id in graph.ids().rev() {
         let node = &graph[id];
         match node.op {
-            Op::Row(ref op) if routes[id.0] || matches!(op, RowOp::TopK { .. }) => {
+            Op::Row(ref op) if routes[id.0] || matches!(op, RowOp::TopK(_)) => {
                 for input in &node.inputs {
                     routes[input.0] = true;
                 }
             }
-            Op::ChooseKeys { .. } => routes[node.inputs[0].0] = true,
+            Op::ChooseKeys(_) => routes[node.inputs[0].0] = true,
             Op::Linear(tensor) | Op::Lookup(tensor) => {
                 let whole_groups = graph.tensors[tensor].columns().is_multiple_of(group);
                 chosen[tensor.0] = whole_groups && !routes[id.0];

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use hipc_ir::drafter::Drafts;
-use hipc_ir::graph::State;
+use hipc_ir::graph::{Drafts, State};
 use hipc_ir::limits::TENTATIVE;
-use hipc_ir::lower::{Options, Placement};
+use hipc_ir::lower::Placement;
 use hipc_ir::tape::{CacheShape, Key, Place, Tape, Type, Work};
-use hipc_ir::{CacheId, StateId, TensorId};
+use hipc_ir::{CacheId, DeviceId, StateId, TensorId};
+use hipc_kernels::Target;
 use hipc_kernels::layout::Layout;
 
 use crate::room::Room;
@@ -37,9 +37,8 @@ impl fmt::Display for Footprint {
 }
 
 /// What one device holds.
-#[derive(Default)]
 pub(crate) struct Share {
-    pub gpu: bool,
+    pub target: Target,
     /// The CPU looks rows up in the checkpoint itself, so its tables are not among these.
     pub packed: BTreeMap<TensorId, Layout>,
     pub caches: BTreeMap<CacheId, CacheShape>,
@@ -47,10 +46,11 @@ pub(crate) struct Share {
 }
 
 impl Share {
-    /// One for the tape's own device, and then one for the host if it runs part of a GPU's tape.
-    pub fn empty(options: &Options) -> Vec<Share> {
-        let sides = [false, true].into_iter().take(1 + usize::from(options.is_split()));
-        sides.map(|on_host| Share { gpu: options.target.side(on_host).is_gpu(), ..Share::default() }).collect()
+    /// One for each device.
+    pub fn empty(compiler: &Compiler) -> Vec<Share> {
+        let empty =
+            |target| Share { target, packed: BTreeMap::new(), caches: BTreeMap::new(), states: BTreeMap::new() };
+        compiler.targets().into_iter().map(empty).collect()
     }
 
     /// Adds to each share what a tape's launches use there.
@@ -58,10 +58,10 @@ impl Share {
         for launch in &tape.launches {
             let looks_up = matches!(tape.kernels[launch.kernel].work, Work::Rows(_));
             for buffer in launch.args.iter().map(|&arg| &tape.buffers[arg]) {
-                let share = &mut shares[usize::from(buffer.on_host)];
+                let share = &mut shares[buffer.device.0];
                 match (buffer.place, buffer.ty) {
-                    (Place::Weight(id), Type::Matrix(matrix)) if share.gpu || !looks_up => {
-                        _ = share.packed.insert(id, Layout::new(matrix, share.gpu))
+                    (Place::Weight(id), Type::Matrix(matrix)) if !(looks_up && share.target.is_host()) => {
+                        _ = share.packed.insert(id, Layout::new(matrix, share.target.order()))
                     }
                     (Place::Cache(id), Type::Cache(shape)) => _ = share.caches.insert(id, shape),
                     (Place::State(id), Type::State(state)) => _ = share.states.insert(id, state),
@@ -72,9 +72,10 @@ impl Share {
     }
 }
 
+/// A model with its placement and its cache sized, so that each device can hold its share.
 pub(crate) struct Fit {
     pub compiler: Compiler,
-    /// The tape's own device, and then the host if it runs part of a GPU's tape.
+    /// One for each device.
     pub shares: Vec<Share>,
     pub batch_rows: usize,
     /// No more than the cache holds.
@@ -85,116 +86,142 @@ pub(crate) struct Fit {
 }
 
 impl Compiler {
-    /// What one sequence needs of the tape's own device.
+    /// What one sequence needs of the main device.
     pub fn footprint(&self, context: usize) -> Result<Footprint> {
-        Ok(Fit::new(self.clone(), &Settings::new(crate::DeviceKind::Cpu, context), self.batch_rows())?.footprint(0))
+        Ok(Fit::new(self.clone(), &Settings::new(crate::DeviceKind::Cpu, context), self.batch_rows())?
+            .footprint(DeviceId::MAIN))
     }
 }
 
 impl Fit {
     fn new(compiler: Compiler, settings: &Settings, usual_rows: usize) -> Result<Self> {
         let &Settings { context, sequences, .. } = settings;
-        let options = compiler.options;
         let batch_rows = settings.batch_rows.unwrap_or(usual_rows).min(context * sequences);
-        let mut shares = Share::empty(&options);
+        let mut shares = Share::empty(&compiler);
         // With taps, a tape has every matrix that any other has.
         for key in compiler.with_drafter(Key::serving(1, 1, true)) {
             Share::take_in(&mut shares, &*compiler.tape(key)?);
         }
         let wanted = most_wanted(sequences, TENTATIVE);
-        let mut largest = compiler.with_drafter(Key::serving(batch_rows, wanted.min(batch_rows), false));
+        let mut largest = compiler.with_drafter(Key::serving(batch_rows, wanted.min(batch_rows), false)).into_iter();
         let scratch = largest.try_fold(0, |most, key| compiler.tape(key).map(|tape| tape.arena_bytes.max(most)))?;
         let mut fit = Self { compiler, shares, batch_rows, context, pool_pages: Vec::new(), sequences, scratch };
         fit.size_cache(settings.cache_tokens.unwrap_or(usize::MAX));
         Ok(fit)
     }
 
-    /// A windowed pool holds each sequence's window and tentative rows, what a drafter has yet to see, and one step's rows.
+    /// A windowed pool holds each sequence's window and tentative rows, what a drafter has yet to see, and one batch's rows.
     fn size_cache(&mut self, tokens: usize) {
         let graph = &self.compiler.graph;
         let page = self.compiler.options.page;
         let all = tokens.div_ceil(page).min(self.sequences * self.context.div_ceil(page));
-        let lags = graph.drafter.as_ref().is_some_and(|drafter| drafter.drafts == Drafts::Model);
+        let lags = graph.drafts() == Some(Drafts::Model);
         let beyond = TENTATIVE + if lags { MOST_LAG + TENTATIVE } else { 0 };
         let windowed =
             |window: usize| self.sequences * ((window + beyond).div_ceil(page) + 2) + self.batch_rows.div_ceil(page);
-        self.pool_pages =
-            Options::pools(graph).into_iter().map(|window| window.map_or(all, windowed).min(all)).collect();
+        self.pool_pages = graph.pools().into_iter().map(|window| window.map_or(all, windowed).min(all)).collect();
         self.context = self.context.min(all * page);
     }
 
-    fn footprint(&self, side: usize) -> Footprint {
-        let share = &self.shares[side];
+    fn footprint(&self, device: DeviceId) -> Footprint {
+        let share = &self.shares[device.0];
         let sum =
             |sizes: &mut dyn Iterator<Item = usize>| sizes.fold(0u64, |sum, bytes| sum.saturating_add(bytes as u64));
         let caches = share.caches.values().map(|shape| shape.page_bytes().saturating_mul(self.pool_pages[shape.pool]));
         Footprint {
             weights: sum(&mut share.packed.values().map(Layout::bytes)),
-            caches: sum(&mut caches.chain(share.states.values().map(|state| 4 * state.floats() * self.sequences))),
+            caches: sum(&mut caches.chain(share.states.values().map(|state| 4 * state.floats * self.sequences))),
             scratch: self.scratch,
         }
     }
 
-    /// Unless its size was given, halves the cache until the side fits or one full context is left.
-    fn squeeze(&mut self, side: usize, available: u64, settings: &Settings) -> bool {
+    /// Unless its size was given, halves the cache until the device fits or one full context is left.
+    fn squeeze(&mut self, device: DeviceId, available: u64, settings: &Settings) -> bool {
         let mut tokens = self.sequences * self.context;
-        while self.footprint(side).total() > available && settings.cache_tokens.is_none() && tokens > self.context {
+        while self.footprint(device).total() > available && settings.cache_tokens.is_none() && tokens > self.context {
             tokens = self.context.max(tokens / 2);
             let before = self.pool_pages.clone();
             self.size_cache(tokens);
             self.pool_pages.iter_mut().zip(before).for_each(|(pages, before)| *pages = before.min(*pages));
         }
-        self.footprint(side).total() <= available
+        self.footprint(device).total() <= available
     }
 
     /// Refuses a model that cannot be made to fit.
     pub fn find(compiler: &Compiler, settings: &Settings, usual_rows: usize, room: &Room) -> Result<Self> {
-        let asked = compiler.options.placement;
-        let layers = compiler.graph.hidden.len();
-        let placed = |placement: Placement| -> Result<(Fit, bool)> {
-            let mut compiler = compiler.clone();
-            compiler.options.placement = placement;
-            let mut fit = Self::new(compiler, settings, usual_rows)?;
-            let fits = fit.squeeze(0, room.available, settings);
-            Ok((fit, fits))
-        };
-        let (mut fit, mut fits) = placed(asked)?;
-        let whole = fit.footprint(0);
-        if !fits && compiler.options.target.is_gpu() && settings.lowering.placement.gpu_layers.is_none() {
-            let tables = Placement { host_tables: true, ..asked };
-            let experts = Placement { host_experts: true, ..tables }.for_graph(&compiler.graph);
-            for placement in [tables, experts] {
-                (fit, fits) = if fits { (fit, fits) } else { placed(placement)? };
-            }
-            // The most layers that fit, by halves.
-            let mut low = 0;
-            let mut high = if fits { 0 } else { layers };
-            while low < high {
-                let middle = (low + high) / 2;
-                let found = placed(Placement { gpu_layers: Some(middle), ..experts })?;
-                (low, high) = if found.1 { (middle + 1, high) } else { (low, middle) };
-                (fit, fits) = if found.1 || !fits { found } else { (fit, fits) };
-            }
-            if !fits {
-                return Err(Error::Memory { needed: whole, room: room.to_string() });
-            }
+        let search = Search { compiler, settings, usual_rows, room };
+        let mut fit = search.placed(compiler.options.placement)?;
+        let whole = fit.footprint(DeviceId::MAIN);
+        let may_move = !compiler.target.is_host() && settings.lowering.placement.main_layers.is_none();
+        if may_move && !search.fits(&fit) {
+            fit =
+                search.with_the_hosts_help()?.ok_or_else(|| Error::Memory { needed: whole, room: room.to_string() })?;
         }
-        fit.settle_in(0, room, settings)?;
-        if fit.shares.len() > 1 {
-            fit.settle_in(1, &room.beside(fit.footprint(0).total()), settings)?;
+        fit.settle_in(DeviceId::MAIN, room, settings)?;
+        if let Some(host) = (1..fit.shares.len()).map(DeviceId).next_back() {
+            fit.settle_in(host, &room.beside(fit.footprint(DeviceId::MAIN).total()), settings)?;
         }
-        let chosen = fit.compiler.options.placement;
-        if chosen != asked {
+        if fit.compiler.options.placement != compiler.options.placement {
+            let chosen = fit.compiler.placement();
             warn(format_args!("the model needs {}, and {room}: it runs with {chosen}", size(whole.total())));
         }
         Ok(fit)
     }
 
-    fn settle_in(&mut self, side: usize, room: &Room, settings: &Settings) -> Result<()> {
-        if !self.squeeze(side, room.available, settings) {
-            return Err(Error::Memory { needed: self.footprint(side), room: room.to_string() });
+    fn settle_in(&mut self, device: DeviceId, room: &Room, settings: &Settings) -> Result<()> {
+        if !self.squeeze(device, room.available, settings) {
+            return Err(Error::Memory { needed: self.footprint(device), room: room.to_string() });
         }
-        tracing::info!("{} will hold {}", room.name, self.footprint(side));
+        tracing::info!("{} will hold {}", room.name, self.footprint(device));
         Ok(())
+    }
+}
+
+/// The search for a placement that leaves the main device no more than it has room for.
+struct Search<'a> {
+    compiler: &'a Compiler,
+    settings: &'a Settings,
+    usual_rows: usize,
+    room: &'a Room,
+}
+
+impl Search<'_> {
+    /// The model with this placement, and its cache made as small as it must be or can be.
+    fn placed(&self, placement: Placement) -> Result<Fit> {
+        let mut compiler = self.compiler.clone();
+        compiler.options.placement = placement;
+        let mut fit = Fit::new(compiler, self.settings, self.usual_rows)?;
+        fit.squeeze(DeviceId::MAIN, self.room.available, self.settings);
+        Ok(fit)
+    }
+
+    fn fits(&self, fit: &Fit) -> bool {
+        fit.footprint(DeviceId::MAIN).total() <= self.room.available
+    }
+
+    /// The host takes the tables, then the experts too, and then as few layers as will do.
+    fn with_the_hosts_help(&self) -> Result<Option<Fit>> {
+        let graph = &self.compiler.graph;
+        let tables = Placement { host_tables: true, ..self.compiler.options.placement };
+        let experts = Placement { host_experts: true, ..tables }.for_graph(graph);
+        for placement in [tables, experts] {
+            let fit = self.placed(placement)?;
+            if self.fits(&fit) {
+                return Ok(Some(fit));
+            }
+        }
+        let mut best = None;
+        let mut untried = 0..graph.hidden.len();
+        while !untried.is_empty() {
+            let middle = (untried.start + untried.end) / 2;
+            let fit = self.placed(Placement { main_layers: Some(middle), ..experts })?;
+            if self.fits(&fit) {
+                untried.start = middle + 1;
+                best = Some(fit);
+            } else {
+                untried.end = middle;
+            }
+        }
+        Ok(best)
     }
 }

@@ -1,6 +1,7 @@
 //! Executors, sequence state and generation. It knows nothing of text or file formats.
 
 mod compiler;
+mod cost;
 mod device;
 mod engine;
 mod executor;
@@ -29,7 +30,9 @@ pub use generate::{
     Capacity, Constraint, Finish, Generated, Guess, Request, RequestId, Round, Scheduler, Speculation, Stats, Token,
     look_back,
 };
+pub use hipc_kernels::Target;
 pub use hipc_kernels::cpu::Isa;
+pub use hipc_kernels::cuda::{FEW_ROWS, Tuning};
 pub use probe::{Probe, Seen, Span};
 pub use progress::{Portion, Progress, Stage};
 pub use settings::{DeviceKind, Overlap, Sampling, Settings};
@@ -37,6 +40,7 @@ pub use shadow::{Compared, shadow};
 pub use warning::warn;
 pub use workload::Workload;
 
+/// Why a load or a batch has failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("token {token} is outside the vocabulary of {vocabulary}")]
@@ -60,9 +64,10 @@ pub enum Error {
     #[error("{0}")]
     Usage(String),
     #[error("this is a fault in hipc, please report it: {0}")]
-    Tape(#[from] hipc_ir::tape::Fault),
+    Tape(hipc_ir::tape::Faults),
 }
 
+/// What every call of this crate that can fail gives.
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// A number of bytes, for people.

@@ -6,9 +6,10 @@ use std::time::Instant;
 use hipc_ir::format::Weights;
 use hipc_ir::graph::Graph;
 use hipc_ir::lower::Options;
-use hipc_ir::tape::{Target, Verified};
+use hipc_ir::tape::Verified;
+use hipc_kernels::Target;
 
-use crate::device::{Cpu, Cuda, Device, Emulated};
+use crate::device::{Cpu, Cuda, Description, Device, Emulated};
 use crate::executor::{Executor, Reference, StateSize, TapeExecutor};
 use crate::fit::Fit;
 use crate::room::Room;
@@ -16,7 +17,7 @@ use crate::self_check::SelfCheck;
 use crate::state::{Shape, State};
 use crate::{Compiler, DeviceKind, Error, Overlap, Progress, Result, Settings, Stage, warn};
 
-/// The reference keeps every row's logits, so it takes a prompt in small steps.
+/// The reference keeps every row's logits, so it takes a prompt in small batches.
 const REFERENCE_ROWS: usize = 64;
 
 /// A model on its device, with no sequence open.
@@ -49,7 +50,7 @@ impl Loader<'_> {
 
     fn on_the_best(&self) -> Result<Resident> {
         // A count of layers is given where a result must repeat, so it is never changed.
-        let is_placed = self.settings.lowering.placement.gpu_layers.is_some();
+        let is_placed = self.settings.lowering.placement.main_layers.is_some();
         match self.on_the_gpu() {
             Err(Error::NoDriver) => tracing::info!("running on the CPU: no NVIDIA driver was found"),
             Err(error @ Error::Memory { .. }) if is_placed => return Err(error),
@@ -69,39 +70,40 @@ impl Loader<'_> {
         Box::new(Cpu::new(self.settings, self.weights.clone()))
     }
 
-    fn asked_options(&self) -> Options {
-        let Settings { lowering, overlap, .. } = *self.settings;
-        Options {
-            target: Target::Cpu,
-            reuse_buffers: lowering.reuse_buffers && overlap != Overlap::Stressed,
-            ..lowering
-        }
+    /// With the placement that was asked for, which fitting may change.
+    fn compiler(&self, target: Target, needs_exact: bool) -> Compiler {
+        let Settings { lowering, overlap, tuning, .. } = *self.settings;
+        let exact = lowering.exact || needs_exact;
+        let reuse_buffers = lowering.reuse_buffers && overlap != Overlap::Stressed;
+        let options = Options { exact, reuse_buffers, ..lowering };
+        let mut compiler = Compiler::new(self.graph.clone(), &**self.weights, target, options);
+        compiler.tuning = tuning;
+        compiler
     }
 
-    /// It reads every weight for every step, so it is no more use than the CPU where those do not fit.
+    /// It reads every weight for every batch, so it is no more use than the CPU where those do not fit.
     fn on_the_reference(&self) -> Result<Resident> {
-        let options = self.asked_options();
-        let compiler = Compiler::new(self.graph.clone(), &**self.weights, options);
+        let compiler = self.compiler(Target::Cpu, false);
         let fit = Fit::find(&compiler, self.settings, REFERENCE_ROWS, &Room::of_the_host())?;
-        let executor = Box::new(Reference::new(self.graph.clone(), self.weights.clone(), options));
+        let executor = Box::new(Reference::new(self.graph.clone(), self.weights.clone(), compiler.options));
         Ok(Resident { executor, state: self.state(&fit), compiler: fit.compiler, name: "reference".into() })
     }
 
     /// Checks that the model fits before it allocates or loads anything.
     fn on(&self, device: Box<dyn Device>) -> Result<Resident> {
         let Self { settings, weights, progress, .. } = *self;
-        let compiler = Compiler::new(self.graph.clone(), &**weights, device.options(self.asked_options()));
+        let Description { mut name, target, needs_exact, .. } = device.description();
+        let compiler = self.compiler(target, needs_exact);
         let room = Room::of(&*device, &compiler, settings)?;
         let fit = Fit::find(&compiler, settings, compiler.batch_rows(), &room)?;
         let tapes = self.tapes_to_prepare(&fit)?;
         let checks_itself = settings.self_check && !tapes.is_empty();
         let check = checks_itself.then(|| SelfCheck::plan(&*device, &fit.compiler, settings, &tapes)).transpose()?;
 
-        let mut name = device.name();
         let mut devices = vec![device];
-        if fit.compiler.options.is_split() {
+        if fit.shares.len() > 1 {
             let host = self.cpu();
-            name += &format!(" and {}: {}", host.name(), fit.compiler.options.placement);
+            name += &format!(" and {}: {}", host.description().name, fit.compiler.placement());
             devices.push(host);
         }
         let mut executor = TapeExecutor::new(devices, &fit, weights, settings, room.graph_nodes, progress)?;
@@ -121,11 +123,11 @@ impl Loader<'_> {
         Ok(Resident { executor: Box::new(executor), compiler: fit.compiler, state, name })
     }
 
-    /// The CPU compiles nothing, so it takes each tape when a step first needs it.
+    /// The CPU compiles nothing, so it takes each tape when a batch first needs it.
     fn tapes_to_prepare(&self, fit: &Fit) -> Result<Vec<Verified>> {
         match self.settings.workload {
-            Some(workload) if fit.compiler.options.target.is_gpu() => {
-                let drafts = self.graph.drafter.as_ref().map(|drafter| drafter.drafts);
+            Some(workload) if !fit.compiler.target.is_host() => {
+                let drafts = self.graph.drafts();
                 workload.keys(fit.batch_rows, drafts).into_iter().map(|key| fit.compiler.tape(key)).collect()
             }
             _ => Ok(Vec::new()),
@@ -142,9 +144,9 @@ impl Loader<'_> {
             page: fit.compiler.options.page,
             fetched: graph.fetched(),
             has_states: !graph.states.is_empty(),
-            drafts: graph.drafter.as_ref().map(|drafter| drafter.drafts),
+            drafts: graph.drafts(),
             drafter_reads_target: graph.drafter.as_ref().is_some_and(|drafter| drafter.reads_target),
         };
-        State::new(shape, Options::pools(graph).into_iter().zip(fit.pool_pages.iter().copied()))
+        State::new(shape, graph.pools().into_iter().zip(fit.pool_pages.iter().copied()))
     }
 }

@@ -3,7 +3,7 @@
 //! Each rounding adds an independent error of its dtype's unit, so several add as squares.
 
 use hipc_ir::format::{Code, Float, Format};
-use hipc_ir::tape::{Encoding, Input, Kernel, Kv, Matmul, RowType, Type, Work};
+use hipc_ir::tape::{Encoding, Kernel, Kv, RowType};
 use hipc_kernels::codec;
 
 use crate::Seen;
@@ -40,11 +40,7 @@ pub fn of_format(format: Format) -> f64 {
 
 /// Of the roundings inside a launch, which leave no buffer behind.
 pub(crate) fn inside(kernel: &Kernel) -> f64 {
-    match kernel.work {
-        Work::Attend(_) | Work::Matmul(Matmul { input: Input::Prologue { .. }, .. }) => BF16,
-        Work::Gemm { weight, .. } if matches!(kernel.params[weight].ty, Type::Expanded { .. }) => BF16,
-        _ => 0.0,
-    }
+    if kernel.traits().rounds_inside { BF16 } else { 0.0 }
 }
 
 pub fn together(units: impl IntoIterator<Item = f64>) -> f64 {
@@ -83,11 +79,15 @@ impl Distance {
     }
 }
 
-/// As a probe of the reference, this rounds where a tape does. Only the CPU has int8 inputs.
-pub fn round_like_a_tape(seen: Seen, gpu: bool) {
-    let encoding = if gpu && seen.encoding == Encoding::Int8 { Encoding::Bf16 } else { seen.encoding };
-    for row in seen.values.iter_mut().filter(|_| encoding != Encoding::F32) {
-        let form = RowType { encoding, vectors: row.len() / seen.width, width: seen.width };
-        *row = codec::decode(form, &codec::encode(form, row));
+/// As a probe of the reference, this rounds where a tape does. `int8_inputs` is as the tape's back end has it.
+pub fn round_like_a_tape(seen: Seen, int8_inputs: bool) {
+    let encoding = match seen.encoding {
+        Encoding::F32 => return,
+        Encoding::Int8 if !int8_inputs => Encoding::Bf16,
+        other => other,
+    };
+    for row in seen.values {
+        let ty = RowType { encoding, vectors: row.len() / seen.width, width: seen.width };
+        *row = codec::decode(ty, &codec::encode(ty, row));
     }
 }

@@ -1,15 +1,17 @@
-//! Looking into a step as it runs. A probe changes no tape.
+//! Looking into a batch as it runs. A probe changes no tape.
 
 use std::collections::BTreeMap;
 
 use hipc_ir::NodeId;
 use hipc_ir::table::{NO_SLOT, Table};
 use hipc_ir::tape::{Access, CacheShape, Encoding, RowType, Tape, Type};
+use hipc_kernels::layout::Order;
 use hipc_kernels::{codec, kv};
 
 use crate::device::{Address, Device};
 use crate::{Result, noise};
 
+/// What looks into a batch.
 pub enum Probe<'a> {
     None,
     /// Is shown each value that a launch stores, and may change it for the launches after.
@@ -18,6 +20,7 @@ pub enum Probe<'a> {
     Times(&'a mut Vec<Span>),
 }
 
+/// One value that a launch has stored.
 pub struct Seen<'a> {
     /// The reference has no launches.
     pub launch: Option<usize>,
@@ -30,7 +33,7 @@ pub struct Seen<'a> {
     pub values: &'a mut Vec<Vec<f32>>,
 }
 
-/// Seconds since the step began.
+/// Seconds since the batch began.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
     pub start: f64,
@@ -52,9 +55,11 @@ pub(crate) unsafe fn visit_launch(
     let launch = &tape.launches[at];
     let kernel = &tape.kernels[tape.launches[at].kernel];
     let rows = kernel.domain.count(table.header());
-    for (_, &arg) in
-        kernel.params.iter().zip(&launch.args).filter(|(param, _)| param.access == Access::Write && rows > 0)
-    {
+    if rows == 0 {
+        return Ok(());
+    }
+    let order = device.description().target.order();
+    for (_, &arg) in kernel.params.iter().zip(&launch.args).filter(|(param, _)| param.access == Access::Write) {
         let Some(node) = tape.buffers[arg].value else { continue };
         let mut changed = |encoding, width, values: &mut Vec<Vec<f32>>| {
             let before = values.clone();
@@ -64,15 +69,8 @@ pub(crate) unsafe fn visit_launch(
         // SAFETY: the buffer has at least the launch's rows, and a cache the table's pages.
         unsafe {
             match tape.buffers[arg].ty {
-                Type::Rows(form) => visit_rows(device, addresses[arg.0], form, rows, &mut changed)?,
-                Type::Cache(cache) => visit_cache(
-                    device,
-                    addresses[arg.0],
-                    &cache,
-                    tape.target.side(kernel.on_host).is_gpu(),
-                    table,
-                    &mut changed,
-                )?,
+                Type::Rows(ty) => visit_rows(device, addresses[arg.0], ty, rows, &mut changed)?,
+                Type::Cache(cache) => visit_cache(device, addresses[arg.0], &cache, order, table, &mut changed)?,
                 _ => {}
             }
         }
@@ -80,26 +78,26 @@ pub(crate) unsafe fn visit_launch(
     Ok(())
 }
 
+/// Shows values of an encoding and a width, and says whether they were changed.
 type Changed<'a> = &'a mut dyn FnMut(Encoding, usize, &mut Vec<Vec<f32>>) -> bool;
 
 /// # Safety
-/// The buffer has `rows` in this form.
+/// The buffer has `rows` of this type.
 unsafe fn visit_rows(
     device: &mut dyn Device,
     address: Address,
-    form: RowType,
+    ty: RowType,
     rows: usize,
     changed: Changed,
 ) -> Result<()> {
-    let mut bytes = vec![0; rows * form.row_bytes()];
+    let mut bytes = vec![0; rows * ty.row_bytes()];
     // SAFETY: the caller vouches for the size.
     unsafe { device.download(address, &mut bytes)? };
-    let mut values = codec::decode_rows(form, &bytes);
-    if changed(form.encoding, form.width, &mut values) {
+    let mut values = codec::decode_rows(ty, &bytes);
+    if changed(ty.encoding, ty.width, &mut values) {
         // SAFETY: as above.
         unsafe {
-            device
-                .upload(address, &Vec::from_iter(values.iter().take(rows).flat_map(|row| codec::encode(form, row))))?
+            device.upload(address, &Vec::from_iter(values.iter().take(rows).flat_map(|row| codec::encode(ty, row))))?
         };
     }
     Ok(())
@@ -111,7 +109,7 @@ unsafe fn visit_cache(
     device: &mut dyn Device,
     address: Address,
     cache: &CacheShape,
-    gpu: bool,
+    order: Order,
     table: Table,
     changed: Changed,
 ) -> Result<()> {
@@ -123,7 +121,7 @@ unsafe fn visit_cache(
     let mut pages = BTreeMap::from_iter(slots.iter().map(|slot| (slot.0, vec![0; cache.page_bytes()])));
     // SAFETY: the caller vouches for the pages.
     pages.iter_mut().try_for_each(|(&page, bytes)| unsafe { device.download(page, bytes) })?;
-    let mut values = slots.iter().map(|(page, slot)| kv::read(cache, gpu, &pages[page], *slot)).collect();
+    let mut values = slots.iter().map(|(page, slot)| kv::read(cache, order, &pages[page], *slot)).collect();
     if !changed(noise::cache_encoding(cache.kv), cache.heads * (cache.key_width + cache.value_width), &mut values) {
         return Ok(());
     }
@@ -131,7 +129,7 @@ unsafe fn visit_cache(
         let (keys, values) = both.split_at(cache.heads * cache.key_width);
         let bytes = pages.get_mut(page).expect("it was read");
         // SAFETY: this is our own copy of a whole page.
-        unsafe { kv::write(cache, gpu, bytes.as_mut_ptr(), *slot, keys, values) };
+        unsafe { kv::write(cache, order, bytes.as_mut_ptr(), *slot, keys, values) };
     }
     // SAFETY: as above.
     pages.iter().try_for_each(|(&page, bytes)| unsafe { device.upload(page, bytes) })

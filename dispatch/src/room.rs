@@ -4,19 +4,19 @@ use std::fmt;
 
 use hipc_ir::tape::Key;
 
-use crate::device::{Device, host_bytes};
+use crate::device::{Description, Device, host_bytes};
 use crate::{Compiler, Result, Settings, size};
 
 /// Left free on a GPU, for kernels, constants and its library's workspace.
 pub(crate) const GPU_RESERVE: u64 = 512 << 20;
-/// Graphs get memory for this many passes of the decode tape and its drafter's, and at most these bytes.
-const GRAPH_PASSES: usize = 128;
+/// Graphs get memory for this many forwards of the decode tape and its drafter's, and at most these bytes.
+const GRAPH_FORWARDS: usize = 128;
 const MOST_GRAPH_BYTES: u64 = 256 << 20;
 
 /// The memory that a model may take.
 pub(crate) struct Room {
     pub name: String,
-    /// The bytes that are free on the tape's own device.
+    /// The bytes that are free on the main device.
     free: u64,
     /// How many of those the model may have.
     pub available: u64,
@@ -36,19 +36,19 @@ impl Room {
 
     pub fn of(device: &dyn Device, compiler: &Compiler, settings: &Settings) -> Result<Self> {
         let free = device.available_bytes()?;
-        let mut room = Self { name: device.name(), free, available: free, ..Self::of_the_host() };
-        if compiler.options.target.is_gpu() {
-            let node_bytes = device.graph_node_bytes();
+        let Description { name, shares_host_memory, graph_node_bytes: node_bytes, .. } = device.description();
+        let mut room = Self { name, free, available: free, ..Self::of_the_host() };
+        if !compiler.target.is_host() {
             if settings.graphs {
                 let mut wanted = 0;
                 for key in compiler.with_drafter(Key::serving(1, 1, false)) {
-                    wanted += GRAPH_PASSES * compiler.tape(key)?.launches.len();
+                    wanted += GRAPH_FORWARDS * compiler.tape(key)?.launches.len();
                 }
                 room.graph_nodes = wanted.min((MOST_GRAPH_BYTES / node_bytes.max(1)) as usize);
             }
             let kept = GPU_RESERVE + room.graph_nodes as u64 * node_bytes;
             room.available = free.saturating_sub(kept).min(settings.gpu_memory.unwrap_or(u64::MAX));
-            room.is_shared = device.shares_host_memory();
+            room.is_shared = shares_host_memory;
         }
         Ok(room)
     }

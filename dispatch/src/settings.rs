@@ -4,11 +4,13 @@ use std::path::PathBuf;
 
 use hipc_ir::limits;
 use hipc_ir::lower::Options;
-use hipc_ir::tape::{STRIP, Target};
+use hipc_ir::tape::STRIP;
 use hipc_kernels::cpu::Isa;
+use hipc_kernels::cuda::{MOST_SPLITS, Tuning};
 
 use crate::Workload;
 
+/// What is asked to run a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceKind {
     /// The unfused graph, in plain loops.
@@ -30,11 +32,13 @@ pub enum Overlap {
     Stressed,
 }
 
+/// How a model is loaded, and how much it makes room for.
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub device: DeviceKind,
-    /// The device replaces the target. Unless the placement gives a count of layers, a GPU keeps as much as fits.
+    /// Unless the placement gives a count of layers, a GPU keeps as much as fits.
     pub lowering: Options,
+    pub tuning: Tuning,
     pub threads: usize,
     pub isa: Isa,
     /// Whether a GPU replays captured graphs.
@@ -48,11 +52,11 @@ pub struct Settings {
     pub cache_tokens: Option<usize>,
     /// The most bytes of a GPU's memory to use, if not all that is free.
     pub gpu_memory: Option<u64>,
-    /// The most rows in a step. Without it, what suits the device.
+    /// The most rows in a batch. Without it, what suits the device.
     pub batch_rows: Option<usize>,
     /// Where compiled kernels are kept between runs.
     pub kernel_cache: Option<PathBuf>,
-    /// A GPU compiles and binds all the tapes for this as it loads. Any other tape waits for the step that needs it.
+    /// A GPU compiles and binds all the tapes for this as it loads. Any other tape waits for the batch that needs it.
     pub workload: Option<Workload>,
     /// Whether a GPU holds the workload's kernels against the CPU as it loads.
     pub self_check: bool,
@@ -66,7 +70,8 @@ impl Settings {
     pub fn new(device: DeviceKind, context: usize) -> Self {
         Self {
             device,
-            lowering: Options::new(Target::Cpu),
+            lowering: Options::default(),
+            tuning: Tuning::default(),
             threads: num_cpus::get_physical().min(num_cpus::get()),
             isa: Isa::best(),
             graphs: true,
@@ -85,14 +90,14 @@ impl Settings {
     }
 
     pub(crate) fn check(&self) -> crate::Result<()> {
-        let Options { page, attention_splits, .. } = self.lowering;
+        let page = self.lowering.page;
         let sizes = [
             ("context", self.context, limits::CONTEXT),
             ("count of threads", self.threads, 1024),
             ("count of sequences", self.sequences, 1024),
             ("count of tokens in the cache", self.cache_tokens.unwrap_or(1), 1024 * limits::CONTEXT),
-            ("count of rows in a step", self.batch_rows.unwrap_or(1), 8192),
-            ("count of attention splits", attention_splits, 32),
+            ("count of rows in a batch", self.batch_rows.unwrap_or(1), 8192),
+            ("count of attention splits", self.tuning.attention_splits, MOST_SPLITS),
         ];
         let fault = match sizes.into_iter().find(|(_, size, most)| !(1..=*most).contains(size)) {
             Some((name, size, most)) => format!("the {name} is {size}, and must be from 1 to {most}"),

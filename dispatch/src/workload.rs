@@ -1,6 +1,6 @@
 //! Which tapes a scheduler can come to need, so that a GPU has them all before its first batch.
 
-use hipc_ir::drafter::Drafts;
+use hipc_ir::graph::Drafts;
 use hipc_ir::limits::TENTATIVE;
 use hipc_ir::tape::Key;
 

@@ -26,12 +26,21 @@ impl Span {
 /// The text of a program and of the libraries that it uses.
 #[derive(Clone, Debug, Default)]
 pub struct Sources {
-    files: Vec<(String, String)>,
+    files: Vec<File>,
+}
+
+/// The name and text of a program or library.
+#[derive(Clone, Debug)]
+pub struct File {
+    pub name: String,
+    pub text: String,
+    /// Whether it comes with hipc. Such a file keeps its primitives, whatever a user's file defines.
+    pub is_built_in: bool,
 }
 
 impl Sources {
-    pub(crate) fn add(&mut self, name: &str, text: &str) -> usize {
-        self.files.push((name.to_owned(), text.to_owned()));
+    pub(crate) fn add(&mut self, file: File) -> usize {
+        self.files.push(file);
         self.files.len() - 1
     }
 
@@ -42,16 +51,20 @@ impl Sources {
     }
 
     pub(crate) fn name(&self, file: usize) -> &str {
-        &self.files[file].0
+        &self.files[file].name
+    }
+
+    pub(crate) fn is_built_in(&self, span: Span) -> bool {
+        self.files[span.file].is_built_in
     }
 
     pub fn text(&self, span: Span) -> &str {
-        &self.files[span.file].1[span.start..span.end]
+        &self.files[span.file].text[span.start..span.end]
     }
 
     /// `file:line`.
     pub fn place(&self, span: Span) -> String {
-        let (name, text) = &self.files[span.file];
+        let File { name, text, .. } = &self.files[span.file];
         format!("{name}:{}", text[..span.start].matches('\n').count() + 1)
     }
 
@@ -70,7 +83,7 @@ impl Sources {
         let mut group = annotate_snippets::Group::with_title(Level::ERROR.primary_title(&diagnostic.message));
         for (at, (span, label)) in diagnostic.labels.iter().enumerate() {
             let kind = if at == 0 { AnnotationKind::Primary } else { AnnotationKind::Context };
-            let (name, text) = &self.files[span.file];
+            let File { name, text, .. } = &self.files[span.file];
             let mark =
                 kind.span(span.start..text.ceil_char_boundary(span.end)).label((!label.is_empty()).then_some(label));
             group = group.element(Snippet::source(text).path(name).annotation(mark));
@@ -130,7 +143,8 @@ impl Diagnostic {
 
 /// The known name that `name` is most likely a misspelling of.
 pub fn closest<S: AsRef<str>>(name: &str, known: impl IntoIterator<Item = S>) -> Option<String> {
-    let (name, most) = (name.to_lowercase(), (name.len() / 3).clamp(1, 3));
+    let most = (name.len() / 3).clamp(1, 3);
+    let name = name.to_lowercase();
     let distance = |other: &str| strsim::damerau_levenshtein(&name, &other.to_lowercase());
     let similar = known.into_iter().filter(|other| other.as_ref().len().abs_diff(name.len()) <= most);
     let (distance, near) = similar.map(|other| (distance(other.as_ref()), other.as_ref().to_owned())).min()?;

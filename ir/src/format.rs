@@ -6,17 +6,20 @@ use std::ops::Range;
 use half::{bf16, f16};
 use serde::Serialize;
 
-use crate::TensorId;
+use crate::contract::Tensor;
+use crate::id::TensorId;
 
 /// Columns that share the outer scale of [`Scale::Nested`].
 pub const NESTED_COLUMNS: usize = 256;
 
+/// How a tensor's values are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Format {
     Float(Float),
     Quantized(Quantized),
 }
 
+/// A floating-point type that a whole tensor, or its scales, may have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Float {
     F32,
@@ -24,6 +27,7 @@ pub enum Float {
     Bf16,
 }
 
+/// Small codes, with factors that groups of columns share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Quantized {
     pub code: Code,
@@ -36,6 +40,7 @@ pub struct Quantized {
     pub row_scale: bool,
 }
 
+/// What the bits of one quantized weight mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Code {
     /// The unsigned code less `zero`. `bits` is 2, 3, 4, 5, 6 or 8.
@@ -49,6 +54,7 @@ pub enum Code {
     E4M3,
 }
 
+/// How the scale of a group is stored, and its bias if it has one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Scale {
     Float(Float),
@@ -116,6 +122,23 @@ impl Code {
 impl Scale {
     pub const fn bytes(self) -> usize {
         if let Self::Float(float) = self { float.bytes() } else { 1 }
+    }
+}
+
+impl Quantized {
+    /// Why no kernel could decode a row of so many columns, if none could.
+    pub fn fault(self, columns: usize) -> Option<String> {
+        let Self { code, group, scale, .. } = self;
+        if ![2, 3, 4, 5, 6, 8].contains(&code.bits()) {
+            return Some(format!("no kernel has codes of {} bits", code.bits()));
+        }
+        if ![16, 32, 64, 128].contains(&group) {
+            return Some(format!("no kernel has groups of {group}"));
+        }
+        if scale == Scale::Nested && !columns.is_multiple_of(NESTED_COLUMNS) {
+            return Some(format!("{columns} columns are not whole blocks of {NESTED_COLUMNS}"));
+        }
+        None
     }
 }
 
@@ -230,7 +253,7 @@ pub trait Weights: Send + Sync {
     }
 
     /// All values of a small tensor.
-    fn values(&self, id: TensorId, tensor: &crate::graph::Tensor) -> Vec<f32> {
+    fn values(&self, id: TensorId, tensor: &Tensor) -> Vec<f32> {
         if tensor.integers {
             return self.integers(id).into_iter().map(|integer| integer as f32).collect();
         }

@@ -10,7 +10,7 @@ pub const FILE_NESTING: usize = 40;
 pub const EXPRESSION_NESTING: usize = 64;
 /// Steps that call steps, and functions or config names that use others.
 pub const CALL_NESTING: usize = 48;
-/// Passes of one `Layers`.
+/// Layers of one `Layers`.
 pub const LAYERS: usize = 1024;
 /// Nodes in the expanded graph.
 pub const NODES: usize = 200_000;

@@ -28,6 +28,7 @@ macro_rules! words {
 }
 
 words! {
+    /// The table's first words.
     Header {
         rows: u32,
         /// How many of the first rows want logits.
@@ -38,8 +39,9 @@ words! {
 }
 
 words! {
+    /// All that the kernels know of one token in one forward.
     Row {
-        /// Where its token is. An earlier pass may yet have to sample it.
+        /// Where its token is. An earlier forward may yet have to sample it.
         token_at: u32,
         /// Where its sequence's page table starts. Rows of one sequence have the same value.
         pages: u32,
@@ -59,7 +61,7 @@ words! {
         run_last: u32,
         /// In row `n` of the table, the first row of run `n`.
         nth_run: u32,
-        /// How many positions a delta rule's matrices have taken in before the step, and after it. Later ones are logged.
+        /// How many positions a delta rule's matrices have taken in before the forward, and after it. Later ones are logged.
         folded: u32,
         settled: u32,
         /// Where the floats that the host has fetched for it start.
@@ -76,7 +78,7 @@ words! {
         seed_high: u32,
         /// The position whose noise it samples with.
         draws: u32,
-        /// Where a later pass, or the host, looks for its sample.
+        /// Where a later forward, or the host, looks for its sample.
         sample_at: u32,
         /// Where the set of tokens that take the penalty starts: one bit for each token.
         seen: u32,
@@ -94,6 +96,7 @@ pub const NO_SLOT: u32 = u32::MAX;
 /// Sampled in place of a token when a logit is not finite.
 pub const NOT_FINITE: u32 = u32::MAX;
 
+/// The words of a row table.
 #[derive(Clone, Copy)]
 pub struct Table<'a>(pub &'a [u32]);
 

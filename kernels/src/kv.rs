@@ -4,12 +4,12 @@ use hipc_ir::tape::{CacheShape, Kv, STRIP};
 
 use crate::cpu::attend::tiled;
 use crate::cpu::math::{from_bf16, to_bf16};
-use crate::layout::TILE;
+use crate::layout::{Order, TILE};
 
 /// The scale of up to [`STRIP`] elements. Magnitudes order as their bits do, so a NaN becomes the scale, and is read back.
 #[inline(always)]
-fn scale(step: &[f32]) -> u16 {
-    to_bf16(f32::from_bits(step.iter().fold(0, |peak, value| peak.max(value.abs().to_bits()))) / 127.0)
+fn scale(strip: &[f32]) -> u16 {
+    to_bf16(f32::from_bits(strip.iter().fold(0, |peak, value| peak.max(value.abs().to_bits()))) / 127.0)
 }
 
 #[inline(always)]
@@ -24,9 +24,9 @@ fn product(code: i8, scale: u16) -> u16 {
 
 /// Replaces a vector with what an 8-bit cache would give back.
 pub fn round(vector: &mut [f32]) {
-    for step in vector.chunks_mut(STRIP) {
-        let scale = scale(step);
-        step.iter_mut().for_each(|value| *value = from_bf16(product(code(*value, scale), scale)));
+    for strip in vector.chunks_mut(STRIP) {
+        let scale = scale(strip);
+        strip.iter_mut().for_each(|value| *value = from_bf16(product(code(*value, scale), scale)));
     }
 }
 
@@ -34,7 +34,7 @@ pub fn round(vector: &mut [f32]) {
 #[derive(Clone, Copy)]
 struct Vector<'a> {
     cache: &'a CacheShape,
-    gpu: bool,
+    order: Order,
     slot: usize,
     head: usize,
     is_value: bool,
@@ -43,10 +43,10 @@ struct Vector<'a> {
 impl<'a> Vector<'a> {
     /// Every head's key, and then every head's value.
     #[inline(always)]
-    fn all(cache: &'a CacheShape, gpu: bool, slot: usize) -> impl Iterator<Item = Self> {
+    fn all(cache: &'a CacheShape, order: Order, slot: usize) -> impl Iterator<Item = Self> {
         (0..2 * cache.heads).map(move |nth| Self {
             cache,
-            gpu,
+            order,
             slot,
             head: nth % cache.heads,
             is_value: nth >= cache.heads,
@@ -65,24 +65,28 @@ impl<'a> Vector<'a> {
         let pitch = self.cache.padded_key_width();
         let (start, row, column, columns) =
             if self.is_value { (page * pitch, at, self.slot, page) } else { (0, self.slot, at, pitch) };
-        let place = start + if self.gpu { row * columns + column } else { tiled(row, column, columns) };
+        let place = start
+            + match self.order {
+                Order::Rows => row * columns + column,
+                Order::Tiles => tiled(row, column, columns),
+            };
         self.head * self.cache.head_bytes() + if self.cache.kv == Kv::Q8 { place } else { 2 * place }
     }
 
     /// The byte of its scale.
     #[inline(always)]
     fn scale(self, at: usize) -> usize {
-        let step = (at + if self.is_value { self.cache.padded_key_width() } else { 0 }) / STRIP;
-        self.head * self.cache.head_bytes() + self.cache.head_elements() + 2 * (step * self.cache.page + self.slot)
+        let strip = (at + if self.is_value { self.cache.padded_key_width() } else { 0 }) / STRIP;
+        self.head * self.cache.head_bytes() + self.cache.head_elements() + 2 * (strip * self.cache.page + self.slot)
     }
 }
 
 /// # Safety
 /// `page` is a whole page of this cache, and nothing else touches this `slot` of it.
 #[inline(always)]
-pub unsafe fn write(cache: &CacheShape, gpu: bool, page: *mut u8, slot: usize, keys: &[f32], values: &[f32]) {
+pub unsafe fn write(cache: &CacheShape, order: Order, page: *mut u8, slot: usize, keys: &[f32], values: &[f32]) {
     assert!(slot < cache.page);
-    for vector in Vector::all(cache, gpu, slot) {
+    for vector in Vector::all(cache, order, slot) {
         let own = &(if vector.is_value { values } else { keys })[vector.head * vector.width()..][..vector.width()];
         // SAFETY: these are the bytes of this slot's elements and scales.
         unsafe {
@@ -91,23 +95,23 @@ pub unsafe fn write(cache: &CacheShape, gpu: bool, page: *mut u8, slot: usize, k
                 own.iter().enumerate().for_each(|(at, &value)| half(vector.element(at), to_bf16(value)));
                 continue;
             }
-            for (first, step) in (0..).step_by(STRIP).zip(own.chunks(STRIP)) {
-                let scale = scale(step);
+            for (first, strip) in (0..).step_by(STRIP).zip(own.chunks(STRIP)) {
+                let scale = scale(strip);
                 half(vector.scale(first), scale);
-                (first..).zip(step).for_each(|(at, &value)| *page.add(vector.element(at)) = code(value, scale) as u8);
+                (first..).zip(strip).for_each(|(at, &value)| *page.add(vector.element(at)) = code(value, scale) as u8);
             }
         }
     }
 }
 
 /// A slot's keys, and then its values.
-pub fn read(cache: &CacheShape, gpu: bool, page: &[u8], slot: usize) -> Vec<f32> {
+pub fn read(cache: &CacheShape, order: Order, page: &[u8], slot: usize) -> Vec<f32> {
     let half = |at: usize| u16::from_ne_bytes([page[at], page[at + 1]]);
     let bits = move |vector: Vector, at: usize| match cache.kv {
         Kv::Bf16 => half(vector.element(at)),
         Kv::Q8 => product(page[vector.element(at)] as i8, half(vector.scale(at))),
     };
-    Vector::all(cache, gpu, slot)
+    Vector::all(cache, order, slot)
         .flat_map(|vector| (0..vector.width()).map(move |at| from_bf16(bits(vector, at))))
         .collect()
 }
@@ -119,25 +123,25 @@ pub(crate) fn expand(cache: &CacheShape, head: &[u8], slots: usize, out: &mut [u
     let page = cache.page;
     let pitch = cache.padded_key_width();
     let (codes, scales) = head.split_at(cache.head_elements());
-    let scale = |step: usize, slot: usize| u16::from_ne_bytes(scales.as_chunks().0[step * page + slot]);
+    let scale = |strip: usize, slot: usize| u16::from_ne_bytes(scales.as_chunks().0[strip * page + slot]);
     let codes = codes.as_chunks::<RUN>().0;
     let out = out.as_chunks_mut::<RUN>().0;
     // A run of keys has two columns of 16 slots.
     for tile in 0..slots / TILE {
-        for step in 0..pitch / STRIP {
-            let scales = std::array::from_fn(|at| scale(step, tile * TILE + at / 2));
-            let first = (tile * pitch + step * STRIP) / 2;
+        for strip in 0..pitch / STRIP {
+            let scales = std::array::from_fn(|at| scale(strip, tile * TILE + at / 2));
+            let first = (tile * pitch + strip * STRIP) / 2;
             for run in first..first + STRIP / 2 {
                 expand_run(&codes[run], &scales, &mut out[run]);
             }
         }
     }
     // A run of values has two slots of 16 columns.
-    for step in pitch / STRIP..(pitch + cache.padded_value_width()) / STRIP {
+    for strip in pitch / STRIP..(pitch + cache.padded_value_width()) / STRIP {
         for pair in 0..slots / 2 {
-            let both = [scale(step, 2 * pair), scale(step, 2 * pair + 1)];
+            let both = [scale(strip, 2 * pair), scale(strip, 2 * pair + 1)];
             let scales = std::array::from_fn(|at| both[at % 2]);
-            for run in [step * page + pair, step * page + page / 2 + pair] {
+            for run in [strip * page + pair, strip * page + page / 2 + pair] {
                 expand_run(&codes[run], &scales, &mut out[run]);
             }
         }

@@ -5,8 +5,8 @@
 //!
 //! ```text
 //! tile:  [row scales: f32]?  block...
-//! block: [outer scales, outer biases: f16]?  scales...  biases...  step...
-//! step:  32 columns as planes of 8, 4, 2 or 1 bits, lowest first
+//! block: [outer scales, outer biases: f16]?  scales...  biases...  strip...
+//! strip:  32 columns as planes of 8, 4, 2 or 1 bits, lowest first
 //! ```
 //!
 //! A plane of `w` bits is `w` vectors of 32-bit words. Columns `4j..4j + 4` are the bytes of word `j % w`, shifted up by
@@ -23,6 +23,16 @@ pub const TILE: usize = 16;
 /// Bytes of one 32-bit word for each row of a tile.
 pub const VECTOR: usize = 4 * TILE;
 
+/// How a back end wants floating-point matrices, and the pages of a cache. Quantized matrices are always in tiles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// In tiles of [`TILE`] rows, from which one entry of each row makes a SIMD vector.
+    Tiles,
+    /// Row by row, as a library of products takes them.
+    Rows,
+}
+
+/// Where each part of a packed matrix lies.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub matrix: Matrix,
@@ -70,7 +80,7 @@ impl Levels {
 }
 
 impl Layout {
-    pub fn new(matrix: Matrix, gpu: bool) -> Self {
+    pub fn new(matrix: Matrix, order: Order) -> Self {
         let mut blocks_at = 0;
         let mut scales_at = 0;
         let mut biases_at = 0;
@@ -90,7 +100,7 @@ impl Layout {
         };
         let blocks = matrix.columns.div_ceil(block_columns);
         let block_bytes = codes_at + TILE * block_columns * bits / 8;
-        let row_major = gpu && matches!(matrix.format, Format::Float(_));
+        let row_major = order == Order::Rows && matches!(matrix.format, Format::Float(_));
         let tiles = 2 * matrix.rows.div_ceil(2 * TILE);
         let tile_bytes = blocks_at + blocks * block_bytes;
         Self {
@@ -185,7 +195,7 @@ impl Layout {
     fn place_codes<const BITS: usize>(&self, codes: &[u8], lane: usize, blocks: &mut [u8]) {
         let (low, high) = planes(BITS);
         for (block, codes) in blocks.chunks_exact_mut(self.block_bytes).zip(codes.chunks_exact(self.block_columns)) {
-            for (step, codes) in
+            for (strip, codes) in
                 block[self.codes_at..].chunks_exact_mut(BITS * VECTOR).zip(codes.as_chunks::<STRIP>().0)
             {
                 let mut words = [0; BITS];
@@ -195,7 +205,7 @@ impl Layout {
                         words[low + j % high] |= (four >> low & byte_mask(high)) << (plane * high);
                     }
                 }
-                scatter::<4>(words.map(u32::to_le_bytes).as_flattened(), lane, step);
+                scatter::<4>(words.map(u32::to_le_bytes).as_flattened(), lane, strip);
             }
         }
     }

@@ -12,7 +12,7 @@ use hipc_ir::graph::Graph;
 use hipc_ir::limits;
 use hipc_ir::lower::{Options, Placement};
 use hipc_ir::syntax::Program;
-use hipc_ir::tape::{Kv, Target};
+use hipc_ir::tape::Kv;
 
 use crate::draft::Service;
 use crate::output::LoadProgress;
@@ -282,9 +282,9 @@ pub struct LoweringArgs {
 }
 
 impl LoweringArgs {
-    pub fn options(&self, target: Target) -> Options {
-        let placement = Placement { gpu_layers: self.gpu_layers, host_experts: self.cpu_experts, host_tables: false };
-        Options { exact: self.exact, kv: self.kv, placement, ..Options::new(target) }
+    pub fn options(&self) -> Options {
+        let placement = Placement { main_layers: self.gpu_layers, host_experts: self.cpu_experts, host_tables: false };
+        Options { exact: self.exact, kv: self.kv, placement, ..Options::default() }
     }
 }
 
@@ -310,7 +310,7 @@ impl DeviceArgs {
         let mut settings = usual_settings(self.device, context);
         settings.threads = self.threads.unwrap_or(settings.threads);
         settings.isa = self.isa.unwrap_or(settings.isa);
-        settings.lowering = self.lowering.options(Target::Cpu);
+        settings.lowering = self.lowering.options();
         settings.gpu_memory = self.gpu_memory.map(|gigabytes| (f64::from(gigabytes) * 1e9) as u64);
         settings.graphs = !self.no_graph;
 

@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::rc::Rc;
 
-use hipc_ir::tape::{Geometry, Kernel, digest};
+use hipc_ir::backend::Geometry;
+use hipc_ir::tape::{Kernel, digest};
 use hipc_kernels::cuda::{Dialect, specialize};
 use rayon::prelude::*;
 

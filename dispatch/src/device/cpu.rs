@@ -5,21 +5,43 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use hipc_ir::format::{Row, Weights};
-use hipc_ir::lower::Options;
+use hipc_ir::primitive::program::{Instruction, Source};
 use hipc_ir::table::Table;
-use hipc_ir::tape::{Instruction, Kernel, Place, Source, Target};
+use hipc_ir::tape::{Kernel, Matrix, Operand, Place};
+use hipc_kernels::Target;
 use hipc_kernels::cpu::{Call, Isa, Prepared, Threads};
 
-use super::host::{self, HostMemory};
+use super::host::{self, HostMemory, InHostMemory};
 use super::pool::Pool;
-use super::{Address, Bound, Device, Memory, Module, own};
-use crate::{Result, Settings};
+use super::{Address, Bound, Command, Description, Device, Graph, Memory, Module, own};
+use crate::{Result, Settings, Span};
 
+/// The host's cores, with the checkpoint in which they look tables up.
 pub(crate) struct Cpu {
     pool: Pool,
     isa: Isa,
     weights: Arc<dyn Weights>,
+    /// The arguments of the launch that runs.
     pointers: Vec<*mut u8>,
+}
+
+// SAFETY: it allocates only `HostMemory`.
+unsafe impl InHostMemory for Cpu {}
+
+/// A kernel that is ready to run.
+struct Compiled {
+    prepared: Prepared,
+    /// Whether it looks up many ids for each row, and so comes back to the same pages of a table.
+    revisits_pages: bool,
+}
+
+impl Compiled {
+    fn new(kernel: &Kernel) -> Self {
+        let has_many_ids =
+            |value: &Instruction| matches!(value.source, Source::Lookup(table) if value.len > kernel.ty(table).columns);
+        let revisits_pages = kernel.work.programs().flat_map(|program| &program.values).any(has_many_ids);
+        Self { prepared: Prepared::new(kernel), revisits_pages }
+    }
 }
 
 /// Rows that a thread looks up between two releases of a table's pages. It is prime, so that tables which are read in
@@ -38,12 +60,18 @@ impl Cpu {
 }
 
 impl Device for Cpu {
-    fn name(&self) -> String {
-        format!("the CPU ({}, threads: {})", self.isa.name(), self.pool.count())
+    fn description(&self) -> Description {
+        Description {
+            name: format!("the CPU ({}, threads: {})", self.isa.name(), self.pool.count()),
+            target: Target::Cpu,
+            needs_exact: false,
+            shares_host_memory: false,
+            graph_node_bytes: 0,
+        }
     }
 
-    fn options(&self, asked: Options) -> Options {
-        Options { target: Target::Cpu, ..asked }
+    fn identity(&self) -> Result<String> {
+        Ok(self.description().name)
     }
 
     fn available_bytes(&self) -> Result<u64> {
@@ -55,7 +83,7 @@ impl Device for Cpu {
     }
 
     fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Module>> {
-        Ok(kernels.iter().map(|kernel| Rc::new(Prepared::new(kernel)) as Module).collect())
+        Ok(kernels.iter().map(|kernel| Rc::new(Compiled::new(kernel)) as Module).collect())
     }
 
     unsafe fn launch(&mut self, launch: &Bound, table: Table) -> Result<()> {
@@ -63,24 +91,33 @@ impl Device for Cpu {
         self.pointers.extend(launch.args[1..].iter().map(|&address| address as *mut u8));
         let weights = &*self.weights;
         let places = &launch.places;
-        let module = own::<Prepared>(&*launch.module);
-        // A kernel that looks up many ids for each row comes back to the same pages.
-        let is_large = |value: &Instruction| matches!(value.source, Source::Lookup(table) if value.len > module.kernel().matrix(table).columns);
-        let keeps_pages = module.kernel().work.programs().flat_map(|program| &program.values).any(is_large);
-        let look_up = |param: usize, row: usize, out: &mut [f32]| {
-            if let Place::Weight(tensor) = places[param] {
-                ROW.with_borrow_mut(|scratch| weights.dequantize(tensor, row, scratch, out));
-                // The system maps far more than the row, so a long text would bring the whole table in.
-                if !keeps_pages && LOOKED_UP.replace(LOOKED_UP.get() + 1).is_multiple_of(RELEASE_EVERY) {
-                    weights.release(tensor, 0..module.kernel().matrix(param).rows);
-                }
+        let Compiled { prepared, revisits_pages } = own(&*launch.module);
+        let look_up = |matrix: Operand<Matrix>, row: usize, out: &mut [f32]| {
+            let Place::Weight(tensor) = places[matrix.param] else { unreachable!("a verified matrix is a weight") };
+            ROW.with_borrow_mut(|scratch| weights.dequantize(tensor, row, scratch, out));
+            // The system maps far more than the row, so a long text would bring the whole table in.
+            if !revisits_pages && LOOKED_UP.replace(LOOKED_UP.get() + 1).is_multiple_of(RELEASE_EVERY) {
+                weights.release(tensor, 0..prepared.kernel().ty(matrix).rows);
             }
         };
         // SAFETY: the caller's promises are the kernel's conditions.
         unsafe {
-            module.run(&Call { args: &self.pointers, table, look_up: &look_up, threads: &self.pool, isa: self.isa })
+            prepared.run(&Call { args: &self.pointers, table, look_up: &look_up, threads: &self.pool, isa: self.isa })
         };
         Ok(())
+    }
+
+    unsafe fn capture(&mut self, _: &[Command]) -> Result<Option<Graph>> {
+        Ok(None)
+    }
+
+    unsafe fn replay(&mut self, _: &Graph) -> Result<()> {
+        unreachable!("it captures nothing")
+    }
+
+    unsafe fn time(&mut self, launches: &[Bound], table: Table) -> Result<Vec<Span>> {
+        // SAFETY: the caller vouches for the launches.
+        unsafe { host::time(self, launches, table) }
     }
 
     unsafe fn bandwidth(&mut self, at: Address, bytes: usize) -> Result<f64> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
-use hipc_ir::tape::Target;
+use hipc_kernels::Target;
 
 use super::gpu::{Gpu, Version};
 use super::libraries::{Candidate, Opened, Wanted, pip_install};

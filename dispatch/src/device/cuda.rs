@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaFunction, CudaGraph, CudaSlice, CudaStream, DevicePtr, DriverError, result, sys};
 use cudarc::nvrtc::Ptx;
-use hipc_ir::lower::Options;
+use hipc_ir::backend::Geometry;
 use hipc_ir::table::Table;
-use hipc_ir::tape::{Geometry, Kernel};
+use hipc_ir::tape::Kernel;
 use hipc_kernels::cuda::Dialect;
 
 use super::cache::KernelCache;
 use super::cublas::Cublas;
 use super::gpu::{Gpu, Release};
 use super::nvrtc::{self, Nvrtc};
-use super::{Address, Bound, Command, Device, Gemm, GpuModule, Graph, Memory, Module, own};
+use super::{Address, Bound, Command, Copies, Description, Device, Gemm, GpuModule, Graph, Memory, Module, own};
 use crate::{Error, Overlap, Result, Settings, Span, warn};
 
 /// The first GPU, with its compiler and its library of products.
@@ -28,6 +28,7 @@ pub(crate) struct Cuda {
     prelude: &'static str,
 }
 
+/// An allocation of the GPU.
 pub(crate) struct GpuMemory {
     _owner: CudaSlice<u8>,
     address: Address,
@@ -39,6 +40,7 @@ impl Memory for GpuMemory {
     }
 }
 
+/// A kernel that the driver has loaded, or one that cuBLAS runs.
 type Compiled = GpuModule<CudaFunction>;
 
 impl Cuda {
@@ -89,8 +91,14 @@ impl Cuda {
 }
 
 impl Device for Cuda {
-    fn name(&self) -> String {
-        format!("{} ({})", self.gpu.name, self.gpu.target)
+    fn description(&self) -> Description {
+        Description {
+            name: format!("{} ({})", self.gpu.name, self.gpu.target),
+            target: self.gpu.target,
+            needs_exact: self.blas.is_none(),
+            shares_host_memory: self.gpu.is_integrated,
+            graph_node_bytes: self.gpu.graph_node_bytes(),
+        }
     }
 
     fn identity(&self) -> Result<String> {
@@ -98,22 +106,10 @@ impl Device for Cuda {
         Ok(format!("{} {} {} {blas:?}", self.gpu.identity()?, self.nvrtc.identity(), self.prelude))
     }
 
-    fn options(&self, asked: Options) -> Options {
-        Options { target: self.gpu.target, exact: asked.exact || self.blas.is_none(), ..asked }
-    }
-
     fn available_bytes(&self) -> Result<u64> {
         // What has been freed goes back to the GPU when the stream has ended.
         self.stream.synchronize()?;
         self.gpu.free_bytes()
-    }
-
-    fn shares_host_memory(&self) -> bool {
-        self.gpu.is_integrated
-    }
-
-    fn graph_node_bytes(&self) -> u64 {
-        self.gpu.graph_node_bytes()
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>> {
@@ -191,7 +187,7 @@ impl Device for Cuda {
     }
 
     /// The events keep launches from overlapping, so each one's time is its own.
-    unsafe fn time(&mut self, launches: &[Bound], table: Table, spans: &mut Vec<Span>) -> Result<()> {
+    unsafe fn time(&mut self, launches: &[Bound], table: Table) -> Result<Vec<Span>> {
         Release::TIMING.require(self.gpu.driver, "timing launches")?;
         let event = |_| self.stream.context().new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT));
         let events = (0..2 * launches.len()).map(event).collect::<std::result::Result<Vec<_>, _>>()?;
@@ -202,15 +198,22 @@ impl Device for Cuda {
             end.record(&self.stream)?;
         }
         self.stream.synchronize()?;
+        let mut spans = Vec::new();
         for [start, end] in events.as_chunks().0 {
             spans.push(Span {
                 start: f64::from(events[0].elapsed_ms(start)?) / 1e3,
                 end: f64::from(events[0].elapsed_ms(end)?) / 1e3,
             });
         }
-        Ok(())
+        Ok(spans)
     }
 
+    fn peak(&self, _: bool) -> Option<f64> {
+        None
+    }
+}
+
+impl Copies for Cuda {
     unsafe fn upload(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
         self.stream.context().bind_to_thread()?;
         // SAFETY: the caller vouches for the range. The driver has staged pageable memory by the time it returns.

@@ -3,32 +3,33 @@
 use std::process;
 
 use half::bf16;
-use hipc_ir::lower::Options;
 use hipc_ir::table::Table;
-use hipc_ir::tape::{Kernel, Target};
+use hipc_ir::tape::Kernel;
+use hipc_kernels::Target;
 use hipc_kernels::cpu::Isa;
-use hipc_kernels::cuda::Dialect;
+use hipc_kernels::cuda::{Dialect, LEAST_BLOCKS};
 use libloading::Library;
 
 use super::cache::KernelCache;
 use super::fibers::{Entry, Fibers};
-use super::host::{self, HostMemory};
+use super::host::{self, HostMemory, InHostMemory};
 use super::pool::Pool;
-use super::{Address, Bound, Command, Device, Gemm, GpuModule, Graph, Memory, Module, own};
-use crate::{Error, Result, Settings};
+use super::{Address, Bound, Command, Copies, Description, Device, Gemm, GpuModule, Graph, Memory, Module, own};
+use crate::{Error, Result, Settings, Span};
 
 /// A misaligned access or an index past a fixed array would fault on a GPU, so here it traps.
 const FLAGS: &str = "-std=c++17 -O1 -w -shared -fPIC -ffp-contract=off -fno-strict-aliasing -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error";
-/// The least shared memory that a block can have on any supported GPU, and the most blocks along y or z.
-const SHARED_BYTES: usize = 99 << 10;
-const GRID_SIDE: usize = 65_535;
 
+/// An sm_90 GPU, played by the host.
 pub(crate) struct Emulated {
     cache: KernelCache,
     fibers: Fibers,
 }
 
-/// The host cannot reach into it, so weights take the road that they take to a GPU.
+// SAFETY: it allocates only `HostMemory`, inside an `Opaque`.
+unsafe impl InHostMemory for Emulated {}
+
+/// An allocation that the host cannot reach into, so weights take the road that they take to a GPU.
 pub(crate) struct Opaque(HostMemory);
 
 impl Memory for Opaque {
@@ -37,6 +38,7 @@ impl Memory for Opaque {
     }
 }
 
+/// A kernel's entry point, with the library that keeps it loaded.
 type Compiled = GpuModule<(Entry, Library)>;
 
 fn compiler(args: impl FnOnce(&mut process::Command) -> &mut process::Command) -> Result<Vec<u8>> {
@@ -99,12 +101,18 @@ unsafe fn gemm(gemm: &Gemm) {
 }
 
 impl Device for Emulated {
-    fn name(&self) -> String {
-        "the emulated GPU".into()
+    fn description(&self) -> Description {
+        Description {
+            name: "the emulated GPU".into(),
+            target: Target::Cuda(90),
+            needs_exact: false,
+            shares_host_memory: false,
+            graph_node_bytes: 0,
+        }
     }
 
-    fn options(&self, asked: Options) -> Options {
-        Options { target: Target::Cuda(90), ..asked }
+    fn identity(&self) -> Result<String> {
+        Ok(self.description().name)
     }
 
     fn available_bytes(&self) -> Result<u64> {
@@ -117,8 +125,8 @@ impl Device for Emulated {
 
     fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Module>> {
         self.cache.modules(kernels, Dialect::Host, shared_library, |binary, geometry| {
-            if geometry.shared_bytes > SHARED_BYTES || geometry.grid[1].max(geometry.grid[2]) > GRID_SIDE {
-                return Err("that is more than some GPUs allow".into());
+            if geometry.shared_bytes > LEAST_BLOCKS.shared_bytes {
+                return Err("that is more shared memory than some GPUs have".into());
             }
             // The loader takes only a file, and keeps its contents when it is deleted.
             let file = tempfile::NamedTempFile::new_in(self.cache.folder())?;
@@ -135,9 +143,20 @@ impl Device for Emulated {
         // SAFETY: the caller vouches for the launch.
         unsafe {
             let Compiled::Library(kernel) = own(&*launch.module) else { return self.start(launch) };
-            Gemm::of(kernel, &launch.args, table).iter().for_each(|product| gemm(product));
+            if let Some(product) = Gemm::of(kernel, &launch.args, table) {
+                gemm(&product);
+            }
         }
         Ok(())
+    }
+
+    unsafe fn time(&mut self, launches: &[Bound], table: Table) -> Result<Vec<Span>> {
+        // SAFETY: the caller vouches for the launches.
+        unsafe { host::time(self, launches, table) }
+    }
+
+    fn peak(&self, _: bool) -> Option<f64> {
+        None
     }
 
     /// One thread's, as a launch here has.

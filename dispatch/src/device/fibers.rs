@@ -7,7 +7,7 @@ use std::ffi::c_void;
 
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
-use hipc_ir::tape::Geometry;
+use hipc_ir::backend::Geometry;
 
 use super::Address;
 use crate::{Error, Result};

@@ -7,7 +7,7 @@ use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_INTEGRATED, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
 };
 use cudarc::driver::{CudaContext, DriverError, result, sys};
-use hipc_ir::tape::Target;
+use hipc_kernels::{Target, cuda};
 
 use super::host;
 use crate::{Error, Result};
@@ -92,9 +92,8 @@ impl Gpu {
         let context = CudaContext::new(0).map_err(not_started)?;
         let name = context.name()?;
         let (major, minor) = context.compute_capability()?;
-        let too_old = |_| {
-            Error::Device(format!("{name} is sm_{major}{minor}, and hipc needs sm_{} or later", Target::OLDEST_GPU))
-        };
+        let too_old =
+            |_| Error::Device(format!("{name} is sm_{major}{minor}, and hipc needs sm_{} or later", cuda::OLDEST));
         let target = format!("sm_{major}{minor}").parse().map_err(too_old)?;
         let is_integrated = context.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
         Ok(Self { context, name, target, driver, is_integrated })

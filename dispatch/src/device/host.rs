@@ -3,40 +3,93 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
+use hipc_ir::table::Table;
 use hipc_kernels::cpu::{Isa, Threads, limits};
 use memmap2::MmapMut;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-use super::{Address, Memory};
-use crate::{Error, Result, size};
+use super::{Address, Bound, Copies, Device, Memory};
+use crate::{Error, Result, Span, size};
 
-/// The system gives a page only when it is first touched, so a long context costs nothing until it is used.
-pub(crate) struct HostMemory(MmapMut, Address);
+/// An allocation of the host. The system gives a page only when it is first touched, so a long context costs nothing
+/// until it is used.
+pub(crate) struct HostMemory {
+    map: MmapMut,
+    address: Address,
+}
 
 impl HostMemory {
     pub fn new(bytes: usize) -> Result<Self> {
         let mut map = MmapMut::map_anon(bytes.max(1))
             .map_err(|error| Error::Device(format!("cannot allocate {}: {error}", size(bytes as u64))))?;
         let address = map.as_mut_ptr() as Address;
-        Ok(Self(map, address))
+        Ok(Self { map, address })
     }
 }
 
 impl Memory for HostMemory {
     fn address(&self) -> Address {
-        self.1
+        self.address
     }
 
     fn on_host(&mut self) -> Option<&mut [u8]> {
-        Some(&mut self.0)
+        Some(&mut self.map)
     }
 
     fn will_stream(&mut self) {
         #[cfg(target_os = "linux")]
-        if let Err(error) = self.0.advise(memmap2::Advice::HugePage) {
+        if let Err(error) = self.map.advise(memmap2::Advice::HugePage) {
             tracing::debug!("no huge pages: {error}");
         }
     }
+}
+
+/// A device whose addresses the host can follow, so that its copies are plain ones.
+///
+/// # Safety
+/// Every allocation of the device is memory of this process.
+pub(super) unsafe trait InHostMemory {}
+
+impl<D: InHostMemory> Copies for D {
+    unsafe fn upload(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the address is the host's, and the caller vouches for the range.
+        unsafe { (to as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    unsafe fn download(&mut self, from: Address, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: as for `upload`.
+        unsafe { bytes.as_mut_ptr().copy_from_nonoverlapping(from as *const u8, bytes.len()) };
+        Ok(())
+    }
+
+    unsafe fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: as for `upload`.
+        unsafe { (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes) };
+        Ok(())
+    }
+
+    unsafe fn fill(&mut self, at: Address, bytes: usize, value: u8) -> Result<()> {
+        // SAFETY: as for `upload`.
+        unsafe { (at as *mut u8).write_bytes(value, bytes) };
+        Ok(())
+    }
+}
+
+/// Times launches by the host's clock, for a device whose launch has ended when it returns.
+///
+/// # Safety
+/// As for [`Device::time`].
+pub(super) unsafe fn time(device: &mut dyn Device, launches: &[Bound], table: Table) -> Result<Vec<Span>> {
+    let origin = Instant::now();
+    let mut spans = Vec::with_capacity(launches.len());
+    for launch in launches {
+        let start = origin.elapsed().as_secs_f64();
+        // SAFETY: the caller vouches for the launches.
+        unsafe { device.launch(launch, table)? };
+        spans.push(Span { start, end: origin.elapsed().as_secs_f64() });
+    }
+    Ok(spans)
 }
 
 /// What could be had without swapping, within a container's limit.

@@ -19,13 +19,15 @@ use std::rc::Rc;
 pub(crate) use cpu::Cpu;
 pub(crate) use cuda::Cuda;
 pub(crate) use emulated::Emulated;
-use hipc_ir::lower::Options;
+use hipc_ir::backend::Geometry;
 use hipc_ir::table::Table;
-use hipc_ir::tape::{Geometry, Kernel, Place, STRIP, Work};
+use hipc_ir::tape::{Kernel, Place, STRIP, Work};
+use hipc_kernels::Target;
 pub(crate) use host::available_bytes as host_bytes;
 
 use crate::{Result, Span};
 
+/// A place in one device's memory. Only that device may follow it.
 pub(crate) type Address = u64;
 
 /// An allocation, which is freed when it is dropped.
@@ -40,8 +42,9 @@ pub(crate) trait Memory {
     fn will_stream(&mut self) {}
 }
 
-/// A compiled kernel and a captured graph, which only the device that made them can read.
+/// A compiled kernel, which only the device that made it can read.
 pub(crate) type Module = Rc<dyn Any>;
+/// Captured commands, which only the device that made them can read.
 pub(crate) type Graph = Box<dyn Any>;
 
 fn own<T: Any>(made: &dyn Any) -> &T {
@@ -65,29 +68,42 @@ pub(crate) enum Command {
     Copy { from: Address, to: Address, bytes: usize },
 }
 
-/// # Safety
-/// An address lies in a live allocation of this device, with as many bytes after it as are moved. A launch is one of a
-/// verified tape for this device, run in the tape's order, on a row table that fits it. A graph is replayed only while
-/// the memory of its launches lives.
-pub(crate) trait Device {
-    fn name(&self) -> String;
-    /// All that its results may depend on, but for the kernels' source.
-    fn identity(&self) -> Result<String> {
-        Ok(self.name())
-    }
-
-    /// The lowering that this device needs.
-    fn options(&self, asked: Options) -> Options;
-    fn available_bytes(&self) -> Result<u64>;
+/// What a device says of itself, beside what its back end says.
+pub(crate) struct Description {
+    /// For people.
+    pub name: String,
+    pub target: Target,
+    /// Whether it lacks the library that its back end counts on, and so can run only exact tapes.
+    pub needs_exact: bool,
     /// Whether it is a GPU whose memory is the host's own.
-    fn shares_host_memory(&self) -> bool {
-        false
-    }
-
+    pub shares_host_memory: bool,
     /// What a graph takes of its memory, for each command.
-    fn graph_node_bytes(&self) -> u64 {
-        0
-    }
+    pub graph_node_bytes: u64,
+}
+
+/// Moves bytes into, out of and within a device's memory.
+///
+/// # Safety
+/// An address lies in a live allocation of this device, with as many bytes after it as are moved.
+pub(crate) trait Copies {
+    unsafe fn upload(&mut self, to: Address, bytes: &[u8]) -> Result<()>;
+    /// Waits for all earlier work.
+    unsafe fn download(&mut self, from: Address, bytes: &mut [u8]) -> Result<()>;
+    /// The two ranges do not overlap.
+    unsafe fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<()>;
+    unsafe fn fill(&mut self, at: Address, bytes: usize, value: u8) -> Result<()>;
+}
+
+/// Something that runs one back end's kernels. No method has a default, so a new device decides each for itself.
+///
+/// # Safety
+/// Addresses are as for [`Copies`]. A launch is one of a verified tape for this device, run in the tape's order, on a row
+/// table that fits it. A graph is replayed only while the memory of its launches lives.
+pub(crate) trait Device: Copies {
+    fn description(&self) -> Description;
+    /// All that its results may depend on, but for the kernels' source.
+    fn identity(&self) -> Result<String>;
+    fn available_bytes(&self) -> Result<u64>;
 
     /// Zeroed, and aligned for any tape.
     fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>>;
@@ -95,59 +111,15 @@ pub(crate) trait Device {
     /// `table` is the host's copy.
     unsafe fn launch(&mut self, launch: &Bound, table: Table) -> Result<()>;
     /// Gives nothing on a device that has no graphs, or no memory for this one.
-    unsafe fn capture(&mut self, _commands: &[Command]) -> Result<Option<Graph>> {
-        Ok(None)
-    }
+    unsafe fn capture(&mut self, commands: &[Command]) -> Result<Option<Graph>>;
+    unsafe fn replay(&mut self, graph: &Graph) -> Result<()>;
 
-    unsafe fn replay(&mut self, _graph: &Graph) -> Result<()> {
-        unreachable!("this device captures nothing")
-    }
-
+    /// Runs launches one by one, and gives when each starts and ends.
+    unsafe fn time(&mut self, launches: &[Bound], table: Table) -> Result<Vec<Span>>;
     /// Streams once through some of these bytes, as fast as the device can, and gives the bytes a second.
     unsafe fn bandwidth(&mut self, at: Address, bytes: usize) -> Result<f64>;
-
-    /// The most operations a second that its instructions do on int8 inputs, or on floats. Only the CPU measures it.
-    fn peak(&self, _integers: bool) -> Option<f64> {
-        None
-    }
-
-    /// Runs launches one by one, and notes when each starts and ends.
-    unsafe fn time(&mut self, launches: &[Bound], table: Table, spans: &mut Vec<Span>) -> Result<()> {
-        let origin = std::time::Instant::now();
-        for launch in launches {
-            let start = origin.elapsed().as_secs_f64();
-            // SAFETY: the caller vouches for the launches.
-            unsafe { self.launch(launch, table)? };
-            spans.push(Span { start, end: origin.elapsed().as_secs_f64() });
-        }
-        Ok(())
-    }
-
-    unsafe fn upload(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
-        // SAFETY: a device that keeps this method has host memory, and the caller vouches for the range.
-        unsafe { (to as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        Ok(())
-    }
-
-    /// Waits for all earlier work.
-    unsafe fn download(&mut self, from: Address, bytes: &mut [u8]) -> Result<()> {
-        // SAFETY: as for `upload`.
-        unsafe { bytes.as_mut_ptr().copy_from_nonoverlapping(from as *const u8, bytes.len()) };
-        Ok(())
-    }
-
-    /// The two ranges do not overlap.
-    unsafe fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<()> {
-        // SAFETY: as for `upload`.
-        unsafe { (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes) };
-        Ok(())
-    }
-
-    unsafe fn fill(&mut self, at: Address, bytes: usize, value: u8) -> Result<()> {
-        // SAFETY: as for `upload`.
-        unsafe { (at as *mut u8).write_bytes(value, bytes) };
-        Ok(())
-    }
+    /// The most operations a second that its instructions do on int8 inputs, or on floats, if it can measure that.
+    fn peak(&self, integers: bool) -> Option<f64>;
 }
 
 /// A compiled kernel of a GPU, or the kernel that its library runs.
@@ -171,11 +143,12 @@ pub(crate) struct Gemm {
 
 impl Gemm {
     pub fn of(kernel: &Kernel, args: &[Address], table: Table) -> Option<Gemm> {
-        let Work::Gemm { input, weight, output } = kernel.work else { return None };
-        let matrix = kernel.matrix(weight);
-        let input_pitch = kernel.form(input).pitch() / 2;
+        let Work::Gemm(gemm) = kernel.work else { return None };
+        let matrix = gemm.weight.matrix(kernel);
+        let input_pitch = kernel.ty(gemm.input).pitch() / 2;
         let rows = kernel.domain.count(table.header());
-        let [input, weight, output] = [input, weight, output].map(|param| args[1 + param]);
+        let [input, weight, output] =
+            [gemm.input.param, gemm.weight.param(), gemm.output.param].map(|param| args[1 + param]);
         Some(Gemm {
             input,
             weight,

@@ -5,7 +5,10 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::Path;
 use std::ptr::{null, null_mut};
 
-use hipc_ir::tape::{Geometry, Kernel, Target};
+use hipc_ir::DeviceId;
+use hipc_ir::backend::Geometry;
+use hipc_ir::tape::Tape;
+use hipc_kernels::Target;
 use hipc_kernels::cuda::{Dialect, Specialized, specialize};
 use rayon::prelude::*;
 
@@ -171,9 +174,10 @@ pub struct Resources {
     pub shared_bytes: usize,
 }
 
-/// Compiles kernels for a GPU that need not be there. A kernel that a library or the host runs gets nothing.
+/// Compiles a tape's kernels for its main device, a GPU that need not be there.
+/// A kernel that a library or the host runs gets nothing.
 /// With a `cache`, the compiler's logs are kept there, and a kernel whose log is found is not compiled.
-pub fn resources(kernels: &[Kernel], target: Target, cache: Option<&Path>) -> Result<Vec<Option<Resources>>> {
+pub fn resources(tape: &Tape, target: Target, cache: Option<&Path>) -> Result<Vec<Option<Resources>>> {
     let nvrtc = Nvrtc::find(Some(target), None)?;
     let compiler = format!("the log of {} for {target}", nvrtc.identity());
     let logs = cache.map(|folder| KernelCache::new(Some(folder), compiler)).transpose()?;
@@ -198,5 +202,9 @@ pub fn resources(kernels: &[Kernel], target: Target, cache: Option<&Path>) -> Re
             shared_bytes,
         })
     };
-    kernels.par_iter().map(|kernel| specialize(kernel).map(resources).transpose()).collect()
+    let mut codes = Vec::from_iter(tape.kernels.iter().map(|_| None));
+    for id in tape.kernels_on(DeviceId::MAIN) {
+        codes[id.0] = specialize(&tape.kernels[id]);
+    }
+    codes.into_par_iter().map(|code| code.map(resources).transpose()).collect()
 }

@@ -50,7 +50,10 @@ impl GraphBudget {
             captured = unsafe { self.capture_if_it_fits(device, commands)? };
         }
         if captured.is_none() && !std::mem::replace(&mut self.has_run_out, true) {
-            warn(format_args!("{} has no memory for another graph, so some launches go one by one", device.name()));
+            warn(format_args!(
+                "{} has no memory for another graph, so some launches go one by one",
+                device.description().name
+            ));
         }
         Ok(captured)
     }

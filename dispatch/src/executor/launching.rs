@@ -1,9 +1,8 @@
 //! The ways in which a GPU saves time between launches. None of them may change a bit.
 
-use hipc_ir::tape::Target;
 use serde::{Deserialize, Serialize};
 
-use crate::{Overlap, Settings};
+use crate::{Compiler, Overlap, Settings};
 
 /// How a tape's launches reach a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,10 +16,10 @@ pub(crate) struct Launching {
 impl Launching {
     pub const SERIAL: Self = Self { graphs: false, overlap: false };
 
-    pub fn asked(settings: &Settings, target: Target) -> Self {
+    pub fn asked(settings: &Settings, compiler: &Compiler) -> Self {
         Self {
-            graphs: settings.graphs && !settings.poison && target.is_gpu(),
-            overlap: settings.overlap != Overlap::Off && target.overlaps(),
+            graphs: settings.graphs && !settings.poison && !compiler.target.is_host(),
+            overlap: settings.overlap != Overlap::Off && compiler.backend().overlaps,
         }
     }
 

@@ -1,10 +1,11 @@
-//! What runs the passes of a step: the reference, or tapes on devices.
+//! What runs the forwards of a batch: the reference, or tapes on devices.
 
+mod bound;
 mod graphs;
 mod launching;
+mod loaded;
 mod reference;
 mod rig;
-mod side;
 mod tapes;
 
 use std::ops::Range;
@@ -27,6 +28,7 @@ pub(crate) struct StateSize {
     pub sequences: usize,
 }
 
+/// What the host may read of a forward.
 #[derive(Clone, Copy)]
 pub(crate) enum Output {
     Tokens,
@@ -34,49 +36,37 @@ pub(crate) enum Output {
     Hidden(usize),
 }
 
-/// A pass whose header and rows wait in these words of the table, to be copied to its front.
+/// A forward whose header and rows wait in these words of the table, to be copied to its front.
 pub(crate) type Staged = (Key, Range<usize>);
 
+/// Runs forwards of one model, and keeps its sequences' caches and states.
 pub(crate) trait Executor {
-    /// Does all that can fail before passes with these keys run, while the sequences are still unchanged.
-    fn prepare(&mut self, _keys: &[Key]) -> Result<()> {
-        Ok(())
-    }
+    /// Does all that can fail before forwards with these keys run, while the sequences are still unchanged.
+    fn prepare(&mut self, keys: &[Key]) -> Result<()>;
 
     /// The keys that need no more preparing.
-    fn ready_keys(&self) -> Vec<Key> {
-        Vec::new()
-    }
+    fn ready_keys(&self) -> Vec<Key>;
 
-    /// Captures prepared passes as one graph, in which each takes its tokens from those before. Says whether it could.
-    fn prepare_chain(&mut self, _passes: &[Staged]) -> Result<bool> {
-        Ok(false)
-    }
+    /// Captures prepared forwards as one graph, in which each takes its tokens from those before. Says whether it could.
+    fn prepare_chain(&mut self, forwards: &[Staged]) -> Result<bool>;
 
     /// Tells it which words of the table have changed, and (pool, page) for each page that a sequence has just taken.
-    fn update(&mut self, _table: Table, _changed: &[Range<usize>], _fresh: &[(usize, usize)]) -> Result<()> {
-        Ok(())
-    }
+    fn update(&mut self, table: Table, changed: &[Range<usize>], fresh: &[(usize, usize)]) -> Result<()>;
 
-    /// Runs a prepared pass, whose rows are at the front of the table.
+    /// Runs a prepared forward, whose rows are at the front of the table.
     fn run(&mut self, key: Key, table: Table, probe: Probe) -> Result<()>;
 
     /// Runs the chain that was prepared last, waits for it, and reads the table from the word `at` into `out`.
-    fn run_chain(&mut self, _at: usize, _out: &mut [u32]) -> Result<()> {
-        unreachable!("this executor prepares no chain")
-    }
+    fn run_chain(&mut self, at: usize, out: &mut [u32]) -> Result<()>;
 
-    fn bandwidth(&mut self) -> Result<Option<f64>> {
-        Ok(None)
-    }
+    /// As `Device` measures them, if one device does all the work.
+    fn bandwidth(&mut self) -> Result<Option<f64>>;
 
-    fn peak(&self, _integers: bool) -> Option<f64> {
-        None
-    }
+    fn peak(&self, integers: bool) -> Option<f64>;
 
     /// Copies what a new sequence cannot share with the one that it starts from.
     fn fork(&mut self, fork: &Fork) -> Result<()>;
 
-    /// Fills `out` from the last pass's output, from the table's first row on.
+    /// Fills `out` from the last forward's output, from the table's first row on.
     fn read(&mut self, output: Output, out: &mut [u32]) -> Result<()>;
 }

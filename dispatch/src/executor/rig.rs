@@ -2,16 +2,17 @@
 
 use std::ops::Range;
 
-use hipc_ir::BufferId;
 use hipc_ir::table::Table;
-use hipc_ir::tape::{Place, Type, Verified};
+use hipc_ir::tape::{Constant, Place, Type, Verified, Words};
+use hipc_ir::{BufferId, DeviceId};
 
 use super::{Executor, Launching, StateSize, TapeExecutor};
 use crate::device::{Address, Device};
 use crate::fit::Share;
 use crate::{Probe, Result};
 
-/// It replaces the executor's caches and states, so the executor must be furnished again afterwards.
+/// One tape under test. It replaces the executor's caches and states, so the executor must be furnished
+/// again afterwards.
 pub(crate) struct Rig<'a> {
     executor: &'a mut TapeExecutor,
     pub tape: &'a Verified,
@@ -20,7 +21,7 @@ pub(crate) struct Rig<'a> {
 
 impl<'a> Rig<'a> {
     pub fn new(executor: &'a mut TapeExecutor, tape: &'a Verified, size: StateSize) -> Result<Self> {
-        let mut shares = Share::empty(&executor.compiler.options);
+        let mut shares = Share::empty(&executor.compiler);
         Share::take_in(&mut shares, tape);
         executor.furnish(&shares, &size)?;
         let mut rig = Self { executor, tape, size };
@@ -38,11 +39,11 @@ impl<'a> Rig<'a> {
     pub fn length(&self, id: BufferId, rows: usize) -> usize {
         let buffer = &self.tape.buffers[id];
         match buffer.ty {
-            Type::Rows(form) => rows.min(buffer.rows) * form.row_bytes(),
-            Type::Constant(words) | Type::Words(words) => 4 * words,
-            Type::Expanded { .. } => buffer.bytes().unwrap_or(0) as usize,
+            Type::Rows(ty) => rows.min(buffer.rows) * ty.row_bytes(),
+            Type::Constant(Constant(words)) | Type::Words(Words(words)) => 4 * words,
+            Type::Expanded(_) => buffer.bytes().unwrap_or(0) as usize,
             Type::Cache(cache) => self.size.pool_pages[cache.pool] * cache.page_bytes(),
-            Type::State(state) => self.size.sequences * 4 * state.floats(),
+            Type::State(state) => self.size.sequences * 4 * state.floats,
             Type::Matrix(_) => 0,
         }
     }
@@ -55,8 +56,8 @@ impl<'a> Rig<'a> {
 
     fn locate(&mut self, id: BufferId) -> (&mut dyn Device, Address) {
         let address = self.executor.bound[&self.tape.key].addresses[id.0];
-        let side = usize::from(self.tape.buffers[id].on_host);
-        (&mut *self.executor.sides[side].device, address)
+        let device = self.tape.buffers[id].device;
+        (&mut *self.executor.devices[device.0].device, address)
     }
 
     /// Waits for all earlier work. The buffer is one of [`Self::buffers`].
@@ -82,27 +83,27 @@ impl<'a> Rig<'a> {
 
     /// These bytes of the GPU's arena.
     pub fn read_arena(&mut self, range: Range<u64>) -> Result<Vec<u8>> {
-        let side = &mut self.executor.sides[0];
-        let from = side.arena_at(&range);
+        let loaded = &mut self.executor.devices[DeviceId::MAIN.0];
+        let from = loaded.arena_at(&range);
         let mut bytes = vec![0; (range.end - range.start) as usize];
         // SAFETY: the arena has these bytes.
-        unsafe { side.device.download(from, &mut bytes)? };
+        unsafe { loaded.device.download(from, &mut bytes)? };
         Ok(bytes)
     }
 
     /// The bytes of these words in the GPU's row table.
     pub fn read_table(&mut self, words: Range<usize>) -> Result<Vec<u8>> {
-        let side = &mut self.executor.sides[0];
-        let from = side.table_at(&words);
+        let loaded = &mut self.executor.devices[DeviceId::MAIN.0];
+        let from = loaded.table_at(&words);
         let mut bytes = vec![0; 4 * words.len()];
         // SAFETY: the table has these words.
-        unsafe { side.device.download(from, &mut bytes)? };
+        unsafe { loaded.device.download(from, &mut bytes)? };
         Ok(bytes)
     }
 
     /// Fills all scratch with NaN.
     pub fn spoil_arena(&mut self) -> Result<()> {
-        self.executor.sides.iter_mut().try_for_each(|side| side.spoil_arena())
+        self.executor.devices.iter_mut().try_for_each(|loaded| loaded.spoil_arena())
     }
 
     /// Gives the GPU a whole row table.
@@ -121,28 +122,28 @@ impl<'a> Rig<'a> {
         self.wait()
     }
 
-    /// Runs the whole tape once for each of `passes`, as a step does, and waits for it. A pass is the table's front. Where
+    /// Runs the whole tape once for each of `forwards`, as a batch does, and waits for it. A forward is the table's front. Where
     /// several can be one graph, they wait in the table from the word `staging`.
     ///
     /// # Safety
-    /// Each pass's rows fit the tape's key, and its pages and sequences fit the rig's size.
-    pub unsafe fn run(&mut self, table: Table, passes: &[Vec<u32>], staging: usize) -> Result<()> {
+    /// Each forward's rows fit the tape's key, and its pages and sequences fit the rig's size.
+    pub unsafe fn run(&mut self, table: Table, forwards: &[Vec<u32>], staging: usize) -> Result<()> {
         let key = self.tape.key;
         let front = 0..Table::row_offset(key.rows);
         let place = |nth: usize| staging + nth * front.len()..staging + (nth + 1) * front.len();
-        let staged = Vec::from_iter((0..passes.len()).map(|nth| (key, place(nth))));
+        let staged = Vec::from_iter((0..forwards.len()).map(|nth| (key, place(nth))));
         let mut words = table.0.to_vec();
-        if passes.len() > 1 && self.executor.prepare_chain(&staged)? {
+        if forwards.len() > 1 && self.executor.prepare_chain(&staged)? {
             words[front.clone()].fill(0);
-            for (nth, pass) in passes.iter().enumerate() {
-                words[place(nth)].copy_from_slice(pass);
+            for (nth, forward) in forwards.iter().enumerate() {
+                words[place(nth)].copy_from_slice(forward);
             }
             self.set_table(Table(&words))?;
             return self.executor.run_chain(0, &mut []);
         }
         self.set_table(table)?;
-        for pass in passes {
-            words[front.clone()].copy_from_slice(pass);
+        for forward in forwards {
+            words[front.clone()].copy_from_slice(forward);
             self.executor.update(Table(&words), std::slice::from_ref(&front), &[])?;
             self.executor.run(key, Table(&words), Probe::None)?;
             self.wait()?;

@@ -1,6 +1,5 @@
 //! Shares a batch's rows among the running requests.
 
-use hipc_ir::graph::State;
 use hipc_ir::limits::TENTATIVE;
 
 use super::{Running, Scheduler};
@@ -102,10 +101,10 @@ impl Scheduler {
     fn burst(&self) -> usize {
         let compiler = self.engine.compiler();
         let needs_host = compiler.graph.fetched() > 0 || self.running.iter().any(Running::needs_host);
-        if !compiler.options.target.is_gpu() || compiler.options.is_split() || needs_host {
+        if compiler.uses_host() || needs_host {
             return 1;
         }
-        let has_delta_rule = compiler.graph.states.iter().any(|state| matches!(state, State::Matrices { .. }));
+        let has_delta_rule = compiler.graph.states.iter().any(|state| state.replays_tentative_rows);
         let most = if has_delta_rule { BURST / 2 } else { BURST };
         // Near a reply's end it is a power of two, so that few graphs are captured.
         let longest = self.running.iter().map(|running| running.job.remaining()).max().unwrap_or(1);

@@ -46,7 +46,7 @@ impl Surroundings {
     }
 }
 
-/// The tokens that the sampler has posted in the GPU's table, where a later pass looks for them.
+/// The tokens that the sampler has posted in the GPU's table, where a later forward looks for them.
 fn posted_tokens(rig: &mut Rig, table: Table) -> Result<Vec<u8>> {
     let places = (0..table.header().wanted as usize).map(|row| table.row(row).sample_at as usize);
     Ok(places.map(|at| rig.read_table(at..at + 1)).collect::<Result<Vec<_>>>()?.concat())
@@ -64,9 +64,9 @@ pub(super) fn fault(rig: &mut Rig, at: usize, table: Table, before: &Surrounding
             return Ok(Some("it does not leave its counters at zero for the next launch"));
         }
     }
-    let is_sampler = matches!(tape.kernels[launch.kernel].work, Work::Sample { .. });
+    let is_sampler = matches!(tape.kernels[launch.kernel].work, Work::Sample(_));
     if is_sampler && posted_tokens(rig, table)? != rig.read(tape.tokens, table.header().wanted as usize)? {
-        return Ok(Some("it does not post its tokens for the next pass"));
+        return Ok(Some("it does not post its tokens for the next forward"));
     }
     Ok(None)
 }
@@ -85,8 +85,8 @@ pub(super) fn left_behind(rig: &mut Rig, table: Table) -> Result<Vec<Vec<u8>>> {
                     results.push(rig.read(arg, rows)?)
                 }
                 // The padding between vectors may hold anything.
-                (_, Type::Rows(form), Access::Write) if !is_overwritten(tape, arg, at) => {
-                    let values = codec::decode_rows(form, &rig.read(arg, rows)?).concat();
+                (_, Type::Rows(ty), Access::Write) if !is_overwritten(tape, arg, at) => {
+                    let values = codec::decode_rows(ty, &rig.read(arg, rows)?).concat();
                     results.push(bytemuck::cast_slice(&values).to_vec());
                 }
                 _ => {}

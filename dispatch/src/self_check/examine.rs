@@ -2,8 +2,9 @@
 
 use fastrand::Rng;
 use hipc_ir::KernelId;
+use hipc_ir::primitive::linear::Matmul;
 use hipc_ir::table::Table;
-use hipc_ir::tape::{Access, Matmul, Place, Type, Work};
+use hipc_ir::tape::{Access, Place, Type, Work};
 use hipc_kernels::codec;
 
 use super::effects::{self, Surroundings};
@@ -33,6 +34,7 @@ impl From<Error> for Failure {
     }
 }
 
+/// A result of an examination.
 type Outcome<T> = Result<T, Failure>;
 
 /// One tape under test.
@@ -113,11 +115,10 @@ impl Examination<'_> {
         let launch = &tape.launches[at];
         let mut random = Rng::with_seed(at as u64);
         for (param, &arg) in tape.kernels[launch.kernel].params.iter().zip(&launch.args) {
-            if let Type::Rows(form) = param.ty
+            if let Type::Rows(ty) = param.ty
                 && param.access == access
             {
-                let row =
-                    |_| codec::encode(form, &Vec::from_iter((0..form.elements()).map(|_| uniform(&mut random, 1.0))));
+                let row = |_| codec::encode(ty, &Vec::from_iter((0..ty.elements()).map(|_| uniform(&mut random, 1.0))));
                 let rows = tape.buffers[arg].rows.min(super::trial::MOST_ROWS);
                 self.rig.write(arg, &Vec::from_iter((0..rows).flat_map(row)))?;
             }
@@ -173,7 +174,7 @@ impl Examination<'_> {
             outputs.push(if changes { self.rig.read(arg, rows)? } else { Vec::new() });
         }
         let places = launch.args.iter().map(|&arg| tape.buffers[arg].place).collect();
-        let call = Call { kernel, places, starts: &launch.starts, inputs, table };
+        let call = Call { kernel, order: self.compiler.target.order(), places, starts: &launch.starts, inputs, table };
         // SAFETY: the tape is verified, and each input was read whole from a rig that the table fits.
         let judgement = unsafe { judge(self.oracle, &call, &outputs)? };
         if !matches!(judgement, Judgement::Agrees) {
@@ -202,8 +203,8 @@ impl Examination<'_> {
     fn whole(&mut self, way: Launching, trial: &Trial) -> crate::Result<Vec<Vec<u8>>> {
         self.rig.set_launching(way)?;
         trial.install(&mut self.rig)?;
-        // SAFETY: a trial's passes fit its key, and the rig was furnished for its pages and sequences.
-        unsafe { self.rig.run(trial.table(), &trial.passes(), trial.staging)? };
+        // SAFETY: a trial's forwards fit its key, and the rig was furnished for its pages and sequences.
+        unsafe { self.rig.run(trial.table(), &trial.forwards(), trial.staging)? };
         effects::left_behind(&mut self.rig, trial.table())
     }
 }

@@ -2,12 +2,17 @@
 
 use std::cmp::Reverse;
 
-use hipc_ir::op::{Binary, RowOp, Unary, index, rank};
-use hipc_ir::tape::{Access, Attend, CacheShape, Encoding, Kernel, RowType, Source, Type, Work};
+use hipc_ir::op::{Binary, Unary, index, rank};
+use hipc_ir::primitive::RowOp;
+use hipc_ir::primitive::attend::Attend;
+use hipc_ir::primitive::linear::{Expand, Group};
+use hipc_ir::primitive::program::Source;
+use hipc_ir::tape::{Access, CacheShape, Encoding, Kernel, RowType, Type, Work};
+use hipc_kernels::layout::Order;
 use hipc_kernels::{codec, kv};
 use rayon::prelude::*;
 
-use super::oracle::{Call, Operand, Oracle, expanded_row, weight_row};
+use super::oracle::{Argument, Call, Oracle, expanded_row, weight_row};
 use crate::Result;
 use crate::noise::{self, Distance};
 
@@ -51,13 +56,13 @@ struct Value {
 /// As for [`Oracle::expect`].
 pub(super) unsafe fn judge(oracle: &mut Oracle, call: &Call, outputs: &[Vec<u8>]) -> Result<Judgement> {
     let values = match call.kernel.work {
-        Work::Expand { weight, output } => return Ok(expansion(oracle, call, weight, &outputs[output])),
-        Work::Group { ids, output, experts, batch } => vec![grouping(call, ids, &outputs[output], experts, batch)],
+        Work::Expand(expand) => return Ok(expansion(oracle, call, expand, &outputs[expand.output.param])),
+        Work::Group(group) => vec![grouping(call, group, &outputs[group.output.param])],
         _ => {
             // SAFETY: the caller vouches for the call.
-            let mut operands = unsafe { oracle.expect(call)? };
-            let stored = |(param, operand)| stored_values(call, param, &outputs[param], operand);
-            operands.iter_mut().enumerate().flat_map(stored).collect()
+            let mut arguments = unsafe { oracle.expect(call)? };
+            let stored = |(param, argument)| stored_values(call, param, &outputs[param], argument);
+            arguments.iter_mut().enumerate().flat_map(stored).collect()
         }
     };
     let mut inside = noise::together([CARD_F32, noise::inside(call.kernel)]);
@@ -68,24 +73,24 @@ pub(super) unsafe fn judge(oracle: &mut Oracle, call: &Call, outputs: &[Vec<u8>]
     Ok(judgements.find(|judgement| !matches!(judgement, Judgement::Agrees)).unwrap_or(Judgement::Agrees))
 }
 
-fn stored_values(call: &Call, param: usize, found: &[u8], operand: &mut Operand) -> Vec<Value> {
-    match (call.kernel.params[param].ty, operand.param.ty, operand.param.access) {
-        (Type::Rows(form), Type::Rows(host), Access::Write) => {
-            let is_exact = form.encoding == Encoding::U32 || matches!(call.kernel.work, Work::ChooseKeys { .. });
-            let noise = (!is_exact).then(|| noise::of_encoding(form.encoding));
-            let found = codec::decode_rows(form, found);
-            let expected = codec::decode_rows(host, operand.bytes());
+fn stored_values(call: &Call, param: usize, found: &[u8], argument: &mut Argument) -> Vec<Value> {
+    match (call.kernel.params[param].ty, argument.param.ty, argument.param.access) {
+        (Type::Rows(ty), Type::Rows(host), Access::Write) => {
+            let is_exact = ty.encoding == Encoding::U32 || call.kernel.traits().gives_indices;
+            let noise = (!is_exact).then(|| noise::of_encoding(ty.encoding));
+            let found = codec::decode_rows(ty, found);
+            let expected = codec::decode_rows(host, argument.bytes());
             vec![Value { name: "its result", found, expected, noise }]
         }
         (Type::State(state), _, _) => {
-            let form = RowType::f32(state.floats());
-            let found = codec::decode_rows(form, found);
-            let expected = codec::decode_rows(form, operand.bytes());
+            let ty = RowType::f32(state.floats);
+            let found = codec::decode_rows(ty, found);
+            let expected = codec::decode_rows(ty, argument.bytes());
             vec![Value { name: "the state that it leaves", found, expected, noise: Some(0.0) }]
         }
         (Type::Cache(cache), Type::Cache(host), Access::Write) => {
-            let [found_keys, found_values] = written_slots(call, &cache, true, found);
-            let [keys, values] = written_slots(call, &host, false, operand.bytes());
+            let [found_keys, found_values] = written_slots(call, &cache, call.order, found);
+            let [keys, values] = written_slots(call, &host, Order::Tiles, argument.bytes());
             let noise = Some(noise::of_encoding(noise::cache_encoding(cache.kv)));
             vec![
                 Value { name: "a key that it caches", found: found_keys, expected: keys, noise },
@@ -97,12 +102,12 @@ fn stored_values(call: &Call, param: usize, found: &[u8], operand: &mut Operand)
 }
 
 /// The keys, and the values, in the slots of the launch's rows.
-fn written_slots(call: &Call, cache: &CacheShape, gpu: bool, pages: &[u8]) -> [Vec<Vec<f32>>; 2] {
+fn written_slots(call: &Call, cache: &CacheShape, order: Order, pages: &[u8]) -> [Vec<Vec<f32>>; 2] {
     let mut keys = Vec::new();
     let mut values = Vec::new();
     for row in (0..call.rows()).map(|row| call.table.row(row)) {
         let slot = cache.slot_of(call.table, &row);
-        let mut both = kv::read(cache, gpu, &pages[slot.page_offset..], slot.in_page);
+        let mut both = kv::read(cache, order, &pages[slot.page_offset..], slot.in_page);
         values.push(both.split_off(cache.heads * cache.key_width));
         keys.push(both);
     }
@@ -115,12 +120,12 @@ fn largest_score(call: &Call, attend: &Attend) -> f64 {
         let vectors = rows.iter().flat_map(|row| row.chunks(width));
         vectors.map(|vector| noise::together(vector.iter().map(|&value| f64::from(value)))).fold(0.0, f64::max)
     };
-    let form = call.kernel.form(attend.queries);
-    let cache = call.kernel.cache(attend.cache);
-    let queries = codec::decode_rows(form, &call.inputs[attend.queries]);
+    let ty = call.kernel.ty(attend.queries);
+    let cache = call.kernel.ty(attend.cache);
+    let queries = codec::decode_rows(ty, &call.inputs[attend.queries.param]);
     // The older keys are the trial's own, and small.
-    let [keys, _] = written_slots(call, &cache, true, &call.inputs[attend.cache]);
-    f64::from(attend.scale.get().abs()) * longest(&queries, form.width) * longest(&keys, cache.key_width)
+    let [keys, _] = written_slots(call, &cache, call.order, &call.inputs[attend.cache.param]);
+    f64::from(attend.scale.get().abs()) * longest(&queries, ty.width) * longest(&keys, cache.key_width)
 }
 
 /// Whether a last bit can tip its result. A sampler's can too, but only once in some 100,000 draws, and a second draw
@@ -130,23 +135,23 @@ fn makes_choices(kernel: &Kernel) -> bool {
         matches!(
             source,
             Source::Op(
-                RowOp::TopK { .. }
+                RowOp::TopK(_)
                     | RowOp::Unary(Unary::Sign | Unary::Floor)
                     | RowOp::Binary(Binary::Less | Binary::LessEqual | Binary::Equal | Binary::NotEqual)
             )
         )
     };
     let mut values = kernel.work.programs().flat_map(|program| &program.values);
-    matches!(kernel.work, Work::ChooseKeys { .. }) || values.any(|value| chooses(&value.source))
+    kernel.traits().gives_indices || values.any(|value| chooses(&value.source))
 }
 
 /// A matrix may not fit the host in f32, so it goes row by row.
-fn expansion(oracle: &Oracle, call: &Call, weight: usize, found: &[u8]) -> Judgement {
-    let matrix = call.kernel.matrix(weight);
+fn expansion(oracle: &Oracle, call: &Call, expand: Expand, found: &[u8]) -> Judgement {
+    let matrix = call.kernel.ty(expand.weight);
     let weights = oracle.weights();
     let judge_row = |row: usize| {
         let found = vec![expanded_row(found, matrix.columns, row)];
-        let expected = vec![weight_row(weights, call, weight, row)];
+        let expected = vec![weight_row(weights, call, expand.weight.param, matrix.columns, row)];
         Value { name: "a row that it expands", found, expected, noise: Some(noise::BF16) }.judge(0.0, false)
     };
     let judgements = (0..matrix.rows).into_par_iter().map(judge_row);
@@ -154,17 +159,20 @@ fn expansion(oracle: &Oracle, call: &Call, weight: usize, found: &[u8]) -> Judge
 }
 
 /// The order within a task is free, so this compares the experts to which the tasks give each pair.
-fn grouping(call: &Call, ids: usize, found: &[u8], experts: usize, batch: usize) -> Value {
-    let chosen = call.kernel.form(ids).width;
-    let ids = codec::decode(RowType::f32(call.rows() * chosen), &call.inputs[ids]);
+fn grouping(call: &Call, group: Group, found: &[u8]) -> Value {
+    let Group { ids, experts, sweep, .. } = group;
+    let chosen = call.kernel.ty(ids).width;
+    let ids = codec::decode(RowType::f32(call.rows() * chosen), &call.inputs[ids.param]);
     let expected = Vec::from_iter(ids.iter().map(|&id| vec![index(id, experts) as f32]));
 
     let words = Vec::from_iter(found.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word) as usize));
-    let (tasks, sorted) = words[1..].split_at(3 * Work::most_tasks(call.kernel.rows * chosen, experts, batch));
+    let (tasks, sorted) = words.split_at(group.task_list(call.kernel).pairs_at());
     let mut given = vec![Vec::new(); ids.len()];
-    for &[expert, first, length] in tasks.as_chunks().0.iter().take(words[0]) {
-        for &pair in sorted.iter().skip(first).take(length.min(batch)) {
-            given.get_mut(pair).into_iter().for_each(|experts| experts.push(expert as f32));
+    for &[expert, first, length] in tasks[1..].as_chunks().0.iter().take(words[0]) {
+        for &pair in sorted.iter().skip(first).take(length.min(sweep)) {
+            if let Some(experts) = given.get_mut(pair) {
+                experts.push(expert as f32);
+            }
         }
     }
     Value { name: "its grouping by expert", found: given, expected, noise: None }

@@ -1,6 +1,6 @@
 //! The self-check: before a GPU gives its first result, each of the model's kernels is held against the CPU.
 //!
-//! Each tape is [abridged](hipc_ir::lower::abridge) to one launch of each kernel, and runs on the loaded weights. The
+//! Each tape is [abridged](Compiler::abridge) to one launch of each kernel, and runs on the loaded weights. The
 //! launches go one by one, and the CPU repeats each from the same inputs. Then the tape runs captured and overlapped, and
 //! must give the same bits. Each kernel and each tape gets a verdict, and is not tried again.
 
@@ -16,10 +16,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use examine::{Examination, Failure};
-use hipc_ir::KernelId;
 use hipc_ir::format::Weights;
-use hipc_ir::lower::{Abridged, FEW_ROWS, abridge};
+use hipc_ir::lower::Abridged;
 use hipc_ir::tape::{Tape, Verified, Work};
+use hipc_ir::{DeviceId, KernelId};
 use oracle::Oracle;
 use verdicts::{KernelVerdict, TapeVerdict, Verdicts};
 
@@ -60,11 +60,11 @@ impl<'a> SelfCheck<'a> {
         settings: &'a Settings,
         tapes: &'a [Verified],
     ) -> Result<Self> {
-        let asked = Launching::asked(settings, compiler.options.target);
+        let asked = Launching::asked(settings, compiler);
         let mut check = Self {
             compiler,
             settings,
-            device: device.name(),
+            device: device.description().name,
             verdicts: Verdicts::open(settings.verdict_cache.as_deref(), &device.identity()?)?,
             pending: Vec::new(),
             asked,
@@ -93,9 +93,9 @@ impl<'a> SelfCheck<'a> {
     /// The GPU's kernels in a tape that have no verdict, and whose names are not yet in `seen`.
     fn open_kernels(&self, tape: &Tape, seen: &mut HashSet<String>) -> Result<Vec<KernelId>> {
         let mut open = Vec::new();
-        for (id, kernel) in (0..).map(KernelId).zip(&tape.kernels) {
+        for id in tape.kernels_on(DeviceId::MAIN) {
             let name = self.verdicts.kernel_name(tape, id);
-            if kernel.on_host || matches!(kernel.work, Work::Transfer { .. }) || !seen.insert(name.clone()) {
+            if matches!(tape.kernels[id].work, Work::Transfer(_)) || !seen.insert(name.clone()) {
                 continue;
             }
             match self.verdicts.get(&name) {
@@ -132,7 +132,8 @@ impl<'a> SelfCheck<'a> {
         let Pending { tape: whole, open, crashes } = pending;
         let started = Instant::now();
         // Where memory allows, no result is overwritten, so that all can be compared at the end.
-        let Abridged { tape, origins } = abridge(whole, whole.key.rows > FEW_ROWS)?;
+        let Abridged { tape, origins } =
+            self.compiler.abridge(whole, whole.key.rows > trial::few_rows(self.compiler))?;
         let rig = Rig::new(executor, &tape, trial::state_size(self.compiler, whole.key))?;
         let is_given_up = |way: Launching| crashes.iter().filter(|&&crashed| crashed == way).count() >= MOST_CRASHES;
         let ways = self.asked.and_slower().filter(|&way| way == Launching::SERIAL || !is_given_up(way)).collect();
@@ -141,7 +142,7 @@ impl<'a> SelfCheck<'a> {
         let unjudged = examination.unjudged;
         let way = outcome.map_err(|failure| self.conclude(pending, &origins, failure))?;
 
-        // The step that meets the damage will report it.
+        // The batch that meets the damage will report it.
         if let Some(&at) = unjudged.first() {
             let kernel = describe(self.compiler, whole, origins[at]);
             warn(format_args!("the self-check cannot judge {kernel}, since the CPU's result is not finite"));

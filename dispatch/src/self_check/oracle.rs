@@ -8,11 +8,13 @@ use std::sync::Arc;
 
 use hipc_ir::format::{Row, Weights};
 use hipc_ir::op::index;
+use hipc_ir::primitive::linear::{Input, Matmul};
+use hipc_ir::primitive::program::{RowProgram, Source, Store};
 use hipc_ir::table::Table;
 use hipc_ir::tape::{
-    Access, Attend, CacheShape, Encoding, Input, Kernel, Kv, Matmul, Param, Place, RowProgram, RowType, STRIP, Source,
-    Store, Type, Work,
+    Access, CacheShape, Encoding, Kernel, Kv, Matrix, Operand, Param, Place, RowType, STRIP, Type, Work,
 };
+use hipc_kernels::layout::Order;
 use hipc_kernels::{codec, kv};
 use rayon::prelude::*;
 
@@ -23,6 +25,8 @@ use crate::{Result, Settings};
 /// One launch of a GPU, with the bytes of each argument as the launch found them. Scratch that it only writes has none.
 pub(super) struct Call<'a> {
     pub kernel: &'a Kernel,
+    /// That of its device's cache pages.
+    pub order: Order,
     pub places: Vec<Place>,
     /// As in [`hipc_ir::tape::Launch`].
     pub starts: &'a [usize],
@@ -37,7 +41,7 @@ impl Call<'_> {
 }
 
 /// A launch's argument in the host's memory, in the form that the CPU's kernels take.
-pub(super) struct Operand {
+pub(super) struct Argument {
     pub param: Param,
     place: Place,
     start: usize,
@@ -45,15 +49,15 @@ pub(super) struct Operand {
     length: usize,
 }
 
-impl Operand {
+impl Argument {
     pub fn bytes(&mut self) -> &mut [u8] {
         &mut self.memory.on_host().expect("the CPU allocated it")[..self.length]
     }
 
     /// Each vector of a buffer of rows.
     fn vectors(&mut self) -> Vec<Vec<f32>> {
-        let Type::Rows(form) = self.param.ty else { unreachable!("the verifier has matched it to rows") };
-        codec::decode_rows(RowType { vectors: 1, ..form }, self.bytes())
+        let Type::Rows(ty) = self.param.ty else { unreachable!("the verifier has matched it to rows") };
+        codec::decode_rows(RowType { vectors: 1, ..ty }, self.bytes())
     }
 }
 
@@ -64,14 +68,14 @@ pub(super) struct Oracle {
 }
 
 /// The same keys and values in the CPU's layout. What an 8-bit cache gives back is exact in bf16.
-fn host_pages(cache: &CacheShape, pages: &[u8], out: &mut [u8]) {
+fn host_pages(cache: &CacheShape, order: Order, pages: &[u8], out: &mut [u8]) {
     let host = CacheShape { kv: Kv::Bf16, ..*cache };
     out.par_chunks_mut(host.page_bytes()).zip(pages.par_chunks(cache.page_bytes())).for_each(|(out, page)| {
         for slot in 0..cache.page {
-            let both = kv::read(cache, true, page, slot);
+            let both = kv::read(cache, order, page, slot);
             let (keys, values) = both.split_at(cache.heads * cache.key_width);
             // SAFETY: `out` is a whole page, which this task has alone.
-            unsafe { kv::write(&host, false, out.as_mut_ptr(), slot, keys, values) };
+            unsafe { kv::write(&host, Order::Tiles, out.as_mut_ptr(), slot, keys, values) };
         }
     });
 }
@@ -86,107 +90,99 @@ impl Oracle {
     ///
     /// # Safety
     /// The kernel is a verified tape's, and each input has the whole length that the table's rows, pages and sequences need.
-    pub unsafe fn expect(&mut self, call: &Call) -> Result<Vec<Operand>> {
-        let operands = (0..call.kernel.params.len()).map(|param| self.operand(call, param));
-        let mut operands = operands.collect::<Result<Vec<_>>>()?;
-        // SAFETY: each work is the verified kernel's, on operands that differ from its own only as the CPU needs.
+    pub unsafe fn expect(&mut self, call: &Call) -> Result<Vec<Argument>> {
+        let arguments = (0..call.kernel.params.len()).map(|param| self.argument(call, param));
+        let mut arguments = arguments.collect::<Result<Vec<_>>>()?;
+        // SAFETY: each work is the verified kernel's, on arguments that differ from its own only as the CPU needs.
         unsafe {
             match &call.kernel.work {
-                Work::Matmul(matmul) => self.matmul(call, matmul, &mut operands)?,
-                &Work::Gemm { input, weight, output } => {
-                    let vectors = operands[input].vectors();
-                    let products = self.products(call, weight, &Vec::from_iter(vectors.iter().map(|x| (0, &x[..]))));
-                    operands[output].bytes().copy_from_slice(bytemuck::cast_slice(&products));
+                Work::Matmul(matmul) => self.matmul(call, matmul, &mut arguments)?,
+                Work::Gemm(gemm) => {
+                    let vectors = arguments[gemm.input.param].vectors();
+                    let pairs = Vec::from_iter(vectors.iter().map(|vector| (0, &vector[..])));
+                    let products = self.products(call, gemm.weight.param(), gemm.weight.matrix(call.kernel), &pairs);
+                    arguments[gemm.output.param].bytes().copy_from_slice(bytemuck::cast_slice(&products));
                 }
-                &Work::Attend(attend) => {
-                    self.run(call, Work::Attend(Attend { splits: 1, partials: None, ..attend }), &operands)?
-                }
-                &Work::DeltaRule { inputs, state, output, .. } => {
-                    self.run(call, Work::DeltaRule { inputs, state, output, chunk: 1 }, &operands)?
-                }
-                work @ (Work::Rows(_) | Work::ChooseKeys { .. } | Work::Conv { .. } | Work::Sample { .. }) => {
-                    self.run(call, work.clone(), &operands)?
-                }
-                Work::Expand { .. } | Work::Group { .. } | Work::Transfer { .. } => {}
+                Work::Expand(_) | Work::Group(_) | Work::Transfer(_) => {}
+                // Every other kind has a CPU kernel, which takes no notice of how a GPU cuts the work up.
+                work => self.run(call, work.clone(), &arguments)?,
             }
         }
-        Ok(operands)
+        Ok(arguments)
     }
 
-    fn allocate(&mut self, param: Param, length: usize) -> Result<Operand> {
-        Ok(Operand { param, place: Place::Arena(0), start: 0, memory: self.cpu.allocate(length)?, length })
+    fn allocate(&mut self, param: Param, length: usize) -> Result<Argument> {
+        Ok(Argument { param, place: Place::Arena(0), start: 0, memory: self.cpu.allocate(length)?, length })
     }
 
-    fn rows_to_write(&mut self, form: RowType, rows: usize) -> Result<Operand> {
-        self.allocate(Param { ty: Type::Rows(form), access: Access::Write }, rows * form.row_bytes())
+    fn rows_to_write(&mut self, ty: RowType, rows: usize) -> Result<Argument> {
+        self.allocate(Param { ty: Type::Rows(ty), access: Access::Write }, rows * ty.row_bytes())
     }
 
-    fn operand(&mut self, call: &Call, at: usize) -> Result<Operand> {
+    fn argument(&mut self, call: &Call, at: usize) -> Result<Argument> {
         let param = call.kernel.params[at];
         let input = &call.inputs[at];
-        let operand = match (param.ty, param.access) {
-            (Type::Rows(form), Access::Write) if form.encoding == Encoding::U32 => {
-                self.rows_to_write(form, call.rows())?
-            }
-            (Type::Rows(form), Access::Write) => self.rows_to_write(RowType::f32(form.elements()), call.rows())?,
+        let argument = match (param.ty, param.access) {
+            (Type::Rows(ty), Access::Write) if ty.encoding == Encoding::U32 => self.rows_to_write(ty, call.rows())?,
+            (Type::Rows(ty), Access::Write) => self.rows_to_write(RowType::f32(ty.elements()), call.rows())?,
             (Type::Cache(cache), access) => {
                 let host = CacheShape { kv: Kv::Bf16, ..cache };
                 let pages = input.len() / cache.page_bytes();
-                let mut operand = self.allocate(Param { ty: Type::Cache(host), access }, pages * host.page_bytes())?;
+                let mut argument = self.allocate(Param { ty: Type::Cache(host), access }, pages * host.page_bytes())?;
                 if access == Access::Read {
-                    host_pages(&cache, input, operand.bytes());
+                    host_pages(&cache, call.order, input, argument.bytes());
                 }
-                operand
+                argument
             }
-            (Type::Matrix(_) | Type::Expanded { .. } | Type::Words(_), _) => self.allocate(param, 0)?,
+            (Type::Matrix(_) | Type::Expanded(_) | Type::Words(_), _) => self.allocate(param, 0)?,
             (Type::Rows(_) | Type::Constant(_) | Type::State(_), _) => {
-                let mut operand = self.allocate(param, input.len())?;
-                operand.bytes().copy_from_slice(input);
-                operand
+                let mut argument = self.allocate(param, input.len())?;
+                argument.bytes().copy_from_slice(input);
+                argument
             }
         };
-        Ok(Operand { place: call.places[at], start: call.starts[at], ..operand })
+        Ok(Argument { place: call.places[at], start: call.starts[at], ..argument })
     }
 
     /// # Safety
-    /// The CPU's kernel for this work accepts these operands, and the table fits them.
-    unsafe fn run(&mut self, call: &Call, work: Work, operands: &[Operand]) -> Result<()> {
-        let params = operands.iter().map(|operand| operand.param).collect();
-        let kernel = Kernel { work, params, domain: call.kernel.domain, rows: call.kernel.rows, on_host: true };
-        let addresses = operands.iter().map(|operand| operand.memory.address() + 4 * operand.start as u64);
+    /// The CPU's kernel for this work accepts these arguments, and the table fits them.
+    unsafe fn run(&mut self, call: &Call, work: Work, arguments: &[Argument]) -> Result<()> {
+        let params = arguments.iter().map(|argument| argument.param).collect();
+        let kernel = Kernel { work, params, domain: call.kernel.domain, rows: call.kernel.rows };
+        let addresses = arguments.iter().map(|argument| argument.memory.address() + 4 * argument.start as u64);
         let launch = Bound {
             module: self.cpu.compile(&[&kernel])?.remove(0),
             args: std::iter::once(0).chain(addresses).collect(),
-            places: operands.iter().map(|operand| operand.place).collect(),
+            places: arguments.iter().map(|argument| argument.place).collect(),
             overlaps: false,
         };
-        // SAFETY: the caller vouches for the operands.
+        // SAFETY: the caller vouches for the arguments.
         unsafe { self.cpu.launch(&launch, call.table) }
     }
 
-    /// Takes a fused matmul apart: its prologue and its epilogue run as row kernels, with new operands between them.
+    /// Takes a fused matmul apart: its prologue and its epilogue run as row kernels, with new arguments between them.
     ///
     /// # Safety
-    /// As for [`Self::expect`], whose operands these are.
-    unsafe fn matmul(&mut self, call: &Call, matmul: &Matmul, operands: &mut Vec<Operand>) -> Result<()> {
-        let first = call.kernel.matrix(matmul.parts[0].weight);
+    /// As for [`Self::expect`], whose arguments these are.
+    unsafe fn matmul(&mut self, call: &Call, matmul: &Matmul, arguments: &mut Vec<Argument>) -> Result<()> {
+        let first = call.kernel.ty(matmul.parts[0].weight);
         let input = match &matmul.input {
-            Input::Param(input) => *input,
+            Input::Stored(input) => input.param,
             Input::Prologue { program, value } => {
-                let form = RowType { encoding: Encoding::Bf16, vectors: 1, width: first.columns };
+                let ty = RowType { encoding: Encoding::Bf16, vectors: 1, width: first.columns };
                 let mut program = program.clone();
-                program.stores.push(Store::Value { value: *value, to: operands.len() });
-                operands.push(self.rows_to_write(form, call.rows())?);
+                program.stores.push(Store::Value { value: *value, to: Operand::new(arguments.len()) });
+                arguments.push(self.rows_to_write(ty, call.rows())?);
                 // SAFETY: the verifier has accepted the program, and matched the value to the matrix's columns.
-                unsafe { self.run(call, Work::Rows(program), operands)? };
-                operands.len() - 1
+                unsafe { self.run(call, Work::Rows(program), arguments)? };
+                arguments.len() - 1
             }
         };
-        let vectors = operands[input].vectors();
-        let chosen = matmul.routing.map_or(1, |routing| routing.chosen);
+        let vectors = arguments[input].vectors();
+        let chosen = matmul.chosen();
         let experts = match matmul.routing {
             Some(routing) => {
-                operands[routing.ids].vectors().concat().iter().map(|&id| index(id, first.experts)).collect()
+                arguments[routing.ids.param].vectors().concat().iter().map(|&id| index(id, first.experts)).collect()
             }
             None => vec![0; call.rows()],
         };
@@ -194,35 +190,36 @@ impl Oracle {
         let vector_of = |pair: usize| &vectors[pair * vectors.len() / experts.len()][..];
         let pairs = Vec::from_iter(experts.iter().enumerate().map(|(pair, &expert)| (expert, vector_of(pair))));
 
-        let first_product = operands.len();
+        let first_product = arguments.len();
         for part in &matmul.parts {
             let output = match part.output {
-                Some(output) => output,
+                Some(output) => output.param,
                 None => {
-                    let form = RowType::f32(chosen * call.kernel.matrix(part.weight).rows);
-                    operands.push(self.rows_to_write(form, call.rows())?);
-                    operands.len() - 1
+                    let ty = RowType::f32(chosen * call.kernel.ty(part.weight).rows);
+                    arguments.push(self.rows_to_write(ty, call.rows())?);
+                    arguments.len() - 1
                 }
             };
-            operands[output].bytes().copy_from_slice(bytemuck::cast_slice(&self.products(call, part.weight, &pairs)));
+            let products = self.products(call, part.weight.param, call.kernel.ty(part.weight), &pairs);
+            arguments[output].bytes().copy_from_slice(bytemuck::cast_slice(&products));
         }
         if let Some(epilogue) = &matmul.epilogue {
             let mut program: RowProgram = epilogue.clone();
             for value in &mut program.values {
                 if let Source::Product(part) = value.source {
-                    value.source = Source::Load(first_product + part);
+                    value.source = Source::Load(Operand::new(first_product + part));
                 }
             }
             // SAFETY: the verifier has accepted the program, with products of these lengths.
-            unsafe { self.run(call, Work::Rows(program), operands)? };
+            unsafe { self.run(call, Work::Rows(program), arguments)? };
         }
-        operands.truncate(call.kernel.params.len());
+        arguments.truncate(call.kernel.params.len());
         Ok(())
     }
 
-    /// For each pair of an expert and a vector in turn, their product.
-    fn products(&self, call: &Call, weight: usize, pairs: &[(usize, &[f32])]) -> Vec<f32> {
-        let outputs = call.kernel.matrix(weight).rows;
+    /// For each pair of an expert and a vector in turn, their product with the matrix in the parameter `weight`.
+    fn products(&self, call: &Call, weight: usize, matrix: Matrix, pairs: &[(usize, &[f32])]) -> Vec<f32> {
+        let outputs = matrix.rows;
         let mut by_expert = BTreeMap::<usize, Vec<usize>>::new();
         for (pair, &(expert, _)) in pairs.iter().enumerate() {
             by_expert.entry(expert).or_default().push(pair);
@@ -231,7 +228,7 @@ impl Oracle {
         let mut products = vec![0.0; pairs.len() * outputs];
         for (expert, served) in by_expert {
             let with_row = |output: usize| {
-                let row = weight_row(weights, call, weight, expert * outputs + output);
+                let row = weight_row(weights, call, weight, matrix.columns, expert * outputs + output);
                 Vec::from_iter(served.iter().map(|&pair| dot(&row, pairs[pair].1)))
             };
             let channels: Vec<_> = (0..outputs).into_par_iter().with_min_len(64).map(with_row).collect();
@@ -253,8 +250,7 @@ impl Oracle {
 }
 
 /// One row of a matrix: from the checkpoint, or from what an earlier launch has expanded.
-pub(super) fn weight_row(weights: &dyn Weights, call: &Call, param: usize, row: usize) -> Vec<f32> {
-    let columns = call.kernel.matrix(param).columns;
+pub(super) fn weight_row(weights: &dyn Weights, call: &Call, param: usize, columns: usize, row: usize) -> Vec<f32> {
     let Place::Weight(tensor) = call.places[param] else { return expanded_row(&call.inputs[param], columns, row) };
     let mut values = vec![0.0; columns];
     weights.dequantize(tensor, row, &mut Row::default(), &mut values);

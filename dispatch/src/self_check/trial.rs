@@ -1,8 +1,7 @@
-//! The steps on which a tape is tried. Their sequences have a past that never ran: caches and states hold random values.
+//! The batches on which a tape is tried. Their sequences have a past that never ran: caches and states hold random values.
 
 use fastrand::Rng;
-use hipc_ir::drafter::Drafts;
-use hipc_ir::lower::{FEW_ROWS, Options};
+use hipc_ir::graph::Drafts;
 use hipc_ir::table::{Row, Table};
 use hipc_ir::tape::{CacheShape, Key, Kv, Place, Type};
 use hipc_kernels::codec::to_bf16;
@@ -13,7 +12,7 @@ use crate::{Compiler, Result, Sampling, Want};
 
 /// A tape for more rows is tried on this many: more than any kernel's tile of 64, with an odd tail.
 pub(super) const MOST_ROWS: usize = 77;
-/// Enough for a second batch of a matmul.
+/// Enough for a second sweep of a matmul.
 const PARTIAL_ROWS: usize = 33;
 /// Just past a block of split attention's first chunk of keys.
 const SPLIT: usize = 70;
@@ -27,7 +26,7 @@ const PAST_ROWS: usize = 256;
 /// The newest rows of a past were tentative, so a delta rule has them in its log.
 const LOGGED: usize = 2;
 
-/// The steps that each tape gets.
+/// The batches that each tape gets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     /// All the rows that fit: a long sequence samples with every filter, beside one that starts.
@@ -47,13 +46,20 @@ struct Run {
     sampling: Sampling,
 }
 
-/// A step, as a row table.
+/// A batch, as a row table.
 pub(super) struct Trial {
     words: Vec<u32>,
     key: Key,
-    /// The word from which rows wait, in a step of several passes.
+    /// The word from which rows wait, in a batch of several forwards.
     pub staging: usize,
+    /// Whether the tape has so few rows that several forwards go in one graph.
+    runs_in_chains: bool,
     seed: u64,
+}
+
+/// The rows up to which the main device uses its few-row kernels.
+pub(super) fn few_rows(compiler: &Compiler) -> usize {
+    compiler.backend().few_rows.unwrap_or(usize::MAX)
 }
 
 fn shape(compiler: &Compiler, key: Key) -> Shape {
@@ -72,7 +78,7 @@ fn shape(compiler: &Compiler, key: Key) -> Shape {
 
 fn pool_pages(compiler: &Compiler) -> Vec<usize> {
     let pages = (DEEP + SHALLOW + 2 * MOST_ROWS).div_ceil(compiler.options.page) + SEQUENCES;
-    vec![pages; Options::pools(&compiler.graph).len()]
+    vec![pages; compiler.graph.pools().len()]
 }
 
 /// No pool gives pages back, so any window finds its keys.
@@ -93,14 +99,14 @@ fn runs(compiler: &Compiler, key: Key, kind: Kind, seed: u64) -> Vec<Run> {
         Kind::Single { .. } => 1,
     };
     // Such a drafter reads what it has kept at the position before, so it takes one row of a sequence at a time.
-    let drafts = compiler.graph.drafter.as_ref().map(|drafter| drafter.drafts);
+    let drafts = compiler.graph.drafts();
     if key.draft && matches!(drafts, Some(Drafts::Chain { .. })) {
         rows = rows.min(SEQUENCES);
     }
     let wants_some = (2..rows).contains(&key.logit_rows);
     let first_rows = match kind {
         Kind::Full => 2.min(rows - 1).max(1),
-        Kind::Partial if wants_some => key.logit_rows.min(FEW_ROWS) - 1,
+        Kind::Partial if wants_some => key.logit_rows.min(few_rows(compiler)) - 1,
         Kind::Partial | Kind::Single { .. } => 1,
     };
     let [first_want, second_want] = match kind {
@@ -132,13 +138,13 @@ fn runs(compiler: &Compiler, key: Key, kind: Kind, seed: u64) -> Vec<Run> {
     [first, second].into_iter().filter(|run| run.rows > 0).collect()
 }
 
-/// Writes a step into the table as the engine does, and runs nothing.
+/// Writes a batch into the table as the engine does, and runs nothing.
 fn lay_out(state: &mut State, orders: &[Order]) -> Batch {
-    let mut step = Batch::default();
-    step.plan(state, orders, false);
-    step.begin(state, orders);
-    step.write(state, 0, 0);
-    step
+    let mut batch = Batch::default();
+    batch.plan(state, orders, false);
+    batch.begin(state, orders);
+    batch.write(state, 0, 0);
+    batch
 }
 
 /// Opens a sequence that seems to have had these tokens.
@@ -187,17 +193,18 @@ impl Trial {
             let sequence = open(&mut state, &draw(run.past), &run.sampling);
             orders.push(Order { sequence, tokens, want: run.want, keep: run.keep, drafts: 0, repeats: 0 });
         }
-        let step = lay_out(&mut state, &orders);
-        step.fetch(&mut state, |_, floats| floats.fill_with(|| uniform(&mut random, 1.0)));
+        let batch = lay_out(&mut state, &orders);
+        batch.fetch(&mut state, |_, floats| floats.fill_with(|| uniform(&mut random, 1.0)));
 
-        Self { words: state.words.table().0.to_vec(), key, staging: state.words.staging().start, seed }
+        let runs_in_chains = key.rows <= few_rows(compiler);
+        Self { words: state.words.table().0.to_vec(), key, runs_in_chains, staging: state.words.staging().start, seed }
     }
 
-    /// The table's front for each pass of a whole run. A tape of few rows runs in chains, so it gets a second pass, which
+    /// The table's front for each forward of a whole run. A tape of few rows runs in chains, so it gets a second forward, which
     /// takes its tokens from the first one's sampler.
-    pub fn passes(&self) -> Vec<Vec<u32>> {
+    pub fn forwards(&self) -> Vec<Vec<u32>> {
         let first = self.words[..Table::row_offset(self.key.rows)].to_vec();
-        if self.key.rows > FEW_ROWS {
+        if !self.runs_in_chains {
             return vec![first];
         }
         let mut second = first.clone();
@@ -213,7 +220,7 @@ impl Trial {
         Table(&self.words)
     }
 
-    /// Gives the rig all that the step starts from. Scratch starts as NaN, so that what is never written shows.
+    /// Gives the rig all that the batch starts from. Scratch starts as NaN, so that what is never written shows.
     pub fn install(&self, rig: &mut Rig) -> Result<()> {
         let mut random = Rng::with_seed(self.seed);
         for id in rig.buffers() {

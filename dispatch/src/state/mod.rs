@@ -9,7 +9,7 @@ mod words;
 use std::collections::{HashSet, VecDeque};
 
 pub(crate) use batch::{Batch, Keep, Order};
-use hipc_ir::drafter::Drafts;
+use hipc_ir::graph::Drafts;
 use pool::Pool;
 use words::Words;
 

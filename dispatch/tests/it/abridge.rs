@@ -2,14 +2,15 @@
 
 use hipc_arch::{Model, RANDOM_FORMATS, Random};
 use hipc_dispatch::Compiler;
+use hipc_dispatch::Target;
 use hipc_ir::format::Weights;
-use hipc_ir::lower::{Options, Placement, abridge};
-use hipc_ir::tape::{Key, Target};
+use hipc_ir::lower::{Options, Placement};
+use hipc_ir::tape::Key;
 
 use crate::support::*;
 
 fn compiler(model: &Model, weights: &dyn Weights, placement: Placement) -> Compiler {
-    Compiler::new(model.graph.clone(), weights, Options { placement, ..Options::new(Target::Cuda(90)) })
+    Compiler::new(model.graph.clone(), weights, Target::Cuda(90), Options { placement, ..Options::default() })
 }
 
 #[test]
@@ -17,12 +18,12 @@ fn every_tape_keeps_its_kernels_and_passes_the_verifier() {
     let plain = CONFIGS.into_iter().chain(FAMILIES).map(built_in);
     for model in plain.chain(DRAFTERS.map(|(target, drafter)| drafted(target, drafter))) {
         let quantized = Random::new(model.graph.clone(), RANDOM_FORMATS[4].1);
-        let split = Placement { gpu_layers: Some(2), host_experts: true, host_tables: true };
+        let split = Placement { main_layers: Some(2), host_experts: true, host_tables: true };
         for compiler in [compiler(&model, &*model.weights, split), compiler(&model, &quantized, Placement::default())] {
             for (rows, wanted) in [(1, 1), (8, 8), (64, 16), (512, 1)] {
                 for draft in [false, model.graph.drafter.is_some()] {
                     let whole = compiler.tape(Key { draft, ..Key::serving(rows, wanted, false) }).unwrap();
-                    let short = abridge(&whole, rows > 16).unwrap();
+                    let short = compiler.abridge(&whole, rows > 16).unwrap();
                     let has = |kernel| short.tape.launches.iter().any(|launch| launch.kernel == kernel);
                     assert!(whole.launches.iter().all(|launch| has(launch.kernel)));
                     let mut origins = short.origins.iter().zip(&short.tape.launches);
@@ -43,9 +44,10 @@ fn its_length_does_not_grow_with_the_layers() {
             ]), Logits()"#
         );
         let model = program(&steps, RANDOM_FORMATS[4].1);
-        let whole = compiler(&model, &*model.weights, Placement::default()).tape(Key::serving(rows, 1, false)).unwrap();
+        let compiler = compiler(&model, &*model.weights, Placement::default());
+        let whole = compiler.tape(Key::serving(rows, 1, false)).unwrap();
         assert!(whole.launches.len() > 5 * layers);
-        abridge(&whole, true).unwrap().tape.launches.len()
+        compiler.abridge(&whole, true).unwrap().tape.launches.len()
     };
     for rows in [1, 8, 512] {
         assert_eq!(launches(4, rows), launches(40, rows), "{rows} rows");

@@ -5,7 +5,7 @@ use hipc_dispatch::{DeviceKind, Isa, Settings};
 use hipc_ir::TensorId;
 use hipc_ir::format::{Code, Float, Format, NESTED_COLUMNS, Quantized, Scale};
 use hipc_ir::tape::Matrix;
-use hipc_kernels::layout::Layout;
+use hipc_kernels::layout::{Layout, Order};
 
 use crate::support::*;
 
@@ -141,8 +141,8 @@ fn on_a_gpu_second_half() {
 fn packing_in_pieces_equals_packing_whole() {
     for format in formats() {
         let model = model(format, 2816);
-        for gpu in [false, true] {
-            let layout = Layout::new(Matrix { format, experts: 3, rows: OUTPUTS, columns: 2816 }, gpu);
+        for order in [Order::Tiles, Order::Rows] {
+            let layout = Layout::new(Matrix { format, experts: 3, rows: OUTPUTS, columns: 2816 }, order);
             let mut whole = vec![0; layout.bytes()];
             let mut pieces = vec![0; layout.bytes()];
             layout.pack(&*model.weights, TensorId(2), 0, &mut whole);

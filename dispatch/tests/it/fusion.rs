@@ -168,13 +168,15 @@ fn on_a_gpu() {
 
 #[test]
 fn every_program_lowers_to_verified_gpu_tapes() {
-    use hipc_ir::tape::{Key, Target};
+    use hipc_dispatch::Target;
+    use hipc_ir::tape::Key;
     for seed in 0..300 {
         let model = program(&random_steps(seed), hipc_arch::RANDOM_FORMATS[seed as usize % 7].1);
         let compiler = hipc_dispatch::Compiler::new(
             model.graph.clone(),
             &*model.weights,
-            hipc_ir::lower::Options::new(Target::Cuda(90)),
+            Target::Cuda(90),
+            hipc_ir::lower::Options::default(),
         );
         for (rows, wanted) in [(1, 1), (2, 1), (256, 16)] {
             assert!(compiler.tape(Key::serving(rows, wanted, false)).is_ok(), "seed {seed}, {rows} rows");

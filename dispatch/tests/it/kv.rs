@@ -67,7 +67,10 @@ fn it_agrees_with_the_reference_and_keeps_its_bits_for_any_rows() {
 fn it_takes_eight_and_a_half_bits() {
     let model = built_in("gemma4-e");
     let bytes = |settings: Settings| {
-        Compiler::new(model.graph.clone(), &*model.weights, settings.lowering).footprint(256).unwrap().caches
+        Compiler::new(model.graph.clone(), &*model.weights, hipc_dispatch::Target::Cpu, settings.lowering)
+            .footprint(256)
+            .unwrap()
+            .caches
     };
     assert_eq!(32 * bytes(q8(DeviceKind::Cpu, 256)), 17 * bytes(settings(DeviceKind::Cpu, 256)));
 }

@@ -1,6 +1,7 @@
 //! The executors against the reference, against f64, and against themselves.
 
 mod abridge;
+mod cpu_bits;
 mod formats;
 mod fusion;
 mod kv;

@@ -1,17 +1,18 @@
 //! Models that are split between a GPU and the host.
 
 use hipc_arch::{Model, RANDOM_FORMATS, Random};
+use hipc_dispatch::Target;
 use hipc_dispatch::{
     Capacity, Compiler, DeviceKind, Engine, Error, Request, Sampling, Settings, Speculation, Want, shadow,
 };
 use hipc_ir::lower::{Options, Placement};
-use hipc_ir::tape::{Key, Target};
+use hipc_ir::tape::Key;
 
 use crate::support::*;
 
-fn split(gpu_layers: Option<usize>, host_experts: bool, context: usize) -> Settings {
+fn split(main_layers: Option<usize>, host_experts: bool, context: usize) -> Settings {
     let mut settings = settings(gpu(), context);
-    settings.lowering.placement = Placement { gpu_layers, host_experts, host_tables: false };
+    settings.lowering.placement = Placement { main_layers, host_experts, host_tables: false };
     settings
 }
 
@@ -24,8 +25,8 @@ fn every_placement_agrees_with_the_reference_launch_by_launch() {
         let model = built_in(config);
         let text = tokens(&model, 12, 1);
         let settings = Settings { poison: true, ..split(layers, experts, 12) };
-        let (mut engine, mut reference) =
-            (engine(&model, &settings), engine(&model, &Settings::new(DeviceKind::Reference, 12)));
+        let mut reference = engine(&model, &Settings::new(DeviceKind::Reference, 12));
+        let mut engine = engine(&model, &settings);
         let steps = Vec::from_iter(text.chunks(4).map(|tokens| (tokens, Want::All)));
         let compared = shadow(&mut engine, &mut reference, &steps, &|_| {}).unwrap();
         assert!(compared.len() > 50 && compared.iter().all(|found| found.error <= 4.0 * found.noise), "{config}");
@@ -46,16 +47,17 @@ fn every_split_of_every_model_passes_the_verifier() {
                 (true, true, &*model.weights),
                 (false, true, &quantized),
             ] {
-                let placement = Placement { gpu_layers: Some(layers), host_experts, host_tables };
+                let placement = Placement { main_layers: Some(layers), host_experts, host_tables };
                 let compiler = Compiler::new(
                     model.graph.clone(),
                     weights,
-                    Options { placement, ..Options::new(Target::Cuda(90)) },
+                    Target::Cuda(90),
+                    Options { placement, ..Options::default() },
                 );
                 for (rows, wanted, hidden) in [(1, 1, true), (4, 4, false), (512, 1, false)] {
                     for draft in [false, model.graph.drafter.is_some()] {
                         let lowered = compiler.tape(Key { draft, ..Key::serving(rows, wanted, hidden && !draft) });
-                        assert!(lowered.is_ok(), "model {nth}, {placement}, {rows} rows: {:?}", lowered.err());
+                        assert!(lowered.is_ok(), "model {nth}, {placement:?}, {rows} rows: {:?}", lowered.err());
                     }
                 }
             }
@@ -108,8 +110,8 @@ fn a_gpu_keeps_as_much_as_fits() {
         chosen.push(engine.compiler().options.placement);
         memory = needed - 1;
     }
-    let experts = Placement { gpu_layers: None, host_experts: true, host_tables: true };
-    let fewer = (0..model.graph.hidden.len()).rev().map(|layers| Placement { gpu_layers: Some(layers), ..experts });
+    let experts = Placement { main_layers: None, host_experts: true, host_tables: true };
+    let fewer = (0..model.graph.hidden.len()).rev().map(|layers| Placement { main_layers: Some(layers), ..experts });
     assert_eq!(chosen[0], Placement::default());
     assert!(chosen.ends_with(&Vec::from_iter([experts].into_iter().chain(fewer))), "{chosen:?}");
     assert!(matches!(open(memory + 1, split(Some(1), false, 64)), Err(Error::Memory { .. })));

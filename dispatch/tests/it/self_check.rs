@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use hipc_arch::{Checkpoint, Model, Quantization, RANDOM_FORMATS, Random, programs};
+use hipc_dispatch::Tuning;
 use hipc_dispatch::{Engine, Error, Portion, Sampling, Settings, Stage, Workload};
 use hipc_ir::TensorId;
 use hipc_ir::format::Format;
 use hipc_ir::lower::{Options, Placement};
-use hipc_ir::tape::{Kv, Target};
+use hipc_ir::tape::Kv;
 
 use crate::support::*;
 
@@ -89,7 +90,10 @@ fn cut_down(geometry: &str, format: Format) -> Model {
 fn published_geometries_pass() {
     for (geometry, name) in [("gemma4-e4b", "q4_0"), ("gemma4-26b-a4b", "nvfp4"), ("qwen35-35b-a3b", "q4_k")] {
         let format = RANDOM_FORMATS.iter().find(|format| format.0 == name).unwrap().1;
-        passes(geometry, &cut_down(geometry, format), 20, 0, |settings| settings.lowering = Options::new(Target::Cpu));
+        passes(geometry, &cut_down(geometry, format), 20, 0, |settings| {
+            settings.lowering = Options::default();
+            settings.tuning = Tuning::default();
+        });
     }
 }
 
@@ -105,7 +109,7 @@ fn an_eight_bit_cache_and_a_split_model_pass() {
     passes("q8", &built_in("llama"), 4, 0, |settings| settings.lowering.kv = Kv::Q8);
     let experts = Placement { host_experts: true, ..Placement::default() };
     passes("host experts", &built_in("qwen3-moe"), 4, 0, |settings| settings.lowering.placement = experts);
-    let two_layers = Placement { gpu_layers: Some(2), ..Placement::default() };
+    let two_layers = Placement { main_layers: Some(2), ..Placement::default() };
     passes("two layers", &built_in("gemma4-e"), 4, 0, |settings| settings.lowering.placement = two_layers);
 }
 

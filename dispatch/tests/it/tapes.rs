@@ -1,23 +1,42 @@
 //! What the built-in programs lower to.
 
-use hipc_dispatch::Compiler;
+use hipc_dispatch::{Compiler, Error, FEW_ROWS, Target};
 use hipc_ir::format::Format;
 use hipc_ir::lower::{Options, Placement};
-use hipc_ir::tape::{Key, Place, Target};
+use hipc_ir::tape::{Key, Place};
 
-use crate::support::{CONFIGS, DRAFTERS, FAMILIES, built_in, drafted, program};
+use crate::support::{DRAFTERS, built_in, drafted, program};
+
+const SM_90: Target = Target::Cuda(90);
+
+/// A config, a target and rows, each with what its tape shows that those above it do not.
+const SHOWN: [(&str, Target, usize); 16] = [
+    ("llama", Target::Cpu, 1),     // the plain layer
+    ("llama", Target::Cpu, 512),   // work for the logits alone
+    ("llama", SM_90, 1),           // prologues and epilogues
+    ("llama", SM_90, 4),           // epilogues alone
+    ("llama", SM_90, 512),         // the library's products
+    ("gpt2", SM_90, 1),            // biases, layer norms and a table by position
+    ("gemma4-e", Target::Cpu, 1),  // parts of rows, windows and shared caches
+    ("gemma4-e", SM_90, 1),        // the same, fused
+    ("gemma4-moe", SM_90, 1),      // experts beside a dense MLP
+    ("qwen3-moe", Target::Cpu, 1), // experts
+    ("qwen3-moe", SM_90, 1),       // experts with an epilogue
+    ("qwen3-moe", SM_90, 4),       // rows grouped by expert
+    ("qwen35", SM_90, 1),          // a convolution and a delta rule
+    ("qwen35", SM_90, 512),        // a delta rule in chunks
+    ("qwen4", Target::Cpu, 1),     // chosen keys and n-grams
+    ("qwen4", SM_90, 1),           // the same, fused
+];
 
 #[test]
 fn lowered_tapes() {
-    for config in CONFIGS.into_iter().chain(FAMILIES).chain(["deepseek"]) {
+    for (config, target, rows) in SHOWN {
         let model = built_in(config);
-        for target in [Target::Cpu, Target::Cuda(90)] {
-            let compiler = Compiler::new(model.graph.clone(), &*model.weights, Options::new(target));
-            for (rows, wanted) in [(1, 1), (4, 4), (512, 1)] {
-                let text = compiler.tape(Key::serving(rows, wanted, false)).unwrap().text(&model.graph);
-                insta::assert_snapshot!(format!("{config}-{target}-{rows}"), text);
-            }
-        }
+        let compiler = Compiler::new(model.graph.clone(), &*model.weights, target, Options::default());
+        let wanted = if rows <= FEW_ROWS { rows } else { 1 };
+        let text = compiler.tape(Key::serving(rows, wanted, false)).unwrap().text(&model.graph);
+        insta::assert_snapshot!(format!("{config}-{target}-{rows}"), text);
     }
 }
 
@@ -25,20 +44,36 @@ fn lowered_tapes() {
 fn drafters_tapes() {
     for (config, drafter) in DRAFTERS {
         let model = drafted(config, drafter);
-        for target in [Target::Cpu, Target::Cuda(90)] {
-            let compiler = Compiler::new(model.graph.clone(), &*model.weights, Options::new(target));
-            let tape = compiler.tape(Key { draft: true, ..Key::serving(1, 1, false) }).unwrap();
-            insta::assert_snapshot!(format!("{drafter}-{target}"), tape.text(&model.graph));
-        }
+        let compiler = Compiler::new(model.graph.clone(), &*model.weights, SM_90, Options::default());
+        let tape = compiler.tape(Key { draft: true, ..Key::serving(1, 1, false) }).unwrap();
+        insta::assert_snapshot!(format!("{drafter}-{SM_90}"), tape.text(&model.graph));
     }
+}
+
+/// It is the device's fault and not hipc's, so the default device falls back to the CPU.
+#[test]
+fn a_model_too_wide_for_a_gpus_blocks_is_refused_as_a_fault_of_the_device() {
+    let steps = r#"Lookup(in: "token", out: "x", weight: "table", shape: "[8, 65536]"),
+        TopK(in: "reshape(x, [256, 256])", out: "x", count: 128, ids: "ids"), Map(is: "flat(x)"), Logits()"#;
+    let model = program(steps, Format::BF16);
+    let tape = |target| {
+        Compiler::new(model.graph.clone(), &*model.weights, target, Options::default()).tape(Key::serving(1, 1, false))
+    };
+    assert!(tape(Target::Cpu).is_ok() && tape(SM_90).is_ok());
+    let Err(Error::Device(message)) = tape(Target::Cuda(86)) else { panic!("sm_86 has only 99 KiB") };
+    assert!(message.contains("`rows` needs 131104 bytes of shared memory, and sm_86 has 101376"), "{message}");
 }
 
 #[test]
 fn a_split_tape_shows_its_placement() {
     let model = built_in("qwen3-moe");
-    let placement = Placement { gpu_layers: Some(1), host_experts: true, host_tables: false };
-    let compiler =
-        Compiler::new(model.graph.clone(), &*model.weights, Options { placement, ..Options::new(Target::Cuda(90)) });
+    let placement = Placement { main_layers: Some(1), host_experts: true, host_tables: false };
+    let compiler = Compiler::new(
+        model.graph.clone(),
+        &*model.weights,
+        Target::Cuda(90),
+        Options { placement, ..Options::default() },
+    );
     insta::assert_snapshot!(compiler.tape(Key::serving(1, 1, false)).unwrap().text(&model.graph));
 }
 
@@ -46,7 +81,7 @@ fn a_split_tape_shows_its_placement() {
 fn a_dense_decode_layer_has_at_most_ten_launches() {
     for config in ["llama", "gemma4-e"] {
         let model = built_in(config);
-        let tape = Compiler::new(model.graph.clone(), &*model.weights, Options::new(Target::Cuda(90)))
+        let tape = Compiler::new(model.graph.clone(), &*model.weights, SM_90, Options::default())
             .tape(Key::serving(1, 1, false))
             .unwrap();
         for layer in 0..model.graph.hidden.len() {
@@ -61,7 +96,7 @@ fn offsets_past_32_bits_are_planned_without_allocating() {
     let steps = r#"Lookup(in: "token", out: "x", weight: "table", shape: "[262144, 8960]"),
         Attention(heads: 64, head_dim: 512, freq: "frequencies(10000, 512)"), Linear(weight: "head", shape: "[262144]"), Softcap(cap: 30), Logits()"#;
     let model = program(steps, Format::BF16);
-    let compiler = Compiler::new(model.graph.clone(), &*model.weights, Options::new(Target::Cuda(90)));
+    let compiler = Compiler::new(model.graph.clone(), &*model.weights, SM_90, Options::default());
     let tape = compiler.tape(Key::serving(8192, 8192, false)).unwrap();
     assert_eq!(tape.buffers[tape.logits].bytes(), Some(4 * 8192 * 262_144));
     assert!(tape.buffers.iter().any(|buffer| matches!(buffer.place, Place::Arena(offset) if offset > 1 << 32)));

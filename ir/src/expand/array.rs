@@ -1,12 +1,13 @@
 //! numpy's broadcasting and indexing, in terms of operations on flat arrays.
 
-use super::value::{Array, Data, Value};
-use super::{Expander, Outcome};
+use super::Expander;
 use crate::diagnostic::Span;
-use crate::graph::Op;
-use crate::op::{Binary, Real, RowOp, Unary, View};
+use crate::id::NodeId;
+use crate::limits;
+use crate::op::{Binary, Real, Unary, View};
+use crate::primitive::{Op, RowOp};
 use crate::syntax::expr::{Expr, Subscript};
-use crate::{NodeId, limits};
+use crate::value::{Array, Data, Outcome, Value};
 
 fn strides(shape: &[usize]) -> Vec<usize> {
     (1..=shape.len()).map(|from| shape[from..].iter().product()).collect()
@@ -58,7 +59,7 @@ impl<'a> Expander<'a> {
         copies: usize,
     ) -> Outcome<Array> {
         let len = self.measure(span, &shape, copies)?;
-        Ok(Array { shape, data: Data::Node(self.graph.add(op, inputs, len, self.site)), copies, below: None })
+        Ok(Array::of_node(self.graph.add(op, inputs, len, self.site), shape, copies))
     }
 
     /// A row operation whose result has as many copies as its first operand.

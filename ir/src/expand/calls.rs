@@ -1,11 +1,13 @@
-//! Calls of steps, and the primitives that steer expansion: `If` and `Layers`.
+//! Calls: their arguments, their scopes, and the steps that files define.
 
-use super::value::{Array, Value};
-use super::{Expander, Frame, Outcome, Reported, Sees};
+use super::{Expander, Frame, Sees};
 use crate::graph::Site;
+use crate::id::SiteId;
+use crate::primitive::control::Control;
+use crate::primitive::signature::ParamType;
 use crate::syntax::expr::{Expr, ExprKind};
-use crate::syntax::{Argument, Call, Param, Primitive, Step, Type};
-use crate::{SiteId, limits};
+use crate::syntax::{Argument, Call, Param, Step};
+use crate::value::{Array, Outcome, Reported, Value};
 
 impl<'a> Expander<'a> {
     pub(super) fn calls(&mut self, calls: &'a [Call]) {
@@ -14,7 +16,8 @@ impl<'a> Expander<'a> {
             let scope = self.frame.scope.clone();
             let result =
                 self.spend(call.name.span, 40).and_then(|()| self.nested(call.name.span, |this| this.call(call)));
-            (self.site, self.frame.scope) = (site, scope);
+            self.site = site;
+            self.frame.scope = scope;
             if result.is_err() {
                 self.poison(call);
             }
@@ -23,54 +26,58 @@ impl<'a> Expander<'a> {
 
     /// Marks all that a failed call would have bound.
     fn poison(&mut self, call: &'a Call) {
-        for name in call.out().into_iter().chain(call.binding("ids")) {
+        for name in call.bound_names() {
             self.frame.locals.insert(name, Err(Reported));
         }
-        if matches!(call.primitive, Some(Primitive::If | Primitive::Layers)) {
+        if call.control().is_some_and(Control::is_transparent) {
             ["then", "else", "steps"].iter().flat_map(|param| call.steps(param)).for_each(|inner| self.poison(inner));
         }
     }
 
     fn call(&mut self, call: &'a Call) -> Outcome<()> {
-        // `If` and `Layers` are no part of the chain that an error shows.
-        let mut caller = Some(self.site);
-        while let Some(site) = caller
-            .map(|id| &self.graph.sites[id])
-            .filter(|site| ["Program", "If", "Layers"].contains(&site.step.as_str()))
-        {
-            caller = site.caller;
-        }
-        self.graph.sites.push(Site { step: call.name.text.clone(), span: call.name.span, caller, layer: self.layer });
-        self.site = SiteId(self.graph.sites.len() - 1);
-        if call.primitive == Some(Primitive::Layers) {
-            return self.layers(call);
-        }
-        let result = match (call.primitive, self.program.steps.get(&call.name.text)) {
+        self.enter_site(call);
+        let result = match (call.primitive, self.program.step(call)) {
+            (Some(primitive), _) => self.primitive(call, primitive)?.map(Value::from),
             (None, Some(step)) => Some(self.step(call, step)?),
-            (Some(Primitive::If), _) => {
-                let branch = if self.flag(call, "when")? { "then" } else { "else" };
-                self.enter_scope(call)?;
-                self.calls(call.steps(branch));
-                None
-            }
-            (primitive, _) => {
-                self.enter_scope(call)?;
-                self.primitive(call, primitive.ok_or(Reported)?)?.map(Value::from)
-            }
+            (None, None) => return Err(Reported),
         };
-        self.frame.locals.extend(call.out().zip(result.map(Ok)));
+        if let (Some(name), Some(value)) = (call.out(), result) {
+            self.frame.locals.insert(name, Ok(value));
+        }
         Ok(())
     }
 
-    fn enter_scope(&mut self, call: &'a Call) -> Outcome<()> {
-        if let Some(scope) = self.given(call, "scope", "text", Value::as_text)?.filter(|scope| !scope.is_empty()) {
+    /// Makes the call the site of the nodes and faults that follow.
+    fn enter_site(&mut self, call: &Call) {
+        let mut caller = Some(self.site);
+        while let Some(site) = caller.map(|id| &self.graph.sites[id]).filter(|site| site.is_transparent) {
+            caller = site.caller;
+        }
+        self.push_site(Site {
+            step: call.name.text.clone(),
+            span: call.name.span,
+            caller,
+            layer: self.layer,
+            in_experts: self.graph.sites[self.site].in_experts || call.control() == Some(Control::Experts),
+            is_transparent: call.control().is_some_and(Control::is_transparent),
+        });
+    }
+
+    fn push_site(&mut self, site: Site) {
+        self.site = SiteId(self.graph.sites.len());
+        self.graph.sites.push(site);
+    }
+
+    pub(super) fn enter_scope(&mut self, call: &'a Call) -> Outcome<()> {
+        let scope = self.argument(call, "scope", |this, expr| this.optional(expr, "text", Value::as_text))?;
+        if let Some(scope) = scope.flatten().filter(|scope| !scope.is_empty()) {
             self.frame.scope = format!("{}{scope}.", self.frame.scope);
         }
         Ok(())
     }
 
     /// Runs `read` on the argument, or on what `defaults` gives in its place, in the frame where that was written.
-    fn argument<T>(
+    pub(super) fn argument<T>(
         &mut self,
         call: &'a Call,
         param: &str,
@@ -87,31 +94,6 @@ impl<'a> Expander<'a> {
             }
             _ => Ok(None),
         }
-    }
-
-    /// An optional argument of a primitive. Giving `none` is leaving it out.
-    pub(super) fn given<T>(
-        &mut self,
-        call: &'a Call,
-        param: &str,
-        expected: &str,
-        convert: impl Fn(&Value) -> Option<T>,
-    ) -> Outcome<Option<T>> {
-        Ok(self.argument(call, param, |this, expr| this.optional(expr, expected, convert))?.flatten())
-    }
-
-    pub(super) fn needed<T>(
-        &mut self,
-        call: &'a Call,
-        param: &str,
-        expected: &str,
-        convert: impl Fn(&Value) -> Option<T>,
-    ) -> Outcome<T> {
-        self.argument(call, param, |this, expr| this.typed(expr, expected, convert))?.ok_or(Reported)
-    }
-
-    pub(super) fn flag(&mut self, call: &'a Call, param: &str) -> Outcome<bool> {
-        Ok(self.given(call, param, "true or false", Value::as_bool)?.unwrap_or(false))
     }
 
     fn input_value(&mut self, call: &'a Call) -> Outcome<Value> {
@@ -132,12 +114,12 @@ impl<'a> Expander<'a> {
         let optional = param.default.as_ref().is_some_and(|default| matches!(default.kind, ExprKind::None));
         self.typed(expr, &format!("{} for `{}`", param.ty.describe(), param.name), |value| match param.ty {
             _ if optional && value.is_none() => Some(value.clone()),
-            Type::Int => value.as_int().map(Value::Int),
-            Type::Float => value.as_number().map(Value::Float),
-            Type::Bool => value.as_bool().map(Value::Bool),
-            Type::Shape => value.as_shape().map(|shape| Value::shape(&shape)),
-            Type::Value => value.as_array().map(Value::from),
-            Type::Any => Some(value.clone()),
+            ParamType::Int => value.as_int().map(Value::Int),
+            ParamType::Float => value.as_number().map(Value::Float),
+            ParamType::Bool => value.as_bool().map(Value::Bool),
+            ParamType::Shape => value.as_shape().map(|shape| Value::shape(&shape)),
+            ParamType::Value => value.as_array().map(Value::from),
+            ParamType::Any => Some(value.clone()),
             _ => value.as_text().map(|_| value.clone()),
         })
     }
@@ -162,41 +144,10 @@ impl<'a> Expander<'a> {
             }
             // A failed requirement belongs to this call, so this call must be in its chain.
             let site = this.graph.sites[this.site].clone();
-            this.graph.sites.push(Site { step: "If".into(), caller: Some(this.site), ..site });
-            this.site = SiteId(this.graph.sites.len() - 1);
+            this.push_site(Site { caller: Some(this.site), is_transparent: true, ..site });
             step.require.iter().try_for_each(|condition| this.require(condition))?;
             this.calls(&step.body);
             this.lookup("x", step.name.span)
         })
-    }
-
-    fn layers(&mut self, call: &'a Call) -> Outcome<()> {
-        if self.layer.is_some() || self.frame.routing.is_some() {
-            return Err(self.fail_at(call.name.span, "`Layers` cannot stand inside `Layers` or `Experts`".into()));
-        }
-        let within = |value: &Value| usize::try_from(value.as_int()?).ok().filter(|&count| count <= limits::LAYERS);
-        let count = self.needed(call, "count", &format!("a count of at most {}", limits::LAYERS), within)?;
-        let scope = self.frame.scope.clone();
-        if let (None, Some(Ok(Value::Array(x)))) = (self.graph.embedding, self.frame.locals.get("x").cloned()) {
-            self.graph.embedding = Some(self.node(&x));
-        }
-        let result = (0..count).try_for_each(|layer| {
-            self.layer = Some(layer);
-            self.entries.clear();
-            self.frame.locals.insert("layer", Ok(Value::Int(layer as i64)));
-            self.frame.scope.clone_from(&scope);
-            self.check_container();
-            self.enter_scope(call)?;
-            self.calls(call.steps("steps"));
-            if let Some(Ok(Value::Array(residual))) = self.frame.locals.get("x").cloned() {
-                let residual = self.node(&residual);
-                self.graph.hidden.push(residual);
-            }
-            Ok(())
-        });
-        self.layer = None;
-        self.entries.clear();
-        self.frame.locals.remove("layer");
-        result
     }
 }

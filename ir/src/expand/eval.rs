@@ -1,10 +1,12 @@
 //! Evaluates expressions. What is known at compile time is computed; the rest becomes nodes.
 
-use super::value::{Array, Value};
-use super::{Builtin, Expander, Outcome};
+use super::Expander;
+use crate::builtin::Builtin;
 use crate::op::{Binary, Unary};
+use crate::primitive::RowOp;
 use crate::syntax::Word;
 use crate::syntax::expr::{Expr, ExprKind, Infix, Subscript};
+use crate::value::{Array, Outcome, Reported, Value};
 
 /// Items in a list, or bytes in a text, that an expression may build.
 const LARGEST_LITERAL: usize = 4096;
@@ -97,7 +99,7 @@ impl<'a> Expander<'a> {
             Ok(flag) => self.eval(if flag { yes } else { no }),
             Err(mask) => {
                 let operands = [mask, self.array(yes)?, self.array(no)?];
-                Ok(self.elementwise(expr, crate::op::RowOp::Select, &operands)?.into())
+                Ok(self.elementwise(expr, RowOp::Select, &operands)?.into())
             }
         }
     }
@@ -133,7 +135,10 @@ impl<'a> Expander<'a> {
         }
         // As in numpy, a list is an array only beside one.
         let has_array = matches!(a, Value::Array(_)) || matches!(b, Value::Array(_));
-        let operand = |value: &Value| value.as_array().filter(|_| has_array || !matches!(value, Value::List(_)));
+        let operand = |value: &Value| match value {
+            Value::List(_) if !has_array => None,
+            _ => value.as_array(),
+        };
         let (Some(x), Some(y)) = (operand(a), operand(b)) else {
             return Err(
                 self.fail_about(expr, format!("`{}` needs numbers or arrays, not {a} and {b}", infix.spelling()))
@@ -221,8 +226,8 @@ impl<'a> Expander<'a> {
     }
 
     fn function(&mut self, expr: &'a Expr, name: &Word, args: &'a [Expr]) -> Outcome<Value> {
-        let Some(function) = self.program.functions.get(&name.text) else {
-            return self.builtin(expr, Builtin::named(&name.text).ok_or(super::Reported)?, args);
+        let Some(function) = self.program.function(name) else {
+            return self.builtin(expr, Builtin::named(&name.text).ok_or(Reported)?, args);
         };
         let mut frame = self.inner_frame();
         frame

@@ -4,26 +4,28 @@
 //! everything else goes on, so that one run reports each independent fault once.
 
 mod array;
-mod builtin;
+mod builtins;
 mod calls;
+mod control;
 mod drafter;
 mod eval;
-mod primitives;
-mod sequence;
-mod value;
+mod primitive;
+mod tensors;
 
 use std::collections::HashMap;
 
-pub(crate) use builtin::Builtin;
 pub use drafter::link;
-use value::{Array, Data, Value};
 
 use crate::diagnostic::{Diagnostic, Report, Span};
-use crate::drafter::Scores;
 use crate::graph::{Graph, Op, Site};
+use crate::id::{SiteId, TensorId};
+use crate::limits;
+use crate::primitive::carry::Carried;
+use crate::primitive::expansion::{Choice, Written};
+use crate::primitive::logits::Scores;
 use crate::syntax::expr::{Expr, ExprKind, Infix};
 use crate::syntax::{Call, Container, Program};
-use crate::{CacheId, NodeId, SiteId, TensorId, limits};
+use crate::value::{Array, Outcome, Reported, Value};
 
 /// What a program may ask of a checkpoint.
 pub struct Facts<'a> {
@@ -46,17 +48,12 @@ pub fn expand<'a>(program: &'a Program, container: &'a Container, facts: &'a Fac
         let read = |this: &mut Expander<'a>| this.optional(context, "a number of positions", Value::as_size);
         expander.graph.context = expander.in_container(read).unwrap_or(None);
     }
-    let written = expander.caches.drain().filter_map(|(name, written)| Some((name, written.ok()?.0)));
+    let written = expander.caches.drain().filter_map(|(name, written)| Some((name, written.ok()?.cache)));
     expander.graph.cache_names = written.collect();
     expander.finish()
 }
 
-/// A fault whose diagnostic has been recorded.
-#[derive(Clone, Copy, Debug)]
-struct Reported;
-
-type Outcome<T> = Result<T, Reported>;
-
+/// The names that an expression may use.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Sees {
     /// A step or function: its own names alone.
@@ -68,23 +65,18 @@ enum Sees {
     Container,
 }
 
+/// The names that are bound in one step, function or container.
 #[derive(Clone, Default)]
 struct Frame<'a> {
     locals: HashMap<&'a str, Outcome<Value>>,
     sees: Sees,
     /// What goes before a tensor's name, with its final dot.
     scope: String,
-    routing: Option<Routing>,
+    /// Present inside `Experts`.
+    choice: Option<Choice>,
 }
 
-/// The experts that a row has chosen, inside `Experts`.
-#[derive(Clone, Copy)]
-struct Routing {
-    ids: NodeId,
-    chosen: usize,
-    count: usize,
-}
-
+/// A program that is being expanded, with the graph and the faults so far.
 struct Expander<'a> {
     program: &'a Program,
     container: &'a Container,
@@ -99,10 +91,12 @@ struct Expander<'a> {
     entries: HashMap<&'a str, Outcome<Value>>,
     tensors: HashMap<String, TensorId>,
     /// The newest write under each name.
-    caches: HashMap<String, Outcome<(CacheId, NodeId)>>,
+    caches: HashMap<String, Outcome<Written>>,
+    carried: Option<Carried>,
     scores: Option<Scores>,
     /// Present while a drafter's own program expands.
     drafting: Option<drafter::Drafting<'a>>,
+    /// Calls that are open, and work that has been spent, each against its limit.
     depth: usize,
     work: usize,
 }
@@ -112,7 +106,14 @@ impl<'a> Expander<'a> {
     fn new(program: &'a Program, container: &'a Container, facts: &'a Facts<'a>, mut graph: Graph) -> Self {
         let moved = program.sources.put_before(&mut graph.sources);
         graph.sites.iter_mut().for_each(|site| site.span.file += moved);
-        graph.sites.push(Site { step: "Program".into(), span: program.span, caller: None, layer: None });
+        graph.sites.push(Site {
+            step: "Program".into(),
+            span: program.span,
+            caller: None,
+            layer: None,
+            in_experts: false,
+            is_transparent: true,
+        });
         Self {
             program,
             container,
@@ -126,6 +127,7 @@ impl<'a> Expander<'a> {
             entries: HashMap::new(),
             tensors: HashMap::new(),
             caches: HashMap::new(),
+            carried: None,
             scores: None,
             drafting: None,
             depth: 0,
@@ -141,8 +143,8 @@ impl<'a> Expander<'a> {
     fn run(&mut self, calls: &'a [Call]) {
         self.frame = Frame { sees: Sees::Program, ..Frame::default() };
         for (name, op) in [("token", Op::Token), ("position", Op::Position)] {
-            let data = Data::Node(self.graph.add(op, Vec::new(), 1, self.site));
-            self.frame.locals.insert(name, Ok(Value::Array(Array { shape: Vec::new(), data, copies: 1, below: None })));
+            let node = self.graph.add(op, Vec::new(), 1, self.site);
+            self.frame.locals.insert(name, Ok(Value::Array(Array::of_node(node, Vec::new(), 1))));
         }
         self.calls(calls);
     }
@@ -208,7 +210,7 @@ impl<'a> Expander<'a> {
 
     /// A frame for a step or function: no names, but the same tensors.
     fn inner_frame(&self) -> Frame<'a> {
-        Frame { scope: self.frame.scope.clone(), routing: self.frame.routing, ..Frame::default() }
+        Frame { scope: self.frame.scope.clone(), choice: self.frame.choice, ..Frame::default() }
     }
 
     fn nested<T>(&mut self, span: Span, body: impl FnOnce(&mut Self) -> Outcome<T>) -> Outcome<T> {
@@ -276,9 +278,12 @@ impl<'a> Expander<'a> {
         };
         let text = self.program.sources.text(expr.span);
         let entry = self.container.config.iter().find(|entry| entry.0.text == text);
-        match entry.filter(|_| self.frame.sees != Sees::Locals && !self.frame.locals.contains_key(text)) {
-            Some((_, from)) => vec![format!("`{text}` is {value}, from `{}`", self.program.sources.text(from.span))],
-            None => vec![format!("`{text}` is {value}")],
+        let is_config_name = self.frame.sees != Sees::Locals && !self.frame.locals.contains_key(text);
+        match entry {
+            Some((_, from)) if is_config_name => {
+                vec![format!("`{text}` is {value}, from `{}`", self.program.sources.text(from.span))]
+            }
+            _ => vec![format!("`{text}` is {value}")],
         }
     }
 

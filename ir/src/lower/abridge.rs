@@ -5,9 +5,9 @@
 
 use std::collections::HashMap;
 
-use super::memory;
-use crate::tape::{Access, Fault, Launch, Tape, Type, Verified};
-use crate::{BufferId, KernelId};
+use super::{Lowering, memory};
+use crate::id::{BufferId, KernelId};
+use crate::tape::{Access, Faults, Launch, Tape, Type, Verified};
 
 /// A tape with the kernels of a longer one.
 pub struct Abridged {
@@ -16,30 +16,32 @@ pub struct Abridged {
     pub origins: Vec<usize>,
 }
 
-pub fn abridge(whole: &Tape, reuse_buffers: bool) -> Result<Abridged, Fault> {
-    let origins = kept_launches(whole);
-    let mut launches = Vec::<Launch>::new();
-    let mut newest = HashMap::<KernelId, usize>::new();
-    // For each buffer, the one that is read in its place.
-    let mut substitutes = Vec::from_iter((0..whole.buffers.len()).map(BufferId));
-    for (at, launch) in whole.launches.iter().enumerate() {
-        if origins.binary_search(&at).is_err() {
-            let twin = &launches[newest[&launch.kernel]];
-            for param in params_with(whole, launch, Access::Write) {
-                substitutes[launch.args[param].0] = twin.args[param];
+impl Lowering<'_> {
+    /// `whole` is one of this family's tapes.
+    pub fn abridge(self, whole: &Tape, reuse_buffers: bool) -> Result<Abridged, Faults> {
+        let origins = kept_launches(whole);
+        let mut launches = Vec::<Launch>::new();
+        let mut newest = HashMap::<KernelId, usize>::new();
+        // For each buffer, the one that is read in its place.
+        let mut substitutes = Vec::from_iter((0..whole.buffers.len()).map(BufferId));
+        for (at, launch) in whole.launches.iter().enumerate() {
+            if origins.binary_search(&at).is_err() {
+                let twin = &launches[newest[&launch.kernel]];
+                for param in params_with(whole, launch, Access::Write) {
+                    substitutes[launch.args[param].0] = twin.args[param];
+                }
+                continue;
             }
-            continue;
+            let args = launch.args.iter().map(|arg| substitutes[arg.0]).collect();
+            let overlaps = launches.last().is_some_and(|above| whole.can_overlap(above, launch));
+            newest.insert(launch.kernel, launches.len());
+            launches.push(Launch { args, overlaps, ..launch.clone() });
         }
-        let args = launch.args.iter().map(|arg| substitutes[arg.0]).collect();
-        let may_overlap = |launch: &Launch| whole.kernels[launch.kernel].may_overlap(whole.target);
-        let overlaps = launches.last().is_some_and(may_overlap) && may_overlap(launch);
-        newest.insert(launch.kernel, launches.len());
-        launches.push(Launch { args, overlaps, ..launch.clone() });
+        let logits = substitutes[whole.logits.0];
+        let mut tape = Tape { launches, logits, hidden: Vec::new(), arena_bytes: 0, ..whole.clone() };
+        memory::plan(&mut tape, reuse_buffers);
+        Ok(Abridged { tape: tape.verify(self.graph, self.formats)?, origins })
     }
-    let logits = substitutes[whole.logits.0];
-    let mut tape = Tape { launches, logits, hidden: Vec::new(), arena_bytes: 0, ..whole.clone() };
-    memory::plan(&mut tape, reuse_buffers);
-    Ok(Abridged { tape: tape.verify()?, origins })
 }
 
 /// The first launch of each kernel, and those that prepare its operands: a grouping must be of the very ids that the
@@ -51,8 +53,7 @@ fn kept_launches(tape: &Tape) -> Vec<usize> {
     for (at, launch) in tape.launches.iter().enumerate() {
         if !std::mem::replace(&mut has_run[launch.kernel.0], true) {
             kept.push(at);
-            let is_prepared =
-                |arg: &&BufferId| matches!(tape.buffers[**arg].ty, Type::Words(_) | Type::Expanded { .. });
+            let is_prepared = |arg: &&BufferId| matches!(tape.buffers[**arg].ty, Type::Words(_) | Type::Expanded(_));
             kept.extend(launch.args.iter().filter(is_prepared).filter_map(|arg| writers.get(arg)));
         }
         writers.extend(params_with(tape, launch, Access::Write).map(|param| (launch.args[param], at)));

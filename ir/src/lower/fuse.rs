@@ -1,37 +1,59 @@
-//! Merges matmuls that share an input, and moves row-wise work into them.
+//! Merges matmuls that share an input, and moves row-wise work into them, as far as their back end can take it.
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::{Class, Context, Products, Rows, Unit};
-use crate::NodeId;
-use crate::graph::Op;
-use crate::op::RowOp;
-use crate::tape::Encoding;
+use super::context::{Class, Context};
+use super::schedule::ready;
+use super::unit::{Products, Rows, Unit};
+use crate::format::Format;
+use crate::id::{DeviceId, NodeId};
+use crate::primitive::lowering::Read;
+use crate::primitive::{Op, RowOp, linear};
+use crate::tape::{Domain, Encoding};
 
-/// Matrices in one launch, and nodes in one epilogue.
-const MOST_PARTS: usize = 4;
-const MOST_EPILOGUE: usize = 48;
-/// Elements of a prologue's result, for all rows: it must fit in shared memory beside the weights.
-const MOST_PROLOGUE: usize = 12 << 10;
+/// What the `Linear`s of one launch have in common.
+#[derive(PartialEq, Eq, Hash)]
+struct Common {
+    reads: linear::Inputs<Read>,
+    device: DeviceId,
+    domain: Domain,
+    experts: usize,
+    /// Absent if the back end mixes formats.
+    format: Option<Format>,
+    uses_library: bool,
+}
+
+impl Common {
+    fn of(context: &Context, id: NodeId) -> Self {
+        let matrix = context.matrix(context.weight(id));
+        Self {
+            reads: context.linear_reads(id),
+            device: context.device(id),
+            domain: context.domain(id),
+            experts: matrix.experts,
+            format: (!context.backend(id).matmuls.mixes_formats).then_some(matrix.format),
+            uses_library: context.uses_library(id),
+        }
+    }
+}
 
 /// One unit for all `Linear`s of one input, and one for each other heavy node. Each matrix keeps its own memory and order of
 /// sums, so merging changes no bit.
 pub(super) fn merge(context: &Context) -> Vec<Unit> {
     let mut units = Vec::new();
-    let mut open = HashMap::new();
-    for id in context.graph.ids().filter(|&id| context.class(id) == Class::Heavy) {
+    // The newest unit of each kind, which may have room for another part.
+    let mut open = HashMap::<Common, usize>::new();
+    for id in context.heavy_nodes() {
         if !matches!(context.graph[id].op, Op::Linear(_)) {
             units.push(Unit::Single(id));
             continue;
         }
-        let matrix = context.matrix(id);
-        // A GPU kernel is compiled for one format.
-        let route = context.on_gpu(id).then(|| (matrix.format, context.uses_library(id)));
-        let key = (context.reads(id), context.domain(id), matrix.experts, route);
-        match open.get(&key).map(|&unit: &usize| &mut units[unit]) {
-            Some(Unit::Products(products)) if products.parts.len() < MOST_PARTS => products.parts.push(id),
+        let common = Common::of(context, id);
+        let most_parts = context.backend(id).matmuls.parts;
+        match open.get(&common).map(|&unit| &mut units[unit]) {
+            Some(Unit::Products(products)) if products.parts.len() < most_parts => products.parts.push(id),
             _ => {
-                open.insert(key, units.len());
+                open.insert(common, units.len());
                 units.push(Unit::Products(Products { parts: vec![id], prologue: None, epilogue: Vec::new() }));
             }
         }
@@ -39,47 +61,52 @@ pub(super) fn merge(context: &Context) -> Vec<Unit> {
     units
 }
 
-/// On a GPU, a matmul takes the elementwise nodes whose other inputs are ready before it starts.
+/// A matmul takes the elementwise nodes whose other inputs are ready before it starts.
 pub(super) fn epilogues(context: &Context, earliest: &[usize], units: &mut [Unit]) {
     let graph = context.graph;
     let mut taken = BTreeSet::new();
-    for unit in units.iter_mut() {
-        let Unit::Products(Products { parts, epilogue, .. }) = unit else { continue };
-        let first = parts[0];
-        // An epilogue can round a value only as whole products.
-        let storable = |id: NodeId| {
-            let reads = graph
-                .users(id)
-                .filter(|&user| context.class(user) == Class::Heavy)
-                .flat_map(|user| context.reads(user));
-            reads
-                .filter(|read| read.0 == id)
-                .all(|(_, form)| form.encoding == Encoding::F32 || form.width == context.matrix(first).rows)
-        };
-        if !context.on_gpu(first)
-            || context.uses_library(first)
-            || parts.iter().any(|&part| graph[part].len != graph[first].len)
-        {
+    for unit in units {
+        let Unit::Products(products) = unit else { continue };
+        let first = products.parts[0];
+        if context.uses_library(first) || products.parts.iter().any(|&part| graph[part].len != graph[first].len) {
             continue;
         }
-        let ready = |id: NodeId| {
-            context.origin(id).is_none_or(|origin| {
-                earliest[origin.0] + usize::from(context.class(origin) == Class::Heavy) <= earliest[first.0]
-            })
-        };
-        let mut open: BTreeSet<_> = parts.iter().flat_map(|&part| graph.users(part)).collect();
-        while let Some(id) = open.pop_first().filter(|_| epilogue.len() < MOST_EPILOGUE) {
-            let elementwise =
-                context.class(id) == Class::Row && matches!(&graph[id].op, Op::Row(op) if op.is_elementwise());
-            let at_hand =
-                graph[id].inputs.iter().all(|input| parts.contains(input) || epilogue.contains(input) || ready(*input));
-            let alike = graph[id].len == graph[first].len && context.domain(id) == context.domain(first);
-            if elementwise && at_hand && alike && context.on_gpu(id) && storable(id) && taken.insert(id) {
-                epilogue.push(id);
-                open.extend(graph.users(id));
+        let most_nodes = context.backend(first).matmuls.epilogue_nodes;
+        let mut candidates = BTreeSet::from_iter(products.parts.iter().flat_map(|&part| graph.users(part)));
+        while products.epilogue.len() < most_nodes
+            && let Some(id) = candidates.pop_first()
+        {
+            if joins_epilogue(context, earliest, products, id) && taken.insert(id) {
+                products.epilogue.push(id);
+                candidates.extend(graph.users(id));
             }
         }
     }
+}
+
+fn joins_epilogue(context: &Context, earliest: &[usize], products: &Products, id: NodeId) -> bool {
+    let graph = context.graph;
+    let first = products.parts[0];
+    let is_elementwise = context.class(id) == Class::Row && matches!(&graph[id].op, Op::Row(op) if op.is_elementwise());
+    let is_alike = graph[id].len == graph[first].len
+        && context.domain(id) == context.domain(first)
+        && context.device(id) == context.device(first);
+    if !is_elementwise || !is_alike {
+        return false;
+    }
+
+    let is_ready = |input: NodeId| {
+        context.origin(input).is_none_or(|origin| ready(context, earliest, origin) <= earliest[first.0])
+    };
+    let is_at_hand =
+        |input: &NodeId| products.parts.contains(input) || products.epilogue.contains(input) || is_ready(*input);
+
+    // An epilogue can round a value only as whole products.
+    let product_width = context.matrix(context.weight(first)).rows;
+    let is_storable = |read: Read| read.ty.encoding == Encoding::F32 || read.ty.width == product_width;
+    let heavy_users = graph.users(id).filter(|&user| context.class(user) == Class::Heavy);
+    let mut reads = heavy_users.flat_map(|user| context.reads(user)).filter(|read| read.node == id);
+    graph[id].inputs.iter().all(is_at_hand) && reads.all(is_storable)
 }
 
 /// At very few rows a launch costs more than a norm does, so every block of the next matmul repeats the norm.
@@ -88,7 +115,7 @@ pub(super) fn prologues(context: &Context, units: Vec<Unit>) -> Vec<Unit> {
     for mut unit in units {
         if let Unit::Products(products) = &mut unit
             && let Some(Unit::Rows(rows)) =
-                fused.pop_if(|last| matches!(last, Unit::Rows(rows) if fits(context, rows, products)))
+                fused.pop_if(|last| matches!(last, Unit::Rows(rows) if is_prologue(context, rows, products)))
         {
             products.prologue = Some(rows);
         }
@@ -97,19 +124,20 @@ pub(super) fn prologues(context: &Context, units: Vec<Unit>) -> Vec<Unit> {
     fused
 }
 
-fn fits(context: &Context, rows: &Rows, products: &Products) -> bool {
+fn is_prologue(context: &Context, rows: &Rows, products: &Products) -> bool {
     let graph = context.graph;
     let first = products.parts[0];
-    let &[input] = &graph[first].inputs[..] else { return false };
-    let few = context.rows(first) <= context.options.fused_rows.min(8)
-        && context.rows(first) * graph[input].len <= MOST_PROLOGUE;
-    let light = |&id: &NodeId| match graph[id].op {
-        Op::Row(RowOp::TopK { .. }) | Op::CacheWrite(_) | Op::Carry(_) => false,
-        _ => graph[id].len <= graph[input].len,
+    let Some(limits) = context.backend(first).matmuls.prologues else { return false };
+    let linear::Inputs { input, ids: None } = linear::Inputs::of(&graph[first].inputs) else { return false };
+    let is_small = context.rows(first) <= limits.rows && context.rows(first) * graph[input].len <= limits.elements;
+    let is_beside = rows.device == context.device(first) && rows.domain == context.domain(first);
+    let feeds = rows.members.contains(&input) && rows.copies.is_empty();
+    let is_light = |&id: &NodeId| {
+        let node = &graph[id];
+        node.len <= graph[input].len && !node.op.writes_state() && !matches!(node.op, Op::Row(RowOp::TopK(_)))
     };
     // Other blocks could read what the storing block has not yet written.
     let races =
         products.epilogue.iter().flat_map(|&id| context.origins(id)).any(|origin| rows.members.contains(&origin));
-    let feeds = rows.members.contains(&input) && rows.domain == context.domain(first) && rows.copies.is_empty();
-    context.on_gpu(first) && !rows.on_host && few && feeds && rows.members.iter().all(light) && !races
+    is_small && is_beside && feeds && rows.members.iter().all(is_light) && !races
 }

@@ -3,11 +3,14 @@
 use super::expr::{self, Expr};
 use super::read::Reader;
 use super::tree::{Tree, TreeKind};
-use super::{Argument, Call, Primitive, Type};
-use crate::diagnostic::Diagnostic;
+use super::{Argument, Call};
+use crate::diagnostic::{Diagnostic, closest};
+use crate::primitive;
+use crate::primitive::signature::ParamType;
 
 /// The arguments that every step takes.
-pub(super) const COMMON: [(&str, Type); 3] = [("in", Type::Value), ("out", Type::Binding), ("scope", Type::Name)];
+pub(super) const COMMON: [(&str, ParamType); 3] =
+    [("in", ParamType::Value), ("out", ParamType::Binding), ("scope", ParamType::Name)];
 
 impl Reader<'_> {
     pub(super) fn calls(&mut self, tree: &Tree) -> Vec<Call> {
@@ -21,24 +24,25 @@ impl Reader<'_> {
             _ => return self.mismatch(tree, "a call, such as `Norm(weight: \"norm\")`"),
         };
         let name = record.name.clone();
-        let primitive = Primitive::named(&record.name.text);
-        let mut params: Vec<(String, Type)> = COMMON.iter().map(|&(name, ty)| (name.to_owned(), ty)).collect();
+        let primitive = self.program.primitive(&name);
+        let mut params: Vec<(String, ParamType)> = COMMON.iter().map(|&(name, ty)| (name.to_owned(), ty)).collect();
         match (primitive, self.program.steps.get(&name.text)) {
             (Some(primitive), _) => {
                 params.retain(|(name, _)| match name.as_str() {
-                    "in" => primitive.reads_input(),
+                    "in" => primitive.reads_input,
                     "out" => primitive.has_result(),
                     _ => true,
                 });
-                params.extend(primitive.params().into_iter().map(|param| (param.name, param.ty)));
+                params.extend(primitive.params.iter().map(|param| (param.name.to_owned(), param.ty)));
             }
             (None, Some(step)) => params.extend(step.params.iter().map(|param| (param.name.clone(), param.ty))),
             (None, None) => {
-                let known = self.program.steps.keys().cloned().chain(Primitive::ALL.map(Primitive::name));
+                let primitives = primitive::ALL.iter().map(|primitive| primitive.name.to_owned());
+                let known = self.program.steps.keys().cloned().chain(primitives);
                 let unknown = Diagnostic::at(name.span, format!("there is no step `{}`", name.text));
                 self.fail::<()>(unknown.suggest(&name.text, known));
                 let out = record.fields.iter().find(|field| field.0.text == "out");
-                let out = out.and_then(|out| self.argument(&out.1, "out", Type::Binding));
+                let out = out.and_then(|out| self.argument(&out.1, "out", ParamType::Binding));
                 return Some(Call { name, primitive, args: Vec::from_iter(out.map(|out| ("out".to_owned(), out))) });
             }
         }
@@ -53,18 +57,20 @@ impl Reader<'_> {
         }
         // A misspelt argument is not also a missing one.
         for (word, value) in record.fields.iter().filter(|field| !fields.contains_key(field.0.text.as_str())) {
-            let meant = crate::diagnostic::closest(&word.text, &known);
+            let meant = closest(&word.text, &known);
             args.extend(meant.map(|param| (param, Argument::Expr(Expr::none(value.span)))));
         }
         Some(Call { name, primitive, args })
     }
 
-    fn argument(&mut self, tree: &Tree, param: &str, ty: Type) -> Option<Argument> {
+    fn argument(&mut self, tree: &Tree, param: &str, ty: ParamType) -> Option<Argument> {
         Some(match ty {
-            Type::Name => Argument::Expr(self.template(tree)?),
-            Type::Names => Argument::Exprs(self.list(tree).iter().filter_map(|name| self.template(name)).collect()),
-            Type::Binding => Argument::Binding(self.text(tree).and_then(|word| self.name(word))?),
-            Type::Steps => Argument::Steps(self.calls(tree)),
+            ParamType::Name => Argument::Expr(self.template(tree)?),
+            ParamType::Names => {
+                Argument::Exprs(self.list(tree).iter().filter_map(|name| self.template(name)).collect())
+            }
+            ParamType::Binding => Argument::Binding(self.text(tree).and_then(|word| self.name(word))?),
+            ParamType::Steps => Argument::Steps(self.calls(tree)),
             _ => {
                 let value = self.expression(tree)?;
                 if !literal_fits(&value.kind, ty) {
@@ -77,31 +83,16 @@ impl Reader<'_> {
 }
 
 /// Whether a literal can have this type. Any other expression is checked when its value is known.
-fn literal_fits(kind: &expr::ExprKind, ty: Type) -> bool {
+fn literal_fits(kind: &expr::ExprKind, ty: ParamType) -> bool {
     match kind {
-        _ if ty == Type::Any => true,
-        expr::ExprKind::Bool(_) => matches!(ty, Type::Bool | Type::Value),
-        expr::ExprKind::Int(_) => matches!(ty, Type::Int | Type::Float | Type::Value),
+        _ if ty == ParamType::Any => true,
+        expr::ExprKind::Bool(_) => matches!(ty, ParamType::Bool | ParamType::Value),
+        expr::ExprKind::Int(_) => matches!(ty, ParamType::Int | ParamType::Float | ParamType::Value),
         expr::ExprKind::Float(number) => {
-            matches!(ty, Type::Float | Type::Value) || (ty == Type::Int && number.fract() == 0.0)
+            matches!(ty, ParamType::Float | ParamType::Value) || (ty == ParamType::Int && number.fract() == 0.0)
         }
-        expr::ExprKind::Text(_) => ty == Type::Text,
-        expr::ExprKind::List(_) => matches!(ty, Type::Shape | Type::Value),
+        expr::ExprKind::Text(_) => ty == ParamType::Text,
+        expr::ExprKind::List(_) => matches!(ty, ParamType::Shape | ParamType::Value),
         _ => true,
-    }
-}
-
-impl Type {
-    pub(crate) fn describe(self) -> &'static str {
-        match self {
-            Type::Int => "a whole number",
-            Type::Float => "a number",
-            Type::Bool => "true or false",
-            Type::Text | Type::Name | Type::Binding => "text",
-            Type::Shape => "a list of sizes",
-            Type::Any => "a value known at compile time",
-            Type::Value => "a number or an array",
-            Type::Names | Type::Steps => "a list",
-        }
     }
 }

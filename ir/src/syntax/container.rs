@@ -8,6 +8,7 @@ use super::read::Reader;
 use super::tree::{Tree, TreeKind};
 use crate::diagnostic::{Diagnostic, Span};
 
+/// A kind of checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ContainerKind {
     Safetensors,
@@ -33,6 +34,7 @@ impl fmt::Display for ContainerKind {
     }
 }
 
+/// What a program says of one kind of checkpoint: the model types that it takes, its config and its tensors' names.
 #[derive(Clone, Debug, Default)]
 pub struct Container {
     pub model_types: Vec<String>,
@@ -67,7 +69,7 @@ impl Container {
     }
 }
 
-/// One step from the file's tensors to the program's. Names match whole dotted segments.
+/// One change on the way from the file's tensors to the program's. Names match whole dotted segments.
 #[derive(Clone, Debug)]
 pub enum Rule {
     /// Prefixes of tensors that are no part of the text model.
@@ -90,7 +92,8 @@ impl Reader<'_> {
         let fields = self.fields(tree, required, &optional)?;
         let mut container = Container { span: tree.span.first_byte(), ..base.unwrap_or_default() };
         if let Some(types) = fields.get("model_types") {
-            (container.model_types, container.types_span) = (self.texts(types), types.span);
+            container.model_types = self.texts(types);
+            container.types_span = types.span;
         }
         if let Some(config) = fields.get("config") {
             for (name, value) in self.named_expressions(config) {

@@ -3,18 +3,19 @@
 use super::call::COMMON;
 use super::read::{Fields, Reader};
 use super::tree::{Tree, TreeKind};
-use super::{Function, Param, Primitive, Step, Type, Word};
+use super::{Function, Param, Step, Word};
 use crate::diagnostic::{Diagnostic, Span};
+use crate::primitive::signature::ParamType;
 
-const TYPES: [(&str, Type); 8] = [
-    ("Int", Type::Int),
-    ("Float", Type::Float),
-    ("Bool", Type::Bool),
-    ("Text", Type::Text),
-    ("Shape", Type::Shape),
-    ("Any", Type::Any),
-    ("Value", Type::Value),
-    ("Name", Type::Name),
+const TYPES: [(&str, ParamType); 8] = [
+    ("Int", ParamType::Int),
+    ("Float", ParamType::Float),
+    ("Bool", ParamType::Bool),
+    ("Text", ParamType::Text),
+    ("Shape", ParamType::Shape),
+    ("Any", ParamType::Any),
+    ("Value", ParamType::Value),
+    ("Name", ParamType::Name),
 ];
 
 impl Reader<'_> {
@@ -54,9 +55,6 @@ impl Reader<'_> {
 
     fn step(&mut self, fields: &Fields) -> Option<()> {
         let name = self.defined_name(fields, |reader, name| Some(reader.program.steps.get(name)?.name.span))?;
-        if Primitive::named(&name.text).is_some() {
-            return self.fail(Diagnostic::at(name.span, format!("`{}` is a primitive", name.text)));
-        }
         let entries = fields.get("params").map(|params| self.entries(params)).unwrap_or_default();
         let params: Vec<_> = entries.into_iter().map(|(name, ty)| self.param(name, ty)).collect();
         let params = params.into_iter().collect::<Option<_>>()?;
@@ -80,7 +78,7 @@ impl Reader<'_> {
                 .fail(unknown.note(format!("the types are {}", names.join(", "))).suggest(&record.name.text, names));
         };
         let default = match self.fields(tree, &[], &["default"])?.get("default") {
-            Some(text) if ty == Type::Name => Some(self.template(text)?),
+            Some(text) if ty == ParamType::Name => Some(self.template(text)?),
             Some(value) => Some(self.expression(value)?),
             None => None,
         };

@@ -5,6 +5,7 @@ use super::expr::Expr;
 use super::read::Reader;
 use super::tree::{Tree, TreeKind};
 
+/// The `drafter` field, as it was written.
 #[derive(Debug)]
 pub(crate) struct DrafterPart {
     /// What runs with the target, on its rows.
@@ -14,6 +15,7 @@ pub(crate) struct DrafterPart {
     pub inside: bool,
 }
 
+/// Its `drafts`, before the expressions are evaluated.
 #[derive(Debug)]
 pub(crate) enum DraftsPart {
     Chain { advance: Expr, first_key: Option<Expr> },

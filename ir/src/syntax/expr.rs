@@ -4,6 +4,7 @@ use super::Word;
 use crate::diagnostic::{Diagnostic, Span};
 use crate::limits;
 
+/// An expression, with where it was written.
 #[derive(Clone, Debug)]
 pub(crate) struct Expr {
     pub span: Span,
@@ -11,6 +12,7 @@ pub(crate) struct Expr {
     depth: usize,
 }
 
+/// What an expression is.
 #[derive(Clone, Debug)]
 pub(crate) enum ExprKind {
     None,
@@ -33,12 +35,14 @@ pub(crate) enum ExprKind {
     Choice(Box<[Expr; 3]>),
 }
 
+/// What stands for one axis between square brackets.
 #[derive(Clone, Debug)]
 pub(crate) enum Subscript {
     At(Expr),
     Slice(Option<Expr>, Option<Expr>),
 }
 
+/// An operator with two sides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Infix {
     Or,
@@ -148,6 +152,7 @@ impl Expr {
     }
 }
 
+/// An expression that is being parsed.
 struct Parser<'a> {
     text: &'a str,
     span: Span,

@@ -8,7 +8,6 @@ mod define;
 mod drafter;
 pub(crate) mod expr;
 mod names;
-mod primitive;
 mod read;
 mod reference;
 mod tree;
@@ -18,31 +17,30 @@ use std::collections::BTreeMap;
 pub use container::{Container, ContainerKind, Rule};
 pub(crate) use drafter::{DrafterPart, DraftsPart};
 use expr::Expr;
-pub(crate) use primitive::Primitive;
 pub use reference::reference;
 pub use tree::Word;
 
+use crate::builtin::Builtin;
+pub use crate::diagnostic::File;
 use crate::diagnostic::{Report, Sources, Span};
+use crate::primitive::control::Control;
+use crate::primitive::signature::{ParamType, Primitive};
 
 /// The version of the language that this release reads.
 pub const VERSION: i64 = 1;
 
-/// The name and text of a program or library.
-#[derive(Clone, Debug)]
-pub struct File {
-    pub name: String,
-    pub text: String,
-}
-
-impl File {
-    pub fn is_library(&self) -> bool {
-        matches!(tree::Tree::parse(0, &self.text), Ok(tree::Tree { kind: tree::TreeKind::Record(record), .. }) if record.name.text == "Library")
+/// Whether a file is a library, and so no program.
+pub fn is_library(file: &File) -> bool {
+    match tree::Tree::parse(0, &file.text).map(|tree| tree.kind) {
+        Ok(tree::TreeKind::Record(record)) => record.name.text == "Library",
+        _ => false,
     }
 }
 
 /// Finds the library that the file named first asks for in `use`, or says why it cannot.
 pub type Libraries<'a> = &'a dyn Fn(&str, &str) -> Result<File, String>;
 
+/// A program and the libraries that it uses, with no fault that shows without a checkpoint.
 #[derive(Debug, Default)]
 pub struct Program {
     pub sources: Sources,
@@ -68,8 +66,13 @@ pub enum Role {
 
 impl Program {
     pub fn role(&self) -> Role {
-        self.drafter.as_ref().map_or(Role::Model, |drafter| if drafter.inside { Role::Head } else { Role::Drafter })
+        match &self.drafter {
+            None => Role::Model,
+            Some(drafter) if drafter.inside => Role::Head,
+            Some(_) => Role::Drafter,
+        }
     }
+
     pub fn parse(file: &File, libraries: Libraries) -> Result<Program, Report> {
         let (program, mut errors) = read::program(file, libraries);
         if !program.containers.is_empty() {
@@ -78,40 +81,62 @@ impl Program {
         if errors.is_empty() { Ok(program) } else { Err(program.sources.report(&errors)) }
     }
 
+    /// Whether a definition that has the name of something written in Rust is what a call at `call` means. It is in a
+    /// user's files, so that we can add names without breaking them. It is not in ours, which were written for the Rust.
+    fn definition_wins(&self, call: Span) -> bool {
+        !self.sources.is_built_in(call)
+    }
+
+    /// The primitive that a call by this name means, if any.
+    pub(crate) fn primitive(&self, name: &Word) -> Option<&'static Primitive> {
+        if self.steps.contains_key(&name.text) && self.definition_wins(name.span) {
+            return None;
+        }
+        crate::primitive::named(&name.text)
+    }
+
+    /// The defined function that a call by this name means, if any.
+    pub(crate) fn function(&self, name: &Word) -> Option<&Function> {
+        let function = self.functions.get(&name.text)?;
+        let is_contested = Builtin::named(&name.text).is_some() && !Builtin::is_replaceable(&name.text);
+        (!is_contested || self.definition_wins(name.span)).then_some(function)
+    }
+
+    /// The defined step that a call runs, if it runs no primitive.
+    pub(crate) fn step(&self, call: &Call) -> Option<&Step> {
+        match call.primitive {
+            Some(_) => None,
+            None => self.steps.get(&call.name.text),
+        }
+    }
+
     /// The argument that `defaults` gives to a call that leaves it out.
     pub(crate) fn default_for(&self, call: &Call, param: &str) -> Option<&Argument> {
-        self.defaults.iter().filter(|given| given.name.text == call.name.text).find_map(|given| given.get(param))
+        let is_same =
+            |given: &&Call| given.name.text == call.name.text && given.primitive.is_some() == call.primitive.is_some();
+        self.defaults.iter().filter(is_same).find_map(|given| given.get(param))
     }
 }
 
-/// How to read an argument.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Type {
-    Int,
-    Float,
-    Bool,
-    Text,
-    Shape,
-    /// Anything known at compile time, such as a table of the config.
-    Any,
-    /// An expression over one row's arrays.
-    Value,
-    /// Literal text with holes.
-    Name,
-    Names,
-    /// A name that the call binds.
-    Binding,
-    Steps,
-}
-
+/// One parameter of a step.
 #[derive(Debug)]
 pub(crate) struct Param {
     pub name: String,
-    pub ty: Type,
+    pub ty: ParamType,
     pub required: bool,
     pub default: Option<Expr>,
 }
 
+impl Param {
+    pub fn of(primitive: &Primitive) -> Vec<Param> {
+        let params = primitive.params.iter();
+        params
+            .map(|param| Param { name: param.name.into(), ty: param.ty, required: param.required, default: None })
+            .collect()
+    }
+}
+
+/// A step that a file defines, as calls of other steps.
 #[derive(Debug)]
 pub(crate) struct Step {
     pub name: Word,
@@ -121,6 +146,7 @@ pub(crate) struct Step {
     pub body: Vec<Call>,
 }
 
+/// A function that a file defines, for expressions to call.
 #[derive(Debug)]
 pub(crate) struct Function {
     pub name: Word,
@@ -131,13 +157,16 @@ pub(crate) struct Function {
     pub is: Expr,
 }
 
+/// One use of a step, with its arguments as they were written.
 #[derive(Debug)]
 pub(crate) struct Call {
     pub name: Word,
-    pub primitive: Option<Primitive>,
+    /// Absent if it calls a defined step, or a name that nothing has.
+    pub primitive: Option<&'static Primitive>,
     pub args: Vec<(String, Argument)>,
 }
 
+/// An argument, read as its parameter's type says.
 #[derive(Debug)]
 pub(crate) enum Argument {
     Expr(Expr),
@@ -148,7 +177,7 @@ pub(crate) enum Argument {
 
 impl Call {
     pub fn get(&self, param: &str) -> Option<&Argument> {
-        self.args.iter().find(|arg| arg.0 == param).map(|arg| &arg.1)
+        self.args.iter().find(|(name, _)| name == param).map(|(_, argument)| argument)
     }
 
     pub fn expr(&self, param: &str) -> Option<&Expr> {
@@ -161,6 +190,16 @@ impl Call {
 
     pub fn binding(&self, param: &str) -> Option<&str> {
         if let Some(Argument::Binding(word)) = self.get(param) { Some(&word.text) } else { None }
+    }
+
+    pub fn control(&self) -> Option<Control> {
+        self.primitive?.control()
+    }
+
+    /// Every name that the call binds.
+    pub fn bound_names(&self) -> impl Iterator<Item = &str> {
+        let others = self.args.iter().filter(|(param, _)| param != "out").filter_map(|(param, _)| self.binding(param));
+        self.out().into_iter().chain(others)
     }
 
     /// The name that the call binds to its result: `out`, else the name that `in` reads, else `x`.

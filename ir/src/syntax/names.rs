@@ -6,9 +6,11 @@ use petgraph::algo::kosaraju_scc;
 use petgraph::graph::DiGraph;
 
 use super::expr::{Expr, ExprKind};
-use super::{Argument, Call, Primitive, Program, Word};
+use super::{Argument, Call, Param, Program, Word};
+use crate::builtin::Builtin;
 use crate::diagnostic::Diagnostic;
-use crate::expand::Builtin;
+use crate::primitive::control::Control;
+use crate::primitive::signature::Primitive;
 
 pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
     let mut checker = Checker {
@@ -19,52 +21,21 @@ pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
         sees_config: false,
         is_called: false,
     };
-    let mut definitions = Vec::new();
-    let reachable = reachable(program);
-    for step in program.steps.values() {
-        // `defaults` need not serve a library's step that the program never calls.
-        checker.is_called = reachable.contains(step.name.text.as_str());
-        let mut bound = BTreeSet::from(["x"]);
-        for param in &step.params {
-            param.default.iter().for_each(|default| checker.expr(default, &bound));
-            bound.insert(&param.name);
-        }
-        step.require.iter().for_each(|condition| checker.expr(condition, &bound));
-        checker.calls(&step.body, &mut bound);
-        definitions.push((&step.name, std::mem::take(&mut checker.called_steps)));
-    }
-    checker.cycles(&std::mem::take(&mut definitions));
-    checker.called_functions.clear();
-    for function in program.functions.values() {
-        let mut bound = function.params.iter().map(|param| param.text.as_str()).collect();
-        function.require.iter().for_each(|condition| checker.expr(condition, &bound));
-        checker.entries(&function.lets, &mut bound);
-        checker.expr(&function.is, &bound);
-        definitions.push((&function.name, std::mem::take(&mut checker.called_functions)));
-    }
+    checker.steps();
+    checker.functions();
     for container in program.containers.values() {
         let mut bound = BTreeSet::from(["cfg", "layer"]);
         checker.entries(&container.config, &mut bound);
         container.require.iter().for_each(|condition| checker.expr(condition, &bound));
     }
-    (checker.sees_config, checker.is_called) = (true, true);
-    for call in &program.defaults {
-        let structural =
-            |(name, argument): &&(String, Argument)| name == "in" || !matches!(argument, Argument::Expr(_));
-        for (name, _) in call.args.iter().filter(structural) {
-            checker.errors.push(Diagnostic::at(
-                call.name.span,
-                format!("`defaults` cannot give `{name}`: only values and names can have one"),
-            ));
-        }
-        checker.arguments(call, &mut BTreeSet::from(["layer"]));
-    }
+    checker.sees_config = true;
+    checker.is_called = true;
+    checker.defaults();
     if let Some(drafter) = &program.drafter {
         checker.calls(&drafter.follow, &mut BTreeSet::from(["token", "position"]));
         drafter.drafts.expressions().for_each(|expr| checker.expr(expr, &BTreeSet::new()));
     }
     checker.calls(&program.body, &mut BTreeSet::from(["token", "position"]));
-    checker.cycles(&definitions);
     checker.errors
 }
 
@@ -75,29 +46,74 @@ fn reachable(program: &Program) -> BTreeSet<&str> {
     open.extend(program.drafter.iter().flat_map(|drafter| &drafter.follow));
     while let Some(call) = open.pop() {
         open.extend(call.args.iter().flat_map(|(name, _)| call.steps(name)));
-        open.extend(
-            program
-                .steps
-                .get(&call.name.text)
-                .filter(|_| found.insert(call.name.text.as_str()))
-                .into_iter()
-                .flat_map(|step| &step.body),
-        );
+        if let Some(step) = program.step(call)
+            && found.insert(call.name.text.as_str())
+        {
+            open.extend(&step.body);
+        }
     }
     found
 }
 
+/// A walk over a whole program, with the faults found so far.
 struct Checker<'a> {
     program: &'a Program,
     errors: Vec<Diagnostic>,
     /// The steps and functions that the current definition calls.
     called_steps: Vec<&'a Word>,
     called_functions: Vec<&'a Word>,
+    /// Whether the names of a container's `config` are bound here.
     sees_config: bool,
+    /// Whether the program can reach the current definition.
     is_called: bool,
 }
 
 impl<'a> Checker<'a> {
+    fn steps(&mut self) {
+        let reachable = reachable(self.program);
+        let mut definitions = Vec::new();
+        for step in self.program.steps.values() {
+            // `defaults` need not serve a library's step that the program never calls.
+            self.is_called = reachable.contains(step.name.text.as_str());
+            let mut bound = BTreeSet::from(["x"]);
+            for param in &step.params {
+                if let Some(default) = &param.default {
+                    self.expr(default, &bound);
+                }
+                bound.insert(&param.name);
+            }
+            step.require.iter().for_each(|condition| self.expr(condition, &bound));
+            self.calls(&step.body, &mut bound);
+            definitions.push((&step.name, std::mem::take(&mut self.called_steps)));
+        }
+        self.cycles(&definitions);
+    }
+
+    fn functions(&mut self) {
+        self.called_functions.clear();
+        let mut definitions = Vec::new();
+        for function in self.program.functions.values() {
+            let mut bound = function.params.iter().map(|param| param.text.as_str()).collect();
+            function.require.iter().for_each(|condition| self.expr(condition, &bound));
+            self.entries(&function.lets, &mut bound);
+            self.expr(&function.is, &bound);
+            definitions.push((&function.name, std::mem::take(&mut self.called_functions)));
+        }
+        self.cycles(&definitions);
+    }
+
+    fn defaults(&mut self) {
+        for call in &self.program.defaults {
+            for (name, argument) in &call.args {
+                if name == "in" || !matches!(argument, Argument::Expr(_)) {
+                    let message = format!("`defaults` cannot give `{name}`: only values and names can have one");
+                    self.errors.push(Diagnostic::at(call.name.span, message));
+                }
+            }
+            self.arguments(call, &mut BTreeSet::from(["layer"]));
+        }
+    }
+
     fn entries(&mut self, entries: &'a [(Word, Expr)], bound: &mut BTreeSet<&'a str>) {
         for (name, value) in entries {
             self.expr(value, bound);
@@ -110,13 +126,13 @@ impl<'a> Checker<'a> {
         for call in calls {
             self.required(call);
             self.arguments(call, bound);
-            bound.extend(call.out().into_iter().chain(call.binding("ids")));
+            bound.extend(call.bound_names());
         }
     }
 
     fn required(&mut self, call: &'a Call) {
-        let primitive = call.primitive.map(Primitive::params);
-        let params = primitive.as_ref().or(self.program.steps.get(&call.name.text).map(|step| &step.params));
+        let primitive = call.primitive.map(Param::of);
+        let params = primitive.as_ref().or(self.program.step(call).map(|step| &step.params));
         for param in params.into_iter().flatten().filter(|param| param.required && self.is_called) {
             if call.get(&param.name).or(self.program.default_for(call, &param.name)).is_none() {
                 self.errors
@@ -126,27 +142,31 @@ impl<'a> Checker<'a> {
         if call.primitive.is_none_or(Primitive::has_result) && call.out().is_none() {
             self.errors.push(Diagnostic::at(call.name.span, "this call needs `out`, because its `in` is not a name"));
         }
-        self.called_steps.push(&call.name);
+        if call.primitive.is_none() {
+            self.called_steps.push(&call.name);
+        }
     }
 
     fn arguments(&mut self, call: &'a Call, bound: &mut BTreeSet<&'a str>) {
-        let fresh = match call.primitive {
-            Some(Primitive::Layers) => bound.insert("layer").then_some("layer"),
-            Some(Primitive::Experts) => bound.insert("x").then_some("x"),
+        let fresh = match call.control() {
+            Some(Control::Layers) => bound.insert("layer").then_some("layer"),
+            Some(Control::Experts) => bound.insert("x").then_some("x"),
             _ => None,
         };
         for (_, argument) in &call.args {
             match argument {
                 Argument::Expr(expr) => self.expr(expr, bound),
                 Argument::Exprs(exprs) => exprs.iter().for_each(|expr| self.expr(expr, bound)),
-                Argument::Steps(calls) if call.primitive == Some(Primitive::Experts) => {
+                Argument::Steps(calls) if call.control() == Some(Control::Experts) => {
                     self.calls(calls, &mut bound.clone())
                 }
                 Argument::Steps(calls) => self.calls(calls, bound),
                 Argument::Binding(_) => {}
             }
         }
-        fresh.map(|name| bound.remove(name));
+        if let Some(name) = fresh {
+            bound.remove(name);
+        }
     }
 
     fn expr(&mut self, expr: &'a Expr, bound: &BTreeSet<&str>) {
@@ -158,7 +178,7 @@ impl<'a> Checker<'a> {
     }
 
     fn unbound(&mut self, expr: &Expr, name: &str, bound: &BTreeSet<&str>) {
-        let containers = self.program.containers.iter().filter(|_| self.sees_config);
+        let containers = if self.sees_config { self.program.containers.iter() } else { Default::default() };
         let (with, without): (Vec<_>, Vec<_>) =
             containers.clone().partition(|(_, container)| container.config.iter().any(|entry| entry.0.text == name));
         let error = match (with.is_empty(), without.first()) {
@@ -181,8 +201,11 @@ impl<'a> Checker<'a> {
     }
 
     fn function(&mut self, name: &'a Word, given: usize) {
-        let takes = match (self.program.functions.get(&name.text), Builtin::named(&name.text)) {
-            (Some(function), _) => function.params.len()..=function.params.len(),
+        let takes = match (self.program.function(name), Builtin::named(&name.text)) {
+            (Some(function), _) => {
+                self.called_functions.push(name);
+                function.params.len()..=function.params.len()
+            }
             (None, Some(builtin)) => builtin.arity(),
             (None, None) => {
                 let known = self.program.functions.keys().cloned().chain(Builtin::names());
@@ -196,7 +219,6 @@ impl<'a> Checker<'a> {
             let message = format!("`{}` takes {bound} {count} argument(s), not {given}", name.text);
             self.errors.push(Diagnostic::at(name.span, message));
         }
-        self.called_functions.push(name);
     }
 
     fn cycles(&mut self, definitions: &[(&Word, Vec<&Word>)]) {

@@ -8,8 +8,10 @@ use super::{ContainerKind, File, Libraries, Program, Rule, VERSION, Word};
 use crate::diagnostic::{Diagnostic, Span};
 use crate::limits;
 
+/// A record's values, by the names of their fields.
 pub(super) type Fields<'t> = BTreeMap<&'t str, &'t Tree>;
 
+/// A program that is being read, with the faults found so far.
 pub(super) struct Reader<'a> {
     pub program: Program,
     pub shared_rules: BTreeMap<String, Vec<Rule>>,
@@ -48,12 +50,10 @@ impl Reader<'_> {
         self.program.drafter = fields.get("drafter").and_then(|drafter| self.drafter(drafter));
         self.program.body = self.calls(fields["steps"]);
         for kind in ContainerKind::ALL {
-            let base = self
-                .program
-                .containers
-                .get(&ContainerKind::Safetensors)
-                .filter(|_| kind == ContainerKind::Mlx)
-                .cloned();
+            let base = match kind {
+                ContainerKind::Mlx => self.program.containers.get(&ContainerKind::Safetensors).cloned(),
+                ContainerKind::Safetensors | ContainerKind::Gguf => None,
+            };
             let container = match fields.get(kind.name()) {
                 Some(tree) => self.container(tree, base),
                 None => base,
@@ -101,7 +101,8 @@ impl Reader<'_> {
             return self.fail(Diagnostic::new(format!("{} is larger than {} bytes", file.name, limits::FILE_BYTES)));
         }
         let text = file.text.trim_start_matches('\u{feff}');
-        let tree = Tree::parse(self.program.sources.add(&file.name, text), text);
+        let index = self.program.sources.add(File { name: file.name.clone(), text: text.into(), ..*file });
+        let tree = Tree::parse(index, text);
         let tree = self.kept(tree)?;
         let record = match &tree.kind {
             TreeKind::Record(record) if record.name.text == kind => record,

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use super::{Param, Primitive, Program};
+use super::{Param, Program};
+use crate::primitive;
 
 /// Markdown tables of the primitives, and of what each file that `program` uses defines. `prefix` is cut from file names.
 pub fn reference(program: &Program, prefix: &str) -> String {
@@ -28,9 +29,9 @@ pub fn reference(program: &Program, prefix: &str) -> String {
     }
     const HEAD: &str = "| Name | Parameters | Gives |\n|---|---|---|\n";
     let mut text = format!("## Primitives\n\n{HEAD}");
-    text.extend(
-        Primitive::ALL.map(|primitive| line(&primitive.name(), signature(&primitive.params()), primitive.doc())),
-    );
+    for primitive in primitive::ALL {
+        text += &line(primitive.name, signature(&Param::of(primitive)), primitive.doc);
+    }
     for (file, mut lines) in files {
         lines.sort();
         _ = write!(

@@ -8,12 +8,14 @@ use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use crate::diagnostic::{Diagnostic, Span};
 use crate::limits;
 
+/// One RON value, with where it was written.
 #[derive(Clone, Debug)]
 pub(crate) struct Tree {
     pub span: Span,
     pub kind: TreeKind,
 }
 
+/// What a RON value is.
 #[derive(Clone, Debug)]
 pub(crate) enum TreeKind {
     /// A string's contents.
@@ -59,6 +61,7 @@ impl Tree {
     }
 }
 
+/// The file from which trees are made.
 struct Reader<'a> {
     file: usize,
     text: &'a str,

@@ -5,8 +5,8 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use super::{Launch, Place, Tape, Type, VERSION};
-use crate::NodeId;
 use crate::graph::{Graph, Op};
+use crate::id::NodeId;
 
 /// The first 128 bits of the SHA-256 of a value's JSON, in hex.
 pub fn digest(value: &impl Serialize) -> String {
@@ -41,8 +41,11 @@ impl Tape {
     }
 
     pub fn hash(&self, graph: &Graph) -> String {
-        let launches: Vec<_> =
-            self.launches.iter().map(|launch| (launch.kernel, &launch.args, &launch.starts, launch.overlaps)).collect();
+        let devices = Vec::from_iter(self.devices.iter().map(|backend| &backend.name));
+        let launches = self.launches.iter();
+        let launches = Vec::from_iter(
+            launches.map(|launch| (launch.kernel, launch.device, &launch.args, &launch.starts, launch.overlaps)),
+        );
         let outputs: Vec<_> = self.outputs().collect();
         let fetched = Vec::from_iter(graph.ngrams.iter().map(|ngram| {
             let tensors =
@@ -51,7 +54,7 @@ impl Tape {
         }));
         digest(&(
             VERSION,
-            self.target,
+            devices,
             self.key,
             &self.kernels,
             &self.builds,

@@ -2,100 +2,116 @@
 
 use std::fmt::Write;
 
-use super::{Access, Domain, Input, Launch, Place, RowProgram, Source, Store, Tape, Work};
-use crate::BufferId;
+use super::{Access, Domain, Launch, Place, Tape, Work};
 use crate::graph::{Graph, Op};
-use crate::op::RowOp;
+use crate::id::{BufferId, DeviceId, KernelId, TensorId};
+
+/// Launches in a row that count to one layer, or to none.
+struct Section<'a> {
+    launches: &'a [Launch],
+    /// The first one's place in the tape.
+    first: usize,
+    layer: Option<usize>,
+    /// The first earlier layer that has the same kernels.
+    twin: Option<usize>,
+}
+
+impl Section<'_> {
+    fn kernels(&self) -> impl Iterator<Item = KernelId> {
+        self.launches.iter().map(|launch| launch.kernel)
+    }
+}
 
 impl Tape {
     pub fn text(&self, graph: &Graph) -> String {
-        let key = self.key;
-        let count = self.launches.len();
-        let mut text = format!("tape for {}: {} rows, {} with logits; ", self.target, key.rows, key.logit_rows);
-        _ = writeln!(text, "{count} launches of {} kernels; {} bytes of scratch", self.kernels.len(), self.arena_bytes);
-        let mut shown: Vec<(usize, Vec<_>)> = Vec::new();
-        // Each stretch of launches, with the earlier layer that it repeats.
-        let mut stretches = Vec::new();
-        let mut first = 0;
-        for launches in self.launches.chunk_by(|a, b| a.layer == b.layer) {
-            let kernels: Vec<_> = launches.iter().map(|launch| launch.kernel).collect();
-            let twin =
-                launches[0].layer.and(shown.iter().find(|earlier| earlier.1 == kernels)).map(|earlier| earlier.0);
-            shown.extend(launches[0].layer.map(|layer| (layer, kernels)));
-            stretches.push((twin, first, launches));
-            first += launches.len();
-        }
-        for run in stretches.chunk_by(|a, b| a.0.is_some() && a.0 == b.0) {
-            let (twin, first, launches) = run[0];
-            let last = run[run.len() - 1].2[0].layer;
-            _ = match (twin, launches[0].layer.zip(last)) {
+        let mut text = format!(
+            "tape for {}: {} rows, {} with logits; {} launches of {} kernels; {} bytes of scratch\n",
+            self.target(),
+            self.key.rows,
+            self.key.logit_rows,
+            self.launches.len(),
+            self.kernels.len(),
+            self.arena_bytes
+        );
+        for alike in self.sections().chunk_by(|a, b| a.twin.is_some() && a.twin == b.twin) {
+            let section = &alike[0];
+            let layers = section.layer.zip(alike[alike.len() - 1].layer);
+            _ = match (section.twin, layers) {
                 (Some(twin), Some((layer, last))) if layer == last => writeln!(text, "layer {layer}: as layer {twin}"),
                 (Some(twin), Some((layer, last))) => writeln!(text, "layers {layer} to {last}: as layer {twin}"),
-                (_, Some((layer, _))) => writeln!(text, "layer {layer}: {} launches", launches.len()),
+                (None, Some((layer, _))) => writeln!(text, "layer {layer}: {} launches", section.launches.len()),
                 (_, None) => writeln!(text, "outside the layers:"),
             };
-            for (at, launch) in launches.iter().enumerate().filter(|_| twin.is_none()) {
-                _ = writeln!(text, "{:5}  {}", first + at, self.line(graph, launch));
+            if section.twin.is_none() {
+                for (at, launch) in (section.first..).zip(section.launches) {
+                    _ = writeln!(text, "{at:5}  {}", self.line(graph, launch));
+                }
             }
         }
         text
     }
 
+    fn sections(&self) -> Vec<Section<'_>> {
+        let mut sections = Vec::<Section>::new();
+        let mut first = 0;
+        for launches in self.launches.chunk_by(|a, b| a.layer == b.layer) {
+            let mut section = Section { launches, first, layer: launches[0].layer, twin: None };
+            if section.layer.is_some() {
+                let alike = sections.iter().filter(|earlier| earlier.kernels().eq(section.kernels()));
+                section.twin = alike.filter_map(|earlier| earlier.layer).next();
+            }
+            sections.push(section);
+            first += launches.len();
+        }
+        sections
+    }
+
+    /// One launch, with its writes left of `<-`.
     pub fn line(&self, graph: &Graph, launch: &Launch) -> String {
         let kernel = &self.kernels[launch.kernel];
-        let args = |wanted: &[Access], typed: bool| {
-            let name = |at: usize| match self.buffer_name(graph, launch.args[at], launch.layer, typed) {
-                name if kernel.params[at].access == Access::ReadPart => format!("{name}[{}..]", launch.starts[at]),
-                name => name,
-            };
-            (0..launch.args.len())
-                .filter(|&at| wanted.contains(&kernel.params[at].access))
-                .map(name)
-                .collect::<Vec<_>>()
-                .join(", ")
-        };
-        let writes = args(&[Access::Write, Access::Update], true);
-        let reads = args(&[Access::Read, Access::ReadEarly, Access::ReadPart], false);
-        let mut details = Vec::new();
-        match (&kernel.work, kernel.on_host) {
-            (Work::Transfer { .. }, to_host) => {
-                details.push(if to_host { "to the host" } else { "to the GPU" }.to_owned())
+        let mut writes = Vec::new();
+        let mut reads = Vec::new();
+        for (at, param) in kernel.params.iter().enumerate() {
+            let name = |typed| self.buffer_name(graph, launch.args[at], launch.layer, typed);
+            match param.access {
+                Access::Write | Access::Update => writes.push(name(true)),
+                Access::Read | Access::ReadEarly => reads.push(name(false)),
+                Access::ReadPart => reads.push(format!("{}[{}..]", name(false), launch.starts[at])),
+                Access::Scratch => {}
             }
-            (_, true) => details.push("on the host".to_owned()),
-            _ => {}
+        }
+        let line = format!("{:7} {} <- {}", kernel.work.name(), writes.join(", "), reads.join(", "));
+        let details = self.details(launch);
+        if details.is_empty() { line } else { format!("{line}  ({})", details.join("; ")) }
+    }
+
+    fn details(&self, launch: &Launch) -> Vec<String> {
+        let kernel = &self.kernels[launch.kernel];
+        let device = self.devices[launch.device].called;
+        let mut details = Vec::new();
+        if matches!(kernel.work, Work::Transfer(_)) {
+            details.push(format!("to {device}"));
+        } else if launch.device != DeviceId::MAIN {
+            details.push(format!("on {device}"));
         }
         if kernel.domain == Domain::Wanted && self.key.logit_rows < self.key.rows {
             details.push("logit rows".to_owned());
         }
-        match &kernel.work {
-            Work::Rows(program) => details.push(summary(program)),
-            Work::Matmul(matmul) => {
-                if let Input::Prologue { program, .. } = &matmul.input {
-                    details.push(format!("first {}", summary(program)));
-                }
-                details.extend(matmul.epilogue.as_ref().map(|program| format!("then {}", summary(program))));
-            }
-            Work::DeltaRule { chunk: chunk @ 2.., .. } => details.push(format!("chunks of {chunk}")),
-            Work::Attend(attend) => details.extend(attend.window.map(|window| format!("window {window}"))),
-            _ => {}
-        }
+        details.extend(kernel.work.kind().details());
         if let Some(geometry) = self.builds[launch.kernel.0].geometry {
             let [x, y, z] = geometry.grid;
             details.push(format!("grid {x}x{y}x{z}"));
         }
-        let details = if details.is_empty() { String::new() } else { format!("  ({})", details.join("; ")) };
-        format!("{:7} {writes} <- {reads}{details}", kernel.work.name())
+        details
     }
 
     fn buffer_name(&self, graph: &Graph, id: BufferId, layer: Option<usize>, typed: bool) -> String {
         let buffer = &self.buffers[id];
         // The heading has said which layer this is.
-        let tensor = |tensor: crate::TensorId| {
-            let name = &graph.tensors[tensor].name;
-            format!(
-                "@{}",
-                layer.and_then(|layer| name.split_once(&format!(".{layer}."))).map_or(name.as_str(), |parts| parts.1)
-            )
+        let tensor = |tensor: TensorId| {
+            let name = graph.tensors[tensor].name.as_str();
+            let in_layer = layer.and_then(|layer| name.split_once(&format!(".{layer}.")));
+            format!("@{}", in_layer.map_or(name, |(_, rest)| rest))
         };
         match buffer.place {
             Place::Arena(_) if typed => format!("t{}:{}", id.0, buffer.ty),
@@ -105,30 +121,10 @@ impl Tape {
             Place::Cache(cache) if typed => format!("cache{}:{}", cache.0, buffer.ty),
             Place::Cache(cache) => format!("cache{}", cache.0),
             Place::Constant(node) => {
-                let source = graph
-                    .recipe(node)
-                    .into_iter()
-                    .find_map(|id| if let Op::Tensor(source) = graph[id].op { Some(source) } else { None });
+                let tensor_of = |id| if let Op::Tensor(source) = graph[id].op { Some(source) } else { None };
+                let source = graph.recipe(node).into_iter().find_map(tensor_of);
                 source.map_or(format!("constant[{}]", graph[node].len), tensor)
             }
         }
     }
-}
-
-fn summary(program: &RowProgram) -> String {
-    let values = program.values.iter().filter_map(|value| match &value.source {
-        Source::Op(RowOp::Scalar(_)) => None,
-        Source::Op(op) => Some(op.name()),
-        Source::Lookup(_) => Some("lookup".into()),
-        Source::Fetched(_) => Some("fetched".into()),
-        Source::Carried(_) => Some("carried".into()),
-        _ => None,
-    });
-    let writes = program.stores.iter().filter_map(|store| match store {
-        Store::Cache { .. } => Some("cache".into()),
-        Store::Carry { .. } => Some("carry".into()),
-        Store::Value { .. } => None,
-    });
-    let words: Vec<_> = values.chain(writes).collect();
-    if words.is_empty() { "copy".into() } else { words.join(" ") }
 }

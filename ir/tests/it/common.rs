@@ -1,10 +1,13 @@
+use hipc_ir::DeviceId;
 use hipc_ir::diagnostic::Report;
 use hipc_ir::expand::{Facts, expand};
 use hipc_ir::format::Format;
 use hipc_ir::graph::Graph;
-use hipc_ir::lower::{Options, lower};
+use hipc_ir::lower::{Lowering, Options, Placement};
 use hipc_ir::syntax::{File, Libraries, Program};
-use hipc_ir::tape::{Build, Key, Tape, Target};
+use hipc_ir::tape::{Kernel, Key, Tape};
+use hipc_kernels::Target;
+use hipc_kernels::cuda::Tuning;
 
 /// A valid program of three transformer layers, which most tests edit.
 pub const BLOCK: &str = include_str!("block.ron");
@@ -22,7 +25,7 @@ pub fn edited(edits: &[(&str, &str)]) -> String {
 }
 
 pub fn compile_with(text: &str, libraries: Libraries) -> Result<Graph, Report> {
-    let program = Program::parse(&File { name: "block.ron".into(), text: text.into() }, libraries)?;
+    let program = Program::parse(&File { name: "block.ron".into(), text: text.into(), is_built_in: false }, libraries)?;
     let config = serde_json::json!({"hidden_size": 64, "ffn_size": 96});
     let facts = Facts { config: &config, origin: "config.json", stored: &|_| None };
     expand(&program, program.containers.values().next().unwrap(), &facts)
@@ -47,17 +50,26 @@ pub fn says(report: &str, facts: &[&str]) {
     }
 }
 
-/// A step of `rows`, of which one wants logits.
+/// A forward of `rows`, of which one wants logits.
 pub fn rows(rows: usize) -> Key {
     Key { rows, logit_rows: 1, hidden: false, draft: false }
 }
 
+pub fn tape_on(graph: &Graph, formats: &[Format], targets: &[Target], placement: Placement, key: Key) -> Tape {
+    let devices = Vec::from_iter(targets.iter().map(|target| target.backend(Tuning::default())));
+    let options = &Options { placement, ..Options::default() };
+    let build = |device: DeviceId, kernel: &Kernel| targets[device.0].build(kernel);
+    Tape::clone(&Lowering { graph, formats, devices: &devices, options }.tape(key, &build).unwrap())
+}
+
 pub fn tape_in(graph: &Graph, formats: &[Format], target: Target, key: Key) -> Tape {
-    let verified =
-        lower(graph, formats, &Options::new(target), key, &|_| Build { source: String::new(), geometry: None });
-    Tape::clone(&verified.unwrap())
+    tape_on(graph, formats, &[target], Placement::default(), key)
+}
+
+pub fn all_bf16(graph: &Graph) -> Vec<Format> {
+    vec![Format::BF16; graph.tensors.len()]
 }
 
 pub fn tape(graph: &Graph, target: Target, key: Key) -> Tape {
-    tape_in(graph, &vec![Format::BF16; graph.tensors.len()], target, key)
+    tape_in(graph, &all_bf16(graph), target, key)
 }

@@ -2,7 +2,9 @@
 
 use hipc_ir::format::{Float, Format};
 use hipc_ir::graph::Graph;
-use hipc_ir::tape::{Domain, Input, Kernel, Key, Matmul, Place, Tape, Target, Work};
+use hipc_ir::primitive::linear::{Input, Matmul};
+use hipc_ir::tape::{Domain, Kernel, Key, Place, Tape, Work};
+use hipc_kernels::Target;
 
 use crate::common::{BLOCK, SM_90, compile, edited, rows, tape, tape_in};
 

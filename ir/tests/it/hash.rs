@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use hipc_ir::graph::Graph;
-use hipc_ir::tape::{Key, Target};
+use hipc_ir::tape::Key;
+use hipc_kernels::Target;
 
 use crate::common::{BLOCK, SM_90, compile, edited, rows, tape};
 

@@ -62,7 +62,11 @@ fn expansion_is_bounded() {
 fn an_endless_chain_of_libraries_is_refused() {
     let text = edited(&[("version: 1,", "version: 1, use: [\"a\"],")]);
     let result = compile_with(&text, &|_, name| {
-        Ok(File { name: name.into(), text: format!("Library(version: 1, use: [\"{name}a\"], define: [])") })
+        Ok(File {
+            is_built_in: false,
+            name: name.into(),
+            text: format!("Library(version: 1, use: [\"{name}a\"], define: [])"),
+        })
     });
     says(&result.unwrap_err().0, &[&format!("more than {} libraries", limits::LIBRARIES)]);
 }

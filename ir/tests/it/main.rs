@@ -1,10 +1,13 @@
 //! The compiler, from a program's text to a verified tape.
 
+mod backends;
 mod common;
 mod diagnostics;
 mod expressions;
 mod fusion;
+mod graph_text;
 mod hash;
 mod limits;
 mod mutation;
+mod own_names;
 mod verifier;

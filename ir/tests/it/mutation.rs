@@ -1,6 +1,6 @@
 //! Any text is either refused with an error or lowered to a verified tape.
 
-use hipc_ir::tape::Target;
+use hipc_kernels::Target;
 
 use crate::common::{BLOCK, SM_90, compile, rows, tape};
 

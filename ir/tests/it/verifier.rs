@@ -1,9 +1,15 @@
 //! Each rule rejects a tape that was sound until one thing in it changed.
 
-use hipc_ir::tape::{ALIGNMENT, Access, Buffer, Key, Place, Rule, Tape, Target, Work};
-use hipc_ir::{BufferId, KernelId};
+use hipc_ir::backend::Geometry;
+use hipc_ir::format::{Code, Float, Format, Quantized, Scale};
+use hipc_ir::graph::Graph;
+use hipc_ir::lower::Placement;
+use hipc_ir::primitive::program::Source;
+use hipc_ir::tape::{ALIGNMENT, Access, Buffer, Fault, Kernel, Key, Operand, Param, Place, Rule, Tape, Type, Work};
+use hipc_ir::{BufferId, DeviceId, KernelId, NodeId};
+use hipc_kernels::Target;
 
-use crate::common::{BLOCK, SM_90, compile, rows, says, tape};
+use crate::common::{BLOCK, SM_90, all_bf16, compile, edited, rows, tape, tape_on};
 
 /// The first launches of the tape at four rows.
 const EMBED: usize = 0;
@@ -11,13 +17,30 @@ const QKV: usize = 1;
 const CACHE_WRITE: usize = 2;
 const ATTEND: usize = 3;
 
-#[track_caller]
-fn rejects(rule: Rule, detail: &str, damage: impl FnOnce(&mut Tape)) {
-    let mut tape = tape(&compile(BLOCK).unwrap(), SM_90, rows(4));
+fn faults_of(graph: &Graph, tape: Tape) -> Vec<Fault> {
+    tape.verify(graph, &all_bf16(graph)).expect_err("the damaged tape was accepted").0
+}
+
+fn faults(damage: impl FnOnce(&mut Tape)) -> Vec<Fault> {
+    let graph = compile(BLOCK).unwrap();
+    let mut tape = tape(&graph, SM_90, rows(4));
     damage(&mut tape);
-    let Err(fault) = tape.verify() else { panic!("the damaged tape was accepted") };
-    assert_eq!(fault.rule, rule, "{fault}");
-    says(&fault.detail, &[detail]);
+    faults_of(&graph, tape)
+}
+
+#[track_caller]
+fn assert_among(faults: &[Fault], rule: Rule, reason: &str) {
+    assert!(faults.iter().any(|fault| fault.rule == rule && fault.reason.contains(reason)), "{faults:#?}");
+}
+
+#[track_caller]
+fn rejects(rule: Rule, reason: &str, damage: impl FnOnce(&mut Tape)) {
+    assert_among(&faults(damage), rule, reason);
+}
+
+fn kernel_of(tape: &mut Tape, launch: usize) -> &mut Kernel {
+    let id = tape.launches[launch].kernel;
+    &mut tape.kernels[id]
 }
 
 /// The first of a launch's parameters with this access.
@@ -30,9 +53,8 @@ fn buffer(tape: &mut Tape, launch: usize, access: Access) -> &mut Buffer {
     &mut tape.buffers[id]
 }
 
-fn work(tape: &mut Tape, launch: usize) -> &mut Work {
-    let id = tape.launches[launch].kernel;
-    &mut tape.kernels[id].work
+fn geometry_of(tape: &mut Tape, launch: usize) -> &mut Option<Geometry> {
+    &mut tape.builds[tape.launches[launch].kernel.0].geometry
 }
 
 #[test]
@@ -40,35 +62,149 @@ fn every_tape_of_a_family_passes() {
     let graph = compile(BLOCK).unwrap();
     for target in [Target::Cpu, Target::Cuda(80), SM_90] {
         for key in Key::family(512) {
-            assert!(tape(&graph, target, key).verify().is_ok());
+            assert!(tape(&graph, target, key).verify(&graph, &all_bf16(&graph)).is_ok());
             assert_eq!(tape(&graph, target, Key { hidden: true, ..key }).hidden.len(), 3);
         }
     }
 }
 
 #[test]
+fn every_fault_is_reported_with_its_own_reason() {
+    let faults = faults(|tape| {
+        tape.launches[EMBED].overlaps = true;
+        buffer(tape, QKV, Access::Write).rows = 3;
+        let Work::Attend(attend) = &mut kernel_of(tape, ATTEND).work else { panic!("not an attention") };
+        attend.window = Some(9);
+        attend.split.as_mut().unwrap().counters = Operand::new(0);
+    });
+    let found = Vec::from_iter(faults.iter().map(Fault::to_string)).join("\n");
+    insta::assert_snapshot!(found, @r"
+    launch 0 breaks the rule EarlyRead: it cannot overlap what comes before it
+    launch 1 breaks the rule Bounds: t5 has room for 3 rows, of 4
+    launch 2 breaks the rule Bounds: t5 has room for 3 rows, of 4
+    launch 3 breaks the rule Kernel: in `attend`, it sees more keys than the 8 that the cache keeps
+    launch 3 breaks the rule Kernel: in `attend`, `counters` is declared as Read, but used as Scratch
+    launch 3 breaks the rule Kernel: in `attend`, `counters` is bf16[2x32], not words
+    ");
+}
+
+#[test]
 fn signature() {
     rejects(Rule::Signature, "do not match", |tape| tape.launches[QKV].args.truncate(1));
-    rejects(Rule::Signature, "do not match", |tape| tape.launches[QKV].kernel = KernelId(usize::MAX));
-    rejects(Rule::Signature, "is not bf16[64]", |tape| tape.launches[QKV].args[0] = tape.tokens);
-    rejects(Rule::Signature, "is not bf16[64]", |tape| tape.launches[QKV].args[0] = BufferId(usize::MAX));
+    rejects(Rule::Signature, "no kernel", |tape| tape.launches[QKV].kernel = KernelId(usize::MAX));
+    rejects(Rule::Signature, "no device 1", |tape| tape.launches[QKV].device = DeviceId(1));
+    rejects(Rule::Signature, "is u32[1], not bf16[64]", |tape| tape.launches[QKV].args[0] = tape.tokens);
+    rejects(Rule::Signature, "has a buffer", |tape| tape.launches[QKV].args[0] = BufferId(usize::MAX));
+    rejects(Rule::Signature, "has the output", |tape| tape.logits = BufferId(usize::MAX));
     rejects(Rule::Signature, "in its place", |tape| buffer(tape, QKV, Access::ReadEarly).place = Place::Arena(0));
+    rejects(Rule::Signature, "in its place", |tape| {
+        let constant = tape.buffers.iter_mut().find(|buffer| matches!(buffer.place, Place::Constant(_))).unwrap();
+        constant.place = Place::Constant(NodeId(0));
+    });
+}
+
+#[test]
+fn devices() {
+    let graph = compile(BLOCK).unwrap();
+    let placement = Placement { main_layers: Some(1), ..Placement::default() };
+    let whole = tape_on(&graph, &all_bf16(&graph), &[SM_90, Target::Cpu], placement, rows(4));
+    let transfer = whole.launches.iter().position(|launch| whole.kernels[launch.kernel].work.name() == "send").unwrap();
+    let rejects = |rule, reason, damage: &dyn Fn(&mut Tape)| {
+        let mut tape = whole.clone();
+        damage(&mut tape);
+        assert_among(&faults_of(&graph, tape), rule, reason);
+    };
+    rejects(Rule::Signature, "on another device", &|tape| buffer(tape, QKV, Access::Write).device = DeviceId::MAIN);
+    rejects(Rule::Signature, "the device that has it", &|tape| {
+        buffer(tape, transfer, Access::Read).device = DeviceId::MAIN
+    });
+    rejects(Rule::Kernel, "built for cpu, and its device is sm_90", &|tape| tape.launches[QKV].device = DeviceId::MAIN);
 }
 
 #[test]
 fn kernel() {
-    rejects(Rule::Kernel, "`rows`", |tape| {
-        let Work::Rows(program) = work(tape, EMBED) else { panic!("not a row kernel") };
+    rejects(Rule::Kernel, "in `rows`, value", |tape| {
+        let Work::Rows(program) = &mut kernel_of(tape, EMBED).work else { panic!("not a row kernel") };
         program.values.last_mut().unwrap().len += 1;
     });
-    rejects(Rule::Kernel, "`matmul`", |tape| {
-        let Work::Matmul(matmul) = work(tape, QKV) else { panic!("not a matmul") };
+    rejects(Rule::Kernel, "in `matmul`, `output` is f32[64], not f32[32]", |tape| {
+        let Work::Matmul(matmul) = &mut kernel_of(tape, QKV).work else { panic!("not a matmul") };
         matmul.parts[0].weight = matmul.parts[1].weight;
     });
-    rejects(Rule::Kernel, "`attend`", |tape| {
-        let Work::Attend(attend) = work(tape, ATTEND) else { panic!("not an attention") };
-        // The cache keeps eight keys.
-        attend.window = Some(9);
+    rejects(Rule::Kernel, "has no epilogues", |tape| tape.devices[0].matmuls.epilogue_nodes = 0);
+    rejects(Rule::Kernel, "declared, and never used", |tape| {
+        let logits = tape.logits;
+        let ty = tape.buffers[logits].ty;
+        kernel_of(tape, EMBED).params.push(Param { ty, access: Access::Write });
+        tape.launches[EMBED].args.push(logits);
+        tape.launches[EMBED].starts.push(0);
+    });
+}
+
+#[test]
+fn format() {
+    let graph = compile(BLOCK).unwrap();
+    let sound = tape(&graph, SM_90, rows(4));
+    let halves = vec![Format::Float(Float::F16); graph.tensors.len()];
+    let faults = sound.clone().verify(&graph, &halves).unwrap_err().0;
+    assert_among(&faults, Rule::Format, "is read as bf16[64x64], but `layers.0.q` is f16[64x64]");
+
+    let plain = Quantized {
+        code: Code::Int { bits: 4, zero: 8 },
+        group: 32,
+        scale: Scale::E8M0,
+        bias: false,
+        row_scale: false,
+    };
+    for (odd, reason) in [
+        (Quantized { code: Code::Int { bits: 7, zero: 0 }, ..plain }, "codes of 7 bits"),
+        (Quantized { group: 48, ..plain }, "groups of 48"),
+        (Quantized { scale: Scale::Nested, ..plain }, "not whole blocks of 256"),
+    ] {
+        let mut tape = sound.clone();
+        let Type::Matrix(matrix) = &mut buffer(&mut tape, QKV, Access::ReadEarly).ty else { panic!("not a matrix") };
+        matrix.format = Format::Quantized(odd);
+        assert_among(&faults_of(&graph, tape), Rule::Format, reason);
+    }
+}
+
+#[test]
+fn geometry() {
+    let changed = |reason: &str, change: fn(&mut Geometry)| {
+        rejects(Rule::Geometry, reason, |tape| change(geometry_of(tape, QKV).as_mut().unwrap()));
+    };
+    changed("2048 threads", |geometry| geometry.threads = 2048);
+    changed("232449 bytes of shared memory, and sm_90 has 232448", |geometry| geometry.shared_bytes = (227 << 10) + 1);
+    changed("0 blocks along x", |geometry| geometry.grid[0] = 0);
+    changed("65536 blocks along y", |geometry| geometry.grid[1] = 1 << 16);
+    rejects(Rule::Geometry, "has no geometry", |tape| *geometry_of(tape, QKV) = None);
+    rejects(Rule::Geometry, "does not launch it as blocks", |tape| tape.devices[0].blocks = None);
+}
+
+#[test]
+fn fetched_inputs() {
+    let ngrams = r#"NgramLookup(out: "n", weight: "grams", shape: "[1, 8, 64]", longest: 2, heads: 1, boundary: 0,
+        multipliers: "m", sizes: "s", offsets: "o"), Map(is: "x + flat(n)"), Norm(weight: "norm")"#;
+    let graph = compile(&edited(&[(r#"Norm(weight: "norm")"#, ngrams)])).unwrap();
+    let mut tape = tape(&graph, Target::Cpu, rows(1));
+    for kernel in &mut tape.kernels {
+        let Work::Rows(program) = &mut kernel.work else { continue };
+        for value in program.values.iter_mut().filter(|value| value.source == Source::Fetched(0)) {
+            value.source = Source::Fetched(1);
+        }
+    }
+    assert_among(&faults_of(&graph, tape), Rule::RowTable, "64 fetched floats are read from 1, but a row has 64");
+}
+
+#[test]
+fn the_samplers_writes() {
+    rejects(Rule::RowTable, "later launches read it", |tape| tape.launches.push(tape.launches[EMBED].clone()));
+    rejects(Rule::RowTable, "no sampler", |tape| _ = tape.launches.pop());
+    rejects(Rule::RowTable, "does not write the tokens", |tape| tape.tokens = tape.logits);
+    rejects(Rule::RowTable, "does not read the logits", |tape| tape.logits = tape.tokens);
+    rejects(Rule::RowTable, "the table's sets of tokens", |tape| {
+        let Work::Sample(sample) = &mut tape.kernels.last_mut().unwrap().work else { panic!("not a sampler") };
+        sample.vocabulary += 32;
     });
 }
 
@@ -84,10 +220,11 @@ fn written_before_read() {
 #[test]
 fn bounds() {
     rejects(Rule::Bounds, "room for 3 rows", |tape| buffer(tape, QKV, Access::Write).rows = 3);
+    rejects(Rule::Bounds, "is for 8 rows, and the tape has 4", |tape| kernel_of(tape, EMBED).rows = 8);
     rejects(Rule::Bounds, "past the arena", |tape| tape.arena_bytes -= ALIGNMENT);
     rejects(Rule::Bounds, "past the end of a row", |tape| tape.launches[QKV].starts[0] = 1);
-    for offset in [4, u64::MAX - (ALIGNMENT - 1)] {
-        rejects(Rule::Bounds, "misaligned, or", |tape| buffer(tape, QKV, Access::Write).place = Place::Arena(offset));
+    for (offset, reason) in [(4, "misaligned"), (u64::MAX - (ALIGNMENT - 1), "past the arena")] {
+        rejects(Rule::Bounds, reason, |tape| buffer(tape, QKV, Access::Write).place = Place::Arena(offset));
     }
 }
 
@@ -105,7 +242,7 @@ fn overlap() {
     // The projection after attention adds the residual, and here writes the sum over it.
     rejects(Rule::Overlap, "is written while it is read", |tape| {
         let launch = ATTEND + 1;
-        let sum = param(tape, ATTEND + 1, Access::Write);
+        let sum = param(tape, launch, Access::Write);
         let params = &tape.kernels[tape.launches[launch].kernel].params;
         let residual = params.iter().position(|read| read.access == Access::Read && read.ty == params[sum].ty).unwrap();
         let args = &mut tape.launches[launch].args;
@@ -116,10 +253,9 @@ fn overlap() {
 #[test]
 fn early_read() {
     rejects(Rule::EarlyRead, "before the wait", |tape| {
-        let kernel = tape.launches[QKV].kernel;
         let input = param(tape, QKV, Access::Read);
-        tape.kernels[kernel].params[input].access = Access::ReadEarly;
+        kernel_of(tape, QKV).params[input].access = Access::ReadEarly;
     });
     rejects(Rule::EarlyRead, "cannot overlap", |tape| tape.launches[EMBED].overlaps = true);
-    rejects(Rule::EarlyRead, "cannot overlap", |tape| tape.target = Target::Cuda(80));
+    rejects(Rule::EarlyRead, "cannot overlap", |tape| tape.devices[0].overlaps = false);
 }

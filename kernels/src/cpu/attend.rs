@@ -6,7 +6,8 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use hipc_ir::tape::{Attend, CacheShape, Kernel, Kv, STRIP};
+use hipc_ir::primitive::attend::Attend;
+use hipc_ir::tape::{CacheShape, Kernel, Kv, STRIP};
 
 use super::floats::Pairs;
 use super::panel::Panel;
@@ -15,7 +16,7 @@ use super::softmax::Softmax;
 use super::{Call, widen};
 use crate::layout::TILE;
 
-/// Queries that share one pass over the keys.
+/// Queries that share one read of the keys.
 const TILE_QUERIES: usize = 96;
 
 /// Where element `column` of `row` stands in bf16 tiles of `columns`.
@@ -27,8 +28,8 @@ pub(crate) fn tiled(row: usize, column: usize, columns: usize) -> usize {
 /// # Safety
 /// As for [`super::Prepared::run`].
 pub(super) unsafe fn run(kernel: &Kernel, attend: &Attend, call: &Call, rows: usize) {
-    let cache = kernel.cache(attend.cache);
-    let group = kernel.form(attend.queries).vectors / cache.heads;
+    let cache = kernel.ty(attend.cache);
+    let group = kernel.ty(attend.queries).vectors / cache.heads;
     let tile_rows = (TILE_QUERIES / group).max(1);
     let tiles = rows.div_ceil(tile_rows);
     // With fewer tiles and heads than threads, a group's queries are shared out too.
@@ -47,7 +48,7 @@ pub(super) unsafe fn run(kernel: &Kernel, attend: &Attend, call: &Call, rows: us
             let mut scratch = SCRATCH.take();
             // SAFETY: the caller's promises hold, and no other task has these rows and heads.
             unsafe {
-                call.isa.run(Pass {
+                call.isa.run(Task {
                     kernel,
                     attend,
                     call,
@@ -64,6 +65,7 @@ pub(super) unsafe fn run(kernel: &Kernel, attend: &Attend, call: &Call, rows: us
     });
 }
 
+/// What a thread keeps from one task to the next, so that it allocates nothing.
 #[derive(Default)]
 struct Scratch {
     queries: Vec<Query>,
@@ -80,6 +82,7 @@ struct Scratch {
     outputs: [Vec<*mut f32>; 2],
 }
 
+/// One head of one row, with its softmax so far.
 struct Query {
     /// `row * heads + head`.
     at: usize,
@@ -91,7 +94,7 @@ struct Query {
 thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
 
 /// Some query heads of some rows of one sequence, against one K/V head.
-struct Pass<'a> {
+struct Task<'a> {
     kernel: &'a Kernel,
     attend: &'a Attend,
     call: &'a Call<'a>,
@@ -102,27 +105,27 @@ struct Pass<'a> {
     scratch: &'a mut Scratch,
 }
 
-impl Vectorized for Pass<'_> {
+impl Vectorized for Task<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd>(self) {
-        let Pass { kernel, attend, call, cache, head, .. } = self;
+        let Task { kernel, attend, call, cache, head, .. } = self;
         let Scratch { queries, expanded, widened, scores, weights, sums, active, inputs, outputs } = self.scratch;
-        let form = kernel.form(attend.queries);
+        let ty = kernel.ty(attend.queries);
         let page = cache.page;
         let width = cache.padded_value_width();
         queries.clear();
         for row in self.rows.clone() {
             let keys = call.table.row(row).keys(attend.window, attend.ahead);
             queries.extend(self.queries.clone().map(|query| Query {
-                at: row * form.vectors + query,
+                at: row * ty.vectors + query,
                 keys: keys.clone(),
                 row,
                 softmax: Softmax::EMPTY,
             }));
         }
         let pairs = call.isa.takes_pairs();
-        let floats = form.pitch() / 2;
-        let stored = |query: &Query| call.args[attend.queries].wrapping_add(query.at * form.pitch()).cast_const();
+        let floats = ty.pitch() / 2;
+        let stored = |query: &Query| call.address(attend.queries).wrapping_add(query.at * ty.pitch()).cast_const();
         if !pairs {
             widened.resize(queries.len() * floats, 0.0);
             for (query, widened) in queries.iter().zip(widened.chunks_mut(floats)) {
@@ -150,7 +153,8 @@ impl Vectorized for Pass<'_> {
             }
             let found = call.table.page(&sequence, nth, cache.pool, cache.pools);
             let count = (end - base).min(page).next_multiple_of(STRIP);
-            let mut keys = call.args[attend.cache].wrapping_add(found * cache.page_bytes() + head * cache.head_bytes());
+            let mut keys =
+                call.address(attend.cache).wrapping_add(found * cache.page_bytes() + head * cache.head_bytes());
             if cache.kv == Kv::Q8 {
                 expanded.resize(cache.head_elements(), 0);
                 // SAFETY: the cache has this page, and no launch writes it now.
@@ -186,9 +190,9 @@ impl Vectorized for Pass<'_> {
                 let weights = &mut weights[at * page..][..count];
                 let Query { row, ref keys, ref mut softmax, .. } = queries[at];
                 let only = attend.only.map(|only| {
-                    let len = kernel.form(only).width;
+                    let len = kernel.ty(only).width;
                     // SAFETY: the buffer has a count and then positions, for each row.
-                    let list = unsafe { std::slice::from_raw_parts(call.args[only].cast::<f32>().add(row * len), len) };
+                    let list = unsafe { call.floats(only, row * len, len) };
                     &list[1..=(list[0] as usize).min(len - 1)]
                 });
                 let seen = keys.start.saturating_sub(base)..keys.end - base;
@@ -223,12 +227,7 @@ impl Vectorized for Pass<'_> {
 
         for (query, sums) in queries.iter().zip(sums.chunks(width)) {
             // SAFETY: the output has `value_width` floats for each query, and this one is ours alone.
-            let output = unsafe {
-                std::slice::from_raw_parts_mut(
-                    call.args[attend.output].cast::<f32>().add(query.at * cache.value_width),
-                    cache.value_width,
-                )
-            };
+            let output = unsafe { call.floats_mut(attend.output, query.at * cache.value_width, cache.value_width) };
             let total = query.softmax.total();
             output.iter_mut().zip(sums).for_each(|(output, sum)| *output = sum / total);
         }

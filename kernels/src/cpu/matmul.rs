@@ -8,12 +8,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use hipc_ir::format::Format;
 use hipc_ir::op::index;
-use hipc_ir::tape::{Encoding, Input, Kernel, Matmul, Matrix};
+use hipc_ir::primitive::linear::{Input, Matmul};
+use hipc_ir::tape::{Encoding, Kernel, Matrix};
 
 use super::floats::{Bytes, Columns, Pairs};
 use super::panel::Panel;
 use super::{Call, Isa, integers, widen};
-use crate::layout::Layout;
+use crate::layout::{Layout, Order};
 
 /// Vectors in a block, and bytes of them: half of a small second-level cache.
 const MOST_VECTORS: usize = 256;
@@ -25,6 +26,7 @@ const TASK_WORK: usize = 512 << 10;
 /// Elements that are worth a task of widening.
 const WIDEN_TASK: usize = 64 << 10;
 
+/// A launch's pairs of a row and a choice, sorted by expert. The calling thread keeps it for the next launch.
 #[derive(Default)]
 struct Grouping {
     /// (expert, pair), where pair is `row * chosen + choice`.
@@ -37,22 +39,26 @@ struct Grouping {
 
 thread_local!(static GROUPING: RefCell<Grouping> = RefCell::default());
 
-/// The first vector of an input, and the bytes from each to the next.
+/// The vectors of an input.
 #[derive(Clone, Copy)]
-struct Vectors(*const u8, usize);
+struct Vectors {
+    first: *const u8,
+    /// The bytes from each to the next.
+    pitch: usize,
+}
 
 // SAFETY: tasks only read the vectors.
 unsafe impl Sync for Vectors {}
 
 impl Vectors {
     fn at(&self, nth: usize) -> *const u8 {
-        self.0.wrapping_add(nth * self.1)
+        self.first.wrapping_add(nth * self.pitch)
     }
 
     /// # Safety
     /// There are `count` vectors of bf16.
     unsafe fn widen(self, call: &Call, count: usize, room: &mut Vec<f32>) -> Vectors {
-        let floats = count * self.1 / 2;
+        let floats = count * self.pitch / 2;
         room.resize(room.len().max(floats), 0.0);
         let to = AtomicPtr::new(room.as_mut_ptr());
         call.threads.run(floats.div_ceil(WIDEN_TASK), &|task| {
@@ -67,34 +73,34 @@ impl Vectors {
                 )
             };
         });
-        Vectors(to.into_inner().cast(), 2 * self.1)
+        Vectors { first: to.into_inner().cast(), pitch: 2 * self.pitch }
     }
 }
 
 /// # Safety
 /// As for [`super::Prepared::run`].
 pub(super) unsafe fn run(kernel: &Kernel, matmul: &Matmul, call: &Call, rows: usize) {
-    let Input::Param(input) = matmul.input else { unreachable!("the verifier keeps prologues out of CPU tapes") };
-    let form = kernel.form(input);
-    let chosen = matmul.routing.map_or(1, |routing| routing.chosen);
-    let layouts = || matmul.parts.iter().map(|part| (part, Layout::new(kernel.matrix(part.weight), false)));
-    let experts = kernel.matrix(matmul.parts[0].weight).experts;
+    let Input::Stored(input) = matmul.input else { unreachable!("the verifier keeps prologues out of CPU tapes") };
+    let ty = kernel.ty(input);
+    let chosen = matmul.chosen();
+    let layouts = || matmul.parts.iter().map(|part| (part, Layout::new(kernel.ty(part.weight), Order::Tiles)));
+    let experts = kernel.ty(matmul.parts[0].weight).experts;
     GROUPING.with_borrow_mut(|Grouping { pairs, blocks, widened }| {
-        let stored = Vectors(call.args[input], form.pitch());
+        let stored = Vectors { first: call.address(input), pitch: ty.pitch() };
         let native = call.isa.takes_pairs();
         let widens =
-            |layout: &Layout| form.encoding == Encoding::Bf16 && !(native && layout.matrix.format == Format::BF16);
+            |layout: &Layout| ty.encoding == Encoding::Bf16 && !(native && layout.matrix.format == Format::BF16);
         let any_widens = layouts().any(|(_, layout)| widens(&layout));
         // SAFETY: the input has these vectors.
-        let wide = if any_widens { unsafe { stored.widen(call, rows * form.vectors, widened) } } else { stored };
+        let wide = if any_widens { unsafe { stored.widen(call, rows * ty.vectors, widened) } } else { stored };
         // SAFETY: the ids have one float for each pair.
-        let id = |ids: usize, pair| unsafe { *call.args[ids].cast::<f32>().add(pair) };
+        let id = |ids, pair| unsafe { *call.address(ids).cast::<f32>().add(pair) };
         let expert = |pair| matmul.routing.map_or(0, |routing| index(id(routing.ids, pair), experts));
         pairs.clear();
         pairs.extend((0..rows * chosen).map(|pair| (expert(pair), pair)));
         pairs.sort_unstable();
         blocks.clear();
-        let most = (BLOCK_BYTES / wide.1 / WHOLE * WHOLE).clamp(4 * WHOLE, MOST_VECTORS);
+        let most = (BLOCK_BYTES / wide.pitch / WHOLE * WHOLE).clamp(4 * WHOLE, MOST_VECTORS);
         for run in pairs
             .chunk_by(|a, b| a.0 == b.0)
             .flat_map(|same| same.chunks(same.len().div_ceil(same.len().div_ceil(most)).next_multiple_of(WHOLE)))
@@ -104,8 +110,8 @@ pub(super) unsafe fn run(kernel: &Kernel, matmul: &Matmul, call: &Call, rows: us
         }
 
         // A block's pairs of tiles, through all parts, are cut into equal shares.
-        let (twins, bytes) = layouts()
-            .fold((0, 0), |(twins, bytes), (_, layout)| (twins + layout.tiles / 2, bytes + layout.expert_bytes()));
+        let twins: usize = layouts().map(|(_, layout)| layout.tiles / 2).sum();
+        let bytes: usize = layouts().map(|(_, layout)| layout.expert_bytes()).sum();
         let threads = call.threads.count();
         let work = bytes * pairs.len();
         let tasks = threads * (work / threads / TASK_WORK).clamp(1, 16);
@@ -119,15 +125,17 @@ pub(super) unsafe fn run(kernel: &Kernel, matmul: &Matmul, call: &Call, rows: us
             for (part, layout) in layouts() {
                 let tiles = wanted.start.min(layout.tiles)..wanted.end.min(layout.tiles);
                 wanted = wanted.start.saturating_sub(layout.tiles)..wanted.end.saturating_sub(layout.tiles);
-                let (Some(output), width) = (part.output.filter(|_| !tiles.is_empty()), layout.matrix.rows) else {
+                if tiles.is_empty() {
                     continue;
-                };
+                }
+                let output = part.output.expect("the verifier keeps epilogues out of CPU tapes");
+                let width = layout.matrix.rows;
                 let vectors = if widens(&layout) { wide } else { stored };
                 for (at, &(_, pair)) in block.iter().enumerate() {
-                    inputs[at] = vectors.at(pair * form.vectors / chosen);
-                    outputs[at] = call.args[output].cast::<f32>().wrapping_add(pair * width);
+                    inputs[at] = vectors.at(pair * ty.vectors / chosen);
+                    outputs[at] = call.address(output).cast::<f32>().wrapping_add(pair * width);
                 }
-                let weights = call.args[part.weight].wrapping_add(block[0].0 * layout.expert_bytes());
+                let weights = call.address(part.weight).wrapping_add(block[0].0 * layout.expert_bytes());
                 let inputs = &inputs[..block.len()];
                 let outputs = &outputs[..block.len()];
                 let panel =

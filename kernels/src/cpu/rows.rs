@@ -1,15 +1,23 @@
-//! Runs a row program. Each instruction is one vectorized pass over arrays that stay in cache.
+//! Runs a row program. Each instruction is one vectorized loop over arrays that stay in cache.
 
 use std::cell::RefCell;
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use hipc_ir::op::{Binary, RowOp, Unary, View, index, rank};
+use hipc_ir::op::{Binary, Unary, View, index, rank};
+use hipc_ir::primitive::RowOp;
+use hipc_ir::primitive::history::RingOperand;
+use hipc_ir::primitive::norm::Norm;
+use hipc_ir::primitive::program::{RowProgram, Source, Store};
+use hipc_ir::primitive::rope::Rope;
+use hipc_ir::primitive::top_k::TopK;
 use hipc_ir::table::{NO_SLOT, Row};
-use hipc_ir::tape::{Kernel, RowProgram, Source, Store, Type};
+use hipc_ir::tape::Kernel;
 
 use super::simd::{Simd, Vectorized};
 use super::{Call, math, store};
+use crate::kv;
+use crate::layout::Order;
 
 /// Elements of work that are worth a task of their own.
 const TASK_WORK: usize = 16 << 10;
@@ -28,28 +36,41 @@ impl Plan {
         for (at, value) in program.values.iter().enumerate() {
             value.operands.iter().for_each(|&operand| last_use[operand] = at);
         }
-        for store in &program.stores {
-            let (Store::Value { value: a @ b, .. }
-            | Store::Carry { value: a @ b, .. }
-            | Store::Cache { keys: a, values: b, .. }) = *store;
-            (last_use[a], last_use[b]) = (usize::MAX, usize::MAX);
+        for value in program.stores.iter().flat_map(|store| store.values()) {
+            last_use[value] = usize::MAX;
         }
-        // (offset, length, the value that is there).
         let mut plan = Plan::default();
-        let mut places = Vec::<(usize, usize, usize)>::new();
+        let mut places = Vec::<Place>::new();
         for (at, value) in program.values.iter().enumerate() {
-            let len = if matches!(value.source, Source::Load(_)) { 0 } else { value.len.next_multiple_of(16) };
-            let free = places.iter().position(|place| place.1 == len && last_use[place.2] < at).unwrap_or_else(|| {
-                places.push((plan.floats, len, at));
-                plan.floats += len;
-                places.len() - 1
-            });
-            places[free].2 = at;
-            plan.offsets.push(places[free].0);
+            let len = if is_loaded(&value.source) { 0 } else { value.len.next_multiple_of(16) };
+            match places.iter_mut().find(|place| place.len == len && last_use[place.value] < at) {
+                Some(free) => {
+                    free.value = at;
+                    plan.offsets.push(free.offset);
+                }
+                None => {
+                    places.push(Place { offset: plan.floats, len, value: at });
+                    plan.offsets.push(plan.floats);
+                    plan.floats += len;
+                }
+            }
             plan.work += value.len;
         }
         plan
     }
+}
+
+/// Floats of a thread's scratch, with the newest value that was put there.
+struct Place {
+    offset: usize,
+    len: usize,
+    value: usize,
+}
+
+/// Whether a value is read where it lies, and so is never computed.
+#[inline(always)]
+fn is_loaded(source: &Source) -> bool {
+    matches!(source, Source::Load(_) | Source::LoadPart(_) | Source::Constant(_))
 }
 
 thread_local!(static SCRATCH: RefCell<Vec<f32>> = RefCell::default());
@@ -77,6 +98,7 @@ pub(super) unsafe fn run(kernel: &Kernel, program: &RowProgram, plan: &Plan, cal
     });
 }
 
+/// Some rows of one launch.
 struct Rows<'a> {
     kernel: &'a Kernel,
     program: &'a RowProgram,
@@ -88,11 +110,10 @@ struct Rows<'a> {
 
 impl Rows<'_> {
     /// Where a sequence's history has a position.
-    fn in_ring(&self, param: usize, row: &Row, position: u32, width: usize) -> *mut f32 {
-        let ring = self.kernel.state(param).ring();
-        self.call.args[param]
-            .cast::<f32>()
-            .wrapping_add((row.sequence as usize * ring + position as usize % ring) * width)
+    fn in_ring(&self, ring: RingOperand, row: &Row, position: u32) -> *mut f32 {
+        let rows = ring.history.ring_rows();
+        let nth = row.sequence as usize * rows + position as usize % rows;
+        self.call.address(ring.state).cast::<f32>().wrapping_add(nth * ring.history.width)
     }
 
     /// # Safety
@@ -101,91 +122,97 @@ impl Rows<'_> {
     unsafe fn value(&self, at: usize, row: usize) -> &[f32] {
         let value = &self.program.values[at];
         let start = match value.source {
-            Source::Load(param) if matches!(self.kernel.params[param].ty, Type::Constant(_)) => {
-                self.call.args[param].cast()
-            }
-            Source::Load(param) => {
-                self.call.args[param].cast::<f32>().wrapping_add(row * self.kernel.form(param).width)
+            Source::Constant(constant) => self.call.address(constant).cast(),
+            Source::Load(rows) | Source::LoadPart(rows) => {
+                self.call.address(rows).cast::<f32>().wrapping_add(row * self.kernel.ty(rows).width)
             }
             _ => self.scratch.wrapping_add(self.plan.offsets[at]),
         };
         // SAFETY: the verifier has matched a loaded buffer to the length, and the plan has room for any other value.
         unsafe { from_raw_parts(start, value.len) }
     }
+
+    /// # Safety
+    /// The values before this one have been computed for the row, whose entry this is.
+    #[inline(always)]
+    unsafe fn compute(&self, at: usize, row: usize, entry: &Row) {
+        let Rows { kernel, call, .. } = *self;
+        let instruction = &self.program.values[at];
+        // SAFETY: the plan gives each result a place apart from every live value.
+        let out = unsafe { from_raw_parts_mut(self.scratch.add(self.plan.offsets[at]), instruction.len) };
+        // SAFETY: operands come before their users, and the plan keeps them until the last one.
+        let value = |&operand: &usize| unsafe { self.value(operand, row) };
+        let operands: [&[f32]; 3] = std::array::from_fn(|nth| instruction.operands.get(nth).map_or(&[][..], value));
+        match instruction.source {
+            Source::Token => out[0] = call.table.token(entry) as f32,
+            Source::Position => out[0] = entry.rope_position as f32,
+            Source::Carried(ring) => {
+                let from = self.in_ring(ring, entry, entry.position.saturating_sub(1));
+                // SAFETY: the ring has rows of this width, and this one is an earlier forward's.
+                out.copy_from_slice(unsafe { from_raw_parts(from, out.len()) });
+            }
+            Source::Fetched(first) => {
+                let words = &call.table.0[entry.fetched as usize + first..];
+                out.iter_mut().zip(words).for_each(|(out, &word)| *out = f32::from_bits(word));
+            }
+            Source::Lookup(table) => {
+                let matrix = kernel.ty(table);
+                for (out, &id) in out.chunks_mut(matrix.columns).zip(operands[0]) {
+                    (call.look_up)(table, index(id, matrix.rows), out);
+                }
+            }
+            Source::Op(ref op) => apply(op, operands, out),
+            Source::Load(_) | Source::LoadPart(_) | Source::Constant(_) | Source::Product(_) => {}
+        }
+    }
+
+    /// # Safety
+    /// Every value has been computed for the row, whose entry this is.
+    #[inline(always)]
+    unsafe fn store(&self, store: Store, row: usize, entry: &Row) {
+        let Rows { kernel, call, .. } = *self;
+        // SAFETY: the plan keeps a stored value to the end.
+        let value = |at: usize| unsafe { self.value(at, row) };
+        match store {
+            Store::Value { value: stored, to } => {
+                let ty = kernel.ty(to);
+                // SAFETY: the buffer has this row, and only this task writes it.
+                let bytes = unsafe { from_raw_parts_mut(call.address(to).add(row * ty.row_bytes()), ty.row_bytes()) };
+                store::encode(ty, value(stored), bytes);
+            }
+            Store::Cache { .. } if entry.slot == NO_SLOT => {}
+            Store::Cache { keys, values, to } => {
+                let cache = kernel.ty(to);
+                let slot = cache.slot_of(call.table, entry);
+                let page = call.address(to).wrapping_add(slot.page_offset);
+                // SAFETY: the table's pages are inside the cache, and each row has a slot of its own.
+                unsafe { kv::write(&cache, Order::Tiles, page, slot.in_page, value(keys), value(values)) };
+            }
+            // A long run would go round the ring, and only its end is read again.
+            Store::Carry { to, .. } if (entry.run_length - entry.run_index) as usize > to.history.ring_rows() => {}
+            Store::Carry { value: kept, to } => {
+                // SAFETY: the ring has rows of this width, and no other row of the launch has this one.
+                let place = unsafe { from_raw_parts_mut(self.in_ring(to, entry, entry.position), to.history.width) };
+                place.copy_from_slice(value(kept));
+            }
+        }
+    }
 }
 
 impl Vectorized for Rows<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd>(self) {
-        let Rows { kernel, program, call, .. } = self;
         for row in self.rows.clone() {
-            let entry = call.table.row(row);
-            // SAFETY: operands come before their users, and the plan keeps them until the last one.
-            let value = |at: usize| unsafe { self.value(at, row) };
-            for (instruction, &offset) in
-                program.values.iter().zip(&self.plan.offsets).filter(|entry| !matches!(entry.0.source, Source::Load(_)))
-            {
-                // SAFETY: the plan gives each result a place apart from every live value.
-                let out = unsafe { from_raw_parts_mut(self.scratch.add(offset), instruction.len) };
-                let operands: [&[f32]; 3] =
-                    std::array::from_fn(|at| instruction.operands.get(at).map_or(&[][..], |&operand| value(operand)));
-                match &instruction.source {
-                    Source::Token => out[0] = call.table.token(&entry) as f32,
-                    &Source::Carried(param) => {
-                        let from = self.in_ring(param, &entry, entry.position.saturating_sub(1), out.len());
-                        // SAFETY: the ring has rows of this width, and this one is an earlier pass's.
-                        out.copy_from_slice(unsafe { from_raw_parts(from, out.len()) });
-                    }
-                    Source::Position => out[0] = entry.rope_position as f32,
-                    Source::Fetched(at) => out
-                        .iter_mut()
-                        .zip(&call.table.0[entry.fetched as usize + at..])
-                        .for_each(|(out, &word)| *out = f32::from_bits(word)),
-                    &Source::Lookup(param) => {
-                        let table = kernel.matrix(param);
-                        out.chunks_mut(table.columns)
-                            .zip(operands[0])
-                            .for_each(|(out, &id)| (call.look_up)(param, index(id, table.rows), out));
-                    }
-                    Source::Op(op) => apply(op, operands, out),
-                    Source::Load(_) | Source::Product(_) => {}
+            let entry = self.call.table.row(row);
+            for (at, instruction) in self.program.values.iter().enumerate() {
+                if !is_loaded(&instruction.source) {
+                    // SAFETY: the values are computed in order.
+                    unsafe { self.compute(at, row, &entry) };
                 }
             }
-            for &store in &program.stores {
-                match store {
-                    Store::Value { value: stored, to } => {
-                        let bytes = kernel.form(to).row_bytes();
-                        // SAFETY: the buffer has this row, and only this task writes it.
-                        store::encode(kernel.form(to), value(stored), unsafe {
-                            from_raw_parts_mut(call.args[to].add(row * bytes), bytes)
-                        });
-                    }
-                    Store::Cache { keys, values, to } if entry.slot != NO_SLOT => {
-                        let cache = kernel.cache(to);
-                        let slot = cache.slot_of(call.table, &entry);
-                        // SAFETY: the table's pages are inside the cache, and each row has a slot of its own.
-                        unsafe {
-                            crate::kv::write(
-                                &cache,
-                                false,
-                                call.args[to].add(slot.page_offset),
-                                slot.in_page,
-                                value(keys),
-                                value(values),
-                            )
-                        };
-                    }
-                    // A long run would go round the ring, and only its end is read again.
-                    Store::Carry { value: kept, to }
-                        if (entry.run_length - entry.run_index) as usize <= kernel.state(to).ring() =>
-                    {
-                        let (kept, width) = (value(kept), program.values[kept].len);
-                        // SAFETY: the ring has rows of this width, and no other row of the launch has this one.
-                        unsafe { from_raw_parts_mut(self.in_ring(to, &entry, entry.position, width), width) }
-                            .copy_from_slice(kept);
-                    }
-                    Store::Cache { .. } | Store::Carry { .. } => {}
-                }
+            for &store in &self.program.stores {
+                // SAFETY: all have been computed.
+                unsafe { self.store(store, row, &entry) };
             }
         }
     }
@@ -257,7 +284,7 @@ fn apply(op: &RowOp, [a, b, c]: [&[f32]; 3], out: &mut [f32]) {
         }
         RowOp::Reduce { fold: Binary::Add, count, inner } => reduce(a, count, inner, out, 0.0, |a, b| a + b),
         RowOp::Reduce { count, inner, .. } => reduce(a, count, inner, out, f32::NEG_INFINITY, math::max),
-        RowOp::Norm { width, eps } => {
+        RowOp::Norm(Norm { width, eps }) => {
             for (out, a) in out.chunks_mut(width).zip(a.chunks(width)) {
                 let inverse = 1.0 / (math::fold(a, 0.0, |a| a * a, |a, b| a + b) / width as f32 + eps.get()).sqrt();
                 // Squares that overflow must not turn a row into zeros in silence.
@@ -265,13 +292,13 @@ fn apply(op: &RowOp, [a, b, c]: [&[f32]; 3], out: &mut [f32]) {
                 map(a, out, |a| a * inverse);
             }
         }
-        RowOp::Rope { width, pairs, adjacent } => {
+        RowOp::Rope(Rope { width, pairs, adjacent }) => {
             for (out, a) in out.chunks_mut(width).zip(a.chunks(width)) {
                 out[2 * pairs..].copy_from_slice(&a[2 * pairs..]);
                 rotate(&a[..2 * pairs], &b[..pairs], &c[..pairs], adjacent, &mut out[..2 * pairs]);
             }
         }
-        RowOp::TopK { width, count } => {
+        RowOp::TopK(TopK { width, count }) => {
             for (out, a) in out.chunks_mut(count).zip(a.chunks(width)) {
                 let keys = || a.iter().zip(0u32..).map(|(&value, at)| u64::from(rank(value)) << 32 | u64::from(!at));
                 let mut previous = u64::MAX;

@@ -7,9 +7,11 @@ use std::cell::RefCell;
 use std::cmp::Reverse;
 
 use hipc_ir::op::{index, rank};
+use hipc_ir::primitive::logits::Sample;
 use hipc_ir::table::{NOT_FINITE, Row, Table};
+use hipc_ir::tape::Kernel;
 
-use super::math;
+use super::{Call, math};
 
 /// Probabilities are summed as integers in units of 2^-32 of the largest, so that their order cannot matter.
 const UNIT: f32 = 4_294_967_296.0;
@@ -90,6 +92,19 @@ fn penalize(logits: &mut [f32], table: Table, row: &Row) {
         let logit = if logits[token] > 0.0 { logits[token] / row.penalty } else { logits[token] * row.penalty };
         logits[token] = if count > 0 { logit - (row.presence + row.frequency * count as f32) } else { logit };
     }
+}
+
+/// # Safety
+/// As for [`super::Prepared::run`].
+pub(super) unsafe fn run(kernel: &Kernel, work: &Sample, call: &Call, rows: usize) {
+    let width = kernel.ty(work.logits).width;
+    call.threads.run(rows, &|row| {
+        // SAFETY: the logits and the ids have this row.
+        let floats = |operand| unsafe { call.floats(operand, row * width, width) };
+        let token = sample(floats(work.logits), work.ids.map(floats), work.vocabulary, call.table, row);
+        // SAFETY: the tokens have a word for this row, which only this task writes.
+        unsafe { *call.address(work.tokens).cast::<u32>().add(row) = token };
+    });
 }
 
 /// The token for one row of the table, or [`NOT_FINITE`]. With `ids`, only those tokens have a logit.

@@ -1,6 +1,6 @@
 // attend: softmax(scale * q . keys) . values, for up to S::SLOTS queries that share a K/V head.
 //
-// Buffers   Queries are bf16, padded to a step. Every key comes from the paged cache, the step's own too.
+// Buffers   Queries are bf16, padded to a strip. Every key comes from the paged cache, the forward's own too.
 // Launch    x is a split of the keys; y a K/V head and a slice of its group; z a tile of rows. 256 threads.
 // Numerics  Keys go in chunks of 64, aligned to absolute position. With splits, a block serves one row and the last
 //           block to arrive adds the splits in order, so a row's bits follow from its position alone.
@@ -11,19 +11,10 @@
 
 template <class S> struct Attend {
   using C = typename S::Cache;
-  static constexpr u32 CHUNK = 64, M = S::SLOTS / 16, COLUMNS = (C::VALUE_PITCH / 8 + WARPS - 1) / WARPS;
-  // These pitches spread the rows that a warp reads together over the banks.
-  static constexpr u32 QUERY_PITCH = C::KEY_PITCH | 32, SCORE_PITCH = CHUNK + 8, WEIGHT_PITCH = CHUNK + 32;
-
-  struct Shared {
-    u16 queries[S::SLOTS][QUERY_PITCH], weights[S::SLOTS][WEIGHT_PITCH];
-    float scores[S::SLOTS][SCORE_PITCH], largest[S::SLOTS], total[S::SLOTS], shrink[S::SLOTS];
-    u32 begin[S::SLOTS], end[S::SLOTS], arrived[4];
-  };
-  static_assert(sizeof(Shared) == S::SHARED_BYTES);
+  static constexpr u32 CHUNK = S::CHUNK, M = S::SLOTS / 16, COLUMNS = (C::VALUE_PITCH / 8 + WARPS - 1) / WARPS;
 
   const Args& args;
-  Shared& shared = *(Shared*)shared_memory();
+  Shared& shared = block_shared();
   const u32 warp = thread_id() / 32, lane = thread_id() % 32, group = lane / 4, quad = lane % 4;
   const u32 head = block_y() / S::SLICES, first_query = block_y() % S::SLICES * S::SLICE;
   const u32 queries = lesser(S::GROUP - first_query, u32(S::SLICE));
@@ -82,7 +73,7 @@ template <class S> struct Attend {
     for (u32 i = 0; i < M * 4; i++) shared.scores[i / 4 * 16 + group + i % 4 / 2 * 8][warp * 8 + quad * 2 + i % 2] = dots[i / 4][i % 4];
   }
 
-  // One step of a product in which each lane has eight consecutive columns of both operands.
+  // One strip of a product in which each lane has eight consecutive columns of both operands.
   DEVICE static void multiply(float (&sum)[4], const u16* upper_row, const u16* lower_row, u32 column, uint4 b) {
     const uint4 upper = *(const uint4*)(upper_row + column), lower = *(const uint4*)(lower_row + column);
     mma(sum, upper.x, lower.x, upper.y, lower.y, b.x, b.y);

@@ -1,7 +1,7 @@
 // Reads and writes a paged K/V cache, as kv.rs does on the host. C has the cache's constants.
 //
 // Layout    One head's part of a page has keys as [slot][width], and then values as [width][slot]. With C::Q8 these are
-//           signed bytes, and bf16 scales follow as [step][slot], the keys' steps first.
+//           signed bytes, and bf16 scales follow as [strip][slot], the keys' strips first.
 
 template <class C> DEVICE u8* cache_page(const Args& args, u8* cache, u32 pages, u32 position, u32 head) {
   const u64 page = args.table[pages + position / C::PAGE * C::POOLS + C::POOL];
@@ -16,7 +16,7 @@ template <class C> DEVICE u16* cache_scale(const u8* page, u32 slot, u32 column)
   return (u16*)(page + C::PAGE * (C::KEY_PITCH + C::VALUE_PITCH)) + column / STRIP * C::PAGE + slot;
 }
 
-// A warp stores one step of a vector, with zeros for its padding.
+// A warp stores one strip of a vector, with zeros for its padding.
 template <class C> DEVICE void cache_store(u8* page, u32 slot, u32 column, float value) {
   if constexpr (C::Q8) {
     const u16 scale = to_bf16(warp_fold(fabsf(value), Most()) / 127);

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use hipc_ir::format::{Code, Float, Format, Scale};
 use hipc_ir::tape::{CacheShape, Kv, Matrix, Type};
 
-use crate::layout::{Layout, Levels, VECTOR, planes};
+use crate::layout::{Layout, Levels, Order, VECTOR, planes};
 
 /// A C++ struct that is being written.
 pub(super) struct Constants(String);
@@ -62,7 +62,7 @@ fn of_cache(at: usize, cache: CacheShape) -> String {
 }
 
 fn of_matrix(at: usize, matrix: Matrix) -> String {
-    let layout = Layout::new(matrix, true);
+    let layout = Layout::new(matrix, Order::Rows);
     let float_name = |float: Float| format!("{float:?}").to_uppercase();
     let constants = Constants::new(format!("Matrix{at}")).numbers(&[
         ("COLUMNS", matrix.columns),

@@ -1,7 +1,7 @@
-// matmul: the products of up to S::BATCH input vectors with one or more matrices, streamed once.
+// matmul: the products of up to S::SWEEP input vectors with one or more matrices, streamed once.
 //
-// Buffers   Inputs are bf16, padded with zeros to a step. S::finish writes each product, through an epilogue if there is one.
-// Launch    x shares out the tiles; y is a batch of rows, or a task of one expert. 256 threads.
+// Buffers   Inputs are bf16, padded with zeros to a strip. S::finish writes each product, through an epilogue if there is one.
+// Launch    x shares out the tiles; y is a sweep of rows, or a task of one expert. 256 threads.
 // Numerics  Weights are the tensor core's A operand and vectors its N, and codes go through it exactly. Each warp sums
 //           one of eight segments that follow from the columns and the format alone, and those are added in order. So a
 //           product has the same bits in any batch, grid or merge.
@@ -11,7 +11,7 @@
 
 template <class S> struct Matmul {
   using F = typename S::Format;
-  static constexpr u32 N = S::BATCH / 8, SEGMENT = (F::BLOCKS + WARPS - 1) / WARPS;
+  static constexpr u32 N = S::SWEEP / 8, SEGMENT = (F::BLOCKS + WARPS - 1) / WARPS;
   static constexpr u32 STAGES = (SEGMENT + S::STAGE_BLOCKS - 1) / S::STAGE_BLOCKS;
   static constexpr u32 STAGE_BYTES = S::STAGE_BLOCKS * F::BLOCK_BYTES;
   // With an epilogue, a block takes the same tile of every part in turn. Without, the parts' tiles form one list.
@@ -22,7 +22,7 @@ template <class S> struct Matmul {
   const u32 warp = thread_id() / 32, lane = thread_id() % 32, group = lane / 4, quad = lane % 4;
   const u32 first_block = warp * SEGMENT, end_block = lesser(first_block + SEGMENT, u32(F::BLOCKS));
   const u32 items = (S::TILES - block_x() + S::GRID - 1) / S::GRID * TURNS;
-  u8* const ring = shared_memory() + warp * S::DEPTH * STAGE_BYTES;
+  u8* const ring = block_shared().rings[warp];
   u32 expert = 0, first_pair = 0, pairs = 0;
   const u32* sorted = nullptr;
 
@@ -93,14 +93,14 @@ template <class S> struct Matmul {
     }
   }
 
-  // A lane has four columns from each half of a step, of rows `2 * group` and the next. Scales multiply the f32 result.
+  // A lane has four columns from each half of a strip, of rows `2 * group` and the next. Scales multiply the f32 result.
   DEVICE void multiply_codes(const u8* block, const u16* const (&x)[N], u32 column, float (&sums)[N][4]) const {
     constexpr u32 ONES = 0x3f803f80;
     float dots[N][4] = {}, totals[N][4] = {};
 #pragma unroll
     for (u32 half = 0; half < F::BLOCK_COLUMNS / 16; half++) {
-      const u8* step = block + F::CODES_AT + half / 2 * F::STRIP_BYTES;
-      const u32 j = half % 2 * 4 + quad, upper = four_codes<F>(step, j, 2 * group), lower = four_codes<F>(step, j, 2 * group + 1);
+      const u8* strip = block + F::CODES_AT + half / 2 * F::STRIP_BYTES;
+      const u32 j = half % 2 * 4 + quad, upper = four_codes<F>(strip, j, 2 * group), lower = four_codes<F>(strip, j, 2 * group + 1);
       const u32 a[] = {two_values<F>(upper, 0), two_values<F>(lower, 0), two_values<F>(upper, 1), two_values<F>(lower, 1)};
       // The last block of a grid that rounds up reaches past the input's padding.
       const bool inside = F::COLUMNS % F::BLOCK_COLUMNS == 0 || column + half * 16 < F::COLUMNS;
@@ -134,8 +134,8 @@ template <class S> struct Matmul {
     } else if constexpr (S::ROUTED) {
       if (task < all) expert = to_index(__uint_as_float(S::routes(args)[task]), S::EXPERTS), first_pair = task, pairs = 1;
     } else {
-      first_pair = task * S::BATCH;
-      if (first_pair < all) pairs = lesser(all - first_pair, u32(S::BATCH));
+      first_pair = task * S::SWEEP;
+      if (first_pair < all) pairs = lesser(all - first_pair, u32(S::SWEEP));
     }
   }
 
@@ -147,14 +147,13 @@ template <class S> struct Matmul {
     if (pairs == 0) return wait_for_copies<0>();
     for (u32 nth = 0; S::ROUTED && nth < S::DEPTH; nth++) fetch(nth);
 
-    float* const partial = (float*)(shared_memory() + WARPS * S::DEPTH * STAGE_BYTES);
-    const u8* const input = S::input(args, (u8*)(partial + 2 * WARPS * S::BATCH * TILE), pairs);
+    const u8* const input = S::input(args, block_shared(), pairs);
     const u16* x[N];
 #pragma unroll
     for (u32 n = 0; n < N; n++)
       x[n] = (const u16*)(input + u64(pair(lesser(n * 8 + group, pairs - 1)) / S::PAIRS_PER_VECTOR) * S::PITCH);
 
-    constexpr u32 OWN = (S::BATCH * TILE + THREADS - 1) / THREADS;
+    constexpr u32 OWN = (S::SWEEP * TILE + THREADS - 1) / THREADS;
     float products[OWN][TURNS] = {};
     for (u32 nth = 0; nth < items; nth++) {
       float sums[N][4] = {};
@@ -174,11 +173,11 @@ template <class S> struct Matmul {
       }
 
       // Two sets of partial sums take turns, so one barrier an item is enough.
-      float* const set = partial + nth % 2 * WARPS * S::BATCH * TILE;
+      float* const set = block_shared().partials[nth % 2];
 #pragma unroll
       for (u32 i = 0; i < N * 4; i++) {
         const u32 slot = i / 4 * 8 + quad * 2 + i % 2, second = i % 4 / 2;
-        set[(warp * S::BATCH + slot) * TILE + (FLOATS ? group + 8 * second : 2 * group + second)] = sums[i / 4][i % 4];
+        set[(warp * S::SWEEP + slot) * TILE + (FLOATS ? group + 8 * second : 2 * group + second)] = sums[i / 4][i % 4];
       }
       __syncthreads();
       const Item at = item(nth);
@@ -188,7 +187,7 @@ template <class S> struct Matmul {
         if (slot >= pairs) break;
         float total = 0;
 #pragma unroll
-        for (u32 from = 0; from < WARPS; from++) total += set[(from * S::BATCH + slot) * TILE + row];
+        for (u32 from = 0; from < WARPS; from++) total += set[(from * S::SWEEP + slot) * TILE + row];
         if constexpr (F::ROW_SCALE) total *= ((const float*)tile_at(at))[row];
 #pragma unroll
         for (u32 turn = 0; turn < TURNS; turn++) products[own][turn] = turn + 1 < TURNS ? products[own][(turn + 1) % TURNS] : total;

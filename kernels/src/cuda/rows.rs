@@ -6,64 +6,83 @@
 use std::collections::HashMap;
 use std::fmt::Write;
 
-use hipc_ir::op::{Binary, RowOp, Unary};
-use hipc_ir::tape::{Encoding, Geometry, Kernel, RowProgram, RowType, STRIP, Source, Store, Type};
+use hipc_ir::op::{Binary, Unary};
+use hipc_ir::primitive::RowOp;
+use hipc_ir::primitive::history::RingOperand;
+use hipc_ir::primitive::norm::Norm;
+use hipc_ir::primitive::program::{RowProgram, Source, Store};
+use hipc_ir::primitive::rope::Rope;
+use hipc_ir::primitive::top_k::TopK;
+use hipc_ir::tape::{CacheShape, Encoding, Kernel, Operand, RowType, STRIP};
 
+use super::backend::FEW_ROWS;
+use super::code::{KernelCode, THREADS, WARPS, address, entry};
 use super::constants::float;
-use super::{ROWS, THREADS, entry};
+use super::shared::{Element, Shared};
 
+/// What the code of any row program may call.
+pub(super) const HEADER: &str = include_str!("rows.cuh");
 /// A fold with more results than this has enough of them for each thread to do its own.
 const MOST_SHARED_GROUPS: usize = 1024;
 /// Floats at the start of shared memory, for folding across warps.
-const FOLD_SCRATCH: usize = THREADS / 32;
+const FOLD_SCRATCH: usize = WARPS;
 
-pub(super) fn kernel(kernel: &Kernel, program: &RowProgram) -> (String, Geometry) {
+pub(super) fn code(kernel: &Kernel, program: &RowProgram) -> KernelCode {
     // A few long rows with nothing to fold are spread over several blocks each.
     let longest = program.values.iter().map(|value| value.len).max().unwrap_or(0);
-    let spread = kernel.rows <= 16 && Generator::new(kernel, program).staged.is_empty();
+    let spread = kernel.rows <= FEW_ROWS && Generator::new(kernel, program).staged.is_empty();
     let slices = if spread { (longest / (4 * THREADS)).clamp(1, 64) } else { 1 };
-    let (code, shared_bytes) = function(kernel, program, None, slices);
-    let call = "if (block_x() < row_count(args)) row_program(args, block_x(), (float*)shared_memory(), true, nullptr);";
-    (
-        [ROWS, &code, &entry(THREADS, call)].concat(),
-        Geometry { grid: [kernel.rows, slices, 1], threads: THREADS, shared_bytes },
-    )
+    let RowFunction { text, scratch_floats } = function(kernel, program, None, slices);
+    let call = "if (block_x() < row_count(args)) row_program(args, block_x(), block_shared().scratch, true, nullptr);";
+    KernelCode {
+        text: [HEADER, &text, &entry(THREADS, call)].concat(),
+        shared: Shared::default().field(Element::F32, "scratch", &[scratch_floats]),
+        grid: [kernel.rows, slices, 1],
+        threads: THREADS,
+    }
 }
 
-/// `row_program`, and the shared bytes that it needs. It does the program's stores if `stores` is set, and writes
-/// `result` in any case.
+/// The C++ function `row_program`.
+pub(super) struct RowFunction {
+    pub text: String,
+    /// The shared memory that it must be given.
+    pub scratch_floats: usize,
+}
+
+/// The function does the program's stores if its argument `stores` is set. In any case it writes the value `result`, in
+/// the given type, to its argument of that name.
 pub(super) fn function(
     kernel: &Kernel,
     program: &RowProgram,
     result: Option<(usize, RowType)>,
     slices: usize,
-) -> (String, usize) {
+) -> RowFunction {
     let mut generator = Generator::new(kernel, program);
     generator.start = if slices > 1 { "block_y() * THREADS + thread_id()" } else { "thread_id()" };
     generator.stride = slices * THREADS;
     (0..program.values.len()).for_each(|value| generator.stage(value));
-    if let Some((value, form)) = result {
-        generator.store(value, form, "result");
+    if let Some((value, ty)) = result {
+        generator.store(value, ty, "result");
     }
     generator.code += "if (!stores) return;\n";
     for store in &program.stores {
         match *store {
-            Store::Value { value, to } => generator.store(
-                value,
-                kernel.form(to),
-                &format!("args.p[{to}] + u64(row) * {}", kernel.form(to).row_bytes()),
-            ),
+            Store::Value { value, to } => {
+                let ty = kernel.ty(to);
+                generator.store(value, ty, &format!("{} + u64(row) * {}", address(to), ty.row_bytes()));
+            }
             Store::Cache { keys, values, to } => generator.cache(keys, values, to),
             Store::Carry { value, to } => generator.carry(value, to),
         }
     }
-    let code = format!(
+    let text = format!(
         "DEVICE void row_program(const Args& args, u32 row, float* shared, bool stores, u8* result) {{\n{}}}\n",
         generator.code
     );
-    (code, 4 * generator.shared_floats)
+    RowFunction { text, scratch_floats: generator.shared_floats }
 }
 
+/// The code for one row program, as it is written.
 pub(super) struct Generator<'a> {
     kernel: &'a Kernel,
     program: &'a RowProgram,
@@ -75,7 +94,7 @@ pub(super) struct Generator<'a> {
     defined: HashMap<String, String>,
     elements: HashMap<(usize, String), String>,
     variables: usize,
-    /// A thread's first index in a loop over an array, and the step to its next.
+    /// A thread's first index in a loop over an array, and the distance to its next.
     start: &'static str,
     stride: usize,
 }
@@ -86,23 +105,24 @@ impl<'a> Generator<'a> {
         let mut shared_floats = FOLD_SCRATCH;
         for (at, value) in program.values.iter().enumerate() {
             let floats = match value.source {
-                Source::Op(RowOp::TopK { .. }) => value.len,
-                Source::Op(RowOp::Norm { width, .. }) if value.len / width <= MOST_SHARED_GROUPS => value.len / width,
+                Source::Op(RowOp::TopK(_)) => value.len,
+                Source::Op(RowOp::Norm(Norm { width, .. })) if value.len / width <= MOST_SHARED_GROUPS => {
+                    value.len / width
+                }
                 Source::Op(RowOp::Reduce { inner: 1, .. }) if value.len <= MOST_SHARED_GROUPS => value.len,
                 _ => continue,
             };
             staged.insert(at, shared_floats);
             shared_floats += floats;
         }
-        let (defined, elements) = Default::default();
         Self {
             kernel,
             program,
             code: String::new(),
             staged,
             shared_floats,
-            defined,
-            elements,
+            defined: HashMap::new(),
+            elements: HashMap::new(),
             variables: 0,
             start: "thread_id()",
             stride: THREADS,
@@ -119,17 +139,18 @@ impl<'a> Generator<'a> {
         for store in &self.program.stores {
             let &Store::Value { value, to } = store else { continue };
             let element = self.element(value, "i");
-            let form = self.kernel.form(to);
-            _ = match form.encoding {
+            let ty = self.kernel.ty(to);
+            let to = address(to);
+            _ = match ty.encoding {
                 Encoding::Bf16 => writeln!(
                     self.code,
-                    "((u16*)(args.p[{to}] + u64(pair) * {}))[channel] = channel < {width} ? to_bf16({element}) : 0;",
-                    form.pitch()
+                    "((u16*)({to} + u64(pair) * {}))[channel] = channel < {width} ? to_bf16({element}) : 0;",
+                    ty.pitch()
                 ),
                 _ => writeln!(
                     self.code,
-                    "if (channel < {width}) ((float*)args.p[{to}])[u64(row) * {} + i] = {element};",
-                    form.width
+                    "if (channel < {width}) ((float*){to})[u64(row) * {} + i] = {element};",
+                    ty.width
                 ),
             };
         }
@@ -138,11 +159,13 @@ impl<'a> Generator<'a> {
 
     /// Writes `open`, the body that `inside` generates, and `close`. Variables defined inside end there.
     fn scope(&mut self, open: &str, inside: impl FnOnce(&mut Self) -> String, close: &str) {
-        let outer = (self.defined.clone(), self.elements.clone());
+        let defined = self.defined.clone();
+        let elements = self.elements.clone();
         _ = writeln!(self.code, "{open}");
         let last = inside(self);
         _ = writeln!(self.code, "  {last}\n{close}");
-        (self.defined, self.elements) = outer;
+        self.defined = defined;
+        self.elements = elements;
     }
 
     fn each(&mut self, count: usize, inside: impl FnOnce(&mut Self) -> String) {
@@ -188,7 +211,7 @@ impl<'a> Generator<'a> {
             )
         };
         match *op {
-            RowOp::Norm { width, eps } => {
+            RowOp::Norm(Norm { width, eps }) => {
                 let close = format!(
                     "}}, [](float squares) {{ return inverse_root(squares, {width}, {}); }});",
                     float(eps.get())
@@ -198,7 +221,7 @@ impl<'a> Generator<'a> {
             RowOp::Reduce { fold: join, count, .. } => {
                 self.scope(&fold(len, count, join), |this| item(this, false), "}, [](float total) { return total; });")
             }
-            RowOp::TopK { width, count } => {
+            RowOp::TopK(TopK { width, count }) => {
                 self.scope(
                     &format!("top_k<{}, {width}, {count}>(shared + {at}, [&](u32 i) {{", len / count),
                     |this| item(this, false),
@@ -209,47 +232,45 @@ impl<'a> Generator<'a> {
         }
     }
 
-    fn store(&mut self, value: usize, form: RowType, row: &str) {
-        if form.encoding == Encoding::F32 {
-            return self.each(form.elements(), |this| format!("((float*)({row}))[i] = {};", this.element(value, "i")));
+    fn store(&mut self, value: usize, ty: RowType, row: &str) {
+        if ty.encoding == Encoding::F32 {
+            return self.each(ty.elements(), |this| format!("((float*)({row}))[i] = {};", this.element(value, "i")));
         }
-        let width = form.width;
-        let padded = form.width.next_multiple_of(STRIP);
-        self.each(form.vectors * padded, |this| {
+        let width = ty.width;
+        let padded = ty.width.next_multiple_of(STRIP);
+        self.each(ty.vectors * padded, |this| {
             let index = this.define("u32", format!("i / {padded} * {width} + lesser(i % {padded}, {}u)", width - 1));
 let element = this.element(value, &index);
-let pitch = form.pitch() / 2;
+let pitch = ty.pitch() / 2;
             format!("((u16*)({row}))[i / {padded} * {pitch} + i % {padded}] = i % {padded} < {width} ? to_bf16({element}) : 0;")
         });
     }
 
     /// Where the row's sequence has a position of its history.
-    fn in_ring(&self, param: usize, position: &str, width: usize) -> String {
-        let ring = self.kernel.state(param).ring();
-        format!(
-            "(float*)args.p[{param}] + (u64(row_at(args, row).sequence) * {ring} + ({position}) % {ring}) * {width}"
-        )
+    fn in_ring(ring: RingOperand, position: &str) -> String {
+        let rows = ring.history.ring_rows();
+        let row = format!("u64(row_at(args, row).sequence) * {rows} + ({position}) % {rows}");
+        format!("(float*){} + ({row}) * {}", address(ring.state), ring.history.width)
     }
 
     /// A long run would go round the ring, and only its end is read again.
-    fn carry(&mut self, value: usize, to: usize) {
+    fn carry(&mut self, value: usize, to: RingOperand) {
         let width = self.program.values[value].len;
-        let ring = self.kernel.state(to).ring();
+        let ring = to.history.ring_rows();
         _ = writeln!(
             self.code,
             "if (const Row& entry = row_at(args, row); entry.run_length - entry.run_index <= {ring}) {{"
         );
-        self.store(value, RowType::f32(width), &self.in_ring(to, "entry.position", width));
+        self.store(value, RowType::f32(width), &Self::in_ring(to, "entry.position"));
         self.code += "}\n";
     }
 
-    fn cache(&mut self, keys: usize, values: usize, to: usize) {
-        let cache = self.kernel.cache(to);
+    fn cache(&mut self, keys: usize, values: usize, to: Operand<CacheShape>) {
+        let cache = self.kernel.ty(to);
+        let pages = address(to);
+        let to = to.param;
         self.code += "if (const Row& entry = row_at(args, row); entry.slot != NO_SLOT) {\n";
-        _ = writeln!(
-            self.code,
-            "u8* const page = cache_page<Cache{to}>(args, args.p[{to}], entry.pages, entry.slot, 0);"
-        );
+        _ = writeln!(self.code, "u8* const page = cache_page<Cache{to}>(args, {pages}, entry.pages, entry.slot, 0);");
         for (value, width, first) in [(keys, cache.key_width, 0), (values, cache.value_width, cache.padded_key_width())]
         {
             let pitch = width.next_multiple_of(STRIP);
@@ -275,24 +296,20 @@ let pitch = form.pitch() / 2;
             return known.clone();
         }
         let expression = match &instruction.source {
-            &Source::Load(param) if matches!(self.kernel.params[param].ty, Type::Constant(_)) => {
-                format!("((const float*)args.p[{param}])[{i}]")
-            }
-            &Source::Load(param) => {
-                format!("((const float*)args.p[{param}])[u64(row) * {} + {i}]", self.kernel.form(param).width)
+            &Source::Constant(constant) => format!("((const float*){})[{i}]", address(constant)),
+            &Source::Load(rows) | &Source::LoadPart(rows) => {
+                format!("((const float*){})[u64(row) * {} + {i}]", address(rows), self.kernel.ty(rows).width)
             }
             Source::Token => "float(args.table[row_at(args, row).token_at])".into(),
-            &Source::Carried(param) => format!("({})[{i}]", self.in_ring(param, "row_at(args, row).position - 1", len)),
+            &Source::Carried(ring) => format!("({})[{i}]", Self::in_ring(ring, "row_at(args, row).position - 1")),
             Source::Position => "float(row_at(args, row).rope_position)".into(),
             Source::Fetched(at) => format!("__uint_as_float(args.table[row_at(args, row).fetched + {at} + {i}])"),
             Source::Product(part) => format!("products[{part}]"),
-            &Source::Lookup(param) => {
-                let table = self.kernel.matrix(param);
-                let id = self.operand(value, 0, format!("{i} / {}", table.columns));
-                format!(
-                    "weight_at<Matrix{param}>(args.p[{param}], to_index({id}, {}), {i} % {})",
-                    table.rows, table.columns
-                )
+            &Source::Lookup(table) => {
+                let matrix = self.kernel.ty(table);
+                let id = self.operand(value, 0, format!("{i} / {}", matrix.columns));
+                let element = format!("to_index({id}, {}), {i} % {}", matrix.rows, matrix.columns);
+                format!("weight_at<Matrix{}>({}, {element})", table.param, address(table))
             }
             Source::Op(op) if op.is_elementwise() => {
                 let repeated = |&operand: &usize| match self.program.values[operand].len {
@@ -337,13 +354,11 @@ let pitch = form.pitch() / 2;
                     format!("({i} / {inner} / {picks} * {count} + to_index({id}, {count})) * {inner} + {i} % {inner}"),
                 )
             }
-            (&RowOp::Rope { width, pairs, adjacent }, _) => {
+            (&RowOp::Rope(Rope { width, pairs, adjacent }), _) => {
                 let along = self.define("u32", format!("{i} % {width}"));
-                let (pair, second, gap) = if adjacent {
-                    (format!("{along} / 2 % {pairs}"), format!("{along} % 2 == 1"), 1)
-                } else {
-                    (format!("{along} % {pairs}"), format!("{along} >= {pairs}"), pairs)
-                };
+                let pair = if adjacent { format!("{along} / 2 % {pairs}") } else { format!("{along} % {pairs}") };
+                let second = if adjacent { format!("{along} % 2 == 1") } else { format!("{along} >= {pairs}") };
+                let gap = if adjacent { 1 } else { pairs };
                 let own = self.element(self.program.values[value].operands[0], i);
                 let rotated = format!("{along} < {}", 2 * pairs);
                 let other = self.operand(value, 0, format!("{rotated} ? ({second} ? {i} - {gap} : {i} + {gap}) : {i}"));
@@ -351,7 +366,7 @@ let pitch = form.pitch() / 2;
                 let sin = self.operand(value, 2, pair);
                 format!("{rotated} ? {own} * {cos} + ({second} ? {other} : -{other}) * {sin} : {own}")
             }
-            (&RowOp::Norm { width, eps }, staged) => {
+            (&RowOp::Norm(Norm { width, eps }), staged) => {
                 let inverse = staged.map(|at| format!("shared[{at} + {i} / {width}]")).unwrap_or_else(|| {
                     let squares = self.own_fold(
                         value,
@@ -377,7 +392,11 @@ let pitch = form.pitch() / 2;
                     neutral,
                 )
             }
-            (_, staged) => format!("shared[{} + {i}]", staged.unwrap_or_default()),
+            (RowOp::Reduce { .. } | RowOp::TopK(_), Some(at)) => format!("shared[{at} + {i}]"),
+            (RowOp::TopK(_), None) => unreachable!("every top-k is staged"),
+            (RowOp::Scalar(_) | RowOp::Unary(_) | RowOp::Binary(_) | RowOp::Select, _) => {
+                unreachable!("an elementwise operation moves nothing")
+            }
         }
     }
 
@@ -392,13 +411,13 @@ let pitch = form.pitch() / 2;
         neutral: &str,
     ) -> String {
         let total = self.fresh();
-        let step = self.fresh();
+        let nth = self.fresh();
         let body = |this: &mut Self| {
-            format!("{total} = {};", join(&total, &this.operand(value, 0, format!("{first} + {step} * {stride}"))))
+            format!("{total} = {};", join(&total, &this.operand(value, 0, format!("{first} + {nth} * {stride}"))))
         };
         self.scope(
             &format!(
-                "  float {total} = {neutral};\n#pragma unroll 4\n  for (u32 {step} = 0; {step} < {count}; {step}++) {{"
+                "  float {total} = {neutral};\n#pragma unroll 4\n  for (u32 {nth} = 0; {nth} < {count}; {nth}++) {{"
             ),
             body,
             "  }",
@@ -429,6 +448,13 @@ fn elementwise(op: &RowOp, operands: &[String]) -> String {
             Binary::Equal => format!("{a} == {b}"),
             Binary::NotEqual => format!("{a} != {b}"),
         },
-        _ => format!("{a} != 0 ? {b} : {c}"),
+        RowOp::Select => format!("{a} != 0 ? {b} : {c}"),
+        RowOp::View(_)
+        | RowOp::Concat { .. }
+        | RowOp::Gather { .. }
+        | RowOp::Reduce { .. }
+        | RowOp::Norm(_)
+        | RowOp::Rope(_)
+        | RowOp::TopK(_) => unreachable!("{op:?} is not elementwise"),
     }
 }

@@ -7,13 +7,11 @@ template <u32 SCORED, u32 VOCABULARY, bool HAS_IDS> struct Sampler {
   static constexpr u32 BLOCK_WARPS = 32, BLOCK = 32 * BLOCK_WARPS;
   static constexpr float REACH = -22;
 
-  struct Shared { u64 bins[256], scratch[BLOCK_WARPS], needed, prefix; };
-
   const Row row;
   const float *const raw, *const ids;
   const u32* const table;
   const bool penalized = row.penalty != 1 || row.presence != 0 || row.frequency != 0;
-  Shared& shared = *(Shared*)shared_memory();
+  Shared& shared = block_shared();
   float best = 0;
 
   DEVICE Sampler(const Args& args, const float* raw, const float* ids, const Row& row) : row(row), raw(raw), ids(ids), table(args.table) {}

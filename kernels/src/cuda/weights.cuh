@@ -24,10 +24,10 @@ template <class F, bool BIAS> DEVICE float factor(const u8* block, u32 group, u3
   else return float_at<F::SCALE>(all, at);
 }
 
-// Columns 4j to 4j + 3 of one row of a step, as bytes. A table's codes have been through the table.
-template <class F> DEVICE u32 four_codes(const u8* step, u32 j, u32 lane) {
+// Columns 4j to 4j + 3 of one row of a strip, as bytes. A table's codes have been through the table.
+template <class F> DEVICE u32 four_codes(const u8* strip, u32 j, u32 lane) {
   constexpr u32 LOW = F::LOW_BITS, HIGH = F::HIGH_BITS;
-  const u32* words = (const u32*)step + lane;
+  const u32* words = (const u32*)strip + lane;
   u32 codes = words[j % LOW * TILE] >> (j / LOW * LOW) & ((1u << LOW) - 1) * 0x01010101;
   if constexpr (HIGH > 0)
     codes |= (words[(LOW + j % HIGH) * TILE] >> (j / HIGH * HIGH) & ((1u << HIGH) - 1) * 0x01010101) << LOW;

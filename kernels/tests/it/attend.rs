@@ -2,11 +2,13 @@
 
 use fastrand::Rng;
 use hipc_ir::op::Real;
+use hipc_ir::primitive::attend::Attend;
 use hipc_ir::table::Row;
-use hipc_ir::tape::{Attend, CacheShape, Encoding, Kv, RowType, Type, Work};
+use hipc_ir::tape::{CacheShape, Encoding, Kv, Operand, RowType, Type, Work};
 use hipc_kernels::codec::{decode, encode, from_bf16, to_bf16};
 use hipc_kernels::cpu::Isa;
 use hipc_kernels::kv;
+use hipc_kernels::layout::Order;
 
 use crate::support::*;
 
@@ -27,31 +29,30 @@ fn check(cache: CacheShape, group: usize) {
         let own = &mut pages[PAGES[position / page] as usize * cache.page_bytes()..];
         let (keys, values) = entries.split_at(heads * key_width);
         // SAFETY: a whole page starts there.
-        unsafe { kv::write(&cache, false, own.as_mut_ptr(), position % page, keys, values) };
+        unsafe { kv::write(&cache, Order::Tiles, own.as_mut_ptr(), position % page, keys, values) };
         slots.push(Vec::from_iter(entries.into_iter().map(f64::from)));
     }
     let output = RowType::f32(form.vectors * value_width);
     let attend = |how: (Isa, usize), rows: usize| -> Vec<f32> {
-        let step = |(nth, queries): (usize, &[u8])| {
+        let batch = |(nth, queries): (usize, &[u8])| {
             let row = |at: usize| Row { keys_end: (nth * rows + at + 1) as u32, ..Row::default() };
             let rows = Vec::from_iter((0..queries.len() / form.row_bytes()).map(row));
             let scale = Real::new(SCALE);
             let work = Attend {
-                queries: 0,
-                cache: 1,
-                output: 2,
+                queries: Operand::new(0),
+                cache: Operand::new(1),
+                output: Operand::new(2),
                 scale,
                 window,
                 ahead: false,
                 only: None,
-                splits: 1,
-                partials: None,
+                split: None,
             };
             let buffers = [(Type::Rows(form), queries), (Type::Cache(cache), &pages[..])];
             // SAFETY: the queries have the keys' width, and the pages hold every position.
             unsafe { launch(how, Work::Attend(work), &buffers, Type::Rows(output), &rows, &PAGES) }
         };
-        queries.chunks(rows * form.row_bytes()).enumerate().flat_map(step).collect()
+        queries.chunks(rows * form.row_bytes()).enumerate().flat_map(batch).collect()
     };
 
     let single = attend((Isa::best(), 1), 1);

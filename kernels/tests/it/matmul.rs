@@ -3,11 +3,12 @@
 use fastrand::Rng;
 use half::{bf16, f16};
 use hipc_ir::format::{Code, Factors, Float, Format, NESTED_COLUMNS, Quantized, Row, Scale, Weights};
-use hipc_ir::tape::{Encoding, Input, Matmul, Matrix, Part, RowType, Type, Work};
+use hipc_ir::primitive::linear::{Input, Matmul, Part};
+use hipc_ir::tape::{Encoding, Matrix, Operand, RowType, Type, Work};
 use hipc_ir::{TensorId, table};
 use hipc_kernels::codec::{decode, encode};
 use hipc_kernels::cpu::Isa;
-use hipc_kernels::layout::Layout;
+use hipc_kernels::layout::{Layout, Order};
 
 use crate::support::*;
 
@@ -108,7 +109,7 @@ fn columns(format: Format) -> usize {
 fn products_are_right_and_have_the_same_bits_everywhere() {
     for format in formats() {
         let matrix = Matrix { format, experts: 1, rows: OUTPUTS, columns: columns(format) };
-        let layout = Layout::new(matrix, false);
+        let layout = Layout::new(matrix, Order::Tiles);
         let width = matrix.columns;
         let mut packed = vec![0; layout.bytes()];
         layout.pack(&Noise(matrix), TensorId(0), 0, &mut packed);
@@ -119,16 +120,21 @@ fn products_are_right_and_have_the_same_bits_everywhere() {
             [vec![0.7; width], vec![-0.3; width], noise(&mut Rng::with_seed(1000), (VECTORS - 2) * width)].concat();
         let inputs = Vec::from_iter(values.chunks(width).flat_map(|vector| encode(form, vector)));
         let multiply = |how: (Isa, usize), rows: usize| -> Vec<f32> {
-            let step = |inputs: &[u8]| {
-                let parts = vec![Part { weight: 1, output: Some(2) }];
-                let work =
-                    Work::Matmul(Matmul { input: Input::Param(0), parts, routing: None, epilogue: None, batch: 1 });
+            let strip = |inputs: &[u8]| {
+                let parts = vec![Part { weight: Operand::new(1), output: Some(Operand::new(2)) }];
+                let work = Work::Matmul(Matmul {
+                    input: Input::Stored(Operand::new(0)),
+                    parts,
+                    routing: None,
+                    epilogue: None,
+                    sweep: 1,
+                });
                 let rows = vec![table::Row::default(); inputs.len() / form.pitch()];
                 let buffers = [(Type::Rows(form), inputs), (Type::Matrix(matrix), &packed[..])];
                 // SAFETY: the input is in the format's encoding, and the matrix in its layout.
                 unsafe { launch(how, work, &buffers, Type::Rows(RowType::f32(OUTPUTS)), &rows, &[]) }
             };
-            inputs.chunks(rows * form.pitch()).flat_map(step).collect()
+            inputs.chunks(rows * form.pitch()).flat_map(strip).collect()
         };
 
         let mut weights = vec![0.0; OUTPUTS * width];

@@ -34,7 +34,7 @@ pub unsafe fn launch(
     table.extend(pages);
     let reads = inputs.iter().map(|&(ty, _)| Param { ty, access: Access::Read });
     let params = reads.chain([Param { ty: output, access: Access::Write }]).collect();
-    let kernel = Kernel { work, params, domain: Domain::All, rows: rows.len(), on_host: false };
+    let kernel = Kernel { work, params, domain: Domain::All, rows: rows.len() };
     let mut result = vec![f32::NAN; rows.len() * output.row_bytes().unwrap() as usize / 4];
     assert!(inputs.iter().all(|input| input.1.as_ptr().cast::<u32>().is_aligned()));
     let args =

@@ -5,7 +5,9 @@
 
 use hipc_ir::NodeId;
 use hipc_ir::graph::{Graph, Op};
-use hipc_ir::op::{Binary, RowOp};
+use hipc_ir::op::Binary;
+use hipc_ir::primitive::RowOp;
+use hipc_ir::primitive::rope::Rope;
 
 pub const LOGITS: &str = "logits";
 
@@ -54,7 +56,7 @@ fn module(graph: &Graph, id: NodeId) -> Option<Module<'_>> {
     match (&graph[id].op, &graph[id].inputs[..]) {
         (Op::Linear(tensor), &[input]) => Some(Module { name: &graph.tensors[*tensor].name, input }),
         (Op::Row(RowOp::Binary(Binary::Mul)), &[normed, gain])
-            if matches!(graph[normed].op, Op::Row(RowOp::Norm { .. })) =>
+            if matches!(graph[normed].op, Op::Row(RowOp::Norm(_))) =>
         {
             let name = made_of(graph, gain)?;
             // A layer norm first takes away the mean. That is the module's own work, so its input is from before.
@@ -122,12 +124,12 @@ pub fn all(graph: &Graph, reordered: bool) -> Vec<Landmark> {
             found.extend(landmarks);
         }
         match graph[id].op {
-            Op::Attend { .. } => {
+            Op::Attend(_) => {
                 if let Some(landmarks) = attention_inputs(graph, id) {
                     found.extend(landmarks);
                 }
             }
-            Op::Row(RowOp::Rope { adjacent: true, .. }) if reordered => unordered.extend(since_linear(graph, id)),
+            Op::Row(RowOp::Rope(Rope { adjacent: true, .. })) if reordered => unordered.extend(since_linear(graph, id)),
             _ => {}
         }
     }

@@ -57,8 +57,8 @@ impl Run<'_> {
         let batch_rows = self.batches.iter().map(|batch| batch.len()).max();
         let settings = Settings { batch_rows, ..self.settings.clone() };
         let mut engine = self.loaded.engine_for(graph, &settings)?;
-        let on_gpu = engine.compiler().options.target.is_gpu();
-        let on_cpu = !on_gpu || engine.compiler().options.is_split();
+        let on_gpu = !engine.compiler().target.is_host();
+        let on_cpu = engine.compiler().uses_host();
         let mut trace = Trace { on_cpu, on_gpu, ..Trace::default() };
 
         // Taps change a tape. So the tokens run again without them, for the logits of the tape that users run.

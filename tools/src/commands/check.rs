@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use hipc_arch::{Model, Summary};
+use hipc_dispatch::Target;
 use hipc_dispatch::{Compiler, Footprint, size};
 use hipc_ir::limits;
-use hipc_ir::tape::Target;
 use serde_json::json;
 
 use crate::draft::DraftArgs;
@@ -69,7 +69,7 @@ impl Checked {
         let context = loaded.context(args.context, 0, USUAL_CONTEXT)?;
         let linked = args.draft.link(&loaded)?;
         let whole = linked.as_ref().unwrap_or(&loaded.model);
-        let compiler = Compiler::new(whole.graph.clone(), &*whole.weights, args.lowering.options(args.target));
+        let compiler = Compiler::new(whole.graph.clone(), &*whole.weights, args.target, args.lowering.options());
         let memory = compiler.footprint(context)?;
         Ok(Self { loaded, linked, context, memory })
     }
@@ -83,7 +83,7 @@ impl Checked {
             "tensors": loaded.model.summary,
             "drafter_tensors": linked.as_ref().map(|linked| &linked.summary),
             "memory": {
-                "target": args.target,
+                "target": args.target.to_string(),
                 "context": context,
                 "weights": memory.weights,
                 "caches": memory.caches,

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use hipc_dispatch::FEW_ROWS;
 use hipc_dispatch::{DeviceKind, Engine, Feed, Probe, Sampling, Settings, Span, Want, size};
 use hipc_ir::limits;
-use hipc_ir::lower::FEW_ROWS;
 use hipc_ir::tape::{Domain, Key};
 use serde::Serialize;
 use serde_json::json;
@@ -194,7 +194,7 @@ fn launches(args: &Args, loaded: &Loaded, engine: &Engine, timings: &Timings, ba
     for (at, launch) in tape.launches.iter().enumerate() {
         let kernel = &tape.kernels[launch.kernel];
         let rows = if kernel.domain == Domain::All { args.rows } else { logit_rows };
-        let bytes = compiler.traffic(kernel, rows, args.depth + args.rows);
+        let bytes = compiler.traffic(&tape, launch, rows, args.depth + args.rows);
         let seconds = timings.seconds(at);
         let cost = Cost {
             name: format!("{at} {}", tape.line(graph, launch)),

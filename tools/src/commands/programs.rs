@@ -41,7 +41,7 @@ fn print_file(name: &str) -> Result<()> {
 fn print_list() -> Result<()> {
     for name in names() {
         let program = hipc_arch::programs::load(name)?;
-        print(format!("{name:<10}{}\n", program.doc))?;
+        print(format!("{name:<9} {}\n", program.doc))?;
         for (kind, container) in &program.containers {
             print(format!("{:<12}{kind}: {}\n", "", container.model_types.join(", ")))?;
         }

@@ -5,9 +5,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use hipc_arch::Model;
+use hipc_dispatch::FEW_ROWS;
+use hipc_dispatch::Target;
 use hipc_dispatch::{Compiler, nvrtc};
-use hipc_ir::lower::FEW_ROWS;
-use hipc_ir::tape::{Key, Target, VERSION, Verified};
+use hipc_ir::tape::{Key, VERSION, Verified};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use similar::{Algorithm, DiffTag, capture_diff_slices};
@@ -40,7 +41,7 @@ pub struct Args {
     #[arg(long, group = "print", conflicts_with = "rows")]
     family_hash: bool,
     /// Print only the hash, and exit with 1 unless it is this one
-    #[arg(long, value_name = "H", conflicts_with_all = ["compile", "diff", "dot"])]
+    #[arg(long, value_name = "H", conflicts_with_all = ["compile", "diff", "dot", "graph"])]
     expect_hash: Option<String>,
     /// Compare with a tape that `--json` saved, or with another program, and exit with 1 if they differ
     #[arg(long, value_name = "OTHER", group = "print")]
@@ -48,6 +49,9 @@ pub struct Args {
     /// Draw the flow of data, in Graphviz's language
     #[arg(long, group = "print", conflicts_with = "json")]
     dot: bool,
+    /// Print the graph of primitives that the program expands to, before any pass
+    #[arg(long, group = "print", conflicts_with = "json")]
+    graph: bool,
     /// Compile the tape's kernels with NVRTC, which needs no GPU, and list their registers, shared memory and spills
     #[arg(long, group = "print")]
     compile: bool,
@@ -63,7 +67,7 @@ pub struct Args {
     lowering: LoweringArgs,
     #[command(flatten)]
     draft: DraftArgs,
-    /// Show the drafter's pass, in place of the target's
+    /// Show the drafter's tape, in place of the target's
     #[arg(long, requires = "draft")]
     draft_pass: bool,
 }
@@ -103,7 +107,7 @@ impl Saved {
             text: tape.line(graph, launch),
         });
         let Key { rows, logit_rows, .. } = tape.key;
-        let target = tape.target.to_string();
+        let target = tape.target().to_owned();
         Self {
             version: VERSION,
             hash: tape.hash(graph),
@@ -156,7 +160,7 @@ impl Args {
     }
 
     fn lower(&self, model: &Model) -> Result<(Compiler, Verified)> {
-        let compiler = Compiler::new(model.graph.clone(), &*model.weights, self.lowering.options(self.target));
+        let compiler = Compiler::new(model.graph.clone(), &*model.weights, self.target, self.lowering.options());
         let rows = self.rows;
         let wanted = self.logit_rows.unwrap_or(if rows <= FEW_ROWS { rows } else { 1 });
         ensure!(wanted <= rows, "--logit-rows is {wanted}, but --rows is only {rows}");
@@ -186,6 +190,9 @@ impl Args {
 
 pub fn main(args: &Args) -> Result<()> {
     let model = args.with_drafter(args.model.describe(args.random.random)?)?;
+    if args.graph {
+        return Ok(print(model.graph.text())?);
+    }
     let (compiler, tape) = args.lower(&model)?;
     let hash = if args.family_hash { compiler.family_hash()? } else { tape.hash(&model.graph) };
     if let Some(other) = &args.diff {
@@ -216,9 +223,9 @@ fn show_hash(args: &Args, hash: &str) -> Result<()> {
 
 /// Compiles a tape's kernels, and says what each takes.
 fn show_compiled(args: &Args, tape: &Verified, hash: &str) -> Result<()> {
-    ensure!(args.target.is_gpu(), "--compile needs a GPU's --target, such as sm_90");
+    ensure!(!args.target.is_host(), "--compile needs a GPU's --target, such as sm_90");
     let cache = if args.cached { load::kernel_cache() } else { None };
-    let resources = nvrtc::resources(&tape.kernels, tape.target, cache.as_deref())?;
+    let resources = nvrtc::resources(tape, args.target, cache.as_deref())?;
     let mut table = "kernel        launches  threads  registers  shared bytes  spilled bytes\n".to_owned();
     let mut kernels = Vec::new();
     for (at, found) in resources.into_iter().enumerate() {

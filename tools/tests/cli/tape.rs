@@ -72,3 +72,13 @@ fn a_run_reports_the_family_hash() {
     let run = hipc(&["run", "auto", &weights, "--tokens", "5,6", "-n", "2", "--device", "cpu", "--json"]).json();
     assert_eq!(run["tape_hash"], hipc(&["tape", "auto", &weights, "--family-hash"]).text().trim());
 }
+
+#[test]
+fn the_graph_is_printed_with_its_source_lines() {
+    let graph = hipc(&["tape", "auto", &fixture("llama"), "--graph"]);
+    graph.prints(&[
+        "layer 1:",
+        "= linear @layers.1.self_attn.q_proj <- n",
+        "(Attention, <built-in>/steps/prenorm.ron:",
+    ]);
+}

@@ -11,7 +11,7 @@ mod rows;
 
 use std::ops::Range;
 
-use hipc_ir::drafter::Drafts;
+use hipc_ir::graph::Drafts;
 use hipc_ir::tape::Key;
 
 use super::State;

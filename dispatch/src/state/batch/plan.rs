@@ -1,6 +1,6 @@
 //! Lays a batch out: each order's part of the mailbox, and the runs of each forward. No sequence is changed.
 
-use hipc_ir::drafter::Drafts;
+use hipc_ir::graph::Drafts;
 use hipc_ir::limits::TENTATIVE;
 use hipc_ir::table::Table;
 use hipc_ir::tape::Key;

@@ -1,6 +1,6 @@
 //! Writes a planned forward into the row table: its header, its rows and their fetched floats.
 
-use hipc_ir::drafter::Drafts;
+use hipc_ir::graph::Drafts;
 use hipc_ir::table::{Header, Row, Table};
 
 use super::{Batch, Counts, Lane, Role, Run};

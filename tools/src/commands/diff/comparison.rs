@@ -6,7 +6,7 @@ use anyhow::Result;
 use hipc_dispatch::{DeviceKind, Settings, noise};
 use hipc_ir::format::Format;
 use hipc_ir::graph::{Graph, Op};
-use hipc_ir::op::RowOp;
+use hipc_ir::primitive::RowOp;
 use hipc_ir::tape::Kv;
 use hipc_ir::{NodeId, TensorId};
 
@@ -160,8 +160,7 @@ impl Comparison<'_> {
         let graph = &self.ours.loaded.model.graph;
         let rows = self.ours.rows();
         let noises = self.predicted_noise(traces.found.on_cpu);
-        let first_router =
-            graph.ids().find(|&id| matches!(graph[id].op, Op::Row(RowOp::TopK { .. }) | Op::ChooseKeys { .. }));
+        let first_router = graph.ids().find(|&id| matches!(graph[id].op, Op::Row(RowOp::TopK(_)) | Op::ChooseKeys(_)));
         let mut findings = Vec::new();
         for landmark in &self.landmarks {
             let predicted = noises[landmark.node.0];

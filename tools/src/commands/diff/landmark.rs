@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::ops::ControlFlow;
 
 use anyhow::{Result, ensure};
+use hipc_dispatch::FEW_ROWS;
 use hipc_dispatch::{Capacity, Overlap, Request, Sampling, Settings, lens, noise};
 use hipc_ir::format::Format;
 use hipc_ir::graph::Graph;
-use hipc_ir::lower::FEW_ROWS;
 use hipc_ir::syntax::ContainerKind;
 use hipc_ir::{NodeId, TensorId};
 

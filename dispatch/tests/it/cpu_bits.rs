@@ -1,0 +1,78 @@
+//! A tape's hash knows the CPU's kernels only by their version. This keeps that version honest.
+
+use hipc_arch::RANDOM_FORMATS;
+use hipc_dispatch::{DeviceKind, Isa, Sampling};
+use hipc_ir::tape::{Kv, digest};
+use hipc_kernels::cpu::VERSION;
+
+use crate::support::*;
+
+/// The digest of each version's results, from version 1 on. A line is never edited: if the kernels give other bits, raise
+/// the version and add one. Other tests hold the results against a reference, and this one only notices a change.
+const DIGESTS: [&str; 1] = ["9840ccc2a4c865c75871e703698a0ca8"];
+
+/// Every kernel and every row operation, in primitives alone, so that no change to a library moves a bit.
+const STEPS: &str = r#"
+    Lookup(in: "token", out: "x", weight: "table", shape: "[96, 256]"),
+    Norm(weight: "gain", center: true, bias: true),
+    Linear(out: "q", weight: "q", shape: "[4, 64]"),
+    Linear(out: "k", weight: "k", shape: "[2, 64]"),
+    Linear(out: "v", weight: "v", shape: "[2, 40]"),
+    Rope(in: "q", freq: "0.9 ** range(16)"),
+    Rope(in: "k", freq: "0.8 ** range(32)", adjacent: true),
+    CacheWrite(cache: "all", keys: "k", values: "v"),
+    CacheWrite(cache: "index", keys: "k[0:1]", values: "v[0:1]"),
+    ChooseKeys(in: "q", out: "chosen", cache: "index", group: 4, count: 3),
+    Attend(in: "q", out: "near", cache: "all", scale: 0.1, window: 9),
+    Attend(in: "q", out: "sparse", cache: "all", scale: 0.1, only: "chosen"),
+    Conv(taps: "weight('taps', [256, 4])", dilation: 2),
+    DeltaRule(in: "k", out: "mixed", keys: "k / 16", values: "v", beta: "sigmoid(x[0:2])", log_decay: "-softplus(x[2:4])"),
+    Linear(in: "concat(near, sparse, flat(mixed), x[0:112])", out: "y", weight: "o", shape: "[256]"),
+    Map(is: "x + tanh(y) + erf(y) * sin(y) - cos(y) * sign(y) + floor(y) / exp(abs(y)) + log(1 + sqrt(abs(y)))"),
+    Map(is: "(min(x, y) if x < y else max(x, 0)) + (abs(y) + 1) ** 0.3 - largest(y)"),
+    TopK(in: "softmax(x[0:4])", out: "mix", count: 2, ids: "ids"),
+    Experts(count: 4, ids: "ids", mix: "mix", steps: [Linear(weight: "expert", shape: "[256]")]),
+    Norm(),
+    Linear(weight: "head", shape: "[96]"),
+    Logits()"#;
+
+const SAMPLING: Sampling = Sampling {
+    repetition_penalty: 1.3,
+    presence_penalty: 0.5,
+    frequency_penalty: 0.25,
+    banned: Vec::new(),
+    temperature: 2.0,
+    top_k: 40,
+    top_p: 0.95,
+    min_p: 0.01,
+    seed: 7,
+};
+
+#[test]
+fn the_kernels_give_the_bits_of_their_version() {
+    let mut results = Vec::new();
+    for (_, format) in RANDOM_FORMATS {
+        let model = program(STEPS, format);
+        let prompt = Vec::from_iter((0..40).map(|at| at * 37 % 96));
+        for kv in [Kv::Bf16, Kv::Q8] {
+            let mut settings = settings(DeviceKind::Cpu, 64);
+            settings.lowering.kv = kv;
+            // The one set that every processor has.
+            settings.isa = Isa::available().into_iter().find(|isa| isa.name() == "portable").unwrap();
+            let mut engine = engine(&model, &settings);
+            results.extend(logits(&mut engine, &prompt, 13).into_iter().map(f32::to_bits));
+            let sequence = engine.open(SAMPLING).unwrap();
+            let mut token = 1;
+            for _ in 0..8 {
+                token = engine.feed(&sequence, &[token]).unwrap();
+                results.push(token);
+            }
+        }
+    }
+    assert_eq!(VERSION as usize, DIGESTS.len(), "each version has a digest");
+    assert_eq!(
+        digest(&results),
+        DIGESTS[DIGESTS.len() - 1],
+        "the CPU's bits have changed: raise `hipc_kernels::cpu::VERSION`, and add this digest"
+    );
+}

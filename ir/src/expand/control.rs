@@ -1,0 +1,126 @@
+//! The primitives that steer expansion: `If`, `Layers`, `Experts` and `Unused`.
+
+use super::Expander;
+use crate::id::NodeId;
+use crate::limits;
+use crate::op::Binary;
+use crate::primitive::control::Control;
+use crate::primitive::expansion::{Choice, SIZE};
+use crate::primitive::signature::Primitive;
+use crate::primitive::{Op, RowOp};
+use crate::syntax::expr::Expr;
+use crate::syntax::{Argument, Call};
+use crate::value::{Array, Outcome, Reported, Value};
+
+impl<'a> Expander<'a> {
+    /// `at` is where a fault of the call as a whole is shown.
+    pub(super) fn control(
+        &mut self,
+        call: &'a Call,
+        primitive: &Primitive,
+        control: Control,
+        at: &Expr,
+    ) -> Outcome<Option<Array>> {
+        // These two enter their scope themselves: for each layer, or once the branch is known.
+        if !control.is_transparent() {
+            self.enter_primitive(call, primitive)?;
+        }
+        match control {
+            Control::If => self.branch(call, at).map(|()| None),
+            Control::Layers => self.layers(call, at).map(|()| None),
+            Control::Unused => self.unused(call).map(|()| None),
+            Control::Experts => self.experts(call, at).map(Some),
+            Control::Tap => self.tap(call, at).map(Some),
+            Control::Borrow => self.borrow(call, at).map(Some),
+        }
+    }
+
+    fn branch(&mut self, call: &'a Call, at: &Expr) -> Outcome<()> {
+        let branch = if self.at_call(call, at).arguments().flag("when")? { "then" } else { "else" };
+        self.enter_scope(call)?;
+        self.calls(call.steps(branch));
+        Ok(())
+    }
+
+    fn layers(&mut self, call: &'a Call, at: &Expr) -> Outcome<()> {
+        if self.layer.is_some() || self.frame.choice.is_some() {
+            return Err(self.fail_at(at.span, "`Layers` cannot stand inside `Layers` or `Experts`".into()));
+        }
+        let within = |value: &Value| usize::try_from(value.as_int()?).ok().filter(|&count| count <= limits::LAYERS);
+        let expected = format!("a count of at most {}", limits::LAYERS);
+        let count = self.at_call(call, at).arguments().needed("count", &expected, within)?;
+        if self.graph.embedding.is_none() {
+            self.graph.embedding = self.residual();
+        }
+        let scope = self.frame.scope.clone();
+        let result = (0..count).try_for_each(|layer| self.one_layer(call, layer, &scope));
+        self.layer = None;
+        self.entries.clear();
+        self.frame.locals.remove("layer");
+        result
+    }
+
+    /// `scope` is the one around the `Layers`.
+    fn one_layer(&mut self, call: &'a Call, layer: usize, scope: &str) -> Outcome<()> {
+        self.layer = Some(layer);
+        self.entries.clear();
+        self.frame.locals.insert("layer", Ok(Value::Int(layer as i64)));
+        scope.clone_into(&mut self.frame.scope);
+        self.check_container();
+        self.enter_scope(call)?;
+        self.calls(call.steps("steps"));
+        if let Some(residual) = self.residual() {
+            self.graph.hidden.push(residual);
+        }
+        Ok(())
+    }
+
+    /// The node of `x`, if that is an array.
+    fn residual(&mut self) -> Option<NodeId> {
+        let Some(Ok(Value::Array(x))) = self.frame.locals.get("x").cloned() else { return None };
+        Some(self.node(&x))
+    }
+
+    fn experts(&mut self, call: &'a Call, at: &Expr) -> Outcome<Array> {
+        let vector = |value: &Value| value.as_array().filter(|ids| ids.shape.len() == 1 && ids.len() <= limits::TOP_K);
+        let mut at_call = self.at_call(call, at);
+        let arguments = at_call.arguments();
+        let x = arguments.input();
+        let count = arguments.needed("count", SIZE, Value::as_size);
+        let ids = arguments.needed("ids", "a vector of ids", vector);
+        let mix = arguments.needed("mix", "a vector", vector);
+        let x = x?;
+        let count = count?;
+        let ids = ids?;
+        let mix = mix?;
+        self.check_ids(call.expr("ids").unwrap_or(at), &ids, count)?;
+        let chosen = ids.len();
+        if mix.len() != chosen {
+            return Err(self.fail_at(at.span, format!("{chosen} ids, but {} weights in `mix`", mix.len())));
+        }
+
+        let mut frame = self.frame.clone();
+        frame.choice = Some(Choice { ids: self.node(&ids), chosen, count });
+        frame.locals.insert("x", Ok(x.into()));
+        let each = self.in_frame(frame, |this| {
+            this.calls(call.steps("steps"));
+            this.lookup("x", at.span)?.as_array().ok_or(Reported)
+        })?;
+
+        let mix = Array::of_node(self.node(&mix), Vec::new(), chosen);
+        let weighted = self.elementwise(at, RowOp::Binary(Binary::Mul), &[each, mix])?;
+        let sum = RowOp::Reduce { fold: Binary::Add, count: chosen, inner: weighted.len() };
+        let input = self.node(&weighted);
+        self.emit(at.span, Op::Row(sum), vec![input], weighted.shape, 1)
+    }
+
+    fn unused(&mut self, call: &'a Call) -> Outcome<()> {
+        if let Some(Argument::Exprs(names)) = call.get("weights") {
+            for name in names {
+                let name = self.typed(name, "text", Value::as_text)?;
+                self.graph.unused.push(format!("{}{name}", self.frame.scope));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,227 @@
+//! The typed graph of primitives that a program expands to, with its tensor contract.
+
+mod drafter;
+mod text;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Index;
+
+pub use drafter::{Drafter, Drafts};
+use petgraph::Direction;
+use petgraph::graph::{DiGraph, NodeIndex};
+use petgraph::visit::{Dfs, Reversed};
+
+pub use crate::contract::Tensor;
+use crate::diagnostic::{Diagnostic, Sources, Span};
+use crate::id::{CacheId, NodeId, SiteId, TensorId, indexes};
+pub use crate::primitive::Op;
+use crate::primitive::ngram::Ngram;
+pub use crate::types::{Cache, State};
+
+/// One operation on one row's arrays.
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub op: Op,
+    pub inputs: Vec<NodeId>,
+    /// Elements in one row.
+    pub len: usize,
+    /// Whether it depends on weights alone, and is therefore computed once, at load.
+    pub constant: bool,
+    pub site: SiteId,
+}
+
+/// A call as one layer reached it.
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub step: String,
+    pub span: Span,
+    pub caller: Option<SiteId>,
+    pub layer: Option<usize>,
+    /// Whether it is a call of `Experts`, or stands inside one.
+    pub(crate) in_experts: bool,
+    /// Whether an error leaves it out of the chain of calls, as it does the program itself, `If` and `Layers`.
+    pub(crate) is_transparent: bool,
+}
+
+indexes!(SiteId => Site);
+
+/// A program as it applies to one checkpoint: its nodes, with the tensors, caches and states that they use.
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    nodes: DiGraph<Node, ()>,
+    /// Each computation that has a node, so that an equal one shares it.
+    known: HashMap<(Op, Vec<NodeId>), NodeId>,
+    pub tensors: Vec<Tensor>,
+    /// Tensors that a checkpoint may hold or leave out.
+    pub unused: Vec<String>,
+    pub caches: Vec<Cache>,
+    pub states: Vec<State>,
+    pub ngrams: Vec<Ngram>,
+    pub sites: Vec<Site>,
+    pub sources: Sources,
+    /// The values that a run with taps keeps: the residual after each layer, unless [`Graph::tapping`] chose others.
+    pub hidden: Vec<NodeId>,
+    pub(crate) logits: Option<NodeId>,
+    /// The positions that the checkpoint was made for, if it says.
+    pub context: Option<usize>,
+    /// What enters the first layer.
+    pub(crate) embedding: Option<NodeId>,
+    /// The newest cache of each name.
+    pub(crate) cache_names: BTreeMap<String, CacheId>,
+    pub drafter: Option<Drafter>,
+}
+
+impl Index<NodeId> for Graph {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[NodeIndex::new(id.0)]
+    }
+}
+
+impl Graph {
+    /// Adds a node, or finds the one that computes the same.
+    pub(crate) fn add(&mut self, op: Op, inputs: Vec<NodeId>, len: usize, site: SiteId) -> NodeId {
+        let computation = (op, inputs);
+        if let Some(&found) = self.known.get(&computation) {
+            return found;
+        }
+        let (op, inputs) = computation.clone();
+        let added = self.add_apart(op, inputs, len, site);
+        self.known.insert(computation, added);
+        added
+    }
+
+    /// Adds a node, even if another computes the same.
+    pub(crate) fn add_apart(&mut self, op: Op, inputs: Vec<NodeId>, len: usize, site: SiteId) -> NodeId {
+        let foldable = matches!(op, Op::Literal(_) | Op::Tensor(_) | Op::Row(_));
+        let constant = foldable && inputs.iter().all(|&input| self[input].constant);
+        let added = self.nodes.add_node(Node { op, inputs: inputs.clone(), len, constant, site });
+        for input in inputs {
+            self.nodes.add_edge(NodeIndex::new(input.0), added, ());
+        }
+        NodeId(added.index())
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.nodes.node_count()
+    }
+
+    /// Every node, inputs first.
+    pub fn ids(&self) -> impl DoubleEndedIterator<Item = NodeId> + use<> {
+        (0..self.node_count()).map(NodeId)
+    }
+
+    pub fn users(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        self.nodes.neighbors_directed(NodeIndex::new(id.0), Direction::Outgoing).map(|user| NodeId(user.index()))
+    }
+
+    /// For each node, whether one of `roots` depends on it.
+    pub fn needed_by(&self, roots: impl IntoIterator<Item = NodeId>) -> Vec<bool> {
+        let inputs = Reversed(&self.nodes);
+        let mut needed = vec![false; self.node_count()];
+        let mut search = Dfs::empty(inputs);
+        search.stack.extend(roots.into_iter().map(|root| NodeIndex::new(root.0)));
+        while let Some(found) = search.next(inputs) {
+            needed[found.index()] = true;
+        }
+        needed
+    }
+
+    /// The same graph with other taps.
+    pub fn tapping(&self, taps: Vec<NodeId>) -> Graph {
+        Graph { hidden: taps, ..self.clone() }
+    }
+
+    /// The outermost call that led to a node: the step as the program itself names it.
+    pub fn step_of(&self, id: NodeId) -> &Site {
+        self.chain(self[id].site).last().unwrap_or(&self.sites[self[id].site])
+    }
+
+    pub fn layer_of(&self, id: NodeId) -> Option<usize> {
+        self.sites[self[id].site].layer
+    }
+
+    /// How its drafter drafts, if it has one.
+    pub fn drafts(&self) -> Option<Drafts> {
+        self.drafter.as_ref().map(|drafter| drafter.drafts)
+    }
+
+    /// The window of each pool of cache pages. Caches that keep the same window share a pool.
+    pub fn pools(&self) -> Vec<Option<usize>> {
+        Vec::from_iter(BTreeSet::from_iter(self.caches.iter().map(|cache| cache.window)))
+    }
+
+    pub fn logits(&self) -> NodeId {
+        self.logits.expect("expansion refuses a program without `Logits`")
+    }
+
+    /// Floats that the host fetches for each row.
+    pub fn fetched(&self) -> usize {
+        self.ngrams.iter().map(|ngram| ngram.len).sum()
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self[self.logits()].len
+    }
+
+    /// One more than the largest token id that every table has a row for.
+    pub fn token_limit(&self) -> usize {
+        self.fewest_rows(&Op::Token).unwrap_or(self.vocabulary())
+    }
+
+    /// The positions that every table has a row for, if any table is by position.
+    pub fn position_limit(&self) -> Option<usize> {
+        self.fewest_rows(&Op::Position)
+    }
+
+    fn fewest_rows(&self, indexed_by: &Op) -> Option<usize> {
+        let tables = self.ids().filter_map(|id| match self[id].op {
+            Op::Lookup(table) if self[self[id].inputs[0]].op == *indexed_by => Some(self.tensors[table].rows()),
+            _ => None,
+        });
+        tables.min()
+    }
+
+    /// The value of a constant node. `tensor` gives a small tensor's values.
+    pub fn fold(&self, root: NodeId, tensor: &dyn Fn(TensorId) -> Vec<f32>) -> Vec<f32> {
+        let mut values = HashMap::<NodeId, Vec<f32>>::new();
+        for id in self.recipe(root) {
+            let node = &self[id];
+            let value = match &node.op {
+                Op::Literal(items) => items.iter().map(|item| item.get()).collect(),
+                Op::Tensor(id) => tensor(*id),
+                Op::Row(op) => {
+                    op.apply(&node.inputs.iter().map(|input| &values[input][..]).collect::<Vec<_>>(), node.len)
+                }
+                op => unreachable!("{op:?} is never constant"),
+            };
+            values.insert(id, value);
+        }
+        values.remove(&root).unwrap_or_default()
+    }
+
+    /// A node and all that it depends on, inputs first. Unlike [`Self::needed_by`], its cost follows the result's size.
+    pub fn recipe(&self, root: NodeId) -> BTreeSet<NodeId> {
+        let mut found = BTreeSet::new();
+        let mut open = vec![root];
+        while let Some(id) = open.pop() {
+            if found.insert(id) {
+                open.extend(&self[id].inputs);
+            }
+        }
+        found
+    }
+
+    /// A call and the calls that led to it, innermost first.
+    pub fn chain(&self, site: SiteId) -> impl Iterator<Item = &Site> {
+        std::iter::successors(Some(&self.sites[site]), |site| site.caller.map(|caller| &self.sites[caller]))
+    }
+
+    /// Adds to a diagnostic the calls of steps that led to `site`.
+    pub fn with_callers(&self, diagnostic: Diagnostic, site: SiteId) -> Diagnostic {
+        self.chain(site).skip(1).fold(diagnostic, |diagnostic, caller| {
+            diagnostic.label(caller.span, format!("in this call of `{}`", caller.step))
+        })
+    }
+}

@@ -1,0 +1,173 @@
+//! What every pass asks about a node: where it runs, on which rows, and in which types it reads and writes.
+
+use super::prune::{prune, taps};
+use super::{Lowering, Options};
+use crate::backend::Backend;
+use crate::format::Format;
+use crate::graph::Graph;
+use crate::id::{DeviceId, NodeId, TensorId};
+use crate::primitive::linear;
+use crate::primitive::logits::Scores;
+use crate::primitive::lowering::{Read, Runs};
+use crate::tape::{Domain, Key, Matrix, RowType};
+
+/// How a node comes to be computed in one tape.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Class {
+    Dead,
+    /// Folded at load.
+    Constant,
+    /// Costs nothing, so each kernel that needs it computes it.
+    Floating,
+    /// A member of a row program.
+    Row,
+    /// A matmul, or a node with a kernel of its own.
+    Heavy,
+}
+
+/// One tape's graph, with each node's rows and device decided.
+pub(super) struct Context<'a> {
+    pub graph: &'a Graph,
+    pub devices: &'a [Backend],
+    pub options: &'a Options,
+    pub key: Key,
+    pub scores: Scores,
+    formats: &'a [Format],
+    domains: Vec<Option<Domain>>,
+    placed: Vec<DeviceId>,
+}
+
+impl<'a> Context<'a> {
+    pub fn prune_and_place(lowering: Lowering<'a>, key: Key) -> Self {
+        let Lowering { graph, formats, devices, options } = lowering;
+        let mut scores = graph.scores(key.draft);
+        let few_rows = devices[DeviceId::MAIN.0].few_rows;
+        let rows_change_bits = !options.exact && few_rows.is_some_and(|few| key.rows > few.max(key.logit_rows));
+        if rows_change_bits && !key.draft {
+            scores.logits = graph.drafter.as_ref().and_then(|drafter| drafter.logits_apart).unwrap_or(scores.logits);
+        }
+        let domains = prune(graph, key, scores);
+        let placed = options.placement.devices(graph, devices.len());
+        Self { graph, devices, options, key, scores, formats, domains, placed }
+    }
+
+    pub fn class(&self, id: NodeId) -> Class {
+        if self.domains[id.0].is_none() {
+            return Class::Dead;
+        }
+        if self.graph[id].constant {
+            return Class::Constant;
+        }
+        match self.graph[id].op.runs() {
+            Runs::AtLoad => Class::Constant,
+            Runs::WhereUsed(_) => Class::Floating,
+            Runs::InRowKernel(_) => Class::Row,
+            Runs::InMatmul(_) | Runs::Alone(_) => Class::Heavy,
+        }
+    }
+
+    pub fn heavy_nodes(&self) -> impl Iterator<Item = NodeId> {
+        self.graph.ids().filter(|&id| self.class(id) == Class::Heavy)
+    }
+
+    pub fn device(&self, id: NodeId) -> DeviceId {
+        self.placed[id.0]
+    }
+
+    pub fn backend(&self, id: NodeId) -> &'a Backend {
+        &self.devices[self.device(id).0]
+    }
+
+    pub fn domain(&self, id: NodeId) -> Domain {
+        self.domains[id.0].unwrap_or(Domain::All)
+    }
+
+    pub fn rows(&self, id: NodeId) -> usize {
+        self.key.rows_of(self.domain(id))
+    }
+
+    /// The node that a launch must compute before `id` can be read, if any.
+    pub fn origin(&self, mut id: NodeId) -> Option<NodeId> {
+        while self.class(id) == Class::Floating {
+            id = *self.graph[id].inputs.first()?;
+        }
+        (self.class(id) != Class::Constant).then_some(id)
+    }
+
+    /// Those of a node's inputs.
+    pub fn origins(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        self.graph[id].inputs.iter().filter_map(|&input| self.origin(input))
+    }
+
+    pub fn matrix(&self, tensor: TensorId) -> Matrix {
+        Matrix::of(&self.graph.tensors[tensor], self.formats[tensor.0])
+    }
+
+    /// The tensor of a `Linear`.
+    pub fn weight(&self, id: NodeId) -> TensorId {
+        let Runs::InMatmul(tensor) = self.graph[id].op.runs() else {
+            unreachable!("only a `Linear` is a part of a matmul")
+        };
+        tensor
+    }
+
+    /// A node's value, with no rounding.
+    pub fn exact(&self, node: NodeId) -> Read {
+        Read { node, ty: RowType::f32(self.graph[node].len) }
+    }
+
+    pub fn exact_inputs(&self, id: NodeId) -> Vec<Read> {
+        self.graph[id].inputs.iter().map(|&input| self.exact(input)).collect()
+    }
+
+    /// What a `Linear` reads.
+    pub fn linear_reads(&self, id: NodeId) -> linear::Inputs<Read> {
+        linear::reads(&self.exact_inputs(id), self.matrix(self.weight(id)), self.backend(id))
+    }
+
+    /// The inputs of a heavy node, in the types in which it reads them.
+    pub fn reads(&self, id: NodeId) -> Vec<Read> {
+        if let Runs::Alone(node) = self.graph[id].op.runs() {
+            return node.reads(&self.exact_inputs(id));
+        }
+        let linear::Inputs { input, ids } = self.linear_reads(id);
+        [input].into_iter().chain(ids).collect()
+    }
+
+    /// The type in which a heavy node writes. It rounds for the matmuls after it if it can, and they are its only users.
+    pub fn writes(&self, id: NodeId) -> RowType {
+        let len = self.graph[id].len;
+        let rounded = RowType::bf16(len);
+        let can_round =
+            matches!(self.graph[id].op.runs(), Runs::Alone(node) if node.can_round_output(self.backend(id), len));
+        let takes_rounded = |user: NodeId| match self.class(user) {
+            Class::Heavy => self.reads(user).iter().all(|read| read.node != id || read.ty == rounded),
+            class => class == Class::Dead,
+        };
+        let is_output = || self.outputs().any(|output| output == id);
+        if can_round && self.graph.users(id).all(takes_rounded) && !is_output() { rounded } else { RowType::f32(len) }
+    }
+
+    pub fn taps(&self) -> &'a [NodeId] {
+        taps(self.graph, self.key)
+    }
+
+    /// The nodes that are stored for the sampler or the host.
+    pub fn outputs(&self) -> impl Iterator<Item = NodeId> {
+        [self.scores.logits].into_iter().chain(self.scores.ids).chain(self.taps().iter().copied())
+    }
+
+    /// Whether a node's kernel must give each row the bits that the row would get alone.
+    pub fn keeps_bits(&self, id: NodeId) -> bool {
+        self.options.exact || self.backend(id).few_rows.is_none_or(|few| self.rows(id) <= few)
+    }
+
+    /// Whether a `Linear` goes to its back end's library.
+    pub fn uses_library(&self, id: NodeId) -> bool {
+        let Some(library) = self.backend(id).matmuls.library else { return false };
+        let Matrix { format, rows, columns, .. } = self.matrix(self.weight(id));
+        let is_worth_expanding = self.rows(id) > library.expands_past_rows && rows * columns <= library.most_expanded;
+        let has_experts = linear::Inputs::of(&self.graph[id].inputs).ids.is_some();
+        !has_experts && !self.keeps_bits(id) && (format == Format::BF16 || is_worth_expanding)
+    }
+}

@@ -1,0 +1,145 @@
+//! Emits row programs.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::emitter::Emitter;
+use crate::id::{BufferId, NodeId};
+use crate::lower::context::Class;
+use crate::lower::unit::Rows;
+use crate::primitive::history::{Ring, RingOperand};
+use crate::primitive::lowering::{Read, RowWise, Runs};
+use crate::primitive::program::{Instruction, RowProgram, Source, Store};
+use crate::primitive::{Op, RowOp, cache_write};
+use crate::tape::{Access, Encoding, RowType, Work};
+
+/// A row program that is being written, with the value that stands for each node.
+#[derive(Default)]
+pub(super) struct Draft {
+    pub program: RowProgram,
+    pub values: HashMap<NodeId, usize>,
+}
+
+impl Draft {
+    /// Gives the value that stands for the node.
+    pub fn push(&mut self, id: NodeId, source: Source, operands: Vec<usize>, len: usize) -> usize {
+        self.program.values.push(Instruction { source, operands, len });
+        *self.values.entry(id).or_insert(self.program.values.len() - 1)
+    }
+}
+
+/// One run of floats in each row of a buffer.
+struct RowPart {
+    buffer: BufferId,
+    start: usize,
+}
+
+impl Emitter<'_> {
+    pub fn row_kernel(&mut self, rows: &Rows) {
+        self.device = rows.device;
+        let program = self.row_program(rows).program;
+        self.launch(Work::Rows(program), rows.domain, rows.members.clone(), rows.members.last().copied());
+    }
+
+    pub fn row_program(&mut self, rows: &Rows) -> Draft {
+        let mut draft = Draft::default();
+        self.members(&mut draft, &rows.members);
+        for &copy in &rows.copies {
+            self.store(&mut draft, copy);
+        }
+        draft
+    }
+
+    /// A program that only stores a value in another type.
+    pub fn copy_program(&mut self, value: Read) -> RowProgram {
+        let mut draft = Draft::default();
+        self.store(&mut draft, value);
+        draft.program
+    }
+
+    /// Computes each node, and stores it in every type that other launches need.
+    pub fn members(&mut self, draft: &mut Draft, members: &[NodeId]) {
+        let encodes_int8 = self.backend().matmuls.int8_inputs;
+        let storable = |ty: RowType| match ty.encoding {
+            Encoding::Int8 if !encodes_int8 => RowType::f32(ty.elements()),
+            _ => ty,
+        };
+        for &node in members {
+            self.compute(draft, node);
+            let needed = self.needs.remove(&node).unwrap_or_default();
+            for ty in BTreeSet::from_iter(needed.into_iter().map(storable)) {
+                self.store(draft, Read { node, ty });
+            }
+        }
+    }
+
+    pub fn store(&mut self, draft: &mut Draft, stored: Read) {
+        let value = self.value(draft, stored.node);
+        let to = self.write(stored);
+        draft.program.stores.push(Store::Value { value, to });
+    }
+
+    /// The value of a node that the program has computed already, or else can load or repeat.
+    fn value(&mut self, draft: &mut Draft, id: NodeId) -> usize {
+        if let Some(&known) = draft.values.get(&id) {
+            return known;
+        }
+        let node = &self.context.graph[id];
+        let source = match self.context.class(id) {
+            Class::Floating => match self.row_part(draft, id) {
+                Some(RowPart { buffer, start }) => Source::LoadPart(self.new_operand(buffer, Access::ReadPart, start)),
+                None => return self.compute(draft, id),
+            },
+            Class::Constant if matches!(node.op, Op::Row(RowOp::Scalar(_))) => return self.compute(draft, id),
+            Class::Constant => Source::Constant(self.constant(id)),
+            Class::Row | Class::Heavy | Class::Dead => Source::Load(self.read(self.context.exact(id))),
+        };
+        draft.push(id, source, Vec::new(), node.len)
+    }
+
+    /// Where a node is, if it is a view of one run of a stored value.
+    fn row_part(&self, draft: &Draft, id: NodeId) -> Option<RowPart> {
+        let node = &self.context.graph[id];
+        let Op::Row(RowOp::View(view)) = &node.op else { return None };
+        let whole = node.inputs[0];
+        // What this launch writes, it cannot load.
+        if !view.is_contiguous() || draft.values.contains_key(&whole) {
+            return None;
+        }
+        Some(RowPart { buffer: self.stored(self.context.exact(whole))?, start: view.offset })
+    }
+
+    fn ring(&mut self, ring: Ring) -> RingOperand {
+        RingOperand { state: self.state(ring.state), history: ring.history }
+    }
+
+    /// Gives the node's value or, for a node that only stores, that of its first input.
+    fn compute(&mut self, draft: &mut Draft, id: NodeId) -> usize {
+        let graph = self.context.graph;
+        let node = &graph[id];
+        let operands = Vec::from_iter(node.inputs.iter().map(|&input| self.value(draft, input)));
+        let (Runs::WhereUsed(row_wise) | Runs::InRowKernel(row_wise)) = node.op.runs() else {
+            unreachable!("a node of another class is loaded, not computed")
+        };
+        let source = match row_wise {
+            RowWise::Token => Source::Token,
+            RowWise::Position => Source::Position,
+            RowWise::Fetched(nth) => Source::Fetched(graph.ngrams[nth].at),
+            RowWise::Lookup(table) => Source::Lookup(self.weight(table, Access::Read)),
+            RowWise::Op(op) => Source::Op(op.clone()),
+            RowWise::Carried(ring) => Source::Carried(self.ring(ring)),
+            RowWise::Carry(ring) => {
+                draft.program.stores.push(Store::Carry { value: operands[0], to: self.ring(ring) });
+                return operands[0];
+            }
+            RowWise::Cache(cache) => {
+                let cache_write::Inputs { keys, values } = cache_write::Inputs::of(&operands);
+                let to = self.cache(cache, Access::Write);
+                let buffer = self.arg(to);
+                self.buffers[buffer].value = Some(id);
+                draft.program.stores.push(Store::Cache { keys, values, to });
+                return keys;
+            }
+        };
+        draft.push(id, source, operands, node.len)
+    }
+}

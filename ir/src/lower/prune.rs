@@ -1,0 +1,23 @@
+//! Finds the rows that each node must run on.
+
+use crate::graph::{Graph, Op};
+use crate::id::NodeId;
+use crate::primitive::logits::Scores;
+use crate::tape::{Domain, Key};
+
+/// The nodes whose values a tape keeps for every row.
+pub(super) fn taps(graph: &Graph, key: Key) -> &[NodeId] {
+    if key.hidden { &graph.hidden } else { &[] }
+}
+
+/// The rows of each node: none if it is dead, and only the wanted ones if it feeds nothing but logits.
+pub fn prune(graph: &Graph, key: Key, scores: Scores) -> Vec<Option<Domain>> {
+    let (carries, writes): (Vec<_>, Vec<_>) =
+        graph.writes(key.draft).partition(|&id| matches!(graph[id].op, Op::Carry(_)));
+    let for_all = graph.needed_by(writes.iter().chain(taps(graph, key)).copied());
+    let for_logits = graph.needed_by(carries.into_iter().chain([scores.logits]).chain(scores.ids));
+    // With as many of one as of the other, a single domain lets more fuse.
+    let logit_rows = if key.rows == key.logit_rows { Domain::All } else { Domain::Wanted };
+    let domain = |id: NodeId| if for_all[id.0] { Some(Domain::All) } else { for_logits[id.0].then_some(logit_rows) };
+    graph.ids().map(domain).collect()
+}

@@ -1,0 +1,231 @@
+//! `Attend`: causal attention over a paged K/V cache.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::check::{Check, KernelKind, Traits};
+use super::expansion::{ARRAY, Expansion, SIZE, Section, Written};
+use super::kernel::{Access, Kernel, Operand};
+use super::lowering::{Emit, OwnKernel, Read};
+use super::signature::{Expands, ParamType, Primitive, Stands, optional, required};
+use super::{Op, Work, cache_write};
+use crate::backend::{Backend, Splits};
+use crate::id::CacheId;
+use crate::limits;
+use crate::op::Real;
+use crate::types::{Cache, CacheShape, Encoding, RowType, STRIP, Words};
+use crate::value::{Array, Outcome, Value};
+
+pub(super) const PRIMITIVE: Primitive = Primitive {
+    name: "Attend",
+    doc: "Causal attention of the queries `[heads, width]` over the newest cache of that name. The result is one flat \
+          vector. With `window`, a query sees only that many of the newest keys. With `only`, it sees those that a \
+          `ChooseKeys` gave. In a drafter's block, `ahead` shows it the later rows too.",
+    params: &[
+        required("cache", ParamType::Name),
+        required("scale", ParamType::Float),
+        optional("window", ParamType::Int),
+        optional("only", ParamType::Value),
+        optional("ahead", ParamType::Bool),
+    ],
+    reads_input: true,
+    stands: Stands::OutsideExperts,
+    expands: Expands::ToValue(expand),
+};
+
+/// Attention in the graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Node {
+    pub cache: CacheId,
+    /// Heads of queries, which are a multiple of the cache's.
+    pub heads: usize,
+    pub key_width: usize,
+    pub scale: Real,
+    pub window: Option<usize>,
+    /// Whether a row sees the later rows of its run too.
+    pub ahead: bool,
+}
+
+/// The inputs of a [`Node`].
+pub struct Inputs<T> {
+    pub queries: T,
+    /// The write that it must follow. A constant stands for one that an earlier forward has made.
+    pub write: T,
+    /// What a `ChooseKeys` gave.
+    pub only: Option<T>,
+}
+
+impl<T: Copy> Inputs<T> {
+    pub fn of(inputs: &[T]) -> Self {
+        Self { queries: inputs[0], write: inputs[1], only: inputs.get(2).copied() }
+    }
+}
+
+/// Attention as a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Attend {
+    pub queries: Operand<RowType>,
+    pub cache: Operand<CacheShape>,
+    /// What a `ChooseKeys` gave.
+    pub only: Option<Operand<RowType>>,
+    pub output: Operand<RowType>,
+    pub scale: Real,
+    pub window: Option<usize>,
+    pub ahead: bool,
+    pub split: Option<Split>,
+}
+
+/// Several blocks share one row's keys, and the last to arrive adds their results up. A block then serves a single row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Split {
+    /// Blocks for each head.
+    pub blocks: usize,
+    /// Each block's sums, its largest score and its total weight.
+    pub partials: Operand<RowType>,
+    /// For each query, the blocks that have arrived.
+    pub counters: Operand<Words>,
+}
+
+fn partials(heads: usize, blocks: usize, cache: CacheShape) -> RowType {
+    RowType::f32(heads * blocks * (cache.padded_value_width() + 2))
+}
+
+fn can_round(backend: &Backend, len: usize) -> bool {
+    backend.attention.rounds_output && len.is_multiple_of(STRIP)
+}
+
+fn expand(call: &mut dyn Expansion) -> Outcome<Array> {
+    let name = call.text("cache")?;
+    let queries = call.input();
+    let scale = call.needed("scale", "a number", Value::as_number);
+    let window = call.given("window", SIZE, Value::as_size)?.filter(|&window| window < limits::CONTEXT);
+    let queries = queries?;
+    let scale = Real::new(scale? as f32);
+    let Written { cache, write } = call.read_cache(&name, window)?;
+    let Cache { heads: kv_heads, key_width, value_width, .. } = call.cache(cache);
+    let heads = match queries.shape[..] {
+        [heads, width] if width == key_width && heads.is_multiple_of(kv_heads) => heads,
+        ref shape => {
+            let wanted = format!("a multiple of {kv_heads} heads of width {key_width}");
+            return call.fail(format!("queries have the shape {shape:?}, but the cache `{name}` needs {wanted}"));
+        }
+    };
+    let only = call.given("only", ARRAY, Value::as_array)?.map(|chosen| call.node(&chosen));
+    if only.is_some_and(|only| window.is_some() || !matches!(call.op(only), Op::ChooseKeys(_))) {
+        return call.fail("`only` takes what a `ChooseKeys` gave, and goes with no `window`");
+    }
+    let ahead = call.flag("ahead")?;
+    if ahead && (only.is_some() || call.section() != Section::Draft) {
+        return call.fail("`ahead` is for a drafter's `steps`, and goes with no `only`");
+    }
+    let inputs = [call.node(&queries), write].into_iter().chain(only).collect();
+    let node = Node { cache, heads, key_width, scale, window, ahead };
+    call.add(Op::Attend(node), inputs, vec![heads * value_width], 1)
+}
+
+impl Node {
+    fn rounded(&self, queries: Read) -> Read {
+        queries.rounded(Encoding::Bf16, self.key_width)
+    }
+
+    fn split(&self, splits: Splits, launch: &mut dyn Emit) -> Split {
+        let cache = launch.cache_shape(self.cache);
+        let useful = self.window.map_or(usize::MAX, |window| window.div_ceil(splits.keys) + 1);
+        let blocks = (splits.blocks / cache.heads).min(splits.most).min(useful).max(1);
+        Split {
+            blocks,
+            partials: launch.scratch(partials(self.heads, blocks, cache)),
+            counters: launch.counters(Words(launch.rows() * self.heads)),
+        }
+    }
+}
+
+impl OwnKernel for Node {
+    fn reads(&self, inputs: &[Read]) -> Vec<Read> {
+        let Inputs { queries, only, .. } = Inputs::of(inputs);
+        [self.rounded(queries)].into_iter().chain(only).collect()
+    }
+
+    fn rounds_input(&self) -> bool {
+        true
+    }
+
+    fn can_round_output(&self, backend: &Backend, len: usize) -> bool {
+        can_round(backend, len)
+    }
+
+    fn emit(&self, inputs: &[Read], launch: &mut dyn Emit) -> Work {
+        let inputs = Inputs::of(inputs);
+        let queries = launch.read(self.rounded(inputs.queries));
+        let only = inputs.only.map(|only| launch.read(only));
+        let output = launch.write();
+        let cache = launch.cache(self.cache);
+        // Few rows would leave most of the device idle.
+        let split = match launch.backend().attention.splits {
+            Some(splits) if launch.keeps_bits() => Some(self.split(splits, launch)),
+            _ => None,
+        };
+        let Self { scale, window, ahead, .. } = *self;
+        Work::Attend(Attend { queries, cache, only, output, scale, window, ahead, split })
+    }
+}
+
+impl fmt::Display for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "attend cache{}({} heads, scale {}", self.cache.0, self.heads, self.scale.get())?;
+        if let Some(window) = self.window {
+            write!(f, ", window {window}")?;
+        }
+        f.write_str(if self.ahead { ", ahead)" } else { ")" })
+    }
+}
+
+impl KernelKind for Attend {
+    fn name(&self) -> &'static str {
+        "attend"
+    }
+
+    fn verify(&self, check: &mut Check) -> Option<()> {
+        let cache = cache_write::paged(check, self.cache, Access::Read)?;
+        let queries = check.operand("queries", self.queries, Access::Read)?;
+        let heads = queries.vectors;
+        let is_key = queries.encoding == Encoding::Bf16 && queries.width == cache.key_width;
+        check.require(is_key, format_args!("`queries` is {queries}, not vectors of {} bf16", cache.key_width));
+        let is_grouped = heads.is_multiple_of(cache.heads);
+        check.require(is_grouped, format_args!("{heads} heads of queries cannot share {} of keys", cache.heads));
+        if let Some(kept) = cache.window {
+            let is_kept = self.window.is_some_and(|window| window <= kept);
+            check.require(is_kept, format_args!("it sees more keys than the {kept} that the cache keeps"));
+        }
+        if let Some(only) = self.only {
+            let list = check.operand("only", only, Access::Read)?;
+            check.require(list.is_exact(), format_args!("`only` is {list}, not one vector of f32"));
+            check.require(self.window.is_none(), format_args!("it has both a window and chosen keys"));
+        }
+
+        let len = heads * cache.value_width;
+        let output = check.operand("output", self.output, Access::Write)?;
+        let is_rounded = can_round(check.backend, len) && output == RowType::bf16(len);
+        check.require(is_rounded || output == RowType::f32(len), format_args!("`output` is {output}, not f32[{len}]"));
+
+        if let Some(Split { blocks, partials: sums, counters }) = self.split {
+            let most = check.backend.attention.splits.map_or(0, |splits| splits.most);
+            check
+                .require((1..=most).contains(&blocks), format_args!("{blocks} blocks share a head, of at most {most}"));
+            check.expect("partials", sums, Access::Scratch, partials(heads, blocks, cache));
+            check.expect("counters", counters, Access::Scratch, Words(check.kernel.rows * heads));
+        }
+        Some(())
+    }
+
+    fn traits(&self, kernel: &Kernel) -> Traits {
+        let chosen = self.only.map(|only| kernel.ty(only).width);
+        // The softmax's weights are rounded for their product with the values.
+        Traits { rounds_inside: true, keys_read: self.window.or(chosen), ..Traits::default() }
+    }
+
+    fn details(&self) -> Vec<String> {
+        Vec::from_iter(self.window.map(|window| format!("window {window}")))
+    }
+}

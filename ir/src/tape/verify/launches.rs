@@ -1,0 +1,125 @@
+//! The rules for one launch: its arguments against its kernel's parameters, and against what has run before it.
+
+use super::Verifier;
+use crate::fault::Rule;
+use crate::id::BufferId;
+use crate::primitive::program::Source;
+use crate::tape::{Access, Domain, Kernel, Launch, Param, Place, Type, Work};
+
+/// One argument of the launch under the verifier.
+#[derive(Clone, Copy)]
+struct Argument<'a> {
+    launch: &'a Launch,
+    kernel: &'a Kernel,
+    /// Its place among the parameters.
+    nth: usize,
+    param: Param,
+    id: BufferId,
+}
+
+impl Verifier<'_> {
+    pub(super) fn check_launch(&mut self) {
+        let launch = &self.tape.launches[self.at];
+        let kernel = &self.tape.kernels[launch.kernel];
+        self.check_kernel(launch);
+        self.check_start(launch);
+        let arguments = kernel.params.iter().zip(&launch.args).enumerate();
+        let arguments = arguments.map(|(nth, (&param, &id))| Argument { launch, kernel, nth, param, id });
+        for argument in arguments.clone() {
+            self.check_buffer(argument.id);
+            if self.has_type(argument) {
+                self.check_device(argument);
+                self.check_access(argument);
+                self.check_rows(argument);
+            }
+        }
+        for argument in arguments.filter(|argument| argument.param.access == Access::Write) {
+            if launch.args.iter().filter(|&&other| other == argument.id).count() > 1 {
+                self.about(argument, Rule::Overlap, "is written while it is read");
+            }
+            self.written[argument.id.0] = Some(kernel.domain);
+        }
+    }
+
+    fn about(&mut self, argument: Argument, rule: Rule, what: &str) {
+        self.fault(rule, format!("t{} {what}", argument.id.0));
+    }
+
+    fn check_start(&mut self, launch: &Launch) {
+        let above = self.at.checked_sub(1).map(|above| &self.tape.launches[above]);
+        if launch.overlaps && !above.is_some_and(|above| self.tape.can_overlap(above, launch)) {
+            self.fault(Rule::EarlyRead, "it cannot overlap what comes before it".into());
+        }
+    }
+
+    fn has_type(&mut self, argument: Argument) -> bool {
+        let found = self.tape.buffers[argument.id].ty;
+        let expected = argument.param.ty;
+        if found != expected {
+            self.about(argument, Rule::Signature, &format!("is {found}, not {expected}"));
+        }
+        found == expected
+    }
+
+    fn check_device(&mut self, argument: Argument) {
+        let is_here = self.tape.buffers[argument.id].device == argument.launch.device;
+        let is_sent = matches!(argument.kernel.work, Work::Transfer(transfer) if transfer.input.param == argument.nth);
+        if is_sent && is_here {
+            self.about(argument, Rule::Signature, "is sent to the device that has it");
+        }
+        if !is_sent && !is_here {
+            self.about(argument, Rule::Signature, "is on another device");
+        }
+    }
+
+    fn check_access(&mut self, argument: Argument) {
+        let Argument { kernel, id, param: Param { access, .. }, .. } = argument;
+        let place = self.tape.buffers[id].place;
+        let is_allowed = match place {
+            Place::Weight(_) | Place::Constant(_) => access.is_read(),
+            Place::Arena(_) | Place::Cache(_) => true,
+            Place::State(_) => access == Access::Update,
+            Place::Counters => access == Access::Scratch,
+        };
+        if !is_allowed {
+            self.about(argument, Rule::Signature, &format!("cannot be used as {access:?} in its place"));
+        }
+        // A row program only carries, which rows that want no logits need not do.
+        let only_carries = kernel.work.programs().next().is_some();
+        if matches!(place, Place::State(_)) && kernel.domain != Domain::All && !only_carries {
+            self.about(argument, Rule::Signature, "is a state, which every row must go through");
+        }
+        if matches!(place, Place::Weight(_) | Place::Constant(_)) {
+            return;
+        }
+        if access == Access::ReadEarly {
+            self.about(argument, Rule::EarlyRead, "is read before the wait, but a launch writes it");
+        }
+        if access.is_read() && !self.is_written(id, kernel.domain) {
+            self.about(argument, Rule::WrittenBeforeRead, "is read where no earlier launch has written it");
+        }
+    }
+
+    fn check_rows(&mut self, argument: Argument) {
+        let Argument { launch, kernel, nth, param, id } = argument;
+        let room = self.tape.buffers[id].rows;
+        let needed = if matches!(param.ty, Type::Rows(_)) { kernel.rows } else { 1 };
+        if room < needed {
+            self.about(argument, Rule::Bounds, &format!("has room for {room} rows, of {needed}"));
+        }
+        let last_start = match (param.access, param.ty) {
+            (Access::ReadPart, Type::Rows(row)) => row.width.checked_sub(longest_part(kernel, nth)),
+            _ => Some(0),
+        };
+        if last_start.is_none_or(|last| launch.starts[nth] > last) {
+            self.about(argument, Rule::Bounds, "is read past the end of a row");
+        }
+    }
+}
+
+/// The most floats that a kernel loads from a part of this parameter's rows.
+fn longest_part(kernel: &Kernel, param: usize) -> usize {
+    let values = kernel.work.programs().flat_map(|program| &program.values);
+    let parts = values.filter(|value| matches!(value.source, Source::LoadPart(rows) if rows.param == param));
+    parts.map(|value| value.len).max().unwrap_or(0)
+}
