@@ -15,19 +15,12 @@
 
 #![warn(missing_docs)]
 
-mod analysis;
-mod api;
-#[doc(hidden)]
-pub mod cli;
-mod commands;
-mod draft;
-#[cfg(feature = "hub")]
-mod hub;
-mod load;
-mod output;
-mod prompt;
-mod sampling;
-#[cfg(feature = "server")]
-mod server;
+mod error;
+mod model;
+mod options;
+mod stream;
 
-pub use api::{Device, Error, Finish, Generation, Model, Options, Piece, Stream};
+pub use error::Error;
+pub use model::Model;
+pub use options::{Device, Generation, Options};
+pub use stream::{Finish, Piece, Stream};

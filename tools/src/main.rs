@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    hipc::cli::main()
+    hipc_cli::main()
 }

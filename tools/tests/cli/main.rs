@@ -14,6 +14,8 @@ mod eval;
 mod families;
 mod generation;
 mod golden;
+#[cfg(feature = "hub")]
+mod hub;
 mod install;
 mod kernel_cache;
 mod library;

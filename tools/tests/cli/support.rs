@@ -47,16 +47,22 @@ pub fn hipc_caching_in(cache: &str, words: &[&str]) -> Outcome {
 }
 
 fn call(cache: &str, words: &[&str], input: &[u8]) -> Outcome {
-    let mut child = Command::new(env!("CARGO_BIN_EXE_hipc"))
-        .args(words)
-        .env("XDG_CACHE_HOME", cache)
-        .env("HF_HOME", format!("{TEMPORARY}/hub"))
-        .env("HF_HUB_OFFLINE", "1")
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_hipc"));
+    command.env("XDG_CACHE_HOME", cache).env("HF_HOME", format!("{TEMPORARY}/hub")).env("HF_HUB_OFFLINE", "1");
+    finish(command, words, input)
+}
+
+/// Calls the binary with these variables as its whole environment.
+#[cfg(feature = "hub")]
+pub fn hipc_with_only(variables: &[(&str, &str)], words: &[&str]) -> Outcome {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_hipc"));
+    command.env_clear().envs(variables.iter().copied());
+    finish(command, words, b"")
+}
+
+fn finish(mut command: Command, words: &[&str], input: &[u8]) -> Outcome {
+    command.args(words).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap();
     child.stdin.take().unwrap().write_all(input).unwrap();
     let output = child.wait_with_output().unwrap();
     Outcome {

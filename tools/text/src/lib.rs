@@ -29,7 +29,6 @@ pub use defaults::Defaults;
 #[cfg(feature = "grammar")]
 pub use grammar::{Grammar, Grammars};
 pub use reply::{Answer, Expected, Piece, Reply, Tool};
-pub use stream::TextStream;
 pub use tokenizer::{Prompt, Tokenizer};
 
 /// A fault in a checkpoint's tokenizer, chat template or generation settings, or in what they are given.

@@ -1,43 +1,13 @@
 //! Token ids to text, one token at a time.
 //!
-//! Each token becomes bytes, bytes become whole characters, and characters wait while they may start a stop string.
+//! Each token becomes bytes, and bytes become whole characters. Ids that the tokenizer lacks, as in a padded vocabulary,
+//! give no text, and nor do special tokens. The prompt decides whether the first token keeps its leading space.
+//!
 //! The library's own stream works on decoded text, where one stray byte can spoil characters already shown.
 
 use tokenizers::{Decoder, DecoderWrapper};
 
-use crate::stops::Stops;
 use crate::{Error, Tokenizer};
-
-/// The text of one reply. Made by [`Tokenizer::stream`].
-pub struct TextStream<'a> {
-    characters: Characters<'a>,
-    stops: Stops,
-}
-
-impl<'a> TextStream<'a> {
-    pub(crate) fn new(tokenizer: &'a Tokenizer, prompt: &[u32], stops: &[String]) -> Self {
-        Self { characters: Characters::new(tokenizer, prompt), stops: Stops::new(stops) }
-    }
-
-    /// Returns the text that is now safe to show: whole characters, and nothing that may still become a stop string.
-    /// Ids that the tokenizer lacks, as in a padded vocabulary, give no text.
-    pub fn push(&mut self, token: u32) -> Result<String, Error> {
-        let text = self.characters.push(token)?;
-        Ok(self.stops.release(&text))
-    }
-
-    /// Whether a stop string has been met. The stop string and what follows it are never returned.
-    pub fn stopped(&self) -> bool {
-        self.stops.met()
-    }
-
-    /// Returns what was still held back. An unfinished character becomes U+FFFD.
-    pub fn finish(mut self) -> String {
-        let rest = self.characters.flush();
-        let released = self.stops.release(&rest);
-        released + &self.stops.flush()
-    }
-}
 
 /// Turns tokens into whole characters, and keeps the bytes of an unfinished one for the next token.
 pub(crate) struct Characters<'a> {

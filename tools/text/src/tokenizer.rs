@@ -3,7 +3,7 @@
 use crate::dialect::Dialect;
 use crate::shield::Shield;
 use crate::template::ChatTemplate;
-use crate::{Chat, Error, TextStream};
+use crate::{Chat, Error};
 
 /// A checkpoint's vocabulary, chat template and special tokens.
 pub struct Tokenizer {
@@ -114,12 +114,6 @@ impl Tokenizer {
     /// The stop tokens that the tokenizer itself knows. [`Defaults`](crate::Defaults) may name more.
     pub fn stop_tokens(&self) -> &[u32] {
         &self.stop_tokens
-    }
-
-    /// Streams the text that follows `prompt`, up to the first of `stops`. Special tokens are skipped. The prompt
-    /// decides whether the first token keeps its leading space.
-    pub fn stream(&self, prompt: &[u32], stops: &[String]) -> TextStream<'_> {
-        TextStream::new(self, prompt, stops)
     }
 
     /// The ids of `text` after `opening`, which is not doubled if they start with it.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use hipc_text::{Defaults, Message, Tokenizer};
+use hipc_text::{Defaults, Expected, Message, Piece, Prompt, Reply, Tokenizer};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
@@ -93,13 +93,22 @@ fn assert_error<T: std::fmt::Debug>(result: Result<T, hipc_text::Error>, parts: 
     assert!(parts.iter().all(|&part| text.contains(part)), "{text:?} lacks one of {parts:?}");
 }
 
+fn plain_reply<'a>(tokenizer: &'a Tokenizer, prompt: &[u32], stops: &[&str]) -> Reply<'a> {
+    let stops = stops.iter().map(|&stop| stop.to_owned()).collect();
+    Reply::new(tokenizer, &Prompt::raw(prompt.to_vec()), Expected { stops, ..Expected::default() })
+}
+
+fn content(pieces: Vec<Piece>) -> String {
+    let text = |piece| if let Piece::Content(text) = piece { text } else { panic!("{piece:?} is not plain text") };
+    pieces.into_iter().map(text).collect()
+}
+
 /// What each token showed, with `|` between, then what `finish` gave; and whether a stop string was met.
 fn stream(tokenizer: &Tokenizer, prompt: &[u32], ids: &[u32], stops: &[&str]) -> (String, bool) {
-    let stops: Vec<String> = stops.iter().map(|&stop| stop.to_owned()).collect();
-    let mut stream = tokenizer.stream(prompt, &stops);
-    let mut pieces: Vec<String> = ids.iter().map(|&id| stream.push(id).unwrap()).collect();
-    let stopped = stream.stopped();
-    pieces.push(stream.finish());
+    let mut reply = plain_reply(tokenizer, prompt, stops);
+    let mut pieces: Vec<String> = ids.iter().map(|&id| content(reply.push(id).unwrap())).collect();
+    let stopped = reply.stopped();
+    pieces.push(content(reply.finish()));
     (pieces.join("|"), stopped)
 }
 
@@ -310,8 +319,8 @@ fn a_stream_gives_the_text_of_transformers_after_any_prompt() {
             for (ids, text) in &fixture.decoded {
                 for cut in 0..ids.len() {
                     let (prompt, reply) = ids.split_at(cut);
-                    let mut first = tokenizer.stream(&[], &[]);
-                    let mut shown: String = prompt.iter().map(|&id| first.push(id).unwrap()).collect();
+                    let mut first = plain_reply(&tokenizer, &[], &[]);
+                    let mut shown: String = prompt.iter().map(|&id| content(first.push(id).unwrap())).collect();
                     shown.push_str(&stream(&tokenizer, prompt, reply, &[]).0.replace('|', ""));
                     assert_eq!(&shown, text, "{name}, {tokenizer:?}, cut at {cut}");
                 }

@@ -1,0 +1,12 @@
+//! The arguments that commands share. Each becomes a typed option of the runtime.
+
+mod device;
+mod draft;
+mod model;
+pub mod sampling;
+mod values;
+
+pub use device::{DEVICES, DeviceArgs, LoweringArgs, SelfCheckArgs};
+pub use draft::DraftArgs;
+pub use model::{BindArgs, ModelArgs, RandomArgs};
+pub use values::{TokenList, between, count};

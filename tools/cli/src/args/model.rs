@@ -1,0 +1,69 @@
+//! The arguments that name a program and its weights.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use hipc_arch::{Quantization, RANDOM_FORMATS};
+use hipc_ir::format::Format;
+use hipc_runtime::{Loaded, Loader};
+
+use super::values::{QUANTIZATIONS, one_of};
+use crate::output::load_progress;
+
+/// The program and the weights.
+#[derive(clap::Args)]
+pub struct ModelArgs {
+    /// A `.ron` file, a built-in program's name, or `auto`
+    pub program: String,
+    /// A folder, a `.safetensors` or `.gguf` file, or a Hugging Face id, with `:Q4_K_M` to pick a GGUF file
+    pub weights: String,
+    #[command(flatten)]
+    pub binding: BindArgs,
+}
+
+/// The flags that say how those are bound.
+#[derive(clap::Args, Default)]
+pub struct BindArgs {
+    /// A folder of programs that `auto` tries before the built-in ones; may be repeated
+    #[arg(long, value_name = "DIR")]
+    programs: Vec<PathBuf>,
+    /// Quantize floating-point matrices while they load
+    #[arg(long, value_name = "FORMAT", ignore_case = true, value_parser = one_of(&QUANTIZATIONS))]
+    quantize: Option<Quantization>,
+}
+
+impl BindArgs {
+    pub fn loader(&self) -> Loader {
+        Loader { program_folders: self.programs.clone(), quantize: self.quantize, progress: Some(load_progress()) }
+    }
+
+    /// For weights that serve as a reference.
+    pub fn unquantized(&self) -> Self {
+        Self { programs: self.programs.clone(), quantize: None }
+    }
+}
+
+/// The flag that replaces the weights.
+#[derive(clap::Args)]
+pub struct RandomArgs {
+    /// Use random weights of this format; a bare `config.json` will then do
+    #[arg(long, value_name = "FORMAT", ignore_case = true, conflicts_with = "quantize", value_parser = one_of(&RANDOM_FORMATS))]
+    pub random: Option<Format>,
+}
+
+impl ModelArgs {
+    /// Accepts a bare config.
+    pub fn describe(&self, random: Option<Format>) -> Result<Loaded> {
+        let loaded = self.binding.loader().open(&self.program, &self.weights)?;
+        loaded.warn_of_unknown_formats(random);
+        Ok(loaded.randomized(random))
+    }
+
+    /// For a model that is to run, on its own weights or on random ones.
+    pub fn load(&self, random: Option<Format>) -> Result<Loaded> {
+        match random {
+            Some(_) => self.describe(random),
+            None => self.binding.loader().open_weights(&self.program, &self.weights),
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! `hipc check`: types and the tensor contract, from headers alone.
+
+use anyhow::Result;
+use hipc_arch::{Model, Summary};
+use hipc_dispatch::Target;
+use hipc_dispatch::{Compiler, Footprint, size};
+use hipc_ir::limits;
+use hipc_runtime::Loaded;
+use serde_json::json;
+
+use crate::args::{BindArgs, DraftArgs, LoweringArgs, count};
+use crate::output::{print, print_json};
+
+const USUAL_CONTEXT: usize = 8192;
+
+/// The arguments of `hipc check`.
+#[derive(clap::Args)]
+pub struct Args {
+    /// A `.ron` file, a built-in program's name, or `auto`
+    program: String,
+    /// A checkpoint or a bare `config.json`. Without it, only the program's own text is checked
+    #[arg(required_if_eq("program", "auto"))]
+    weights: Option<String>,
+    #[command(flatten)]
+    binding: BindArgs,
+    /// The context to report the memory for [default: 8192, or the model's if that is less]
+    #[arg(long, value_name = "N", value_parser = count(1..=limits::CONTEXT))]
+    context: Option<usize>,
+    /// The device to report the memory for: `cpu`, or a GPU such as `sm_90`
+    #[arg(long, default_value = "cpu")]
+    target: Target,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    lowering: LoweringArgs,
+    #[command(flatten)]
+    draft: DraftArgs,
+}
+
+/// A program that fits its checkpoint, and the memory that it would take.
+struct Checked {
+    loaded: Loaded,
+    /// The model with its drafter in it, if the drafter is a program.
+    linked: Option<Model>,
+    context: usize,
+    memory: Footprint,
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    let Some(weights) = &args.weights else { return check_text(args) };
+    let checked = Checked::new(args, weights)?;
+    if args.json { print_json(&checked.json(args)) } else { Ok(print(checked.text(args, weights))?) }
+}
+
+/// Checks what can be checked without a config.
+fn check_text(args: &Args) -> Result<()> {
+    hipc_arch::programs::load(&args.program)?;
+    if args.json {
+        return print_json(&json!({"program": args.program}));
+    }
+    Ok(print(format!("ok: {} is well formed; give weights or a config to check its shapes\n", args.program))?)
+}
+
+impl Checked {
+    fn new(args: &Args, weights: &str) -> Result<Self> {
+        let loaded = args.binding.loader().open(&args.program, weights)?;
+        loaded.warn_of_unknown_formats(None);
+        let context = loaded.context(args.context, 0, USUAL_CONTEXT)?;
+        let linked = args.draft.options().link(&loaded)?;
+        let whole = linked.as_ref().unwrap_or(&loaded.model);
+        let compiler = Compiler::new(whole.graph.clone(), &*whole.weights, args.target, args.lowering.options());
+        let memory = compiler.footprint(context)?;
+        Ok(Self { loaded, linked, context, memory })
+    }
+
+    fn json(&self, args: &Args) -> serde_json::Value {
+        let Self { loaded, linked, context, memory } = self;
+        json!({
+            "program": loaded.program,
+            "container": loaded.checkpoint.kind.name(),
+            "layers": loaded.model.graph.hidden.len(),
+            "tensors": loaded.model.summary,
+            "drafter_tensors": linked.as_ref().map(|linked| &linked.summary),
+            "memory": {
+                "target": args.target.to_string(),
+                "context": context,
+                "weights": memory.weights,
+                "caches": memory.caches,
+                "scratch": memory.scratch,
+            },
+        })
+    }
+
+    fn text(&self, args: &Args, weights: &str) -> String {
+        let Self { loaded, linked, context, memory } = self;
+        let layers = loaded.model.graph.hidden.len();
+        let tensors = loaded.model.graph.tensors.len();
+        let mut text = format!("ok: {} fits {weights} ({}, {layers} layers)\n", loaded.program, loaded.checkpoint.kind);
+        match &loaded.model.summary {
+            Some(summary) => text += &format!("{summary}\nformats in the files:\n{}", format_table(summary)),
+            None => text += &format!("{tensors} tensors are required; with a config alone, none was checked\n"),
+        }
+        if let Some(linked) = linked {
+            let added = linked.graph.tensors.len() - tensors;
+            text += &format!("the drafter fits it, with {added} tensors\n");
+        }
+        text += &format!("memory on {} at a context of {context}: {memory}\n", args.target);
+        text
+    }
+}
+
+/// A line for each weight format, with its share of the bytes.
+fn format_table(summary: &Summary) -> String {
+    let total: u64 = summary.formats.iter().map(|share| share.bytes).sum();
+    let mut table = String::new();
+    for share in &summary.formats {
+        let bytes = size(share.bytes);
+        let percent = 100.0 * share.bytes as f64 / total as f64;
+        table += &format!("  {:<22} {:>5} tensors {bytes:>10} {percent:>5.1}%\n", share.format, share.tensors);
+    }
+    table
+}

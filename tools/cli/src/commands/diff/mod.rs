@@ -1,0 +1,176 @@
+//! `hipc diff`: whether two runs agree and, if not, where they first part.
+
+mod comparison;
+mod landmark;
+mod shadow;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use hipc_dispatch::{DeviceKind, Settings};
+use hipc_runtime::{Conversation, Loaded, Text};
+
+use crate::analysis::tensor_file::Reader;
+use crate::args::{BindArgs, DEVICES, DeviceArgs, ModelArgs, RandomArgs, TokenList, between, count};
+use crate::output::{print, print_json};
+
+const USUAL_LENGTH: usize = 48;
+
+/// The arguments of `hipc diff`.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// An executor; `direct`; `serial`; `rows=R`; other weights; another program's `.ron` file; or a dump, `F.safetensors`
+    #[arg(long, value_name = "X", default_value = "reference")]
+    against: String,
+    /// Token ids to run [default: a dump's own, or else random ones]
+    #[arg(long, value_name = "IDS", group = "input", allow_hyphen_values = true)]
+    tokens: Option<TokenList>,
+    /// Text to run, without a chat template
+    #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// How many random tokens to run. A window matters only past its own length [default: 48]
+    #[arg(short = 'n', long, value_name = "N", group = "input", value_parser = count(1..=1 << 20))]
+    length: Option<usize>,
+    /// Rows in each batch [default: a prefill, a few rows, and then single ones]
+    #[arg(long, value_name = "R", value_parser = count(1..=8192))]
+    rows: Option<usize>,
+    /// The largest relative error that agrees, in place of the limits that follow from the dtypes
+    #[arg(long, value_name = "E", value_parser = between(0.0, 1e6))]
+    tolerance: Option<f32>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    random: RandomArgs,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+/// What `--against` names.
+enum Against {
+    Executor(DeviceKind),
+    /// The same device, without captured graphs.
+    Direct,
+    /// The same device, with launches that do not overlap.
+    Serial,
+    /// The same device, with this many rows in each batch.
+    Rows(usize),
+    /// Other weights, or another program.
+    Model(Box<Loaded>),
+    /// The values that some other run recorded in a file.
+    Dump(Reader),
+}
+
+impl Args {
+    fn against(&self) -> Result<Against> {
+        let text = self.against.as_str();
+        if let Some(&(_, device)) = DEVICES.iter().find(|(name, _)| *name == text) {
+            return Ok(Against::Executor(device));
+        }
+        if let Some(rows) = text.strip_prefix("rows=") {
+            let Ok(rows @ 1..=8192) = rows.parse::<usize>() else {
+                bail!("--against {text}: R is from 1 to 8192");
+            };
+            return Ok(Against::Rows(rows));
+        }
+        let path = Path::new(text);
+        match text {
+            "direct" => Ok(Against::Direct),
+            "serial" => Ok(Against::Serial),
+            _ if text.ends_with(".ron") => self.other_model(text, &self.model.weights, &self.model.binding),
+            _ if Reader::is_record(path)? => Ok(Against::Dump(Reader::open(path)?)),
+            _ if !path.exists() && !text.contains(['/', '.']) => {
+                bail!("--against {text}: expected reference, cpu, cuda, emulated, direct, serial, rows=R, or a path")
+            }
+            _ => self.other_model(&self.model.program, text, &self.model.binding.unquantized()),
+        }
+    }
+
+    fn other_model(&self, program: &str, weights: &str, binding: &BindArgs) -> Result<Against> {
+        ensure!(self.random.random.is_none(), "--random goes with an executor, `direct`, `serial` or `rows=R`");
+        let loaded = binding.loader().open(program, weights)?;
+        ensure!(loaded.checkpoint.has_weights(), "{weights}: there is a config, but no weights");
+        Ok(Against::Model(loaded.into()))
+    }
+
+    /// The tokens to run: a dump's own, or those given, or else random ones.
+    fn tokens(&self, loaded: &Loaded, against: &Against) -> Result<Vec<u32>> {
+        let given = self.given_tokens(loaded)?;
+        if let Against::Dump(dump) = against {
+            return self.dump_tokens(loaded, dump, given);
+        }
+        if let Some(given) = given {
+            return Ok(given);
+        }
+        let length = match self.length {
+            Some(length) => length,
+            None => loaded.context(None, 0, USUAL_LENGTH)?,
+        };
+        Ok(loaded.random_tokens(length))
+    }
+
+    /// Those of `--tokens` or `--prompt`.
+    fn given_tokens(&self, loaded: &Loaded) -> Result<Option<Vec<u32>>> {
+        if let Some(ids) = &self.tokens {
+            return Ok(Some(loaded.given_tokens(&ids.0)?));
+        }
+        let Some(text) = &self.prompt else { return Ok(None) };
+        let tokenizer = Text::tokenizer_of(&loaded.checkpoint)?
+            .with_context(|| format!("{}: it has no tokenizer", self.model.weights))?;
+        let mut conversation = Conversation::new(&tokenizer, true, None)?;
+        conversation.add("user", text);
+        let tokens = conversation.tokens()?;
+        Ok(Some(tokens))
+    }
+
+    /// A dump's tokens, which must match whatever the flags say of them.
+    fn dump_tokens(&self, loaded: &Loaded, dump: &Reader, given: Option<Vec<u32>>) -> Result<Vec<u32>> {
+        let ids = dump.integers("tokens", 0..dump.elements("tokens")?)?;
+        let own = loaded.tokens(&ids, &dump.path)?;
+        let path = dump.path.display();
+        let asked = given.as_ref().map(Vec::len).or(self.length).unwrap_or(own.len());
+        ensure!(!own.is_empty(), "{path}: it has no tokens");
+        ensure!(
+            asked == own.len(),
+            "{path} is of another length: it has {} tokens, and {asked} were asked for",
+            own.len()
+        );
+        ensure!(given.is_none_or(|given| given == own), "{path} is of other tokens than those given");
+        Ok(own)
+    }
+
+    /// Cuts tokens into batches that between them reach the prefill, few-row and decode kernels.
+    fn batches<'t>(&self, tokens: &'t [u32]) -> Vec<&'t [u32]> {
+        const PREFILL_ROWS: usize = 512;
+        const FEW: usize = 4;
+        const SINGLES: usize = 3;
+        if let Some(rows) = self.rows {
+            return tokens.chunks(rows).collect();
+        }
+        let (prefill, rest) = tokens.split_at(tokens.len().saturating_sub(FEW + SINGLES));
+        let (few, singles) = rest.split_at(rest.len().saturating_sub(SINGLES));
+        prefill.chunks(PREFILL_ROWS).chain(few.chunks(FEW)).chain(singles.chunks(1)).collect()
+    }
+
+    fn settings(&self, loaded: &Loaded, length: usize) -> Result<Settings> {
+        Ok(self.device.settings(loaded.context(self.device.context, length, 0)?))
+    }
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    let loaded = args.model.load(args.random.random)?;
+    let against = args.against()?;
+    let tokens = args.tokens(&loaded, &against)?;
+    let verdict = match &against {
+        Against::Executor(device) => shadow::compare(args, &loaded, &tokens, *device)?,
+        Against::Direct => landmark::direct(args, &loaded, &tokens)?,
+        Against::Serial => landmark::serial(args, &loaded, &tokens)?,
+        Against::Rows(rows) => landmark::rows(args, &loaded, &tokens, *rows)?,
+        Against::Model(other) => landmark::model(args, &loaded, &tokens, other)?,
+        Against::Dump(dump) => landmark::dump(args, &loaded, &tokens, dump)?,
+    };
+    let printed = if args.json { print_json(&verdict) } else { print(verdict.text()).map_err(Into::into) };
+    super::concluded(verdict.agree, printed)
+}

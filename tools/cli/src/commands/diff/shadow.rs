@@ -1,0 +1,59 @@
+//! Against another executor, launch by launch.
+
+use anyhow::Result;
+use hipc_dispatch::{Compared, DeviceKind, Engine, Settings, Want};
+use hipc_ir::graph::{Graph, Op};
+use hipc_runtime::Loaded;
+
+use super::Args;
+use crate::analysis::verdict::{Finding, Suspects, Verdict};
+use crate::output::token_progress;
+
+/// How many times its noise a launch's worst row may be off.
+const MARGIN: f64 = 8.0;
+
+pub(super) fn compare(args: &Args, loaded: &Loaded, tokens: &[u32], against: DeviceKind) -> Result<Verdict> {
+    let mut batches = Vec::new();
+    for batch in args.batches(tokens) {
+        // A long batch wants one row's logits, as a real prefill does.
+        let want = if batch.len() > 16 { Want::Last } else { Want::All };
+        batches.push((batch, want));
+    }
+    let batch_rows = batches.iter().map(|(batch, _)| batch.len()).max();
+    let settings = Settings { batch_rows, ..args.settings(loaded, tokens.len())? };
+    let mut engine = loaded.engine(&settings)?;
+    let mut shadow = loaded.engine(&Settings { device: against, ..settings.clone() })?;
+    let bar = token_progress("comparing", tokens.len());
+    let progress = |rows: usize| bar.inc(rows as u64);
+    let compared = loaded.blame(hipc_dispatch::shadow(&mut engine, &mut shadow, &batches, &progress))?;
+
+    let graph = &loaded.model.graph;
+    let has_tape = settings.device != DeviceKind::Reference;
+    let findings: Vec<_> = compared.iter().map(|found| finding(args, graph, found, has_tape)).collect();
+    let mut notes = Vec::new();
+    if has_tape && let Some(first) = findings.iter().position(Finding::is_wrong) {
+        notes.push(describe_launch(&engine, graph, &compared[first])?);
+    }
+    // Every launch ran on the same inputs in both executors, so no earlier node can be at fault.
+    let suspects = Suspects { nodes: Vec::new(), notes };
+    Ok(Verdict::new(graph, format!("`{}`", args.against), &findings, |_| suspects))
+}
+
+fn finding(args: &Args, graph: &Graph, found: &Compared, has_tape: bool) -> Finding {
+    let kind = match graph[found.node].op {
+        _ if found.sampled => "the sampled token",
+        Op::CacheWrite(_) => "the cache written",
+        _ => "the result",
+    };
+    let what = if has_tape { format!("{kind} in launch {}", found.launch) } else { kind.into() };
+    let rows = format!("in the batch from position {}", found.position);
+    let limit = args.tolerance.map_or(MARGIN * found.noise, f64::from);
+    Finding { node: found.node, what, error: found.error, rows, noise: found.noise, limit }
+}
+
+/// The launch that stored a value, as `hipc tape` prints it.
+fn describe_launch(engine: &Engine, graph: &Graph, found: &Compared) -> Result<String> {
+    let tape = engine.compiler().tape(found.key)?;
+    let line = tape.line(graph, &tape.launches[found.launch]);
+    Ok(format!("launch {} of the tape for {} rows: {line}", found.launch, found.key.rows))
+}

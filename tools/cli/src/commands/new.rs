@@ -1,0 +1,91 @@
+//! `hipc new`: a starting program for a checkpoint.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use hipc_arch::{Checkpoint, Survey, programs};
+
+use crate::args::BindArgs;
+use crate::output::{OutputFile, print};
+
+/// The arguments of `hipc new`.
+#[derive(clap::Args)]
+pub struct Args {
+    /// A checkpoint, or a bare `config.json`
+    weights: String,
+    /// The file to write, which must not exist [default: stdout]
+    #[arg(short, long, value_name = "FILE")]
+    out: Option<PathBuf>,
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    if let Some(out) = &args.out {
+        ensure!(!out.exists(), "{}: it exists already", out.display());
+    }
+    let checkpoint = Checkpoint::open(&BindArgs::default().loader().locate(&args.weights)?)?;
+    let survey = Survey::nearest(&checkpoint)?;
+    let lines = report(&survey);
+    let mut text = String::new();
+    for line in &lines {
+        text += &format!("// {line}\n");
+    }
+    text += &adapted_program(survey.program, &checkpoint)?;
+
+    let Some(out) = &args.out else { return Ok(print(text)?) };
+    let mut file = OutputFile::create(out)?;
+    file.write(text.as_bytes())?;
+    file.finish()?;
+    Ok(print(format!("wrote {}\n{}\n", out.display(), lines.join("\n")))?)
+}
+
+/// A built-in program's text, with the checkpoint's model type in place of the program's own types and description.
+fn adapted_program(name: &str, checkpoint: &Checkpoint) -> Result<String> {
+    let program = programs::load(name)?;
+    let mut text = hipc_programs::file(&format!("{name}.ron")).context("a built-in program has a file")?.to_owned();
+    let quoted_type = checkpoint.model_types.first().map(|own| format!("{own:?}"));
+    let types = format!("[{}]", quoted_type.as_deref().unwrap_or(""));
+    text.replace_range(program.containers[&checkpoint.kind].types_range(), &types);
+    let old_doc = format!("{:?}", program.doc);
+    let new_doc = quoted_type.as_deref().unwrap_or("\"\"");
+    Ok(text.replacen(&old_doc, new_doc, 1))
+}
+
+/// The lines that say what is left to do.
+fn report(survey: &Survey) -> Vec<String> {
+    let refusal = survey.refusal.as_deref().unwrap_or_default();
+    let errors: Vec<String> =
+        refusal.lines().filter_map(|line| line.strip_prefix("error: ")).map(str::to_owned).collect();
+    let sections = [
+        ("It cannot be expanded yet, so tensors were not compared; `hipc check` shows where:", errors),
+        ("Tensors that no step uses:", folded(&survey.unexpected)),
+        ("Tensors that the steps need:", folded(&survey.unmet)),
+        ("Config keys that it does not read:", survey.keys.clone()),
+    ];
+    let mut lines = vec![format!("Started from the built-in `{}`.", survey.program)];
+    for (title, entries) in sections {
+        if entries.is_empty() {
+            continue;
+        }
+        lines.push(title.into());
+        for entry in entries {
+            // A name from the checkpoint must not end the comment that it stands in.
+            lines.push(format!("  {}", entry.replace(char::is_control, " ")));
+        }
+    }
+    lines.push(
+        "Names and shapes cannot show a difference in the mathematics: check the result with `hipc diff`.".into(),
+    );
+    lines
+}
+
+/// Lines that differ only in a layer's or an expert's number, as one.
+fn folded(lines: &[String]) -> Vec<String> {
+    let mut counts = BTreeMap::<String, usize>::new();
+    for line in lines {
+        let segments: Vec<&str> =
+            line.split('.').map(|segment| if segment.parse::<usize>().is_ok() { "*" } else { segment }).collect();
+        *counts.entry(segments.join(".")).or_default() += 1;
+    }
+    counts.into_iter().map(|(line, count)| if count > 1 { format!("{line} (x{count})") } else { line }).collect()
+}

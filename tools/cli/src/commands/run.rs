@@ -1,0 +1,240 @@
+//! `hipc run`: one reply, or a chat on a terminal.
+
+use std::io::{self, BufRead, IsTerminal};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use hipc_dispatch::{Engine, Finish, Generated, Round, Sampling};
+use hipc_runtime::{Ask, Conversation, Event, Loaded, Purpose, Runtime, Text, USUAL_NEW_TOKENS};
+use hipc_text::Prompt;
+use serde_json::json;
+
+use crate::args::sampling::SamplingArgs;
+use crate::args::{DeviceArgs, DraftArgs, ModelArgs, SelfCheckArgs, TokenList};
+use crate::input::read_prompt;
+use crate::output::{print, print_json};
+use crate::tally::Tally;
+
+/// The arguments of `hipc run`.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// The prompt. Without one it is read from stdin, or on a terminal a chat starts
+    #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// Read the prompt from a file
+    #[arg(short = 'f', long, value_name = "FILE", group = "input")]
+    prompt_file: Option<PathBuf>,
+    /// The prompt as token ids, such as 1,2,3. No tokenizer is needed
+    #[arg(long, value_name = "IDS", group = "input", allow_hyphen_values = true)]
+    tokens: Option<TokenList>,
+    /// Skip the chat template
+    #[arg(long)]
+    raw: bool,
+    /// The system message
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["raw", "tokens"], allow_hyphen_values = true)]
+    system: Option<String>,
+    /// The most new tokens [default: 8192]
+    #[arg(short = 'n', long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// End the reply before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    stop: Vec<String>,
+    /// Print one JSON object in place of streamed text
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten)]
+    self_check: SelfCheckArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+    #[command(flatten)]
+    draft: DraftArgs,
+}
+
+/// A model that has been opened, with the settings that all its replies share.
+struct Runner<'a> {
+    args: &'a Args,
+    loaded: &'a Loaded,
+    text: &'a Text,
+    sampling: Sampling,
+}
+
+/// A reply that has ended.
+struct Reply {
+    generated: Generated,
+    /// Without a tokenizer, the ids between commas.
+    text: String,
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    let started = Instant::now();
+    let loaded = &args.model.load(None)?;
+    let tokenizer = match Text::tokenizer_of(&loaded.checkpoint) {
+        Err(error) if args.tokens.is_some() && args.stop.is_empty() => {
+            tracing::warn!("printing token ids: {error}");
+            None
+        }
+        found => found?,
+    };
+    let no_tokenizer =
+        || format!("{}: it has no tokenizer, which text needs; --tokens works without one", args.model.weights);
+    ensure!(args.stop.is_empty() || tokenizer.is_some(), no_tokenizer());
+    let text = &Text { tokenizer, defaults: Text::defaults_of(&loaded.checkpoint)? };
+    let runner = Runner { args, loaded, text, sampling: args.sampling.choices().over(&text.defaults) };
+    if let Some(ids) = &args.tokens {
+        return runner.once(&loaded.given_tokens(&ids.0)?, started);
+    }
+    let tokenizer = text.tokenizer.as_ref().with_context(no_tokenizer)?;
+    let mut conversation = Conversation::new(tokenizer, args.raw, args.system.as_deref())?;
+    match (&args.prompt, &args.prompt_file) {
+        (Some(text), _) => conversation.add("user", text),
+        (None, None) if io::stdin().is_terminal() && !args.json => return runner.chat(conversation),
+        (None, file) => conversation.add("user", &read_prompt(file.as_deref())?),
+    }
+    runner.once(&conversation.tokens()?, started)
+}
+
+/// Tokens a second, if there were any.
+fn rate(tokens: usize, time: Duration) -> Option<f64> {
+    (tokens > 0).then(|| tokens as f64 / time.as_secs_f64())
+}
+
+/// The first token comes from the prefill, and does not count.
+fn decode_rate(generated: &Generated) -> Option<f64> {
+    rate(generated.tokens.len().saturating_sub(1), generated.decode)
+}
+
+impl Runner<'_> {
+    fn new_tokens(&self) -> usize {
+        self.args.max_tokens.unwrap_or(USUAL_NEW_TOKENS)
+    }
+
+    fn start(&self, purpose: Purpose) -> Result<Runtime> {
+        let Args { device, self_check, draft, .. } = self.args;
+        let draft = draft.options();
+        let context = purpose.context(self.loaded, device.context, &draft)?;
+        Runtime::start(self.loaded, purpose, &self_check.over(device.settings(context)), &draft)
+    }
+
+    fn tally(&self, generated: &Generated) -> Option<Tally> {
+        self.args.draft.draft.is_some().then(|| Tally::of(&generated.rounds))
+    }
+
+    /// `started` is when the command began to load.
+    fn once(&self, prompt: &[u32], started: Instant) -> Result<()> {
+        let mut runtime =
+            self.start(Purpose::OneReply { prompt_tokens: prompt.len(), new_tokens: self.new_tokens() })?;
+        let load = started.elapsed();
+        let reply = self.reply(&mut runtime, Prompt { tokens: prompt.to_vec(), settled: 0 })?;
+        if self.args.json {
+            return print_json(&self.report(runtime.engine(), prompt, &reply, load)?);
+        }
+        let generated = &reply.generated;
+        if io::stderr().is_terminal()
+            && let Some((prefill, decode)) = rate(prompt.len(), generated.prefill).zip(decode_rate(generated))
+        {
+            eprintln!("[{}: prefill {prefill:.0} tokens/s, decode {decode:.1} tokens/s]", runtime.engine().name());
+        }
+        if let Some(tally) = self.tally(generated) {
+            eprintln!("[{tally}]");
+        }
+        Ok(())
+    }
+
+    fn report(&self, engine: &Engine, prompt: &[u32], reply: &Reply, load: Duration) -> Result<serde_json::Value> {
+        let Reply { generated, text } = reply;
+        let mut report = json!({
+            "tokens": generated.tokens,
+            "text": self.text.tokenizer.is_some().then_some(text),
+            "finish_reason": if generated.finish == Finish::Stop { "stop" } else { "length" },
+            "prompt_tokens": prompt,
+            "seed": self.sampling.seed,
+            "tape_hash": engine.compiler().family_hash()?,
+            "timings": {
+                "load_s": load.as_secs_f64(),
+                "prefill_s": generated.prefill.as_secs_f64(),
+                "decode_s": generated.decode.as_secs_f64(),
+                "prefill_tok_s": rate(prompt.len(), generated.prefill),
+                "decode_tok_s": decode_rate(generated),
+            },
+        });
+        if let Some(tally) = self.tally(generated) {
+            let round = |round: &Round| json!({"drafted": round.drafted, "accepted": round.accepted});
+            report["rounds"] = generated.rounds.iter().map(round).collect();
+            report["acceptance"] = tally.acceptance().into();
+            report["tokens_per_round"] = tally.tokens_per_round().into();
+        }
+        Ok(report)
+    }
+
+    /// Prints a part of a reply, unless JSON is wanted.
+    fn show(&self, text: &str) -> io::Result<()> {
+        if self.args.json { Ok(()) } else { print(text) }
+    }
+
+    /// Continues a prompt, and shows the reply as it comes.
+    fn reply(&self, runtime: &mut Runtime, prompt: Prompt) -> Result<Reply> {
+        let ask = Ask::new(prompt, self.sampling.clone(), self.new_tokens(), self.args.stop.clone());
+        let mut whole = String::new();
+        let mut ended = None;
+        for event in runtime.stream(self.text, ask)? {
+            let text = match event? {
+                Event::Token { text, .. } if self.text.tokenizer.is_some() => text,
+                Event::Token { id, .. } if whole.is_empty() => id.to_string(),
+                Event::Token { id, .. } => format!(",{id}"),
+                Event::End { text, generated } => {
+                    ended = Some(generated);
+                    text
+                }
+            };
+            self.show(&text)?;
+            whole += &text;
+        }
+        self.show("\n")?;
+        let generated = ended.expect("a stream that has not failed gives its end");
+        if generated.finish == Finish::Length && generated.tokens.len() < self.new_tokens() {
+            tracing::warn!("the context of {} tokens is full", runtime.engine().context());
+        }
+        Ok(Reply { generated, text: whole })
+    }
+
+    fn chat(&self, mut conversation: Conversation) -> Result<()> {
+        let mut runtime = self.start(Purpose::Chat { scores_texts: false })?;
+        eprint!("Chatting on {}. Ctrl-D ends it.\n> ", runtime.engine().name());
+        for line in io::stdin().lock().split(b'\n') {
+            // Erasing half of a character leaves such bytes in a terminal's line.
+            let line = String::from_utf8_lossy(&line.context("stdin")?).trim_end_matches('\r').to_owned();
+            if !line.trim().is_empty() {
+                conversation.add("user", &line);
+                self.answer(&mut runtime, &mut conversation)?;
+            }
+            eprint!("> ");
+        }
+        eprintln!();
+        Ok(())
+    }
+
+    /// Replies to a conversation's newest message, or takes it back if it cannot fit.
+    fn answer(&self, runtime: &mut Runtime, conversation: &mut Conversation) -> Result<()> {
+        let context = runtime.engine().context();
+        let mut prompt = conversation.prompt()?;
+        while prompt.tokens.len() > context * 3 / 4 && conversation.forget() {
+            eprintln!("[the context is nearly full, so the oldest turn is forgotten]");
+            prompt = conversation.prompt()?;
+        }
+        let length = prompt.tokens.len();
+        if length > context {
+            conversation.take_back();
+            eprintln!("That makes {length} tokens, past the context of {context}.");
+            return Ok(());
+        }
+        let Reply { generated, text } = self.reply(runtime, prompt)?;
+        tracing::info!("{} of the prompt's {length} tokens were cached", generated.cached);
+        conversation.add("assistant", &text);
+        Ok(())
+    }
+}

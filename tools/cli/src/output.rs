@@ -1,0 +1,90 @@
+//! Results, files and progress.
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+use hipc_dispatch::{Portion, Stage};
+use hipc_runtime::{Activity, Progress};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// Writes to stdout at once. Unlike `print!`, it gives an error for a closed pipe.
+pub fn print(text: impl std::fmt::Display) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    write!(stdout, "{text}")?;
+    stdout.flush()
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    Ok(print(serde_json::to_string(value)? + "\n")?)
+}
+
+/// A file that appears whole or not at all. It is opened early, so that a bad path fails before the work does.
+pub struct OutputFile<'a> {
+    path: &'a Path,
+    target: std::path::PathBuf,
+    draft: tempfile::NamedTempFile,
+}
+
+impl<'a> OutputFile<'a> {
+    pub fn create(path: &'a Path) -> Result<Self> {
+        anyhow::ensure!(!path.exists() || path.is_file(), "{}: not a regular file", path.display());
+        let mut builder = tempfile::Builder::new();
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        // A link stays a link, and what it leads to is replaced.
+        let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let folder = target.parent().filter(|folder| folder.is_dir());
+        let folder = folder.with_context(|| format!("cannot write {}: its folder does not exist", path.display()))?;
+        let draft = builder.tempfile_in(folder).map_err(|error| io::Error::from(error.kind()));
+        Ok(Self { path, target, draft: draft.with_context(|| format!("cannot write {}", path.display()))? })
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.draft.as_file_mut().write_all(bytes).with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    pub fn finish(self) -> Result<()> {
+        self.draft
+            .persist(&self.target)
+            .map(drop)
+            .map_err(|error| error.error)
+            .with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+/// A bar on stderr, if that is a terminal. It is cleared when dropped.
+fn progress(what: &str, total: usize, counts: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {counts}, {{eta}} left"));
+    let bar = ProgressBar::new(total as u64).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    bar.with_message(what.to_owned()).with_finish(ProgressFinish::AndClear)
+}
+
+const BYTES: &str = "{decimal_bytes}/{decimal_total_bytes}";
+
+/// Draws a bar for each activity of a load in turn.
+pub fn load_progress() -> Progress {
+    let shown = Mutex::new(None::<ProgressBar>);
+    Arc::new(move |activity, Portion { done, total }| {
+        let (what, counts) = match activity {
+            Activity::Downloading(file) => (file, BYTES),
+            Activity::Engine(Stage::Loading) => ("loading", BYTES),
+            Activity::Engine(Stage::Checking) => ("checking new kernels on this GPU", "{pos}/{len} tapes"),
+            Activity::Engine(Stage::Compiling) => ("compiling", "{pos}/{len} tapes"),
+        };
+        let mut shown = shown.lock().unwrap_or_else(PoisonError::into_inner);
+        shown.take_if(|bar| bar.message() != what);
+        let bar = shown.get_or_insert_with(|| progress(what, 0, counts));
+        bar.set_length(total);
+        bar.set_position(done);
+        // A warning may come next, and needs the line.
+        if done == total {
+            *shown = None;
+        }
+    })
+}
+
+pub fn token_progress(what: &str, tokens: usize) -> ProgressBar {
+    progress(what, tokens, "{pos}/{len} tokens")
+}

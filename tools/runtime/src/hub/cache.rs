@@ -1,0 +1,130 @@
+//! One repository's folder in the standard cache. `blobs/<id>` has the contents of a file, `snapshots/<commit>/<path>`
+//! links to them, and `refs/main` names the newest commit.
+
+use std::fs::{self, File};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::client::RemoteFile;
+use super::select::Id;
+
+/// A path from the environment, unless the variable is absent or empty.
+pub(super) fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// Where the Hub's clients keep the token and, unless it is moved, the cache.
+pub(super) fn home() -> PathBuf {
+    let all_caches = || {
+        variable("XDG_CACHE_HOME").unwrap_or_else(|| dirs::home_dir().unwrap_or_else(std::env::temp_dir).join(".cache"))
+    };
+    variable("HF_HOME").unwrap_or_else(|| all_caches().join("huggingface"))
+}
+
+/// The folder of the whole cache.
+pub fn folder() -> PathBuf {
+    variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| home().join("hub"))
+}
+
+/// The paths of all files under a folder, from there on.
+pub(super) fn files_under(folder: &Path) -> Vec<String> {
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            paths.extend(files_under(&entry.path()).into_iter().map(|inner| format!("{name}/{inner}")));
+        } else {
+            paths.push(name);
+        }
+    }
+    paths
+}
+
+/// Ids become the names of files, so one that is not a digest is refused.
+fn is_digest(id: &str) -> bool {
+    (40..=64).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// Opens a file to read and to append to, with its folder made if need be.
+fn open(path: &Path) -> Result<File> {
+    let opened = fs::create_dir_all(path.with_file_name(""))
+        .and_then(|()| File::options().read(true).append(true).create(true).open(path));
+    opened.with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// The folders of one repository.
+pub(super) struct Cache {
+    files: PathBuf,
+    locks: PathBuf,
+}
+
+impl Cache {
+    pub fn of(id: &Id) -> Self {
+        let name = format!("models--{}--{}", id.owner, id.name);
+        Self { files: folder().join(&name), locks: folder().join(".locks").join(name) }
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.files.join("snapshots").join(commit)
+    }
+
+    /// The snapshot that was fetched last.
+    pub fn newest(&self) -> Option<PathBuf> {
+        let commit = fs::read_to_string(self.files.join("refs/main")).ok()?;
+        Some(self.snapshot(commit.trim())).filter(|snapshot| snapshot.is_dir())
+    }
+
+    /// A cache that is up to date may be read-only.
+    pub fn set_newest(&self, commit: &str) -> Result<()> {
+        if self.newest() == Some(self.snapshot(commit)) {
+            return Ok(());
+        }
+        let refs = self.files.join("refs");
+        let written = fs::create_dir_all(&refs).and_then(|()| fs::write(refs.join("main"), commit));
+        written.with_context(|| format!("cannot write in {}", refs.display()))
+    }
+
+    /// Puts a file in a commit's snapshot. If the cache lacks its contents, `complete` must fill what there is of them.
+    pub fn keep(&self, commit: &str, file: &RemoteFile, complete: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
+        let path = Path::new(&file.path);
+        let is_inside = path.components().all(|part| matches!(part, Component::Normal(_)));
+        ensure!(is_inside && is_digest(commit), "the Hub lists it outside the cache");
+        let link = self.snapshot(commit).join(path);
+        if link.exists() {
+            return Ok(());
+        }
+        // The Hub hides the ids of a gated repository.
+        ensure!(is_digest(&file.blob), "it needs a token in HF_TOKEN and its licence accepted (the Hub hides its id)");
+
+        // Another process, or one of Hugging Face's clients, may be fetching the same file.
+        let lock = open(&self.locks.join(format!("{}.lock", file.blob)))?;
+        if let Err(error) = lock.lock() {
+            tracing::info!("{} cannot be locked: {error}", self.locks.display());
+        }
+        let blob = self.files.join("blobs").join(&file.blob);
+        if !blob.exists() {
+            let unfinished = blob.with_extension("incomplete");
+            complete(&mut open(&unfinished)?)?;
+            fs::rename(&unfinished, &blob).with_context(|| format!("cannot write {}", blob.display()))?;
+        }
+        if link.exists() {
+            return Ok(());
+        }
+        let from_link = Path::new(&"../".repeat(path.components().count() + 1)).join("blobs").join(&file.blob);
+        make_link(&link, &from_link, &blob).with_context(|| format!("cannot write {}", link.display()))
+    }
+}
+
+/// `from_link` is the way from the link's folder to the blob.
+fn make_link(link: &Path, from_link: &Path, blob: &Path) -> std::io::Result<()> {
+    fs::create_dir_all(link.with_file_name(""))?;
+    // One whose blob was deleted may be in the way.
+    _ = fs::remove_file(link);
+    #[cfg(unix)]
+    if std::os::unix::fs::symlink(from_link, link).is_ok() {
+        return Ok(());
+    }
+    // Some file systems have no links.
+    fs::rename(blob, link)
+}

@@ -1,0 +1,197 @@
+//! Requests to the Hub, for one repository.
+
+use std::io::Read;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use ureq::config::RedirectAuthHeaders;
+use ureq::http::{Response, StatusCode};
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body};
+
+use super::select::Id;
+use super::{cache, is_set};
+
+/// For a connection and for the head of an answer, and then for its body. A download goes on from where that left it.
+const ANSWER_TIME: Duration = Duration::from_secs(30);
+const BODY_TIME: Duration = Duration::from_secs(120);
+/// Far above the bytes of one page of a listing, and the pages of any repository.
+const LARGEST_PAGE: u64 = 64 << 20;
+const MOST_PAGES: usize = 1000;
+/// What a file's path must not have as it is, in an address.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+
+/// Why a request has failed.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Fault {
+    /// The Hub has answered that there is no such thing, or not for this user.
+    #[error("{0}")]
+    Denied(StatusCode),
+    /// Another try may fare better.
+    #[error("{0}")]
+    Passing(String),
+}
+
+impl From<ureq::Error> for Fault {
+    fn from(error: ureq::Error) -> Self {
+        Self::Passing(error.to_string())
+    }
+}
+
+/// The newest commit of the main branch, with its files.
+pub(super) struct Listing {
+    pub commit: String,
+    pub files: Vec<RemoteFile>,
+}
+
+/// One file of a commit.
+pub(super) struct RemoteFile {
+    pub path: String,
+    pub bytes: u64,
+    /// The name of its contents in the cache: their SHA-256 if it is a large file, and otherwise git's id for them.
+    pub blob: String,
+    pub is_large: bool,
+}
+
+/// The part of a model's description that is read.
+#[derive(Deserialize)]
+struct Revision {
+    sha: String,
+}
+
+/// A file or a folder, as the Hub lists it.
+#[derive(Deserialize)]
+struct Entry {
+    r#type: String,
+    path: String,
+    #[serde(default)]
+    size: u64,
+    oid: String,
+    lfs: Option<LargeFile>,
+}
+
+/// What a listing adds for a file that git only points to.
+#[derive(Deserialize)]
+struct LargeFile {
+    oid: String,
+}
+
+/// Bytes of a file, as they arrive.
+pub(super) struct Part {
+    /// Where in the file they start. A server that takes no ranges starts at 0, whatever it is asked.
+    pub start: u64,
+    pub bytes: Box<dyn Read>,
+}
+
+/// A connection to the Hub, with the user's token.
+pub(super) struct Client {
+    agent: Agent,
+    endpoint: String,
+    /// `owner/name`.
+    repository: String,
+    token: Option<String>,
+}
+
+/// That of `HF_TOKEN`, or else the one that a login has saved.
+fn token() -> Option<String> {
+    if is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
+        return None;
+    }
+    let word = |text: String| Some(text.trim().to_owned()).filter(|token| !token.is_empty());
+    let saved = || {
+        let file = cache::variable("HF_TOKEN_PATH").unwrap_or_else(|| cache::home().join("token"));
+        std::fs::read_to_string(file).ok().and_then(word)
+    };
+    std::env::var("HF_TOKEN").ok().and_then(word).or_else(saved)
+}
+
+/// The address in a `Link` header that leads to the next page.
+fn next_page(response: &Response<Body>) -> Option<String> {
+    let links = response.headers().get("link")?.to_str().ok()?;
+    let next = links.split('<').find(|link| link.contains("rel=\"next\""))?;
+    Some(next.split_once('>')?.0.to_owned())
+}
+
+fn json<T: DeserializeOwned>(response: Response<Body>) -> Result<T, Fault> {
+    let text = response.into_body().with_config().limit(LARGEST_PAGE).read_to_vec()?;
+    serde_json::from_slice(&text).map_err(|error| Fault::Passing(format!("the Hub's answer cannot be read: {error}")))
+}
+
+impl Client {
+    pub fn new(id: &Id) -> Self {
+        #[allow(deprecated, reason = "it lacks post-quantum key exchange, but the other provider is slow to compile")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let tls =
+            TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
+        let config = Agent::config_builder()
+            .tls_config(tls.build())
+            .user_agent(concat!("hipc/", env!("CARGO_PKG_VERSION")))
+            .http_status_as_error(false)
+            // Large files come from other hosts, which must not see the token.
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .timeout_connect(Some(ANSWER_TIME))
+            .timeout_recv_response(Some(ANSWER_TIME))
+            .timeout_recv_body(Some(BODY_TIME));
+        let endpoint = std::env::var("HF_ENDPOINT").unwrap_or_else(|_| "https://huggingface.co".into());
+        Self {
+            agent: config.build().into(),
+            endpoint: endpoint.trim_end_matches('/').to_owned(),
+            repository: format!("{}/{}", id.owner, id.name),
+            token: token(),
+        }
+    }
+
+    fn get(&self, url: &str, range: Option<&Range<u64>>) -> Result<Response<Body>, Fault> {
+        let mut request = self.agent.get(url);
+        let is_the_hubs = url.strip_prefix(&self.endpoint).is_some_and(|rest| rest.starts_with('/'));
+        if is_the_hubs && let Some(token) = &self.token {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        if let Some(range) = range {
+            request = request.header("range", format!("bytes={}-{}", range.start, range.end - 1));
+        }
+        let response = request.call()?;
+        match response.status() {
+            status if status.is_success() => Ok(response),
+            status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN | StatusCode::NOT_FOUND) => {
+                Err(Fault::Denied(status))
+            }
+            status => Err(Fault::Passing(format!("the Hub answered {status}"))),
+        }
+    }
+
+    pub fn list(&self) -> Result<Listing, Fault> {
+        let model = format!("{}/api/models/{}", self.endpoint, self.repository);
+        let Revision { sha: commit } = json(self.get(&format!("{model}/revision/main"), None)?)?;
+        let mut files = Vec::new();
+        let mut url = format!("{model}/tree/{}?recursive=true", utf8_percent_encode(&commit, ESCAPED));
+        for _ in 0..MOST_PAGES {
+            let response = self.get(&url, None)?;
+            let next = next_page(&response);
+            for entry in json::<Vec<Entry>>(response)?.into_iter().filter(|entry| entry.r#type == "file") {
+                let is_large = entry.lfs.is_some();
+                let blob = entry.lfs.map_or(entry.oid, |large| large.oid);
+                files.push(RemoteFile { path: entry.path, bytes: entry.size, blob, is_large });
+            }
+            match next {
+                Some(next) => url = next,
+                None => return Ok(Listing { commit, files }),
+            }
+        }
+        Err(Fault::Passing(format!("its listing has more than {MOST_PAGES} pages")))
+    }
+
+    /// Starts to fetch a range of a file, which is not empty.
+    pub fn part(&self, commit: &str, file: &RemoteFile, range: Range<u64>) -> Result<Part, Fault> {
+        let path = utf8_percent_encode(&file.path, ESCAPED);
+        let url = format!("{}/{}/resolve/{commit}/{path}", self.endpoint, self.repository);
+        let is_whole = range == (0..file.bytes);
+        let response = self.get(&url, (!is_whole).then_some(&range))?;
+        let start = if response.status() == StatusCode::PARTIAL_CONTENT { range.start } else { 0 };
+        Ok(Part { start, bytes: Box::new(response.into_body().into_reader()) })
+    }
+}

@@ -1,0 +1,58 @@
+//! Checkpoints on the Hugging Face Hub, through the standard cache and token.
+//!
+//! It speaks the Hub's plain HTTP interface, and keeps files where Hugging Face's own clients keep them, so that each
+//! finds what the other has fetched.
+
+mod cache;
+mod client;
+mod download;
+mod select;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use cache::Cache;
+pub use cache::folder as cache_folder;
+use client::{Client, Fault, Listing};
+use hipc_dispatch::Portion;
+pub(crate) use select::Id;
+
+use crate::progress::Activity;
+
+/// Whether one of the standard switches of the Hub's clients is on.
+fn is_set(variable: &str) -> bool {
+    std::env::var(variable).is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
+}
+
+/// Downloads what is not in the cache, and gives the path to open. With no network, the cache alone serves.
+pub(crate) fn fetch(id: &Id, progress: &dyn Fn(Activity, Portion)) -> Result<PathBuf> {
+    let cache = Cache::of(id);
+    if is_set("HF_HUB_OFFLINE") {
+        return cached(id, &cache, "HF_HUB_OFFLINE is set");
+    }
+    let client = Client::new(id);
+    let Listing { commit, files } = match client.list() {
+        Ok(listing) => listing,
+        Err(Fault::Denied(cause)) => {
+            bail!("the Hub has no such model, or it needs a token in HF_TOKEN and its licence accepted ({cause})")
+        }
+        Err(fault) => return cached(id, &cache, &fault.to_string()),
+    };
+    let names = Vec::from_iter(files.iter().map(|file| file.path.clone()));
+    let selection = id.select(&names)?;
+    for file in files.iter().filter(|file| selection.files.contains(&file.path.as_str())) {
+        let show = |portion| progress(Activity::Downloading(&file.path), portion);
+        let fetched = cache.keep(&commit, file, |part| download::complete(&client, &commit, file, part, &show));
+        fetched.with_context(|| format!("cannot download {}", file.path))?;
+    }
+    cache.set_newest(&commit)?;
+    Ok(selection.path_in(cache.snapshot(&commit)))
+}
+
+/// `why` says why the Hub is not asked.
+fn cached(id: &Id, cache: &Cache, why: &str) -> Result<PathBuf> {
+    let snapshot =
+        cache.newest().with_context(|| format!("it is not in the cache, and the Hub cannot be reached: {why}"))?;
+    let names = cache::files_under(&snapshot);
+    Ok(id.select(&names)?.path_in(snapshot))
+}

@@ -1,0 +1,31 @@
+//! What `hipc run`, `hipc serve` and the library all do: load a model, make a prompt, settle the settings, and stream a
+//! reply up to its stop. It parses no flag and draws nothing on a terminal.
+//!
+//! 1. [`Loader::open`] finds the weights and binds a program to them, from headers alone.
+//! 2. [`Text`] has the tokenizer and the checkpoint's own settings, and a [`Conversation`] makes prompts with it.
+//! 3. [`Runtime::start`] brings the model onto its device, ready for one [`Purpose`].
+//! 4. [`Replies`] runs any number of [`Ask`]s at once, and a [`Stream`] runs one.
+
+mod conversation;
+mod draft;
+#[cfg(feature = "hub")]
+pub mod hub;
+mod load;
+mod progress;
+mod purpose;
+mod replies;
+mod runtime;
+mod settings;
+mod stream;
+mod text;
+
+pub use conversation::Conversation;
+pub use draft::Draft;
+pub use load::{Loaded, Loader};
+pub use progress::{Activity, Progress};
+pub use purpose::{Purpose, USUAL_NEW_TOKENS};
+pub use replies::{Ask, Ending, Failure, Output, Replies};
+pub use runtime::Runtime;
+pub use settings::{SamplingChoices, kernel_cache, usual_settings};
+pub use stream::{Event, Stream};
+pub use text::Text;

@@ -1,0 +1,55 @@
+//! A model on its device, ready to reply.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use hipc_dispatch::{DeviceKind, Engine, Scheduler, Settings};
+
+use crate::draft::Draft;
+use crate::load::{Loaded, blame};
+use crate::purpose::Purpose;
+use crate::replies::{Ask, Replies};
+use crate::stream::Stream;
+use crate::text::Text;
+
+/// A scheduler that gives replies. On a GPU, every kernel that its purpose can need has been compiled.
+pub struct Runtime {
+    scheduler: Scheduler,
+    /// What a fault of the model is blamed on.
+    checkpoint: PathBuf,
+}
+
+impl Runtime {
+    /// The context of `settings` is the one that [`Purpose::context`] gives.
+    pub fn start(loaded: &Loaded, purpose: Purpose, settings: &Settings, draft: &Draft) -> Result<Self> {
+        let mut settings = settings.clone();
+        settings.workload = Some(purpose.workload(draft));
+        // The emulated GPU is itself an instrument.
+        settings.self_check &= settings.device != DeviceKind::Emulated;
+        if let Purpose::Chat { .. } = purpose {
+            // The points that a chat saves share their pages with its newest turn, so one context holds them all.
+            settings.cache_tokens = Some(settings.context);
+        }
+        let scheduler = draft.scheduler(loaded, &settings, purpose.capacity())?;
+        Ok(Self { scheduler, checkpoint: loaded.checkpoint.path().to_owned() })
+    }
+
+    pub fn engine(&mut self) -> &Engine {
+        self.scheduler.engine()
+    }
+
+    /// For running many requests at once. `text` is the model's.
+    pub fn replies<'a>(&'a mut self, text: &'a Text) -> Replies<'a> {
+        Replies::new(&mut self.scheduler, text)
+    }
+
+    /// Starts one reply. What its prompt shares with the last prompt and its reply does not run again.
+    pub fn stream<'a>(&'a mut self, text: &'a Text, ask: Ask) -> Result<Stream<'a>> {
+        Stream::start(Replies::new(&mut self.scheduler, text), ask, &self.checkpoint)
+    }
+
+    /// For each of the tokens, the logits of the next.
+    pub fn logits(&mut self, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
+        self.scheduler.logits(tokens).map_err(|error| blame(&self.checkpoint, error))
+    }
+}

@@ -1,0 +1,39 @@
+//! What a checkpoint says of text: its tokenizer, and its own settings for a reply.
+
+use anyhow::Result;
+use hipc_arch::Checkpoint;
+use hipc_ir::syntax::ContainerKind;
+use hipc_text::{Defaults, Tokenizer};
+
+/// A checkpoint's tokenizer and generation settings.
+pub struct Text {
+    /// Without one, prompts and replies are token ids alone.
+    pub tokenizer: Option<Tokenizer>,
+    pub defaults: Defaults,
+}
+
+impl Text {
+    pub fn of(checkpoint: &Checkpoint) -> Result<Self> {
+        Ok(Self { tokenizer: Self::tokenizer_of(checkpoint)?, defaults: Self::defaults_of(checkpoint)? })
+    }
+
+    pub fn tokenizer_of(checkpoint: &Checkpoint) -> Result<Option<Tokenizer>> {
+        Ok(match checkpoint.kind {
+            ContainerKind::Gguf => Tokenizer::from_gguf(&checkpoint.origin.to_string_lossy(), &checkpoint.keys)?,
+            ContainerKind::Safetensors | ContainerKind::Mlx => Tokenizer::from_folder(&checkpoint.folder)?,
+        })
+    }
+
+    pub fn defaults_of(checkpoint: &Checkpoint) -> Result<Defaults> {
+        Ok(match checkpoint.kind {
+            ContainerKind::Gguf => Defaults::from_gguf(&checkpoint.keys),
+            ContainerKind::Safetensors | ContainerKind::Mlx => Defaults::from_folder(&checkpoint.folder)?,
+        })
+    }
+
+    /// The tokens that end a reply: those of the generation settings, and those of the tokenizer.
+    pub fn stop_tokens(&self) -> Vec<u32> {
+        let of_tokenizer = self.tokenizer.as_ref().map_or(&[][..], Tokenizer::stop_tokens);
+        [&self.defaults.stop_tokens[..], of_tokenizer].concat()
+    }
+}

@@ -1,0 +1,175 @@
+//! Hugging Face ids as weights.
+
+mod mock;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use mock::{COMMIT, Hub, REPOSITORY, Request, sha256};
+
+use crate::support::{Outcome, Scratch, fixture, hipc, hipc_with_only};
+
+const SHARD: &str = "model-00001-of-00003.safetensors";
+
+/// A Hub with a tiny checkpoint, and a user with an empty cache.
+struct Setting {
+    hub: Hub,
+    home: Scratch,
+}
+
+impl Setting {
+    fn new() -> Self {
+        let mut files = BTreeMap::from([("README.md".to_owned(), b"Not needed to run it.".to_vec())]);
+        for entry in fs::read_dir(fixture("llama")).unwrap().flatten() {
+            files.insert(entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap());
+        }
+        Self { hub: Hub::start(files), home: Scratch::with(&[]) }
+    }
+
+    fn check_with(&self, variables: &[(&str, &str)], id: &str) -> Outcome {
+        let always = [("HF_ENDPOINT", self.hub.endpoint.as_str()), ("HF_HOME", self.home.root())];
+        hipc_with_only(&[&always, variables].concat(), &["check", "auto", id, "--json"])
+    }
+
+    fn check(&self) -> Outcome {
+        self.check_with(&[], REPOSITORY)
+    }
+
+    fn in_cache(&self, path: &str) -> PathBuf {
+        Path::new(self.home.root()).join("hub/models--someone--tiny").join(path)
+    }
+
+    fn in_snapshot(&self, file: &str) -> PathBuf {
+        self.in_cache(&format!("snapshots/{COMMIT}/{file}"))
+    }
+
+    #[track_caller]
+    fn assert_has_whole(&self, file: &str) {
+        assert!(fs::read(self.in_snapshot(file)).unwrap() == self.hub.state().files[file], "{file} differs");
+    }
+
+    /// Where each request for the first shard's bytes began, since the last call.
+    fn starts(&self) -> Vec<Option<usize>> {
+        let requests = self.hub.take_requests().into_iter();
+        requests.filter(|request| request.path == format!("/large/{SHARD}")).map(|request| request.from).collect()
+    }
+}
+
+#[test]
+fn an_id_is_fetched_once_into_the_layout_of_the_standard_cache() {
+    let setting = Setting::new();
+    let from_disk = hipc(&["check", "auto", &fixture("llama"), "--json"]).json();
+    let from_hub = setting.check().json();
+    assert_eq!(from_hub["tensors"], from_disk["tensors"]);
+    assert!(!from_hub["tensors"].is_null(), "{from_hub}");
+
+    for file in ["config.json", "model.safetensors.index.json", SHARD, "model-00003-of-00003.safetensors"] {
+        setting.assert_has_whole(file);
+    }
+    assert!(!setting.in_snapshot("README.md").exists());
+    assert_eq!(fs::read_to_string(setting.in_cache("refs/main")).unwrap(), COMMIT);
+    let blob = Path::new("../../blobs").join(sha256(&setting.hub.state().files[SHARD]));
+    assert_eq!(fs::read_link(setting.in_snapshot(SHARD)).unwrap(), blob);
+
+    setting.hub.take_requests();
+    assert_eq!(setting.check().json(), from_hub);
+    assert!(setting.hub.take_requests().iter().all(|request| request.path.starts_with("/api/")));
+}
+
+#[test]
+fn a_gguf_file_in_a_folder_and_with_a_space_in_its_name_is_fetched() {
+    let setting = Setting::new();
+    let folder = Path::new(&fixture("gguf-llama-q8_0")).to_owned();
+    let gguf = fs::read(&crate::support::files_in(&folder, "gguf")[0]).unwrap();
+    setting.hub.state().files.insert("small/my model-Q8_0.gguf".into(), gguf);
+    setting.check_with(&[], "someone/tiny:Q8_0").prints(&["Q8_0"]);
+    setting.assert_has_whole("small/my model-Q8_0.gguf");
+    assert!(!setting.in_snapshot(SHARD).exists());
+}
+
+#[test]
+fn a_cut_download_goes_on_where_it_stopped() {
+    let setting = Setting::new();
+    let bytes = setting.hub.state().files[SHARD].len();
+    let third = bytes.div_ceil(3);
+    setting.hub.state().cut_after = Some(third);
+    setting.check().json();
+    setting.assert_has_whole(SHARD);
+    assert_eq!(setting.starts(), [None, Some(third), Some(2 * third)]);
+}
+
+#[test]
+fn a_later_run_goes_on_from_a_failed_one_whether_or_not_the_server_takes_ranges() {
+    for ignores_ranges in [false, true] {
+        let setting = Setting::new();
+        setting.hub.state().stuck_at = Some(1000);
+        setting.check().refuses(&[REPOSITORY, SHARD, "after 1000 of", "Another run will go on"]);
+        assert!(!setting.in_snapshot(SHARD).exists());
+
+        setting.hub.take_requests();
+        setting.hub.state().stuck_at = None;
+        setting.hub.state().ignores_ranges = ignores_ranges;
+        setting.check().json();
+        setting.assert_has_whole(SHARD);
+        assert_eq!(setting.starts(), [Some(1000)]);
+    }
+}
+
+#[test]
+fn weights_with_a_wrong_digest_are_not_kept() {
+    let setting = Setting::new();
+    setting.hub.state().corrupts_large_files = true;
+    setting.check().refuses(&[SHARD, "SHA-256"]);
+    assert!(!setting.in_snapshot(SHARD).exists());
+
+    setting.hub.state().corrupts_large_files = false;
+    setting.check().json();
+    setting.assert_has_whole(SHARD);
+}
+
+#[test]
+fn the_token_goes_to_the_hub_and_to_no_other_host() {
+    let setting = Setting::new();
+    setting.hub.state().token = Some("hf_right".into());
+    setting.check().refuses(&[REPOSITORY, "HF_TOKEN", "401"]);
+
+    // As a login saves it.
+    setting.home.write("token", "hf_right\n");
+    setting.check_with(&[("HF_TOKEN", "hf_wrong")], REPOSITORY).refuses(&["HF_TOKEN"]);
+    setting.hub.take_requests();
+    setting.check().json();
+    let requests = setting.hub.take_requests().into_iter();
+    let elsewhere: Vec<Request> = requests.filter(|request| request.host == "localhost").collect();
+    assert_eq!(elsewhere.len(), 3);
+    assert!(elsewhere.iter().all(|request| request.token.is_none()), "{elsewhere:?}");
+}
+
+#[test]
+fn the_cache_serves_when_the_hub_does_not() {
+    let setting = Setting::new();
+    let offline = [("HF_HUB_OFFLINE", "1")];
+    setting.check_with(&offline, REPOSITORY).refuses(&["not in the cache", "HF_HUB_OFFLINE"]);
+    assert!(setting.hub.take_requests().is_empty());
+    setting.hub.state().is_down = true;
+    setting.check().refuses(&["not in the cache", "503"]);
+
+    setting.hub.state().is_down = false;
+    let fetched = setting.check().json();
+    setting.hub.state().is_down = true;
+    assert_eq!(setting.check().json(), fetched);
+    assert_eq!(setting.check_with(&offline, REPOSITORY).json(), fetched);
+}
+
+#[test]
+fn an_unknown_id_is_named() {
+    Setting::new().check_with(&[], "someone/else").refuses(&["someone/else", "no such model"]);
+}
+
+#[test]
+fn a_listing_cannot_write_outside_the_cache() {
+    let setting = Setting::new();
+    setting.hub.state().files.insert("../../../../outside-Q8_0.gguf".into(), vec![1; 10]);
+    setting.check_with(&[], "someone/tiny:Q8_0").refuses(&["outside the cache"]);
+    assert!(setting.home.names().is_empty());
+}
