@@ -10,7 +10,7 @@ macro_rules! words {
         pub struct $name { $($(#[$field_doc])* pub $field: $ty,)* }
 
         impl $name {
-            /// Each field's name and type, from which the CUDA declaration is made.
+            /// Each field's name and type, from which a back end declares the struct in its own language.
             pub const FIELDS: &[(&str, &str)] = &[$((stringify!($field), stringify!($ty))),*];
             pub const WORDS: usize = Self::FIELDS.len();
 

@@ -6,9 +6,9 @@ pub use crate::cpu::math::{from_bf16, to_bf16};
 use crate::cpu::store;
 
 /// The values in one row of a buffer.
-pub fn decode(form: RowType, row: &[u8]) -> Vec<f32> {
+pub fn decode(ty: RowType, row: &[u8]) -> Vec<f32> {
     let word = |bytes: &[u8], at: usize| u32::from_ne_bytes(bytes[at..].as_chunks().0[0]);
-    let value = |vector: &[u8], at: usize| match form.encoding {
+    let value = |vector: &[u8], at: usize| match ty.encoding {
         Encoding::F32 => f32::from_bits(word(vector, 4 * at)),
         Encoding::U32 => word(vector, 4 * at) as f32,
         Encoding::Bf16 => from_bf16(u16::from_ne_bytes(vector.as_chunks().0[at])),
@@ -17,17 +17,17 @@ pub fn decode(form: RowType, row: &[u8]) -> Vec<f32> {
             f32::from(block[at % STRIP] as i8) * f32::from_bits(word(block, STRIP))
         }
     };
-    row.chunks(form.pitch()).flat_map(|vector| (0..form.width).map(move |at| value(vector, at))).collect()
+    row.chunks(ty.pitch()).flat_map(|vector| (0..ty.width).map(move |at| value(vector, at))).collect()
 }
 
 /// The values in each of several rows.
-pub fn decode_rows(form: RowType, rows: &[u8]) -> Vec<Vec<f32>> {
-    rows.chunks(form.row_bytes()).map(|row| decode(form, row)).collect()
+pub fn decode_rows(ty: RowType, rows: &[u8]) -> Vec<Vec<f32>> {
+    rows.chunks(ty.row_bytes()).map(|row| decode(ty, row)).collect()
 }
 
 /// One row of a buffer that holds these values, padding included.
-pub fn encode(form: RowType, values: &[f32]) -> Vec<u8> {
-    let mut row = vec![0; form.row_bytes()];
-    store::encode(form, values, &mut row);
+pub fn encode(ty: RowType, values: &[f32]) -> Vec<u8> {
+    let mut row = vec![0; ty.row_bytes()];
+    store::encode(ty, values, &mut row);
     row
 }

@@ -63,13 +63,12 @@ impl<'a> Vector<'a> {
     fn element(self, at: usize) -> usize {
         let page = self.cache.page;
         let pitch = self.cache.padded_key_width();
-        let (start, row, column, columns) =
-            if self.is_value { (page * pitch, at, self.slot, page) } else { (0, self.slot, at, pitch) };
-        let place = start
-            + match self.order {
-                Order::Rows => row * columns + column,
-                Order::Tiles => tiled(row, column, columns),
-            };
+        let in_matrix = |row: usize, column: usize, columns: usize| match self.order {
+            Order::Rows => row * columns + column,
+            Order::Tiles => tiled(row, column, columns),
+        };
+        let place =
+            if self.is_value { page * pitch + in_matrix(at, self.slot, page) } else { in_matrix(self.slot, at, pitch) };
         self.head * self.cache.head_bytes() + if self.cache.kv == Kv::Q8 { place } else { 2 * place }
     }
 

@@ -32,7 +32,7 @@ impl Memory for HostMemory {
         self.address
     }
 
-    fn on_host(&mut self) -> Option<&mut [u8]> {
+    fn in_place(&mut self) -> Option<&mut [u8]> {
         Some(&mut self.map)
     }
 

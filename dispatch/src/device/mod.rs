@@ -34,7 +34,8 @@ pub(crate) type Address = u64;
 pub(crate) trait Memory {
     fn address(&self) -> Address;
 
-    fn on_host(&mut self) -> Option<&mut [u8]> {
+    /// Its bytes, if this process can read and write them in place.
+    fn in_place(&mut self) -> Option<&mut [u8]> {
         None
     }
 

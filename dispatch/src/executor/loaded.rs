@@ -172,7 +172,7 @@ impl LoadedDevice {
             for (offset, bytes) in
                 (0..layout.bytes()).step_by(upload).map(|offset| (offset, upload.min(layout.bytes() - offset)))
             {
-                if let Some(host) = memory.on_host() {
+                if let Some(host) = memory.in_place() {
                     pack(offset, &mut host[start + offset..][..bytes]);
                     continue;
                 }

@@ -51,7 +51,7 @@ pub(super) struct Argument {
 
 impl Argument {
     pub fn bytes(&mut self) -> &mut [u8] {
-        &mut self.memory.on_host().expect("the CPU allocated it")[..self.length]
+        &mut self.memory.in_place().expect("the CPU allocated it")[..self.length]
     }
 
     /// Each vector of a buffer of rows.

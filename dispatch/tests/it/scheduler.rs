@@ -60,7 +60,9 @@ fn a_crowd_with_too_little_cache_changes_no_reply_and_loses_no_page() {
                 expected.insert(crowd.submit(request()).unwrap(), (generate(&mut solo, request()), Vec::new()));
                 left -= 1;
             }
-            if let Some(&id) = expected.keys().min().filter(|_| random.usize(..100) == 0) {
+            if let Some(&id) = expected.keys().min()
+                && random.usize(..100) == 0
+            {
                 crowd.cancel(id);
                 expected.remove(&id);
             }
@@ -106,7 +108,9 @@ fn a_later_turn_runs_only_its_new_tokens_and_has_a_cold_runs_logits() {
             assert!(found == expected, "{config}, turn {turn}");
             assert_eq!(generated.cached, reusable, "{config}, turn {turn}");
             // Every other time, the template drops the reply.
-            history.extend([&[1, 2, 3], &generated.tokens[..]].concat().into_iter().filter(|_| turn % 2 == 0));
+            if turn % 2 == 0 {
+                history.extend([&[1, 2, 3], &generated.tokens[..]].concat());
+            }
             reusable = history.len() - usize::from(turn % 2 == 0);
             history.extend([7; 10]);
         }

@@ -80,8 +80,8 @@ impl Graph {
         Some(found)
     }
 
-    /// A drafter may need, for every row, what the target needs for its logits alone. In a GPU's prefill other kernels
-    /// would then compute those logits, with other bits. So they get nodes of their own.
+    /// A drafter may need, for every row, what the target needs for its logits alone. Past a back end's few rows, other
+    /// kernels would then compute those logits, with other bits. So they get nodes of their own.
     pub(crate) fn set_logits_apart(&mut self, first_node: usize) -> Option<NodeId> {
         let for_all_rows = |own: bool| {
             let writes = self.writes(false).filter(|&id| !matches!(self[id].op, Op::Carry(_)));

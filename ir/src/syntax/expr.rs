@@ -160,6 +160,7 @@ struct Parser<'a> {
     nesting: usize,
 }
 
+/// An expression, or the first fault in its text.
 type Parsed = Result<Expr, Diagnostic>;
 
 impl<'a> Parser<'a> {

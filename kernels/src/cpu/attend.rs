@@ -7,6 +7,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use hipc_ir::primitive::attend::Attend;
+use hipc_ir::table::Row;
 use hipc_ir::tape::{CacheShape, Kernel, Kv, STRIP};
 
 use super::floats::Pairs;
@@ -76,10 +77,10 @@ struct Scratch {
     scores: Vec<f32>,
     weights: Vec<u16>,
     sums: Vec<f32>,
-    /// The queries that see the current page, and their operands for each product.
+    /// The queries that see the current page, and their operands in the current product.
     active: Vec<usize>,
-    inputs: [Vec<*const u8>; 2],
-    outputs: [Vec<*mut f32>; 2],
+    inputs: Vec<*const u8>,
+    outputs: Vec<*mut f32>,
 }
 
 /// One head of one row, with its softmax so far.
@@ -105,14 +106,49 @@ struct Task<'a> {
     scratch: &'a mut Scratch,
 }
 
+/// The keys and values of one head in one page, as bf16 tiles.
+#[derive(Clone, Copy)]
+struct Page {
+    /// The values follow the keys.
+    keys: *const u8,
+    first_position: usize,
+    /// The slots that are multiplied, in whole strips.
+    slots: usize,
+}
+
 impl Vectorized for Task<'_> {
     #[inline(always)]
-    unsafe fn run<S: Simd>(self) {
-        let Task { kernel, attend, call, cache, head, .. } = self;
-        let Scratch { queries, expanded, widened, scores, weights, sums, active, inputs, outputs } = self.scratch;
+    unsafe fn run<S: Simd>(mut self) {
+        let page_slots = self.cache.page;
+        // SAFETY: `S` is present, and the task's promises are those of `run`. A page is used only until the next is opened.
+        unsafe {
+            self.start();
+            let start = self.scratch.queries.iter().map(|query| query.keys.start).min().unwrap_or(0);
+            let end = self.scratch.queries.iter().map(|query| query.keys.end).max().unwrap_or(0);
+            let sequence = self.call.table.row(self.rows.start);
+            for nth in start / page_slots..end.div_ceil(page_slots) {
+                self.find_active(nth * page_slots..(nth + 1) * page_slots);
+                if self.scratch.active.is_empty() {
+                    continue;
+                }
+                let page = self.open_page(&sequence, nth, end);
+                self.score(page);
+                self.weigh::<S>(page);
+                self.add_values(page);
+            }
+            self.finish();
+        }
+    }
+}
+
+/// The stages of a task, in their order. Each unsafe one needs the promises of [`run`], and the stages before it.
+impl Task<'_> {
+    /// Lists the queries, and makes room for their scores and sums.
+    #[inline(always)]
+    unsafe fn start(&mut self) {
+        let Task { kernel, attend, call, cache, .. } = *self;
+        let Scratch { queries, widened, scores, weights, sums, .. } = self.scratch;
         let ty = kernel.ty(attend.queries);
-        let page = cache.page;
-        let width = cache.padded_value_width();
         queries.clear();
         for row in self.rows.clone() {
             let keys = call.table.row(row).keys(attend.window, attend.ahead);
@@ -123,109 +159,136 @@ impl Vectorized for Task<'_> {
                 softmax: Softmax::EMPTY,
             }));
         }
-        let pairs = call.isa.takes_pairs();
-        let floats = ty.pitch() / 2;
-        let stored = |query: &Query| call.address(attend.queries).wrapping_add(query.at * ty.pitch()).cast_const();
-        if !pairs {
+        if !call.isa.takes_pairs() {
+            let floats = ty.pitch() / 2;
             widened.resize(queries.len() * floats, 0.0);
             for (query, widened) in queries.iter().zip(widened.chunks_mut(floats)) {
+                let stored = call.address(attend.queries).wrapping_add(query.at * ty.pitch());
                 // SAFETY: the buffer has this query, with its padding.
-                unsafe { widen::vectors(call.isa, stored(query), widened) };
+                unsafe { widen::vectors(call.isa, stored, widened) };
             }
         }
-        scores.resize(queries.len() * page, 0.0);
-        weights.resize(queries.len() * page, 0);
+        scores.resize(queries.len() * cache.page, 0.0);
+        weights.resize(queries.len() * cache.page, 0);
         sums.clear();
-        sums.resize(queries.len() * width, 0.0);
-        let (start, end) = queries
-            .iter()
-            .fold((usize::MAX, 0), |(start, end), query| (query.keys.start.min(start), query.keys.end.max(end)));
-        let sequence = call.table.row(self.rows.start);
+        sums.resize(queries.len() * cache.padded_value_width(), 0.0);
+    }
 
-        for nth in start / page..end.div_ceil(page) {
-            let base = nth * page;
-            active.clear();
-            active.extend(
-                (0..queries.len()).filter(|&at| queries[at].keys.start < base + page && queries[at].keys.end > base),
-            );
-            if active.is_empty() {
-                continue;
-            }
-            let found = call.table.page(&sequence, nth, cache.pool, cache.pools);
-            let count = (end - base).min(page).next_multiple_of(STRIP);
-            let mut keys =
-                call.address(attend.cache).wrapping_add(found * cache.page_bytes() + head * cache.head_bytes());
-            if cache.kv == Kv::Q8 {
-                expanded.resize(cache.head_elements(), 0);
-                // SAFETY: the cache has this page, and no launch writes it now.
-                crate::kv::expand(
-                    &cache,
-                    unsafe { std::slice::from_raw_parts(keys, cache.head_bytes()) },
-                    count,
-                    expanded,
-                );
-                keys = expanded.as_mut_ptr().cast();
-            }
-            inputs[0].clear();
-            inputs[0].extend(
-                active
-                    .iter()
-                    .map(|&at| if pairs { stored(&queries[at]) } else { widened[at * floats..].as_ptr().cast() }),
-            );
-            pointers(&mut outputs[0], active, scores.as_mut_ptr(), page);
-            let panel = Panel {
-                tile_bytes: 2 * TILE * cache.padded_key_width(),
-                weights: keys,
-                tiles: 0..count / TILE,
-                inputs: &inputs[0],
-                outputs: &outputs[0],
-                width: count,
-                accumulate: false,
-            };
-            // SAFETY: the page has `count` keys as tiles, and each query has a page of scores.
-            unsafe { call.isa.run((Pairs(cache.key_width.div_ceil(2)), &panel)) };
+    /// Finds the queries that see any of these positions.
+    #[inline(always)]
+    fn find_active(&mut self, positions: Range<usize>) {
+        let Scratch { queries, active, .. } = self.scratch;
+        let sees = |&at: &usize| queries[at].keys.start < positions.end && queries[at].keys.end > positions.start;
+        active.clear();
+        active.extend((0..queries.len()).filter(sees));
+    }
 
-            for &at in active.iter() {
-                let scores = &mut scores[at * page..][..count];
-                let weights = &mut weights[at * page..][..count];
-                let Query { row, ref keys, ref mut softmax, .. } = queries[at];
-                let only = attend.only.map(|only| {
-                    let len = kernel.ty(only).width;
-                    // SAFETY: the buffer has a count and then positions, for each row.
-                    let list = unsafe { call.floats(only, row * len, len) };
-                    &list[1..=(list[0] as usize).min(len - 1)]
-                });
-                let seen = keys.start.saturating_sub(base)..keys.end - base;
-                let sums = &mut sums[at * width..][..width];
-                // SAFETY: `S` is present.
-                unsafe { softmax.absorb::<S>(scores, attend.scale.get(), seen, only.map(|only| (only, base)), sums) };
-                if pairs {
-                    weights
-                        .iter_mut()
-                        .zip(&*scores)
-                        .for_each(|(weight, score)| *weight = (score.to_bits() >> 16) as u16);
+    /// The sequence's nth page, of which no position from `end` on is needed.
+    #[inline(always)]
+    unsafe fn open_page(&mut self, sequence: &Row, nth: usize, end: usize) -> Page {
+        let Task { attend, call, cache, head, .. } = *self;
+        let first_position = nth * cache.page;
+        let slots = (end - first_position).min(cache.page).next_multiple_of(STRIP);
+        let found = call.table.page(sequence, nth, cache.pool, cache.pools);
+        let stored = call.address(attend.cache).wrapping_add(found * cache.page_bytes() + head * cache.head_bytes());
+        if cache.kv != Kv::Q8 {
+            return Page { keys: stored, first_position, slots };
+        }
+        let expanded = &mut self.scratch.expanded;
+        expanded.resize(cache.head_elements(), 0);
+        // SAFETY: the cache has this page, and no launch writes it now.
+        let stored = unsafe { std::slice::from_raw_parts(stored, cache.head_bytes()) };
+        crate::kv::expand(&cache, stored, slots, expanded);
+        Page { keys: expanded.as_ptr().cast(), first_position, slots }
+    }
+
+    /// Multiplies the active queries by the page's keys.
+    #[inline(always)]
+    unsafe fn score(&mut self, page: Page) {
+        let Task { kernel, attend, call, cache, .. } = *self;
+        let Scratch { queries, widened, scores, active, inputs, outputs, .. } = self.scratch;
+        let pitch = kernel.ty(attend.queries).pitch();
+        let stored = call.address(attend.queries).cast_const();
+        inputs.clear();
+        if call.isa.takes_pairs() {
+            inputs.extend(active.iter().map(|&at| stored.wrapping_add(queries[at].at * pitch)));
+        } else {
+            inputs.extend(active.iter().map(|&at| widened[at * (pitch / 2)..].as_ptr().cast::<u8>()));
+        }
+        pointers(outputs, active, scores.as_mut_ptr(), cache.page);
+        let panel = Panel {
+            tile_bytes: 2 * TILE * cache.padded_key_width(),
+            weights: page.keys,
+            tiles: 0..page.slots / TILE,
+            inputs,
+            outputs,
+            width: page.slots,
+            accumulate: false,
+        };
+        // SAFETY: the page has `slots` keys as tiles, and each query has a page of scores.
+        unsafe { call.isa.run((Pairs(cache.key_width.div_ceil(2)), &panel)) };
+    }
+
+    /// Takes the scores into each query's softmax, which turns them into weights and rescales the sums so far.
+    #[inline(always)]
+    unsafe fn weigh<S: Simd>(&mut self, page: Page) {
+        let Task { kernel, attend, call, cache, .. } = *self;
+        let Scratch { queries, scores, weights, sums, active, .. } = self.scratch;
+        let Page { first_position, slots, .. } = page;
+        let width = cache.padded_value_width();
+        for &at in active.iter() {
+            let scores = &mut scores[at * cache.page..][..slots];
+            let Query { row, ref keys, ref mut softmax, .. } = queries[at];
+            let only = attend.only.map(|only| {
+                let len = kernel.ty(only).width;
+                // SAFETY: the buffer has a count and then positions, for each row.
+                let list = unsafe { call.floats(only, row * len, len) };
+                (&list[1..=(list[0] as usize).min(len - 1)], first_position)
+            });
+            let seen = keys.start.saturating_sub(first_position)..keys.end - first_position;
+            let sums = &mut sums[at * width..][..width];
+            // SAFETY: `S` is present.
+            unsafe { softmax.absorb::<S>(scores, attend.scale.get(), seen, only, sums) };
+            if call.isa.takes_pairs() {
+                for (weight, score) in weights[at * cache.page..][..slots].iter_mut().zip(&*scores) {
+                    *weight = (score.to_bits() >> 16) as u16;
                 }
             }
-
-            inputs[1].clear();
-            inputs[1].extend(active.iter().map(|&at| {
-                if pairs { weights[at * page..].as_ptr().cast::<u8>() } else { scores[at * page..].as_ptr().cast() }
-            }));
-            pointers(&mut outputs[1], active, sums.as_mut_ptr(), width);
-            let panel = Panel {
-                weights: keys.wrapping_add(2 * page * cache.padded_key_width()),
-                tile_bytes: 2 * TILE * page,
-                tiles: 0..width / TILE,
-                inputs: &inputs[1],
-                outputs: &outputs[1],
-                width,
-                accumulate: true,
-            };
-            // SAFETY: the values follow the keys as `width` rows of one page, and each query has `width` sums.
-            unsafe { call.isa.run((Pairs(count / 2), &panel)) };
         }
+    }
 
-        for (query, sums) in queries.iter().zip(sums.chunks(width)) {
+    /// Adds the page's values to each query's sums, by its weights.
+    #[inline(always)]
+    unsafe fn add_values(&mut self, page: Page) {
+        let Task { call, cache, .. } = *self;
+        let Scratch { scores, weights, sums, active, inputs, outputs, .. } = self.scratch;
+        let width = cache.padded_value_width();
+        inputs.clear();
+        if call.isa.takes_pairs() {
+            inputs.extend(active.iter().map(|&at| weights[at * cache.page..].as_ptr().cast::<u8>()));
+        } else {
+            inputs.extend(active.iter().map(|&at| scores[at * cache.page..].as_ptr().cast::<u8>()));
+        }
+        pointers(outputs, active, sums.as_mut_ptr(), width);
+        let panel = Panel {
+            weights: page.keys.wrapping_add(2 * cache.page * cache.padded_key_width()),
+            tile_bytes: 2 * TILE * cache.page,
+            tiles: 0..width / TILE,
+            inputs,
+            outputs,
+            width,
+            accumulate: true,
+        };
+        // SAFETY: the values follow the keys as `width` rows of one page, and each query has `width` sums.
+        unsafe { call.isa.run((Pairs(page.slots / 2), &panel)) };
+    }
+
+    /// Stores each query's sums, divided by its softmax's total.
+    #[inline(always)]
+    unsafe fn finish(&self) {
+        let Task { attend, call, cache, .. } = *self;
+        let Scratch { queries, sums, .. } = &*self.scratch;
+        for (query, sums) in queries.iter().zip(sums.chunks(cache.padded_value_width())) {
             // SAFETY: the output has `value_width` floats for each query, and this one is ours alone.
             let output = unsafe { call.floats_mut(attend.output, query.at * cache.value_width, cache.value_width) };
             let total = query.softmax.total();

@@ -9,9 +9,9 @@ const BLOCKS_AT_ONCE: usize = 16;
 
 /// Fills one row of a buffer, padding included.
 #[inline(always)]
-pub(crate) fn encode(form: RowType, values: &[f32], row: &mut [u8]) {
-    for (values, vector) in values.chunks(form.width).zip(row.chunks_mut(form.pitch())) {
-        match form.encoding {
+pub(crate) fn encode(ty: RowType, values: &[f32], row: &mut [u8]) {
+    for (values, vector) in values.chunks(ty.width).zip(row.chunks_mut(ty.pitch())) {
+        match ty.encoding {
             Encoding::F32 | Encoding::U32 => {
                 vector.as_chunks_mut().0.iter_mut().zip(values).for_each(|(to, value)| *to = value.to_ne_bytes())
             }
