@@ -6,6 +6,8 @@
 //! 3. [`Runtime::start`] brings the model onto its device, ready for one [`Purpose`].
 //! 4. [`Replies`] runs any number of [`Ask`]s at once, and a [`Stream`] runs one.
 
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
 mod conversation;
 mod draft;
 #[cfg(feature = "hub")]

@@ -1,7 +1,7 @@
 //! One repository's folder in the standard cache. `blobs/<id>` has the contents of a file, `snapshots/<commit>/<path>`
 //! links to them, and `refs/main` names the newest commit.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -53,6 +53,18 @@ fn open(path: &Path) -> Result<File> {
     opened.with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// Waits for the lock on a download, and says whether it has it. Some network file systems have no locks.
+fn take(lock: &File, name: &str) -> bool {
+    match lock.try_lock() {
+        Ok(()) => true,
+        Err(TryLockError::WouldBlock) => {
+            hipc_dispatch::warn(format_args!("another process is downloading {name}, so this one waits for it"));
+            lock.lock().is_ok()
+        }
+        Err(TryLockError::Error(_)) => false,
+    }
+}
+
 /// The folders of one repository.
 pub(super) struct Cache {
     files: PathBuf,
@@ -91,6 +103,7 @@ impl Cache {
         let is_inside = path.components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(is_inside && is_digest(commit), "the Hub lists it outside the cache");
         let link = self.snapshot(commit).join(path);
+        // Users edit a config in place, so a file that is there is kept, whatever its length.
         if link.exists() {
             return Ok(());
         }
@@ -99,13 +112,18 @@ impl Cache {
 
         // Another process, or one of Hugging Face's clients, may be fetching the same file.
         let lock = open(&self.locks.join(format!("{}.lock", file.blob)))?;
-        if let Err(error) = lock.lock() {
-            tracing::info!("{} cannot be locked: {error}", self.locks.display());
-        }
+        let is_ours_alone = take(&lock, &file.path);
         let blob = self.files.join("blobs").join(&file.blob);
-        if !blob.exists() {
-            let unfinished = blob.with_extension("incomplete");
-            complete(&mut open(&unfinished)?)?;
+        if !blob.exists() && !link.exists() {
+            let ending =
+                if is_ours_alone { "incomplete".into() } else { format!("{:x}.incomplete", fastrand::u64(..)) };
+            let unfinished = blob.with_extension(ending);
+            let completed = complete(&mut open(&unfinished)?);
+            if completed.is_err() && !is_ours_alone {
+                // No later run would find it.
+                _ = fs::remove_file(&unfinished);
+            }
+            completed?;
             fs::rename(&unfinished, &blob).with_context(|| format!("cannot write {}", blob.display()))?;
         }
         if link.exists() {

@@ -8,17 +8,19 @@ use std::time::Duration;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::{Response, StatusCode};
+use ureq::http::{Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::select::Id;
-use super::{cache, is_set};
+use super::{cache, is_set, proxy};
 
-/// For a connection and for the head of an answer, and then for its body. A download goes on from where that left it.
-const ANSWER_TIME: Duration = Duration::from_secs(30);
-const BODY_TIME: Duration = Duration::from_secs(120);
+/// How long a connection may stay silent.
+const SILENCE: Duration = Duration::from_secs(30);
+const MOST_REDIRECTS: usize = 10;
+/// Tries in a row that may fail, and the wait after the first. Each later wait is twice as long.
+pub(super) const MOST_TRIES: u32 = 5;
+const FIRST_WAIT: Duration = Duration::from_millis(250);
 /// Far above the bytes of one page of a listing, and the pages of any repository.
 const LARGEST_PAGE: u64 = 64 << 20;
 const MOST_PAGES: usize = 1000;
@@ -28,9 +30,11 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'
 /// Why a request has failed.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Fault {
-    /// The Hub has answered that there is no such thing, or not for this user.
-    #[error("{0}")]
+    /// The Hub does not show it to this user. It answers so for a repository that does not exist, too.
+    #[error("it needs a token in HF_TOKEN and its licence accepted ({0})")]
     Denied(StatusCode),
+    #[error("the Hub does not have it (404 Not Found)")]
+    Absent,
     /// Another try may fare better.
     #[error("{0}")]
     Passing(String),
@@ -96,7 +100,28 @@ pub(super) struct Client {
     token: Option<String>,
 }
 
-/// That of `HF_TOKEN`, or else the one that a login has saved.
+/// Waits before the next try, after so many have failed in a row.
+pub(super) fn back_off(failed: u32) {
+    std::thread::sleep(FIRST_WAIT * (1 << (failed - 1)));
+}
+
+/// Where a response redirects to, if it does.
+fn redirect(from: &Uri, response: &Response<Body>) -> Option<String> {
+    if !response.status().is_redirection() {
+        return None;
+    }
+    let location = response.headers().get("location")?.to_str().ok()?;
+    let scheme = from.scheme_str()?;
+    let host = from.authority()?;
+    Some(match location {
+        _ if location.starts_with("//") => format!("{scheme}:{location}"),
+        _ if location.starts_with('/') => format!("{scheme}://{host}{location}"),
+        _ if location.starts_with("http://") || location.starts_with("https://") => location.to_owned(),
+        _ => format!("{scheme}://{host}{}/{location}", from.path().rsplit_once('/')?.0),
+    })
+}
+
+/// The token in `HF_TOKEN`, or else the one that a login has saved.
 fn token() -> Option<String> {
     if is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
         return None;
@@ -131,11 +156,10 @@ impl Client {
             .tls_config(tls.build())
             .user_agent(concat!("hipc/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
-            // Large files come from other hosts, which must not see the token.
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_connect(Some(ANSWER_TIME))
-            .timeout_recv_response(Some(ANSWER_TIME))
-            .timeout_recv_body(Some(BODY_TIME));
+            // Each host has its own proxy, so `get` follows redirects itself.
+            .max_redirects(0)
+            .timeout_connect(Some(SILENCE))
+            .timeout_per_read(Some(SILENCE));
         let endpoint = std::env::var("HF_ENDPOINT").unwrap_or_else(|_| "https://huggingface.co".into());
         Self {
             agent: config.build().into(),
@@ -145,26 +169,55 @@ impl Client {
         }
     }
 
-    fn get(&self, url: &str, range: Option<&Range<u64>>) -> Result<Response<Body>, Fault> {
-        let mut request = self.agent.get(url);
-        let is_the_hubs = url.strip_prefix(&self.endpoint).is_some_and(|rest| rest.starts_with('/'));
+    /// One request, which follows no redirect.
+    fn ask(&self, address: &Uri, range: Option<&Range<u64>>) -> Result<Response<Body>, Fault> {
+        let proxy = proxy::for_address(address).map_err(Fault::Passing)?;
+        let mut request = self.agent.get(address).config().proxy(proxy).build();
+        // Large files come from other hosts, which must not see the token.
+        let is_the_hubs = self
+            .endpoint
+            .parse::<Uri>()
+            .is_ok_and(|hub| hub.scheme() == address.scheme() && hub.authority() == address.authority());
         if is_the_hubs && let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         if let Some(range) = range {
             request = request.header("range", format!("bytes={}-{}", range.start, range.end - 1));
         }
-        let response = request.call()?;
-        match response.status() {
-            status if status.is_success() => Ok(response),
-            status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN | StatusCode::NOT_FOUND) => {
-                Err(Fault::Denied(status))
-            }
-            status => Err(Fault::Passing(format!("the Hub answered {status}"))),
-        }
+        Ok(request.call()?)
     }
 
-    pub fn list(&self) -> Result<Listing, Fault> {
+    fn get(&self, url: &str, range: Option<&Range<u64>>) -> Result<Response<Body>, Fault> {
+        let mut url = url.to_owned();
+        for _ in 0..MOST_REDIRECTS {
+            let address = url.parse().map_err(|_| Fault::Passing(format!("`{url}` is not an address")))?;
+            let response = self.ask(&address, range)?;
+            if let Some(next) = redirect(&address, &response) {
+                url = next;
+                continue;
+            }
+            return match response.status() {
+                status if status.is_success() => Ok(response),
+                status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => Err(Fault::Denied(status)),
+                StatusCode::NOT_FOUND => Err(Fault::Absent),
+                status => Err(Fault::Passing(format!("the Hub answered {status}"))),
+            };
+        }
+        Err(Fault::Passing(format!("the Hub redirects more than {MOST_REDIRECTS} times")))
+    }
+
+    /// Lists the repository, in up to so many tries.
+    pub fn list(&self, tries: u32) -> Result<Listing, Fault> {
+        for failed in 1..tries {
+            match self.list_once() {
+                Err(Fault::Passing(_)) => back_off(failed),
+                outcome => return outcome,
+            }
+        }
+        self.list_once()
+    }
+
+    fn list_once(&self) -> Result<Listing, Fault> {
         let model = format!("{}/api/models/{}", self.endpoint, self.repository);
         let Revision { sha: commit } = json(self.get(&format!("{model}/revision/main"), None)?)?;
         let mut files = Vec::new();

@@ -6,6 +6,7 @@
 mod cache;
 mod client;
 mod download;
+mod proxy;
 mod select;
 
 use std::path::PathBuf;
@@ -13,7 +14,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use cache::Cache;
 pub use cache::folder as cache_folder;
-use client::{Client, Fault, Listing};
+use client::{Client, Fault, Listing, MOST_TRIES};
 use hipc_dispatch::Portion;
 pub(crate) use select::Id;
 
@@ -31,18 +32,40 @@ pub(crate) fn fetch(id: &Id, progress: &dyn Fn(Activity, Portion)) -> Result<Pat
         return cached(id, &cache, "HF_HUB_OFFLINE is set");
     }
     let client = Client::new(id);
-    let Listing { commit, files } = match client.list() {
+    // With a snapshot to fall back on, a user who is offline does not wait for more tries.
+    let tries = if cache.newest().is_some() { 1 } else { MOST_TRIES };
+    let listing = match client.list(tries) {
         Ok(listing) => listing,
-        Err(Fault::Denied(cause)) => {
-            bail!("the Hub has no such model, or it needs a token in HF_TOKEN and its licence accepted ({cause})")
-        }
-        Err(fault) => return cached(id, &cache, &fault.to_string()),
+        Err(Fault::Passing(cause)) => return cached(id, &cache, &cause),
+        Err(fault @ Fault::Denied(_)) => bail!("the Hub has no such model, or {fault}"),
+        Err(Fault::Absent) => bail!("the Hub has no such model, or it needs a token in HF_TOKEN (404 Not Found)"),
     };
+    let error = match download_snapshot(id, &client, &cache, listing, progress) {
+        Ok(path) => return Ok(path),
+        Err(error) => error,
+    };
+    let is_passing = matches!(error.downcast_ref(), Some(Fault::Passing(_)));
+    if is_passing && let Ok(path) = cached(id, &cache, "") {
+        hipc_dispatch::warn(format_args!("{error:#}. The earlier version in the cache is used"));
+        return Ok(path);
+    }
+    Err(error)
+}
+
+/// Brings down the files that the id names. Only when all are there does their snapshot become the newest.
+fn download_snapshot(
+    id: &Id,
+    client: &Client,
+    cache: &Cache,
+    listing: Listing,
+    progress: &dyn Fn(Activity, Portion),
+) -> Result<PathBuf> {
+    let Listing { commit, files } = listing;
     let names = Vec::from_iter(files.iter().map(|file| file.path.clone()));
     let selection = id.select(&names)?;
     for file in files.iter().filter(|file| selection.files.contains(&file.path.as_str())) {
         let show = |portion| progress(Activity::Downloading(&file.path), portion);
-        let fetched = cache.keep(&commit, file, |part| download::complete(&client, &commit, file, part, &show));
+        let fetched = cache.keep(&commit, file, |part| download::complete(client, &commit, file, part, &show));
         fetched.with_context(|| format!("cannot download {}", file.path))?;
     }
     cache.set_newest(&commit)?;

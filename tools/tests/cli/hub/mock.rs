@@ -36,6 +36,12 @@ pub struct State {
     pub ignores_ranges: bool,
     pub corrupts_large_files: bool,
     pub is_down: bool,
+    /// So many requests from now on are answered as if it were down.
+    pub busy_for: usize,
+    /// What it sends in place of every small file, as a firewall may.
+    pub blocking_page: Option<Vec<u8>>,
+    /// The main branch's commit, if not [`COMMIT`].
+    pub later_commit: Option<&'static str>,
     pub requests: Vec<Request>,
 }
 
@@ -86,16 +92,18 @@ fn read_request(stream: &TcpStream) -> Option<Request> {
     let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
     let after = |start: &str| head.iter().find_map(|line| line.strip_prefix(start));
     Some(Request {
-        host: after("host: ")?.split(':').next()?.to_owned(),
-        path: after("GET ")?.split(' ').next()?.to_owned(),
+        host: after("host: ").or(after("Host: "))?.split(':').next()?.to_owned(),
+        path: after("GET ").or(after("CONNECT "))?.split(' ').next()?.to_owned(),
         token: after("authorization: Bearer ").map(str::to_owned),
         from: after("range: bytes=").map(|range| range.split('-').next().unwrap().parse().unwrap()),
     })
 }
 
 impl State {
-    fn answer(&self, request: &Request, port: u16) -> Answer {
-        if self.is_down {
+    fn answer(&mut self, request: &Request, port: u16) -> Answer {
+        let commit = self.later_commit.unwrap_or(COMMIT);
+        if self.is_down || self.busy_for > 0 {
+            self.busy_for = self.busy_for.saturating_sub(1);
             return Answer::new("503 Service Unavailable", "");
         }
         if let Some(path) = request.path.strip_prefix("/large/") {
@@ -104,20 +112,23 @@ impl State {
         if self.token.is_some() && request.token != self.token {
             return Answer::new("401 Unauthorized", "");
         }
+        if let Some(path) = request.path.strip_prefix("/small/") {
+            return Answer::new("200 OK", self.blocking_page.as_ref().unwrap_or(&self.files[path]).clone());
+        }
         let model = format!("/api/models/{REPOSITORY}");
-        let tree = format!("{model}/tree/{COMMIT}?recursive=true");
+        let tree = format!("{model}/tree/{commit}?recursive=true");
         if request.path == format!("{model}/revision/main") {
-            return Answer::new("200 OK", json!({"sha": COMMIT}).to_string());
+            return Answer::new("200 OK", json!({"sha": commit}).to_string());
         }
         if let Some(cursor) = request.path.strip_prefix(&tree) {
             let first = cursor.strip_prefix("&cursor=").map_or(0, |first| first.parse().unwrap());
             return self.page(first, &format!("http://127.0.0.1:{port}{tree}"));
         }
-        match request.path.strip_prefix(&format!("/{REPOSITORY}/resolve/{COMMIT}/")) {
+        match request.path.strip_prefix(&format!("/{REPOSITORY}/resolve/{commit}/")) {
             Some(path) if is_large(path) => {
                 Answer::new("302 Found", "").with_header(format!("location: http://localhost:{port}/large/{path}"))
             }
-            Some(path) => Answer::new("200 OK", self.files[path].clone()),
+            Some(path) => Answer::new("307 Temporary Redirect", "").with_header(format!("location: /small/{path}")),
             None => Answer::new("404 Not Found", ""),
         }
     }

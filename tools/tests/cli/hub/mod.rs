@@ -173,3 +173,63 @@ fn a_listing_cannot_write_outside_the_cache() {
     setting.check_with(&[], "someone/tiny:Q8_0").refuses(&["outside the cache"]);
     assert!(setting.home.names().is_empty());
 }
+
+#[test]
+fn a_busy_hub_is_asked_again() {
+    let setting = Setting::new();
+    setting.hub.state().busy_for = 2;
+    setting.check().json();
+}
+
+#[test]
+fn a_spoilt_part_of_an_earlier_run_is_fetched_again() {
+    let setting = Setting::new();
+    let part = setting.in_cache(&format!("blobs/{}.incomplete", sha256(&setting.hub.state().files[SHARD])));
+    fs::create_dir_all(setting.in_cache("blobs")).unwrap();
+    fs::write(part, [0; 500]).unwrap();
+    setting.check().json();
+    setting.assert_has_whole(SHARD);
+    assert_eq!(setting.starts(), [Some(500), None]);
+}
+
+#[test]
+fn a_firewalls_page_is_never_kept_as_a_file() {
+    for length in [20, 100_000] {
+        let setting = Setting::new();
+        setting.hub.state().blocking_page = Some(vec![b'<'; length]);
+        setting.check().refuses(&["cannot download config.json"]);
+        setting.hub.state().blocking_page = None;
+        setting.check().json();
+        setting.assert_has_whole("config.json");
+    }
+}
+
+#[test]
+fn the_earlier_version_serves_while_a_later_one_cannot_be_fetched() {
+    let setting = Setting::new();
+    let earlier = setting.check().json();
+    setting.hub.state().later_commit = Some("ffffffffffffffffffffffffffffffffffffffff");
+    setting.hub.state().files.get_mut(SHARD).unwrap().push(0);
+    setting.hub.state().stuck_at = Some(0);
+    let outcome = setting.check();
+    assert_eq!(outcome.json(), earlier);
+    assert!(outcome.stderr.contains("The earlier version in the cache is used"), "{}", outcome.stderr);
+}
+
+#[test]
+fn the_scheme_of_the_address_chooses_the_proxy() {
+    let setting = Setting::new();
+    setting.check().json();
+    let proxy = Hub::start(BTreeMap::new());
+    let is_asked = |variables: &[(&str, &str)]| {
+        _ = setting.check_with(variables, REPOSITORY);
+        !proxy.take_requests().is_empty()
+    };
+    let address = proxy.endpoint.as_str();
+    let socks = address.replace("http", "socks5");
+    assert!(is_asked(&[("http_proxy", address), ("all_proxy", &socks)]));
+    assert!(is_asked(&[("ALL_PROXY", address)]));
+    assert!(!is_asked(&[("HTTPS_PROXY", address)]));
+    assert!(!is_asked(&[("http_proxy", address), ("no_proxy", "localhost, 127.0.0.0/8")]));
+    Setting::new().check_with(&[("all_proxy", &socks)], REPOSITORY).refuses(&["ALL_PROXY", "SOCKS"]);
+}
