@@ -2,7 +2,7 @@
 """Time hipc against llama.cpp on the CPU, and print the table of docs/performance.md.
 
 The two programs alternate, on the same file with the same threads. A speed is the median of its runs, and a ratio the
-median of each pair's ratio. Progress goes to stderr.
+quotient of two speeds. Progress goes to stderr.
 
     cpu.py path/to/llama-bench models/ --rows q4_0 q8_0:5 --repeat 3
 """
@@ -77,9 +77,10 @@ def measure(args: argparse.Namespace, row: Row) -> tuple[Speed, Speed]:
 
 
 def cells(runs: list[Speed]) -> str:
-    ours, theirs = median(run.ours for run in runs), median(run.theirs for run in runs)
-    ratio, share = median(run.ours / run.theirs for run in runs), median(run.share for run in runs)
-    return f"{ours:.1f} | {theirs:.1f} | **{ratio:.2f}** | {share:.0%}"
+    ours = median(run.ours for run in runs)
+    theirs = median(run.theirs for run in runs)
+    share = median(run.share for run in runs)
+    return f"{ours:.1f} | {theirs:.1f} | **{ours / theirs:.2f}** | {share:.0%}"
 
 
 def positive(text: str) -> int:

@@ -162,7 +162,7 @@ def diff(runner: Runner, model: list[str], against: str) -> str:
 
 
 def same_replies(runner: Runner, model: list[str]) -> str:
-    """Only generation runs several passes as one graph."""
+    """Only generation runs several forwards as one graph."""
     run = ["run", *model, "--tokens", "5,9,7", "-n", 10 if runner.args.rehearse else 100, "--temp", 0.8, "--seed", 1]
     ways: list[list[str]] = [["--no-graph"], [], ["--draft", model[1], "--draft-quantize", "q4_0", "--draft-len", "3"], ["--draft", "ngram"]]
     replies = [runner.json(*run, *way)["tokens"] for way in ways]
@@ -226,12 +226,12 @@ def decode(runner: Runner, row: Row, *more: object) -> float:
 
 
 def batching(runner: Runner, row: Row, rates: dict[int, float], count: int) -> str:
-    """`rates` has the tokens a second of each count so far. A step's time against the last count's shows a cliff."""
+    """`rates` has the tokens a second of each count so far. A batch's time against the last count's shows a cliff."""
     rate = decode(runner, row, "--sequences", count)
-    text = f"{rate:.0f} tok/s, {1e3 * count / rate:.2f} ms a step"
+    text = f"{rate:.0f} tok/s, {1e3 * count / rate:.2f} ms a batch"
     if rates:
         fewer = max(rates)
-        text += f", {count / rate / (fewer / rates[fewer]):.2f} times a step of {fewer}"
+        text += f", {count / rate / (fewer / rates[fewer]):.2f} times a batch of {fewer}"
     rates[count] = rate
     return text
 
@@ -301,7 +301,7 @@ def measure(runner: Runner, rows: list[Row]) -> None:
     runner.step(f"first tokens of {dense}", partial(starting, runner, dense))
     if runner.args.llama_bench:
         runner.step(f"{runner.args.gguf.name} against llama.cpp", partial(peer, runner))
-    runner.write("\n## Profiles of one decode step\n")
+    runner.write("\n## Profiles of one decode batch\n")
     for row in rows:
         runner.step(str(row), partial(profile, runner, row))
 
