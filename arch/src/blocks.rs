@@ -63,90 +63,185 @@ const fn int(bits: u8, zero: u8) -> Code {
     Code::Int { bits, zero }
 }
 
-/// One row of [`BLOCK_TYPES`].
-const fn kind(
-    name: &'static str,
-    id: u32,
-    (weights, bytes): (usize, usize),
-    (code, group, scale, bias): (Code, usize, Scale, bool),
-    split: fn(&[u8], &mut [u8], &mut Row),
-) -> BlockType {
-    BlockType { name, id, weights, bytes, format: Quantized { code, group, scale, bias, row_scale: false }, split }
+const fn without_bias(code: Code, group: usize, scale: Scale) -> Quantized {
+    Quantized { code, group, scale, bias: false, row_scale: false }
+}
+
+const fn with_bias(code: Code, group: usize, scale: Scale) -> Quantized {
+    Quantized { bias: true, ..without_bias(code, group, scale) }
 }
 
 /// The block types that hipc reads.
 pub static BLOCK_TYPES: [BlockType; 14] = [
-    kind("Q4_0", 2, (32, 18), (int(4, 8), 32, F16, false), scale_and_nibbles),
-    kind("Q4_1", 3, (32, 20), (int(4, 0), 32, F16, true), |block, codes, row| {
-        row.scales.groups.extend(&block[..2]);
-        row.biases.groups.extend(&block[2..4]);
-        planes::<4, 16>(&block[4..20], codes, 0);
-    }),
-    kind("Q5_0", 6, (32, 22), (int(5, 16), 32, F16, false), |block, codes, row| {
-        row.scales.groups.extend(&block[..2]);
-        planes::<1, 1>(&block[2..6], codes, 4);
-        planes::<4, 16>(&block[6..22], codes, 0);
-    }),
-    kind("Q5_1", 7, (32, 24), (int(5, 0), 32, F16, true), |block, codes, row| {
-        row.scales.groups.extend(&block[..2]);
-        row.biases.groups.extend(&block[2..4]);
-        planes::<1, 1>(&block[4..8], codes, 4);
-        planes::<4, 16>(&block[8..24], codes, 0);
-    }),
-    kind("Q8_0", 8, (32, 34), (int(8, 128), 32, F16, false), |block, codes, row| {
-        row.scales.groups.extend(&block[..2]);
-        for (code, byte) in codes.iter_mut().zip(&block[2..]) {
-            *code = byte ^ 128;
-        }
-    }),
-    kind("Q2_K", 10, (256, 84), (int(2, 0), 16, Scale::Nested, true), |block, codes, row| {
-        row.scales.groups.extend(block[..16].iter().map(|byte| byte & 15));
-        row.biases.groups.extend(block[..16].iter().map(|byte| (byte >> 4).wrapping_neg()));
-        planes::<2, 32>(&block[16..80], codes, 0);
-        row.scales.outer.extend(&block[80..82]);
-        row.biases.outer.extend(&block[82..84]);
-    }),
-    kind("Q3_K", 11, (256, 110), (int(3, 4), 16, Scale::Nested, false), |block, codes, row| {
-        planes::<1, 32>(&block[..32], codes, 2);
-        planes::<2, 32>(&block[32..96], codes, 0);
-        let mut scales = [0; 16];
-        planes::<4, 8>(&block[96..104], &mut scales, 0);
-        planes::<2, 4>(&block[104..108], &mut scales, 4);
-        row.scales.groups.extend(scales.map(|scale| scale.wrapping_sub(32)));
-        row.scales.outer.extend(&block[108..110]);
-    }),
-    kind("Q4_K", 12, (256, 144), (int(4, 0), 32, Scale::Nested, true), |block, codes, row| {
-        six_bit_factors(block, row);
-        planes::<4, 32>(&block[16..144], codes, 0);
-    }),
-    kind("Q5_K", 13, (256, 176), (int(5, 0), 32, Scale::Nested, true), |block, codes, row| {
-        six_bit_factors(block, row);
-        planes::<1, 32>(&block[16..48], codes, 4);
-        planes::<4, 32>(&block[48..176], codes, 0);
-    }),
-    kind("Q6_K", 14, (256, 210), (int(6, 32), 16, Scale::Nested, false), |block, codes, row| {
-        planes::<4, 64>(&block[..128], codes, 0);
-        planes::<2, 32>(&block[128..192], codes, 4);
-        row.scales.groups.extend(&block[192..208]);
-        row.scales.outer.extend(&block[208..210]);
-    }),
-    kind("IQ4_NL", 20, (32, 18), (Code::NonLinear, 32, F16, false), scale_and_nibbles),
-    kind("IQ4_XS", 23, (256, 136), (Code::NonLinear, 32, Scale::Nested, false), |block, codes, row| {
-        row.scales.outer.extend(&block[..2]);
-        let mut scales = [0; 8];
-        planes::<2, 1>(&block[2..4], &mut scales, 4);
-        planes::<4, 1>(&block[4..8], &mut scales, 0);
-        row.scales.groups.extend(scales.map(|scale| scale.wrapping_sub(32)));
-        planes::<4, 16>(&block[8..136], codes, 0);
-    }),
-    kind("MXFP4", 39, (32, 17), (Code::E2M1, 32, Scale::E8M0, false), |block, codes, row| {
-        row.scales.groups.push(block[0]);
-        planes::<4, 16>(&block[1..17], codes, 0);
-    }),
-    kind("NVFP4", 40, (64, 36), (Code::E2M1, 16, Scale::E4M3, false), |block, codes, row| {
-        row.scales.groups.extend(&block[..4]);
-        planes::<4, 8>(&block[4..36], codes, 0);
-    }),
+    BlockType {
+        name: "Q4_0",
+        id: 2,
+        weights: 32,
+        bytes: 18,
+        format: without_bias(int(4, 8), 32, F16),
+        split: scale_and_nibbles,
+    },
+    BlockType {
+        name: "Q4_1",
+        id: 3,
+        weights: 32,
+        bytes: 20,
+        format: with_bias(int(4, 0), 32, F16),
+        split: |block, codes, row| {
+            row.scales.groups.extend(&block[..2]);
+            row.biases.groups.extend(&block[2..4]);
+            planes::<4, 16>(&block[4..20], codes, 0);
+        },
+    },
+    BlockType {
+        name: "Q5_0",
+        id: 6,
+        weights: 32,
+        bytes: 22,
+        format: without_bias(int(5, 16), 32, F16),
+        split: |block, codes, row| {
+            row.scales.groups.extend(&block[..2]);
+            planes::<1, 1>(&block[2..6], codes, 4);
+            planes::<4, 16>(&block[6..22], codes, 0);
+        },
+    },
+    BlockType {
+        name: "Q5_1",
+        id: 7,
+        weights: 32,
+        bytes: 24,
+        format: with_bias(int(5, 0), 32, F16),
+        split: |block, codes, row| {
+            row.scales.groups.extend(&block[..2]);
+            row.biases.groups.extend(&block[2..4]);
+            planes::<1, 1>(&block[4..8], codes, 4);
+            planes::<4, 16>(&block[8..24], codes, 0);
+        },
+    },
+    BlockType {
+        name: "Q8_0",
+        id: 8,
+        weights: 32,
+        bytes: 34,
+        format: without_bias(int(8, 128), 32, F16),
+        split: |block, codes, row| {
+            row.scales.groups.extend(&block[..2]);
+            for (code, byte) in codes.iter_mut().zip(&block[2..]) {
+                *code = byte ^ 128;
+            }
+        },
+    },
+    BlockType {
+        name: "Q2_K",
+        id: 10,
+        weights: 256,
+        bytes: 84,
+        format: with_bias(int(2, 0), 16, Scale::Nested),
+        split: |block, codes, row| {
+            row.scales.groups.extend(block[..16].iter().map(|byte| byte & 15));
+            row.biases.groups.extend(block[..16].iter().map(|byte| (byte >> 4).wrapping_neg()));
+            planes::<2, 32>(&block[16..80], codes, 0);
+            row.scales.outer.extend(&block[80..82]);
+            row.biases.outer.extend(&block[82..84]);
+        },
+    },
+    BlockType {
+        name: "Q3_K",
+        id: 11,
+        weights: 256,
+        bytes: 110,
+        format: without_bias(int(3, 4), 16, Scale::Nested),
+        split: |block, codes, row| {
+            planes::<1, 32>(&block[..32], codes, 2);
+            planes::<2, 32>(&block[32..96], codes, 0);
+            let mut scales = [0; 16];
+            planes::<4, 8>(&block[96..104], &mut scales, 0);
+            planes::<2, 4>(&block[104..108], &mut scales, 4);
+            row.scales.groups.extend(scales.map(|scale| scale.wrapping_sub(32)));
+            row.scales.outer.extend(&block[108..110]);
+        },
+    },
+    BlockType {
+        name: "Q4_K",
+        id: 12,
+        weights: 256,
+        bytes: 144,
+        format: with_bias(int(4, 0), 32, Scale::Nested),
+        split: |block, codes, row| {
+            six_bit_factors(block, row);
+            planes::<4, 32>(&block[16..144], codes, 0);
+        },
+    },
+    BlockType {
+        name: "Q5_K",
+        id: 13,
+        weights: 256,
+        bytes: 176,
+        format: with_bias(int(5, 0), 32, Scale::Nested),
+        split: |block, codes, row| {
+            six_bit_factors(block, row);
+            planes::<1, 32>(&block[16..48], codes, 4);
+            planes::<4, 32>(&block[48..176], codes, 0);
+        },
+    },
+    BlockType {
+        name: "Q6_K",
+        id: 14,
+        weights: 256,
+        bytes: 210,
+        format: without_bias(int(6, 32), 16, Scale::Nested),
+        split: |block, codes, row| {
+            planes::<4, 64>(&block[..128], codes, 0);
+            planes::<2, 32>(&block[128..192], codes, 4);
+            row.scales.groups.extend(&block[192..208]);
+            row.scales.outer.extend(&block[208..210]);
+        },
+    },
+    BlockType {
+        name: "IQ4_NL",
+        id: 20,
+        weights: 32,
+        bytes: 18,
+        format: without_bias(Code::NonLinear, 32, F16),
+        split: scale_and_nibbles,
+    },
+    BlockType {
+        name: "IQ4_XS",
+        id: 23,
+        weights: 256,
+        bytes: 136,
+        format: without_bias(Code::NonLinear, 32, Scale::Nested),
+        split: |block, codes, row| {
+            row.scales.outer.extend(&block[..2]);
+            let mut scales = [0; 8];
+            planes::<2, 1>(&block[2..4], &mut scales, 4);
+            planes::<4, 1>(&block[4..8], &mut scales, 0);
+            row.scales.groups.extend(scales.map(|scale| scale.wrapping_sub(32)));
+            planes::<4, 16>(&block[8..136], codes, 0);
+        },
+    },
+    BlockType {
+        name: "MXFP4",
+        id: 39,
+        weights: 32,
+        bytes: 17,
+        format: without_bias(Code::E2M1, 32, Scale::E8M0),
+        split: |block, codes, row| {
+            row.scales.groups.push(block[0]);
+            planes::<4, 16>(&block[1..17], codes, 0);
+        },
+    },
+    BlockType {
+        name: "NVFP4",
+        id: 40,
+        weights: 64,
+        bytes: 36,
+        format: without_bias(Code::E2M1, 16, Scale::E4M3),
+        split: |block, codes, row| {
+            row.scales.groups.extend(&block[..4]);
+            planes::<4, 8>(&block[4..36], codes, 0);
+        },
+    },
 ];
 
 /// Each run of `RUN` bytes holds `RUN` codes in its lowest `BITS` bits, the next `RUN` in the bits above, and so on.

@@ -92,7 +92,7 @@ impl Module {
             (Element::Plain(Dtype::U8), _, Scheme::CompressedTensors) => {
                 Self::nvfp4(codes, &mut sides, ".weight_global_scale", f32::recip)?
             }
-            (Element::Plain(Dtype::F8_E4M3), _, &Scheme::Fp8(rows, group)) => {
+            (Element::Plain(Dtype::F8_E4M3), _, &Scheme::Fp8 { rows, columns: group }) => {
                 Self::fp8(codes, &mut sides, rows, group)?
             }
             (element, ..) => {

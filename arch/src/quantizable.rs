@@ -2,7 +2,6 @@
 
 use hipc_ir::format::{Code, Float, Format, Quantized, Scale};
 use hipc_ir::graph::{Graph, Op};
-use hipc_ir::primitive::RowOp;
 
 /// Columns that share a scale in [`Q8_0`] and [`Q4_0`].
 pub(crate) const GROUP: usize = 32;
@@ -22,7 +21,7 @@ pub(crate) fn quantizable(graph: &Graph, group: usize) -> Vec<bool> {
     for id in graph.ids().rev() {
         let node = &graph[id];
         match node.op {
-            Op::Row(ref op) if routes[id.0] || matches!(op, RowOp::TopK(_)) => {
+            Op::Row(ref op) if routes[id.0] || op.chooses_indices() => {
                 for input in &node.inputs {
                     routes[input.0] = true;
                 }

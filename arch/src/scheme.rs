@@ -16,8 +16,11 @@ pub(crate) enum Scheme {
     Mlx(Map<String, Value>),
     ModelOpt,
     CompressedTensors,
-    /// The rows and columns that share a scale.
-    Fp8(usize, usize),
+    /// One scale serves a block of these rows and columns.
+    Fp8 {
+        rows: usize,
+        columns: usize,
+    },
 }
 
 const SUPPORTED: &str = "hipc reads MLX, NVFP4 from ModelOpt or compressed-tensors, and FP8 with block scales";
@@ -43,7 +46,7 @@ impl Scheme {
             Some("compressed-tensors") if key("format") == "nvfp4-pack-quantized" => Ok(Scheme::CompressedTensors),
             Some("compressed-tensors") => Err(refuse(origin, "format", key("format"))),
             Some("fp8") => match serde_json::from_value(key("weight_block_size").clone()) {
-                Ok((rows @ 1.., columns @ (32 | 64 | 128))) => Ok(Scheme::Fp8(rows, columns)),
+                Ok((rows @ 1.., columns @ (32 | 64 | 128))) => Ok(Scheme::Fp8 { rows, columns }),
                 _ => Err(refuse(origin, "block size", key("weight_block_size"))),
             },
             Some(_) => Err(refuse(origin, "method", key("quant_method"))),

@@ -17,7 +17,7 @@ use crate::{Error, Result};
 #[derive(Clone)]
 pub struct Compiler {
     pub graph: Arc<Graph>,
-    /// That of the main device.
+    /// The main device's target.
     pub target: Target,
     pub options: Options,
     pub tuning: Tuning,
@@ -31,7 +31,7 @@ impl Compiler {
         Self { graph, target, options, tuning: Tuning::default(), formats }
     }
 
-    /// That of each device, in the order of their ids: the main one, and then the host if anything is placed there.
+    /// Each device's target, in the order of their ids: the main one, and then the host if anything is placed there.
     pub fn targets(&self) -> Vec<Target> {
         let is_split = !self.target.is_host() && self.options.placement != Placement::default();
         if is_split { vec![self.target, Target::Cpu] } else { vec![self.target] }
@@ -42,7 +42,7 @@ impl Compiler {
         self.target.is_host() || self.options.placement != Placement::default()
     }
 
-    /// That of the main device.
+    /// The main device's back end.
     pub fn backend(&self) -> Backend {
         self.target.backend(self.tuning)
     }
@@ -66,7 +66,7 @@ impl Compiler {
         self.lowering(&whole.devices).abridge(whole, reuse_buffers).map_err(blame)
     }
 
-    /// The rows of a prefill chunk.
+    /// The rows of a batch of a prompt.
     pub fn batch_rows(&self) -> usize {
         self.target.batch_rows(self.options.exact)
     }

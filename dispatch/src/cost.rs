@@ -6,6 +6,21 @@ use hipc_kernels::layout::{Layout, TILE};
 
 use crate::{Compiler, Result};
 
+/// Multiplications and additions with weights, by the kind of instruction that does them.
+#[derive(Default)]
+pub(crate) struct Operations {
+    pub with_floats: u64,
+    pub with_integers: u64,
+}
+
+/// The operations of a prefill, against what the device could do.
+#[derive(Clone, Copy)]
+pub struct Arithmetic {
+    pub operations: u64,
+    /// What its instructions reach just now, on that mix of int8 and floats.
+    pub peak_per_second: f64,
+}
+
 impl Compiler {
     /// The bytes of weights that decoding one token reads: the chosen experts only, and one row of each table.
     pub fn bytes_per_token(&self) -> Result<u64> {
@@ -15,15 +30,17 @@ impl Compiler {
 
     /// Two for each product of a weight in a prefill: with floats, and with integer codes. What feeds only the logits
     /// counts for the last token alone.
-    pub(crate) fn operations(&self, tokens: usize, batch_rows: usize) -> Result<[u64; 2]> {
+    pub(crate) fn operations(&self, tokens: usize, batch_rows: usize) -> Result<Operations> {
         let tape = self.tape(Key::serving(tokens.min(batch_rows), 1, false))?;
-        let mut counts = [0; 2];
+        let mut counts = Operations::default();
         for kernel in tape.launches.iter().map(|launch| &tape.kernels[launch.kernel]) {
             let Work::Matmul(matmul) = &kernel.work else { continue };
             let rows = if kernel.domain == Domain::All { tokens } else { 1 };
             let vectors = (rows * matmul.chosen()) as u64;
             for matrix in matmul.parts.iter().map(|part| kernel.ty(part.weight)) {
-                counts[usize::from(matrix.format.is_integer())] += 2 * vectors * (matrix.rows * matrix.columns) as u64;
+                let count =
+                    if matrix.format.is_integer() { &mut counts.with_integers } else { &mut counts.with_floats };
+                *count += 2 * vectors * (matrix.rows * matrix.columns) as u64;
             }
         }
         Ok(counts)

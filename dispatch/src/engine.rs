@@ -9,6 +9,7 @@ use hipc_ir::limits;
 use hipc_ir::table::NOT_FINITE;
 use hipc_ir::tape::Key;
 
+use crate::cost::{Arithmetic, Operations};
 use crate::executor::{Executor, Output, Staged};
 use crate::load::{Loader, Resident};
 use crate::ngram::Ngrams;
@@ -104,10 +105,9 @@ impl Engine {
         self.executor.bandwidth()
     }
 
-    /// The operations that the matrices take in feeding so many tokens, and the operations a second that the CPU's
-    /// instructions reach just now on that mix of int8 and floats. Other devices have none.
-    pub fn arithmetic(&self, tokens: usize) -> Result<Option<(u64, f64)>> {
-        let [with_floats, with_integers] = self.compiler.operations(tokens, self.batch_rows())?;
+    /// The work of feeding so many tokens. Only the CPU can measure its peak, so other devices give nothing.
+    pub fn arithmetic(&self, tokens: usize) -> Result<Option<Arithmetic>> {
+        let Operations { with_floats, with_integers } = self.compiler.operations(tokens, self.batch_rows())?;
         let total = with_floats + with_integers;
         if total == 0 {
             return Ok(None);
@@ -119,7 +119,7 @@ impl Engine {
                 seconds += count as f64 / peak;
             }
         }
-        Ok(Some((total, total as f64 / seconds)))
+        Ok(Some(Arithmetic { operations: total, peak_per_second: total as f64 / seconds }))
     }
 
     /// The most rows that a batch may have.
@@ -311,7 +311,7 @@ impl Engine {
 
     /// Writes the rows of every forward, runs them all, and waits once, for the mailbox.
     fn run_chain(&mut self, staged: &[Staged]) -> Result<()> {
-        for (forward, (_, words)) in staged.iter().enumerate() {
+        for (forward, Staged { words, .. }) in staged.iter().enumerate() {
             self.batch.write(&mut self.state, forward, words.start);
         }
         self.update_executor()?;

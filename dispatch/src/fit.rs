@@ -117,8 +117,9 @@ impl Fit {
         let all = tokens.div_ceil(page).min(self.sequences * self.context.div_ceil(page));
         let lags = graph.drafts() == Some(Drafts::Model);
         let beyond = TENTATIVE + if lags { MOST_LAG + TENTATIVE } else { 0 };
-        let windowed =
-            |window: usize| self.sequences * ((window + beyond).div_ceil(page) + 2) + self.batch_rows.div_ceil(page);
+        // The first and the last page of a sequence may each be partly used.
+        let of_a_sequence = |window: usize| (window + beyond).div_ceil(page) + 2;
+        let windowed = |window: usize| self.sequences * of_a_sequence(window) + self.batch_rows.div_ceil(page);
         self.pool_pages = graph.pools().into_iter().map(|window| window.map_or(all, windowed).min(all)).collect();
         self.context = self.context.min(all * page);
     }
@@ -158,7 +159,8 @@ impl Fit {
                 search.with_the_hosts_help()?.ok_or_else(|| Error::Memory { needed: whole, room: room.to_string() })?;
         }
         fit.settle_in(DeviceId::MAIN, room, settings)?;
-        if let Some(host) = (1..fit.shares.len()).map(DeviceId).next_back() {
+        if fit.shares.len() > 1 {
+            let host = DeviceId(fit.shares.len() - 1);
             fit.settle_in(host, &room.beside(fit.footprint(DeviceId::MAIN).total()), settings)?;
         }
         if fit.compiler.options.placement != compiler.options.placement {

@@ -22,6 +22,7 @@ mod warning;
 mod workload;
 
 pub use compiler::Compiler;
+pub use cost::Arithmetic;
 pub use device::{health, nvrtc};
 pub use engine::{Engine, Feed, Sequence, Want};
 pub use executor::lens;

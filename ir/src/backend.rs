@@ -16,7 +16,8 @@ pub struct Backend {
     pub blocks: Option<Blocks>,
     /// Whether a launch can start while the one before it runs.
     pub overlaps: bool,
-    /// Past this many rows it has faster kernels, whose bits depend on the row count. Absent if no kernel's do.
+    /// Past this many rows it has faster kernels, whose bits depend on the row count. Absent if no
+    /// kernel's bits depend on it.
     pub few_rows: Option<usize>,
     pub row_kernels: RowKernels,
     pub matmuls: Matmuls,

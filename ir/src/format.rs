@@ -135,6 +135,10 @@ impl Quantized {
         if ![16, 32, 64, 128].contains(&group) {
             return Some(format!("no kernel has groups of {group}"));
         }
+        let comes_in_sixteens = matches!(code, Code::Int { bits: 2 | 3 | 6, .. } | Code::E2M1);
+        if group == 16 && !comes_in_sixteens {
+            return Some(format!("no kernel has {code:?} in groups of 16"));
+        }
         if scale == Scale::Nested && !columns.is_multiple_of(NESTED_COLUMNS) {
             return Some(format!("{columns} columns are not whole blocks of {NESTED_COLUMNS}"));
         }

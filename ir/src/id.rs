@@ -13,7 +13,7 @@ ids! {
     NodeId;
     /// A tensor of the contract.
     TensorId;
-    /// A K/V cache.
+    /// A KV cache.
     CacheId;
     /// What a recurrent primitive keeps for each sequence.
     StateId;

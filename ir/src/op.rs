@@ -109,21 +109,30 @@ impl Binary {
     }
 }
 
-/// Reads an array through sizes and strides, outermost first. A stride of 0 repeats.
+/// One axis of a [`View`]. A stride of 0 repeats.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Axis {
+    pub size: usize,
+    pub stride: usize,
+}
+
+/// Reads an array through axes, outermost first.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct View {
     pub offset: usize,
-    pub axes: Vec<(usize, usize)>,
+    pub axes: Vec<Axis>,
 }
 
 impl View {
     /// Drops axes of one element and joins those that follow each other in memory.
-    pub fn new(offset: usize, axes: impl IntoIterator<Item = (usize, usize)>) -> Self {
-        let mut joined: Vec<(usize, usize)> = Vec::new();
-        for (size, stride) in axes.into_iter().filter(|axis| axis.0 != 1) {
+    pub fn new(offset: usize, axes: impl IntoIterator<Item = Axis>) -> Self {
+        let mut joined: Vec<Axis> = Vec::new();
+        for axis in axes.into_iter().filter(|axis| axis.size != 1) {
             match joined.last_mut() {
-                Some(outer) if outer.1 == size * stride => *outer = (outer.0 * size, stride),
-                _ => joined.push((size, stride)),
+                Some(outer) if outer.stride == axis.size * axis.stride => {
+                    *outer = Axis { size: outer.size * axis.size, stride: axis.stride };
+                }
+                _ => joined.push(axis),
             }
         }
         Self { offset, axes: joined }
@@ -131,15 +140,23 @@ impl View {
 
     /// Where element `at` of the view stands in its operand.
     pub fn source(&self, mut at: usize) -> usize {
-        self.axes.iter().rev().fold(self.offset, |from, &(size, stride)| {
-            let along = at % size;
-            at /= size;
-            from + along * stride
-        })
+        let mut source = self.offset;
+        for axis in self.axes.iter().rev() {
+            source += at % axis.size * axis.stride;
+            at /= axis.size;
+        }
+        source
     }
 
     pub fn is_contiguous(&self) -> bool {
-        matches!(self.axes[..], [] | [(_, 1)])
+        matches!(self.axes[..], [] | [Axis { stride: 1, .. }])
+    }
+
+    /// Whether it reads the start of its operand, once or over and over.
+    pub fn only_repeats(&self) -> bool {
+        let is_repeat = |axis: &Axis| axis.stride == 0;
+        let inner = if self.axes.first().is_some_and(is_repeat) { &self.axes[1..] } else { &self.axes[..] };
+        matches!(inner, [] | [Axis { stride: 1, .. }])
     }
 }
 

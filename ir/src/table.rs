@@ -62,8 +62,8 @@ words! {
         /// In row `n` of the table, the first row of run `n`.
         nth_run: u32,
         /// How many positions a delta rule's matrices have taken in before the forward, and after it. Later ones are logged.
-        folded: u32,
-        settled: u32,
+        taken_before: u32,
+        taken_after: u32,
         /// Where the floats that the host has fetched for it start.
         fetched: u32,
         temperature: f32,
@@ -77,7 +77,7 @@ words! {
         seed_low: u32,
         seed_high: u32,
         /// The position whose noise it samples with.
-        draws: u32,
+        noise_position: u32,
         /// Where a later forward, or the host, looks for its sample.
         sample_at: u32,
         /// Where the set of tokens that take the penalty starts: one bit for each token.
@@ -87,8 +87,8 @@ words! {
         /// Where the reply's count of each token starts: two to a word, the even token in the low half.
         counts: u32,
         /// Where the tentative tokens up to its own are, and how many. They take every penalty too.
-        recent: u32,
-        recents: u32,
+        tentative_at: u32,
+        tentative_count: u32,
     }
 }
 

@@ -11,7 +11,8 @@ use crate::table::{Row, Table};
 
 /// Columns that a matmul takes at a time. Its inputs are padded with zeros to a multiple of this.
 pub const STRIP: usize = 32;
-/// [`STRIP`] signed bytes, their scale, and -128 times the scaled sums of both halves and of the whole.
+/// [`STRIP`] signed bytes, and then four floats: the bytes' *unit*, and an *offset* for each half of the strip and for the
+/// whole. An offset is -128 times the sum of those values, which undoes the shift of a weight to an unsigned byte.
 pub const INT8_BLOCK_BYTES: usize = STRIP + 16;
 
 /// How the numbers of a row are stored.
@@ -109,7 +110,7 @@ pub struct State {
 
 indexes!(StateId => State);
 
-/// A K/V cache as a program declares it.
+/// A KV cache as a program declares it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Cache {
     pub heads: usize,
@@ -130,7 +131,7 @@ pub enum Kv {
     Q8,
 }
 
-/// A paged K/V cache. Caches that keep the same window share a pool, and so a page table.
+/// A paged KV cache. Caches that keep the same window share a pool, and so a page table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct CacheShape {
     pub heads: usize,

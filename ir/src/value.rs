@@ -115,15 +115,13 @@ impl Value {
         match self {
             Value::None(path) => Some(path.as_deref().map_or(Value::NONE, absent)),
             Value::Table(path, entries) => {
-                let same_number =
-                    || entries.iter().find(|entry| key.parse::<u64>().is_ok_and(|n| entry.0.parse() == Ok(n)));
-                Some(
-                    entries
-                        .get(key)
-                        .or_else(|| same_number().map(|entry| entry.1))
-                        .cloned()
-                        .unwrap_or_else(|| absent(path)),
-                )
+                if let Some(value) = entries.get(key) {
+                    return Some(value.clone());
+                }
+                // A number may be spelt otherwise, such as `07` for `7`.
+                let spells_it = |name: &str| key.parse::<u64>().is_ok_and(|number| name.parse() == Ok(number));
+                let respelt = entries.iter().find(|(name, _)| spells_it(name));
+                Some(respelt.map_or_else(|| absent(path), |(_, value)| value.clone()))
             }
             _ => None,
         }
@@ -191,10 +189,22 @@ impl Value {
         }
     }
 
-    /// Items at every depth, as far as `most`.
-    pub fn weight(&self, most: usize) -> usize {
-        let Value::List(items) = self else { return if let Value::Text(text) = self { 1 + text.len() } else { 1 } };
-        items.iter().fold(1, |total, item| if total > most { total } else { total + item.weight(most - total) })
+    /// Its items at every depth, and the bytes of its texts. The count stops soon after it passes `most`.
+    pub fn size_up_to(&self, most: usize) -> usize {
+        let mut size = 1;
+        match self {
+            Value::Text(text) => size += text.len(),
+            Value::List(items) => {
+                for item in items.iter() {
+                    if size > most {
+                        break;
+                    }
+                    size += item.size_up_to(most - size);
+                }
+            }
+            _ => {}
+        }
+        size
     }
 }
 

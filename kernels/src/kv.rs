@@ -1,4 +1,4 @@
-//! A page of a K/V cache, as the host reads and writes it. `cuda/cache.cuh` does the same on a GPU.
+//! A page of a KV cache, as the host reads and writes it. `cuda/cache.cuh` does the same on a GPU.
 
 use hipc_ir::tape::{CacheShape, Kv, STRIP};
 

@@ -14,14 +14,12 @@
 //! bf16 in pairs of columns.
 
 use hipc_ir::TensorId;
-use hipc_ir::format::{
-    Code, E2M1_DOUBLED, Factors, Float, Format, NESTED_COLUMNS, NON_LINEAR, Quantized, Row, Scale, Weights,
-};
+use hipc_ir::format::{Factors, Float, Format, NESTED_COLUMNS, Quantized, Row, Scale, Weights};
 use hipc_ir::tape::{Matrix, STRIP};
 
 pub const TILE: usize = 16;
 /// Bytes of one 32-bit word for each row of a tile.
-pub const VECTOR: usize = 4 * TILE;
+pub const VECTOR_BYTES: usize = 4 * TILE;
 
 /// How a back end wants floating-point matrices, and the pages of a cache. Quantized matrices are always in tiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,32 +49,22 @@ pub struct Layout {
     pub codes_at: usize,
 }
 
-/// The widths of the low and the high plane.
-pub const fn planes(bits: usize) -> (usize, usize) {
+/// The bits of a code that lie in each of its two planes.
+pub struct Planes {
+    pub low: usize,
+    pub high: usize,
+}
+
+pub const fn planes(bits: usize) -> Planes {
     let low = 1 << bits.ilog2();
-    (low, bits - low)
+    Planes { low, high: bits - low }
 }
 
-/// Integer codes as unsigned bytes: a value is `(table[code] - zero) * factor`.
-#[derive(Clone, Copy)]
-pub struct Levels {
-    pub table: Option<[u8; 16]>,
-    pub zero: u8,
-    pub factor: f32,
-    /// Whether a byte can exceed 127.
-    pub wide: bool,
-}
-
-impl Levels {
-    pub fn of(code: Code) -> Self {
-        let shifted = |values: [i8; 16], zero: u8| Some(values.map(|value| (value as u8).wrapping_add(zero)));
-        match code {
-            Code::Int { bits, zero } => Self { table: None, zero, factor: 1.0, wide: bits == 8 },
-            Code::NonLinear => Self { table: shifted(NON_LINEAR, 128), zero: 128, factor: 1.0, wide: true },
-            Code::E2M1 => Self { table: shifted(E2M1_DOUBLED, 12), zero: 12, factor: 0.5, wide: false },
-            Code::E4M3 => Self { table: None, zero: 0, factor: 1.0, wide: true },
-        }
-    }
+/// Where a block has its scales, or its biases.
+struct FactorPlaces {
+    /// The f16 factors of [`Scale::Nested`].
+    outer: usize,
+    groups: usize,
 }
 
 impl Layout {
@@ -91,7 +79,7 @@ impl Layout {
                 let nested = format.scale == Scale::Nested;
                 let columns = if nested { NESTED_COLUMNS } else { format.group.max(STRIP) };
                 let factors = columns / format.group * TILE * format.scale.bytes();
-                blocks_at = usize::from(format.row_scale) * VECTOR;
+                blocks_at = usize::from(format.row_scale) * VECTOR_BYTES;
                 scales_at = usize::from(nested) * 2 * TILE * (1 + usize::from(format.bias));
                 biases_at = scales_at + factors;
                 codes_at = biases_at + usize::from(format.bias) * factors;
@@ -155,8 +143,20 @@ impl Layout {
                 }
                 row.codes.resize(self.blocks * self.block_columns, 0);
                 let blocks = &mut tile[self.blocks_at..];
-                self.place_factors(format, &row.scales, (0, self.scales_at), lane, blocks);
-                self.place_factors(format, &row.biases, (2 * TILE, self.biases_at), lane, blocks);
+                self.place_factors(
+                    format,
+                    &row.scales,
+                    FactorPlaces { outer: 0, groups: self.scales_at },
+                    lane,
+                    blocks,
+                );
+                self.place_factors(
+                    format,
+                    &row.biases,
+                    FactorPlaces { outer: 2 * TILE, groups: self.biases_at },
+                    lane,
+                    blocks,
+                );
                 let place = match format.code.bits() {
                     2 => Self::place_codes::<2>,
                     3 => Self::place_codes::<3>,
@@ -174,7 +174,7 @@ impl Layout {
         &self,
         format: Quantized,
         factors: &Factors,
-        (outer_at, at): (usize, usize),
+        places: FactorPlaces,
         lane: usize,
         blocks: &mut [u8],
     ) {
@@ -182,21 +182,21 @@ impl Layout {
         let each = self.block_columns / format.group * bytes;
         for (block, groups) in blocks.chunks_exact_mut(self.block_bytes).zip(factors.groups.chunks(each)) {
             match bytes {
-                1 => scatter::<1>(groups, lane, &mut block[at..]),
-                2 => scatter::<2>(groups, lane, &mut block[at..]),
-                _ => scatter::<4>(groups, lane, &mut block[at..]),
+                1 => scatter::<1>(groups, lane, &mut block[places.groups..]),
+                2 => scatter::<2>(groups, lane, &mut block[places.groups..]),
+                _ => scatter::<4>(groups, lane, &mut block[places.groups..]),
             }
         }
         for (block, outer) in blocks.chunks_exact_mut(self.block_bytes).zip(factors.outer.chunks(2)) {
-            scatter::<2>(outer, lane, &mut block[outer_at..]);
+            scatter::<2>(outer, lane, &mut block[places.outer..]);
         }
     }
 
     fn place_codes<const BITS: usize>(&self, codes: &[u8], lane: usize, blocks: &mut [u8]) {
-        let (low, high) = planes(BITS);
+        let Planes { low, high } = planes(BITS);
         for (block, codes) in blocks.chunks_exact_mut(self.block_bytes).zip(codes.chunks_exact(self.block_columns)) {
             for (strip, codes) in
-                block[self.codes_at..].chunks_exact_mut(BITS * VECTOR).zip(codes.as_chunks::<STRIP>().0)
+                block[self.codes_at..].chunks_exact_mut(BITS * VECTOR_BYTES).zip(codes.as_chunks::<STRIP>().0)
             {
                 let mut words = [0; BITS];
                 for (j, four) in codes.as_chunks().0.iter().map(|four| u32::from_le_bytes(*four)).enumerate() {

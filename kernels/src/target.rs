@@ -46,7 +46,7 @@ impl Target {
         }
     }
 
-    /// The rows of a prefill chunk that suit it.
+    /// The rows that suit it, in a batch of a prompt.
     pub fn batch_rows(self, exact: bool) -> usize {
         match self {
             Target::Cpu => 512,

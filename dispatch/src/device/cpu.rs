@@ -13,7 +13,7 @@ use hipc_kernels::cpu::{Call, Isa, Prepared, Threads};
 
 use super::host::{self, HostMemory, InHostMemory};
 use super::pool::Pool;
-use super::{Address, Bound, Command, Description, Device, Graph, Memory, Module, own};
+use super::{Address, Bound, CapturedGraph, Command, Description, Device, Memory, Module, own};
 use crate::{Result, Settings, Span};
 
 /// The host's cores, with the checkpoint in which they look tables up.
@@ -107,11 +107,11 @@ impl Device for Cpu {
         Ok(())
     }
 
-    unsafe fn capture(&mut self, _: &[Command]) -> Result<Option<Graph>> {
+    unsafe fn capture(&mut self, _: &[Command]) -> Result<Option<CapturedGraph>> {
         Ok(None)
     }
 
-    unsafe fn replay(&mut self, _: &Graph) -> Result<()> {
+    unsafe fn replay(&mut self, _: &CapturedGraph) -> Result<()> {
         unreachable!("it captures nothing")
     }
 

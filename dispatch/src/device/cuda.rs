@@ -14,7 +14,9 @@ use super::cache::KernelCache;
 use super::cublas::Cublas;
 use super::gpu::{Gpu, Release};
 use super::nvrtc::{self, Nvrtc};
-use super::{Address, Bound, Command, Copies, Description, Device, Gemm, GpuModule, Graph, Memory, Module, own};
+use super::{
+    Address, Bound, CapturedGraph, Command, Copies, Description, Device, Gemm, GpuModule, Memory, Module, own,
+};
 use crate::{Error, Overlap, Result, Settings, Span, warn};
 
 /// The first GPU, with its compiler and its library of products.
@@ -149,7 +151,7 @@ impl Device for Cuda {
         }
     }
 
-    unsafe fn capture(&mut self, commands: &[Command]) -> Result<Option<Graph>> {
+    unsafe fn capture(&mut self, commands: &[Command]) -> Result<Option<CapturedGraph>> {
         self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
         // SAFETY: the caller vouches for the commands, and a capture runs nothing.
         let recorded = commands.iter().try_for_each(|command| unsafe {
@@ -166,11 +168,11 @@ impl Device for Cuda {
         recorded?;
         match graph {
             Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => Ok(None),
-            graph => Ok(graph?.map(|graph| Box::new(graph) as Graph)),
+            graph => Ok(graph?.map(|graph| Box::new(graph) as CapturedGraph)),
         }
     }
 
-    unsafe fn replay(&mut self, graph: &Graph) -> Result<()> {
+    unsafe fn replay(&mut self, graph: &CapturedGraph) -> Result<()> {
         Ok(own::<CudaGraph>(&**graph).launch()?)
     }
 

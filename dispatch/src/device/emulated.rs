@@ -14,7 +14,9 @@ use super::cache::KernelCache;
 use super::fibers::{Entry, Fibers};
 use super::host::{self, HostMemory, InHostMemory};
 use super::pool::Pool;
-use super::{Address, Bound, Command, Copies, Description, Device, Gemm, GpuModule, Graph, Memory, Module, own};
+use super::{
+    Address, Bound, CapturedGraph, Command, Copies, Description, Device, Gemm, GpuModule, Memory, Module, own,
+};
 use crate::{Error, Result, Settings, Span};
 
 /// A misaligned access or an index past a fixed array would fault on a GPU, so here it traps.
@@ -166,11 +168,11 @@ impl Device for Emulated {
     }
 
     /// As in a real graph, the arguments are frozen at capture.
-    unsafe fn capture(&mut self, commands: &[Command]) -> Result<Option<Graph>> {
+    unsafe fn capture(&mut self, commands: &[Command]) -> Result<Option<CapturedGraph>> {
         Ok(Some(Box::new(commands.to_vec())))
     }
 
-    unsafe fn replay(&mut self, graph: &Graph) -> Result<()> {
+    unsafe fn replay(&mut self, graph: &CapturedGraph) -> Result<()> {
         // SAFETY: the caller vouches for the graph's memory.
         own::<Vec<Command>>(&**graph).iter().try_for_each(|command| unsafe {
             match *command {

@@ -46,7 +46,7 @@ pub(crate) trait Memory {
 /// A compiled kernel, which only the device that made it can read.
 pub(crate) type Module = Rc<dyn Any>;
 /// Captured commands, which only the device that made them can read.
-pub(crate) type Graph = Box<dyn Any>;
+pub(crate) type CapturedGraph = Box<dyn Any>;
 
 fn own<T: Any>(made: &dyn Any) -> &T {
     made.downcast_ref().expect("a device is given only what it has made")
@@ -112,8 +112,8 @@ pub(crate) trait Device: Copies {
     /// `table` is the host's copy.
     unsafe fn launch(&mut self, launch: &Bound, table: Table) -> Result<()>;
     /// Gives nothing on a device that has no graphs, or no memory for this one.
-    unsafe fn capture(&mut self, commands: &[Command]) -> Result<Option<Graph>>;
-    unsafe fn replay(&mut self, graph: &Graph) -> Result<()>;
+    unsafe fn capture(&mut self, commands: &[Command]) -> Result<Option<CapturedGraph>>;
+    unsafe fn replay(&mut self, graph: &CapturedGraph) -> Result<()>;
 
     /// Runs launches one by one, and gives when each starts and ends.
     unsafe fn time(&mut self, launches: &[Bound], table: Table) -> Result<Vec<Span>>;

@@ -14,7 +14,7 @@ use crate::{Probe, Result, Span, probe};
 /// One tape on its devices. It is stale once any of their memory is replaced.
 pub(super) struct BoundTape {
     pub stretches: Vec<Stretch>,
-    /// That of each buffer.
+    /// The address of each buffer.
     pub addresses: Vec<Address>,
     pub tape: Verified,
 }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use crate::device::{Command, Device, Graph};
+use crate::device::{CapturedGraph, Command, Device};
 use crate::{Result, warn};
 
 /// The memory of a GPU's graphs, counted in nodes. Each command is one.
@@ -16,7 +16,7 @@ pub(super) struct GraphBudget {
 
 /// A graph, which gives its nodes back when it is dropped.
 pub(super) struct Captured {
-    pub graph: Graph,
+    pub graph: CapturedGraph,
     nodes: usize,
     held: Rc<Cell<usize>>,
 }

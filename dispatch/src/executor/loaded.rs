@@ -16,7 +16,7 @@ use rayon::prelude::*;
 use super::StateSize;
 use crate::device::{Address, Bound, Device, Memory, Module};
 use crate::fit::Share;
-use crate::state::Fork;
+use crate::state::{Fork, FreshPage, PageCopy};
 use crate::{Error, Portion, Progress, Result, Stage, size};
 
 /// Weights are packed in pieces of about this size, and go to a GPU in uploads of about that.
@@ -281,7 +281,7 @@ impl LoadedDevice {
 
     /// A device with its own table learns the changed words. The CPU reads the host's table, but multiplies a page's
     /// unwritten values by 0, so those must be finite.
-    pub fn update(&mut self, table: Table, changed: &[Range<usize>], fresh: &[(usize, usize)]) -> Result<()> {
+    pub fn update(&mut self, table: Table, changed: &[Range<usize>], fresh: &[FreshPage]) -> Result<()> {
         if self.table.is_some() {
             for range in changed {
                 let to = self.table_at(range);
@@ -290,7 +290,7 @@ impl LoadedDevice {
             }
             return Ok(());
         }
-        for &(pool, page) in fresh {
+        for &FreshPage { pool, page } in fresh {
             for cache in self.caches.iter().filter(|cache| cache.pool == pool) {
                 // SAFETY: the page is one of this pool's, and each of its caches has them all.
                 unsafe { self.device.fill(cache.first.nth(page), cache.first.bytes, 0)? };
@@ -300,7 +300,7 @@ impl LoadedDevice {
     }
 
     pub fn fork(&mut self, fork: &Fork) -> Result<()> {
-        for &(pool, from, to) in &fork.pages {
+        for &PageCopy { pool, from, to } in &fork.pages {
             for cache in self.caches.iter().filter(|cache| cache.pool == pool) {
                 // SAFETY: these are two different pages of the cache.
                 unsafe { self.device.copy(cache.first.nth(from), cache.first.nth(to), cache.first.bytes)? };

@@ -18,7 +18,7 @@ pub(crate) use reference::{Reference, dot};
 pub(crate) use rig::Rig;
 pub(crate) use tapes::TapeExecutor;
 
-use crate::state::Fork;
+use crate::state::{Fork, FreshPage};
 use crate::{Probe, Result};
 
 /// How much a device keeps for sequences.
@@ -37,7 +37,11 @@ pub(crate) enum Output {
 }
 
 /// A forward whose header and rows wait in these words of the table, to be copied to its front.
-pub(crate) type Staged = (Key, Range<usize>);
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Staged {
+    pub key: Key,
+    pub words: Range<usize>,
+}
 
 /// Runs forwards of one model, and keeps its sequences' caches and states.
 pub(crate) trait Executor {
@@ -50,8 +54,8 @@ pub(crate) trait Executor {
     /// Captures prepared forwards as one graph, in which each takes its tokens from those before. Says whether it could.
     fn prepare_chain(&mut self, forwards: &[Staged]) -> Result<bool>;
 
-    /// Tells it which words of the table have changed, and (pool, page) for each page that a sequence has just taken.
-    fn update(&mut self, table: Table, changed: &[Range<usize>], fresh: &[(usize, usize)]) -> Result<()>;
+    /// Tells it which words of the table have changed, and which pages have just been taken.
+    fn update(&mut self, table: Table, changed: &[Range<usize>], fresh: &[FreshPage]) -> Result<()>;
 
     /// Runs a prepared forward, whose rows are at the front of the table.
     fn run(&mut self, key: Key, table: Table, probe: Probe) -> Result<()>;

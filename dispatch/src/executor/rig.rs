@@ -6,7 +6,7 @@ use hipc_ir::table::Table;
 use hipc_ir::tape::{Constant, Place, Type, Verified, Words};
 use hipc_ir::{BufferId, DeviceId};
 
-use super::{Executor, Launching, StateSize, TapeExecutor};
+use super::{Executor, Launching, Staged, StateSize, TapeExecutor};
 use crate::device::{Address, Device};
 use crate::fit::Share;
 use crate::{Probe, Result};
@@ -131,7 +131,7 @@ impl<'a> Rig<'a> {
         let key = self.tape.key;
         let front = 0..Table::row_offset(key.rows);
         let place = |nth: usize| staging + nth * front.len()..staging + (nth + 1) * front.len();
-        let staged = Vec::from_iter((0..forwards.len()).map(|nth| (key, place(nth))));
+        let staged = Vec::from_iter((0..forwards.len()).map(|nth| Staged { key, words: place(nth) }));
         let mut words = table.0.to_vec();
         if forwards.len() > 1 && self.executor.prepare_chain(&staged)? {
             words[front.clone()].fill(0);

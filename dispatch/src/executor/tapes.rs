@@ -17,7 +17,7 @@ use super::loaded::LoadedDevice;
 use super::{Executor, Launching, Output, Staged, StateSize};
 use crate::device::{Address, Bound, Command, Device};
 use crate::fit::{Fit, Share};
-use crate::state::Fork;
+use crate::state::{Fork, FreshPage};
 use crate::{Compiler, Error, Overlap, Probe, Progress, Result, Settings};
 
 /// The executor for every device but the reference.
@@ -181,7 +181,7 @@ impl Executor for TapeExecutor {
     }
 
     fn prepare_chain(&mut self, forwards: &[Staged]) -> Result<bool> {
-        if forwards.iter().any(|(key, _)| self.bound[key].as_one_graph().is_none()) {
+        if forwards.iter().any(|forward| self.bound[&forward.key].as_one_graph().is_none()) {
             return Ok(false);
         }
         forwards.clone_into(&mut self.chain);
@@ -190,7 +190,7 @@ impl Executor for TapeExecutor {
         }
         let loaded = &self.devices[DeviceId::MAIN.0];
         let mut commands = Vec::new();
-        for (key, words) in forwards {
+        for Staged { key, words } in forwards {
             commands.push(Command::Copy {
                 from: loaded.table_at(words),
                 to: loaded.table_at(&(0..words.len())),
@@ -203,7 +203,7 @@ impl Executor for TapeExecutor {
         Ok(graph.map(|graph| self.chains.insert(forwards.to_vec(), graph)).is_some())
     }
 
-    fn update(&mut self, table: Table, changed: &[Range<usize>], fresh: &[(usize, usize)]) -> Result<()> {
+    fn update(&mut self, table: Table, changed: &[Range<usize>], fresh: &[FreshPage]) -> Result<()> {
         self.devices.iter_mut().try_for_each(|loaded| loaded.update(table, changed, fresh))
     }
 
@@ -223,7 +223,7 @@ impl Executor for TapeExecutor {
         let loaded = &mut self.devices[DeviceId::MAIN.0];
         let words = at..at + out.len();
         let from = loaded.table_at(&words);
-        self.last = self.chain.last().map(|&(key, _)| key);
+        self.last = self.chain.last().map(|forward| forward.key);
         // SAFETY: the graph's tapes are still bound, the staged rows fit their keys, and the table has these words.
         unsafe {
             loaded.device.replay(&self.chains[&self.chain].graph)?;

@@ -8,7 +8,7 @@ use hipc_ir::limits::TENTATIVE;
 const LENGTHS: [usize; 8] = [0, 1, 2, 3, 5, 7, 11, 15];
 /// What one more draft is taken to add to a round that has never been timed. It is low, so that a promising length is tried.
 const HOPED_COST: f64 = 0.04;
-/// What a round leaves of the weight of those before it.
+/// Each round multiplies the weight of all earlier ones by this.
 const MEMORY: f64 = 0.92;
 /// Rounds between two trials of another length. The wait doubles with each trial that changes nothing.
 const WAITS: std::ops::RangeInclusive<usize> = 8..=128;

@@ -90,10 +90,10 @@ impl Scheduler {
         let free = (self.engine.batch_rows() - prefill_rows).min(logit_rows);
         let rows = (free / decoding).clamp(1, TENTATIVE);
         // One of a request's rows is its newest token. A drafter of blocks runs a whole block or nothing.
-        match self.engine.state.block(0) {
-            0 => rows - 1,
-            block if block <= rows => block - 1,
-            _ => 0,
+        match self.engine.state.draft_block_rows(0) {
+            None => rows - 1,
+            Some(block) if block <= rows => block - 1,
+            Some(_) => 0,
         }
     }
 

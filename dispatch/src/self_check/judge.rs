@@ -2,8 +2,7 @@
 
 use std::cmp::Reverse;
 
-use hipc_ir::op::{Binary, Unary, index, rank};
-use hipc_ir::primitive::RowOp;
+use hipc_ir::op::{index, rank};
 use hipc_ir::primitive::attend::Attend;
 use hipc_ir::primitive::linear::{Expand, Group};
 use hipc_ir::primitive::program::Source;
@@ -131,16 +130,7 @@ fn largest_score(call: &Call, attend: &Attend) -> f64 {
 /// Whether a last bit can tip its result. A sampler's can too, but only once in some 100,000 draws, and a second draw
 /// would often miss a real fault.
 fn makes_choices(kernel: &Kernel) -> bool {
-    let chooses = |source: &Source| {
-        matches!(
-            source,
-            Source::Op(
-                RowOp::TopK(_)
-                    | RowOp::Unary(Unary::Sign | Unary::Floor)
-                    | RowOp::Binary(Binary::Less | Binary::LessEqual | Binary::Equal | Binary::NotEqual)
-            )
-        )
-    };
+    let chooses = |source: &Source| matches!(source, Source::Op(op) if op.can_tip());
     let mut values = kernel.work.programs().flat_map(|program| &program.values);
     kernel.traits().gives_indices || values.any(|value| chooses(&value.source))
 }

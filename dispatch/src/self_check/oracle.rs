@@ -25,7 +25,7 @@ use crate::{Result, Settings};
 /// One launch of a GPU, with the bytes of each argument as the launch found them. Scratch that it only writes has none.
 pub(super) struct Call<'a> {
     pub kernel: &'a Kernel,
-    /// That of its device's cache pages.
+    /// The order within its device's cache pages.
     pub order: Order,
     pub places: Vec<Place>,
     /// As in [`hipc_ir::tape::Launch`].

@@ -36,9 +36,9 @@ struct Open {
     /// The tokens that a drafter with a model of its own has run. It is [`NEVER_BEHIND`] where there is none.
     shown: usize,
     /// The positions that the matrices of the target's delta rules have taken in.
-    target_folded: usize,
+    target_taken_in: usize,
     /// The same for the drafter's.
-    drafter_folded: usize,
+    drafter_taken_in: usize,
     sampling: Sampling,
     /// Where the reply starts.
     reply: usize,
@@ -65,8 +65,30 @@ impl Held {
 pub(crate) struct Fork {
     pub from: usize,
     pub to: usize,
-    /// (pool, from, to) for each page that may yet be written.
-    pub pages: Vec<(usize, usize, usize)>,
+    /// The pages that may yet be written.
+    pub pages: Vec<PageCopy>,
+}
+
+/// A page to copy, within its pool.
+#[derive(Clone, Copy)]
+pub(crate) struct PageCopy {
+    pub pool: usize,
+    pub from: usize,
+    pub to: usize,
+}
+
+/// A page that a sequence has just taken.
+#[derive(Clone, Copy)]
+pub(crate) struct FreshPage {
+    pub pool: usize,
+    pub page: usize,
+}
+
+/// How far a sequence needs pages.
+#[derive(Clone, Copy)]
+struct Reach {
+    sequence: usize,
+    positions: usize,
 }
 
 /// The sizes and the facts of a model from which its state is laid out.
@@ -99,8 +121,8 @@ pub(crate) struct Pages {
 /// The open sequences of an engine, the pages of its KV cache, and the host's copy of its row table.
 pub(crate) struct State {
     pub words: Words,
-    /// (pool, page) for each page that a device has yet to hear of.
-    pub fresh: Vec<(usize, usize)>,
+    /// The pages that a device has yet to hear of.
+    pub fresh: Vec<FreshPage>,
     pub shape: Shape,
     pools: Vec<Pool>,
     sequences: Vec<Option<Open>>,
@@ -133,12 +155,10 @@ impl State {
         *self.words.word(at) = page;
     }
 
-    /// The rows of a block of drafts that starts at a position, or 0 for another kind of drafter.
-    pub fn block(&self, start: usize) -> usize {
-        match self.shape.drafts {
-            Some(Drafts::Block { size, .. }) => size.min(self.shape.batch_rows).min(self.shape.context - start),
-            _ => 0,
-        }
+    /// The rows of a block of drafts that starts at a position, if the drafter drafts in blocks.
+    pub fn draft_block_rows(&self, start: usize) -> Option<usize> {
+        let Some(Drafts::Block { size, .. }) = self.shape.drafts else { return None };
+        Some(size.min(self.shape.batch_rows).min(self.shape.context - start))
     }
 
     /// A sequence's tokens, with its tentative ones, if it is open.
@@ -158,8 +178,8 @@ impl State {
             tokens: Vec::new(),
             committed: 0,
             shown: if self.shape.drafts == Some(Drafts::Model) { 0 } else { NEVER_BEHIND },
-            target_folded: 0,
-            drafter_folded: 0,
+            target_taken_in: 0,
+            drafter_taken_in: 0,
             sampling: Sampling::GREEDY,
             reply: 0,
             held: vec![Held::default(); self.pools.len()],
@@ -280,7 +300,7 @@ impl State {
                     self.pools[pool].share(*own);
                 } else {
                     let shared = std::mem::replace(own, self.pools[pool].take());
-                    copied.push((pool, shared as usize, *own as usize));
+                    copied.push(PageCopy { pool, from: shared as usize, to: *own as usize });
                 }
                 self.map_page(to, nth, pool, *own);
             }
@@ -317,13 +337,13 @@ impl State {
         });
     }
 
-    /// Whether each sequence can have pages up to a position. `reaches` has (sequence, position).
-    fn has_room(&self, reaches: impl Iterator<Item = (usize, usize)> + Clone) -> bool {
+    /// Whether each sequence can have pages as far as its reach.
+    fn has_room(&self, reaches: impl Iterator<Item = Reach> + Clone) -> bool {
         for (at, pool) in self.pools.iter().enumerate() {
             let mut needed = 0;
-            for (sequence, reach) in reaches.clone() {
+            for Reach { sequence, positions } in reaches.clone() {
                 let held = &self.get(sequence).held[at];
-                needed += reach.div_ceil(self.shape.page).saturating_sub(held.end());
+                needed += positions.div_ceil(self.shape.page).saturating_sub(held.end());
             }
             if needed > pool.free() {
                 return false;
@@ -339,7 +359,7 @@ impl State {
                 for nth in held.end()..reach.div_ceil(state.shape.page) {
                     let page = state.pools[pool].take();
                     held.pages.push_back(page);
-                    state.fresh.push((pool, page as usize));
+                    state.fresh.push(FreshPage { pool, page: page as usize });
                     state.map_page(sequence, nth, pool, page);
                 }
             }

@@ -11,7 +11,8 @@ use crate::support::*;
 
 const OUTPUTS: usize = 37;
 
-fn formats() -> Vec<Format> {
+/// Each kind of code and of scale that a reader gives.
+pub fn formats() -> Vec<Format> {
     let plain = |code, group, scale| Quantized { code, group, scale, bias: false, row_scale: false };
     let affine = [
         (2, 32, Float::Bf16),

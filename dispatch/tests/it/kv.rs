@@ -1,4 +1,4 @@
-//! The 8-bit K/V cache.
+//! The 8-bit KV cache.
 
 use hipc_dispatch::{Compiler, DeviceKind, Settings, Want, shadow};
 use hipc_ir::format::Format;

@@ -4,7 +4,7 @@ use super::Expander;
 use crate::diagnostic::Span;
 use crate::id::NodeId;
 use crate::limits;
-use crate::op::{Binary, Real, Unary, View};
+use crate::op::{Axis, Binary, Real, Unary, View};
 use crate::primitive::{Op, RowOp};
 use crate::syntax::expr::{Expr, Subscript};
 use crate::value::{Array, Data, Outcome, Value};
@@ -19,7 +19,8 @@ fn stretched(array: &Array, shape: &[usize], copies: usize) -> View {
     let own = [&[array.copies], &own[..]].concat();
     let all = [&[copies], shape].concat();
     let strides = strides(&own);
-    View::new(0, (0..all.len()).map(|axis| (all[axis], if own[axis] == 1 { 0 } else { strides[axis] })))
+    let axis = |at: usize| Axis { size: all[at], stride: if own[at] == 1 { 0 } else { strides[at] } };
+    View::new(0, (0..all.len()).map(axis))
 }
 
 impl<'a> Expander<'a> {
@@ -143,7 +144,7 @@ impl<'a> Expander<'a> {
         let mut inputs = Vec::new();
         for (operand, view) in operands.iter().zip(views) {
             // An operand that only repeats as a whole needs no view: the operation repeats it.
-            let repeats = matches!(view.axes[..], [] | [(_, 0 | 1)] | [(_, 0), (_, 1)]);
+            let repeats = view.only_repeats();
             let operand =
                 if repeats { operand.clone() } else { self.view(expr.span, operand, view, shape.clone(), copies)? };
             inputs.push(self.node(&operand));
@@ -207,16 +208,17 @@ impl<'a> Expander<'a> {
     }
 
     pub(super) fn index(&mut self, expr: &Expr, array: Array, subscripts: &'a [Subscript]) -> Outcome<Array> {
-        let mut own = array.shape.iter().copied().zip(strides(&array.shape));
+        let mut own =
+            array.shape.iter().copied().zip(strides(&array.shape)).map(|(size, stride)| Axis { size, stride });
         let mut offset = 0;
         let mut axes = Vec::new();
         for subscript in subscripts {
             let at = if let Subscript::At(index) = subscript { Some(self.eval(index)?) } else { None };
             if at.as_ref().is_some_and(Value::is_none) {
-                axes.push((1, 0));
+                axes.push(Axis { size: 1, stride: 0 });
                 continue;
             }
-            let Some((size, stride)) = own.next() else {
+            let Some(Axis { size, stride }) = own.next() else {
                 return Err(self.fail_about(expr, format!("too many indices for the shape {:?}", array.shape)));
             };
             match (subscript, at) {
@@ -228,13 +230,14 @@ impl<'a> Expander<'a> {
                 (Subscript::Slice(from, to), _) => {
                     let range = self.range(expr, from, to, size)?;
                     offset += stride * range.start;
-                    axes.push((range.len(), stride));
+                    axes.push(Axis { size: range.len(), stride });
                 }
             }
         }
         axes.extend(own);
-        let shape = axes.iter().map(|axis| axis.0).collect();
-        let view = View::new(offset, std::iter::once((array.copies, array.len())).chain(axes));
+        let shape = axes.iter().map(|axis| axis.size).collect();
+        let copies = Axis { size: array.copies, stride: array.len() };
+        let view = View::new(offset, std::iter::once(copies).chain(axes));
         self.view(expr.span, &array, view, shape, array.copies)
     }
 }

@@ -73,9 +73,9 @@ impl<'a> Expander<'a> {
     }
 
     fn bounded(&mut self, expr: &Expr, value: Value) -> Outcome<Value> {
-        let weight = value.weight(LARGEST_LITERAL);
-        self.spend(expr.span, weight)?;
-        if weight > LARGEST_LITERAL {
+        let size = value.size_up_to(LARGEST_LITERAL);
+        self.spend(expr.span, size)?;
+        if size > LARGEST_LITERAL {
             return Err(self.fail_at(expr.span, format!("this is longer than {LARGEST_LITERAL} items")));
         }
         Ok(value)

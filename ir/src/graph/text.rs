@@ -26,6 +26,9 @@ impl Graph {
         _ = writeln!(text, "logits: n{}", self.logits().0);
         if let Some(drafter) = &self.drafter {
             _ = writeln!(text, "the drafter's logits: n{}", drafter.scores.logits.0);
+            if let Some(apart) = drafter.logits_apart {
+                _ = writeln!(text, "logits in large batches, from a copy of the last nodes: n{}", apart.0);
+            }
         }
         text
     }

@@ -40,7 +40,7 @@ impl Lowering<'_> {
         let logits = substitutes[whole.logits.0];
         let mut tape = Tape { launches, logits, hidden: Vec::new(), arena_bytes: 0, ..whole.clone() };
         memory::plan(&mut tape, reuse_buffers);
-        Ok(Abridged { tape: tape.verify(self.graph, self.formats)?, origins })
+        Ok(Abridged { tape: self.verify(tape)?, origins })
     }
 }
 

@@ -18,7 +18,7 @@ pub(super) enum Class {
     /// Folded at load.
     Constant,
     /// Costs nothing, so each kernel that needs it computes it.
-    Floating,
+    WhereUsed,
     /// A member of a row program.
     Row,
     /// A matmul, or a node with a kernel of its own.
@@ -44,6 +44,7 @@ impl<'a> Context<'a> {
         let few_rows = devices[DeviceId::MAIN.0].few_rows;
         let rows_change_bits = !options.exact && few_rows.is_some_and(|few| key.rows > few.max(key.logit_rows));
         if rows_change_bits && !key.draft {
+            // The target's logits must have the bits that they would have with no drafter.
             scores.logits = graph.drafter.as_ref().and_then(|drafter| drafter.logits_apart).unwrap_or(scores.logits);
         }
         let domains = prune(graph, key, scores);
@@ -60,7 +61,7 @@ impl<'a> Context<'a> {
         }
         match self.graph[id].op.runs() {
             Runs::AtLoad => Class::Constant,
-            Runs::WhereUsed(_) => Class::Floating,
+            Runs::WhereUsed(_) => Class::WhereUsed,
             Runs::InRowKernel(_) => Class::Row,
             Runs::InMatmul(_) | Runs::Alone(_) => Class::Heavy,
         }
@@ -88,13 +89,13 @@ impl<'a> Context<'a> {
 
     /// The node that a launch must compute before `id` can be read, if any.
     pub fn origin(&self, mut id: NodeId) -> Option<NodeId> {
-        while self.class(id) == Class::Floating {
+        while self.class(id) == Class::WhereUsed {
             id = *self.graph[id].inputs.first()?;
         }
         (self.class(id) != Class::Constant).then_some(id)
     }
 
-    /// Those of a node's inputs.
+    /// The origins of a node's inputs.
     pub fn origins(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
         self.graph[id].inputs.iter().filter_map(|&input| self.origin(input))
     }
@@ -112,23 +113,23 @@ impl<'a> Context<'a> {
     }
 
     /// A node's value, with no rounding.
-    pub fn exact(&self, node: NodeId) -> Read {
+    pub fn unrounded(&self, node: NodeId) -> Read {
         Read { node, ty: RowType::f32(self.graph[node].len) }
     }
 
-    pub fn exact_inputs(&self, id: NodeId) -> Vec<Read> {
-        self.graph[id].inputs.iter().map(|&input| self.exact(input)).collect()
+    pub fn unrounded_inputs(&self, id: NodeId) -> Vec<Read> {
+        self.graph[id].inputs.iter().map(|&input| self.unrounded(input)).collect()
     }
 
     /// What a `Linear` reads.
     pub fn linear_reads(&self, id: NodeId) -> linear::Inputs<Read> {
-        linear::reads(&self.exact_inputs(id), self.matrix(self.weight(id)), self.backend(id))
+        linear::reads(&self.unrounded_inputs(id), self.matrix(self.weight(id)), self.backend(id))
     }
 
     /// The inputs of a heavy node, in the types in which it reads them.
     pub fn reads(&self, id: NodeId) -> Vec<Read> {
         if let Runs::Alone(node) = self.graph[id].op.runs() {
-            return node.reads(&self.exact_inputs(id));
+            return node.reads(&self.unrounded_inputs(id));
         }
         let linear::Inputs { input, ids } = self.linear_reads(id);
         [input].into_iter().chain(ids).collect()

@@ -8,7 +8,7 @@ use super::unit::{Products, Rows, Unit};
 use crate::format::Format;
 use crate::id::{DeviceId, NodeId};
 use crate::primitive::lowering::Read;
-use crate::primitive::{Op, RowOp, linear};
+use crate::primitive::{Op, linear};
 use crate::tape::{Domain, Encoding};
 
 /// What the `Linear`s of one launch have in common.
@@ -134,7 +134,9 @@ fn is_prologue(context: &Context, rows: &Rows, products: &Products) -> bool {
     let feeds = rows.members.contains(&input) && rows.copies.is_empty();
     let is_light = |&id: &NodeId| {
         let node = &graph[id];
-        node.len <= graph[input].len && !node.op.writes_state() && !matches!(node.op, Op::Row(RowOp::TopK(_)))
+        node.len <= graph[input].len
+            && !node.op.writes_state()
+            && !matches!(&node.op, Op::Row(op) if op.chooses_indices())
     };
     // Other blocks could read what the storing block has not yet written.
     let races =

@@ -22,7 +22,7 @@ use crate::backend::{Backend, Build};
 use crate::format::Format;
 use crate::graph::Graph;
 use crate::id::DeviceId;
-use crate::tape::{Faults, Kernel, Key, Verified};
+use crate::tape::{Allocated, Faults, Kernel, Key, Tape, Verified};
 
 /// Asks a device's back end what it makes of a kernel.
 pub type Builder<'a> = &'a dyn Fn(DeviceId, &Kernel) -> Build;
@@ -49,6 +49,11 @@ impl Lowering<'_> {
         let units = fuse::prologues(&context, units);
         let mut tape = emit::tape(&context, &units, build);
         memory::plan(&mut tape, self.options.reuse_buffers);
-        tape.verify(self.graph, self.formats)
+        self.verify(tape)
+    }
+
+    fn verify(self, tape: Tape) -> Result<Verified, Faults> {
+        let caches = self.options.cache_shapes(self.graph);
+        tape.verify(self.graph, Allocated { formats: self.formats, caches: &caches })
     }
 }

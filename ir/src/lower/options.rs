@@ -26,6 +26,10 @@ impl Default for Options {
 }
 
 impl Options {
+    pub fn cache_shapes(&self, graph: &Graph) -> Vec<CacheShape> {
+        (0..graph.caches.len()).map(|cache| self.cache_shape(graph, CacheId(cache))).collect()
+    }
+
     pub fn cache_shape(&self, graph: &Graph, id: CacheId) -> CacheShape {
         let Cache { heads, key_width, value_width, window } = graph.caches[id];
         let pools = graph.pools();

@@ -87,13 +87,13 @@ fn copies(context: &Context, earliest: &[usize]) -> Vec<Need> {
     }
     for id in context.outputs() {
         let phase = context.origin(id).map_or(0, |origin| earliest[origin.0] + 1);
-        needs.push(Need { phase, read: context.exact(id), device: context.device(id) });
+        needs.push(Need { phase, read: context.unrounded(id), device: context.device(id) });
     }
     needs.sort();
     let is_stored = |Read { node, ty }| match context.class(node) {
         Class::Row => true,
         Class::Heavy => context.writes(node) == ty,
-        Class::Dead | Class::Constant | Class::Floating => false,
+        Class::Dead | Class::Constant | Class::WhereUsed => false,
     };
     let mut copied = HashSet::new();
     needs.retain(|need| !is_stored(need.read) && copied.insert(need.read));
@@ -112,7 +112,7 @@ struct Slot {
 /// Row-wise work that is being sorted into slots.
 struct Gathering<'a> {
     context: &'a Context<'a>,
-    /// That of each member so far.
+    /// The slot of each member so far.
     slots: HashMap<NodeId, Slot>,
     groups: BTreeMap<Slot, Rows>,
 }
@@ -173,7 +173,7 @@ fn loads(context: &Context, id: NodeId, known: &HashMap<NodeId, usize>) -> usize
     let mut apart = 0;
     for &input in &node.inputs {
         let own = context.origin(input).and_then(|origin| known.get(&origin).copied()).unwrap_or(1);
-        if context.class(input) == Class::Floating || context.graph[input].len != node.len {
+        if context.class(input) == Class::WhereUsed || context.graph[input].len != node.len {
             apart += own;
         } else {
             shared = own.max(shared);

@@ -1,4 +1,4 @@
-//! `Attend`: causal attention over a paged K/V cache.
+//! `Attend`: causal attention over a paged KV cache.
 
 use std::fmt;
 

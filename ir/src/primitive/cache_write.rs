@@ -1,4 +1,4 @@
-//! `CacheWrite`: a row's keys and values go into a K/V cache. It is a store of a row program.
+//! `CacheWrite`: a row's keys and values go into a KV cache. It is a store of a row program.
 
 use super::Op;
 use super::check::Check;

@@ -24,10 +24,16 @@ pub(crate) trait KernelKind {
         Vec::new()
     }
 
-    /// The row programs that it runs before its own work, and after.
-    fn programs(&self) -> [Option<&RowProgram>; 2] {
-        [None, None]
+    fn programs(&self) -> Programs<'_> {
+        Programs::default()
     }
+}
+
+/// The row programs that a kernel runs before its own work, and after it.
+#[derive(Default)]
+pub(crate) struct Programs<'a> {
+    pub before: Option<&'a RowProgram>,
+    pub after: Option<&'a RowProgram>,
 }
 
 /// What those who judge or measure a kernel need to know of it.

@@ -13,7 +13,7 @@ use super::signature::{Expands, ParamType, Primitive, Stands, optional, required
 use super::{Op, Work};
 use crate::backend::Backend;
 use crate::limits;
-use crate::op::View;
+use crate::op::{Axis, View};
 use crate::types::{Constant, RowType};
 use crate::value::{Array, Outcome, Value};
 
@@ -71,7 +71,8 @@ fn expand(call: &mut dyn Expansion) -> Outcome<Array> {
         let message = format!("expected {wanted}, found the shape {:?}", weights.shape);
         return Err(call.refuse(At::Argument("taps"), message));
     }
-    let by_tap = View::new(0, [(taps, 1), (width, if is_shared { 0 } else { taps })]);
+    let channels = Axis { size: width, stride: if is_shared { 0 } else { taps } };
+    let by_tap = View::new(0, [Axis { size: taps, stride: 1 }, channels]);
     let weights = call.view(&weights, by_tap, vec![taps, width])?;
     let inputs = vec![call.node(&x), call.node(&weights)];
     let ring = History { width, taps, dilation }.declare(call);

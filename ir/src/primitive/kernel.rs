@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use serde::Serialize;
 
 use super::Work;
-use super::check::Traits;
+use super::check::{Programs, Traits};
 use super::program::RowProgram;
 use crate::backend::Backend;
 use crate::id::{KernelId, indexes};
@@ -126,6 +126,7 @@ impl Work {
 
     /// The row programs in it, in the order in which they run.
     pub fn programs(&self) -> impl Iterator<Item = &RowProgram> {
-        self.kind().programs().into_iter().flatten()
+        let Programs { before, after } = self.kind().programs();
+        before.into_iter().chain(after)
     }
 }

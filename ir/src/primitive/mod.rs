@@ -146,7 +146,7 @@ impl Op {
         match self {
             Op::Token => "token".into(),
             Op::Position => "position".into(),
-            Op::Literal(_) => "literal".into(),
+            Op::Literal(items) => describe_literal(items),
             Op::Tensor(tensor) => format!("@{}", name(tensor)),
             Op::Row(op) => op.describe(),
             Op::Lookup(table) => format!("lookup @{}", name(table)),
@@ -179,6 +179,15 @@ impl Op {
     /// Whether later rows depend on its having run.
     pub fn writes_state(&self) -> bool {
         matches!(self.kept(), Kept::WritesCache(_) | Kept::WritesState)
+    }
+}
+
+/// A short literal whole, and a long one by its ends.
+fn describe_literal(items: &[Real]) -> String {
+    let list = |items: &[Real]| Vec::from_iter(items.iter().map(|item| item.get().to_string())).join(", ");
+    match items.len() {
+        ..=4 => format!("literal [{}]", list(items)),
+        len => format!("literal [{}, ..., {}]", list(&items[..2]), list(&items[len - 1..])),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::check::{Check, KernelKind, Traits};
+use super::check::{Check, KernelKind, Programs, Traits};
 use super::history::RingOperand;
 use super::kernel::{Access, Kernel, Operand};
 use super::{RowOp, cache_write, carry, lookup, ngram};
@@ -186,7 +186,7 @@ impl KernelKind for RowProgram {
         vec![self.summary()]
     }
 
-    fn programs(&self) -> [Option<&RowProgram>; 2] {
-        [Some(self), None]
+    fn programs(&self) -> Programs<'_> {
+        Programs { before: Some(self), after: None }
     }
 }

@@ -50,6 +50,26 @@ impl RowOp {
         }
     }
 
+    /// Whether it gives indices that it has chosen, as a router does.
+    pub fn chooses_indices(&self) -> bool {
+        match self {
+            Self::TopK(_) => true,
+            Self::Scalar(_) | Self::Unary(_) | Self::Binary(_) | Self::Select | Self::View(_) => false,
+            Self::Concat { .. } | Self::Gather { .. } | Self::Reduce { .. } | Self::Norm(_) | Self::Rope(_) => false,
+        }
+    }
+
+    /// Whether the last bit of an operand can change its result outright.
+    pub fn can_tip(&self) -> bool {
+        match self {
+            Self::TopK(_) => true,
+            Self::Unary(op) => matches!(op, Unary::Sign | Unary::Floor),
+            Self::Binary(op) => matches!(op, Binary::Less | Binary::LessEqual | Binary::Equal | Binary::NotEqual),
+            Self::Scalar(_) | Self::Select | Self::View(_) | Self::Concat { .. } | Self::Gather { .. } => false,
+            Self::Reduce { .. } | Self::Norm(_) | Self::Rope(_) => false,
+        }
+    }
+
     /// Whether operands of these lengths give a result of `len` with every read in bounds.
     pub fn accepts(&self, operands: &[usize], len: usize) -> bool {
         if len == 0 {
@@ -63,7 +83,7 @@ impl RowOp {
             Self::Select => operands.len() == 3 && repeats,
             Self::View(ref view) => {
                 let &[whole] = operands else { return false };
-                let elements: usize = view.axes.iter().map(|&(size, _)| size).product();
+                let elements: usize = view.axes.iter().map(|axis| axis.size).product();
                 elements == len && view.source(len - 1) < whole
             }
             Self::Concat { left, right } => {
@@ -135,7 +155,10 @@ impl RowOp {
     pub(super) fn describe(&self) -> String {
         let settings = match *self {
             Self::Scalar(_) | Self::Unary(_) | Self::Binary(_) | Self::Select => return self.name(),
-            Self::View(View { offset, ref axes }) => format!("offset {offset}, sizes and strides {axes:?}"),
+            Self::View(View { offset, ref axes }) => {
+                let axes = Vec::from_iter(axes.iter().map(|axis| (axis.size, axis.stride)));
+                format!("offset {offset}, sizes and strides {axes:?}")
+            }
             Self::Concat { left, right } => format!("{left} and {right}"),
             Self::Gather { count, inner, picks } => format!("{picks} of {count}, each {inner} wide"),
             Self::Reduce { count, inner, .. } => format!("{count}, each {inner} wide"),

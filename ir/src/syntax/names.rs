@@ -135,8 +135,13 @@ impl<'a> Checker<'a> {
         let params = primitive.as_ref().or(self.program.step(call).map(|step| &step.params));
         for param in params.into_iter().flatten().filter(|param| param.required && self.is_called) {
             if call.get(&param.name).or(self.program.default_for(call, &param.name)).is_none() {
-                self.errors
-                    .push(Diagnostic::at(call.name.span, format!("`{}` needs `{}`", call.name.text, param.name)));
+                let name = &call.name.text;
+                let mut fault = Diagnostic::at(call.name.span, format!("`{name}` needs `{}`", param.name));
+                if call.primitive.is_some() && self.program.steps.contains_key(name) {
+                    let cause = format!("this is the primitive, and `defaults` go to your own step `{name}`");
+                    fault = fault.note(cause).help("give your step another name");
+                }
+                self.errors.push(fault);
             }
         }
         if call.primitive.is_none_or(Primitive::has_result) && call.out().is_none() {

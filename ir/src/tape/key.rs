@@ -35,7 +35,7 @@ impl Key {
         Key::up_to(most_rows, most_rows)
     }
 
-    /// Those of the family for forwards in which up to `most_wanted` rows want logits.
+    /// The keys of the family for forwards in which up to `most_wanted` rows want logits.
     pub fn up_to(most_rows: usize, most_wanted: usize) -> Vec<Key> {
         let keys_of = |rows| Key::buckets(most_wanted.min(rows)).map(move |wanted| Key::serving(rows, wanted, false));
         let mut keys = Vec::from_iter(Key::buckets(most_rows).flat_map(keys_of));

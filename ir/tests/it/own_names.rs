@@ -5,7 +5,7 @@ use hipc_ir::op::Unary;
 use hipc_ir::primitive::RowOp;
 use hipc_ir::syntax::File;
 
-use crate::common::compile_with;
+use crate::common::{compile_with, says};
 
 /// It calls the primitive `Norm` and the function `sigmoid`.
 const LIBRARY: &str = r#"Library(version: 1, define: [
@@ -67,4 +67,17 @@ fn it_takes_on_nothing_of_a_primitive_that_steers_expansion() {
 fn a_function_of_the_first_release_is_replaced_in_our_libraries_too() {
     let own = r#"Function(name: "sigmoid", params: ["v"], is: "tanh(v)")"#;
     assert_eq!(operations(&expanded(own, "", "Shared()", true)), ["norm", "tanh"]);
+}
+
+#[test]
+fn a_default_that_it_keeps_from_the_primitive_is_explained() {
+    let library = LIBRARY.replace("eps: 0.5", "");
+    let text = format!(
+        r#"Program(version: 1, use: ["shared.ron"], define: [{OWN_NORM}], defaults: [Norm(eps: 2)],
+            steps: [Lookup(in: "token", out: "x", weight: "table", shape: "[8, 4]"), Shared(), Logits()],
+            safetensors: (model_types: ["test"]))"#
+    );
+    let refused =
+        compile_with(&text, &|_, name| Ok(File { name: name.into(), text: library.clone(), is_built_in: true }));
+    says(&refused.unwrap_err().to_string(), &["`Norm` needs `eps`", "`defaults` go to your own step `Norm`"]);
 }

@@ -3,10 +3,13 @@
 use hipc_ir::backend::Geometry;
 use hipc_ir::format::{Code, Float, Format, Quantized, Scale};
 use hipc_ir::graph::Graph;
-use hipc_ir::lower::Placement;
+use hipc_ir::lower::{Options, Placement};
 use hipc_ir::primitive::program::Source;
-use hipc_ir::tape::{ALIGNMENT, Access, Buffer, Fault, Kernel, Key, Operand, Param, Place, Rule, Tape, Type, Work};
-use hipc_ir::{BufferId, DeviceId, KernelId, NodeId};
+use hipc_ir::tape::{
+    ALIGNMENT, Access, Allocated, Buffer, Domain, Fault, Faults, Kernel, Key, Kv, Operand, Param, Place, Rule, Tape,
+    Type, Verified, Work,
+};
+use hipc_ir::{BufferId, CacheId, DeviceId, KernelId, NodeId};
 use hipc_kernels::Target;
 
 use crate::common::{BLOCK, SM_90, all_bf16, compile, edited, rows, tape, tape_on};
@@ -17,8 +20,12 @@ const QKV: usize = 1;
 const CACHE_WRITE: usize = 2;
 const ATTEND: usize = 3;
 
+fn verify(tape: Tape, graph: &Graph, formats: &[Format], options: Options) -> Result<Verified, Faults> {
+    tape.verify(graph, Allocated { formats, caches: &options.cache_shapes(graph) })
+}
+
 fn faults_of(graph: &Graph, tape: Tape) -> Vec<Fault> {
-    tape.verify(graph, &all_bf16(graph)).expect_err("the damaged tape was accepted").0
+    verify(tape, graph, &all_bf16(graph), Options::default()).expect_err("the damaged tape was accepted").0
 }
 
 fn faults(damage: impl FnOnce(&mut Tape)) -> Vec<Fault> {
@@ -62,7 +69,7 @@ fn every_tape_of_a_family_passes() {
     let graph = compile(BLOCK).unwrap();
     for target in [Target::Cpu, Target::Cuda(80), SM_90] {
         for key in Key::family(512) {
-            assert!(tape(&graph, target, key).verify(&graph, &all_bf16(&graph)).is_ok());
+            assert!(verify(tape(&graph, target, key), &graph, &all_bf16(&graph), Options::default()).is_ok());
             assert_eq!(tape(&graph, target, Key { hidden: true, ..key }).hidden.len(), 3);
         }
     }
@@ -146,7 +153,7 @@ fn format() {
     let graph = compile(BLOCK).unwrap();
     let sound = tape(&graph, SM_90, rows(4));
     let halves = vec![Format::Float(Float::F16); graph.tensors.len()];
-    let faults = sound.clone().verify(&graph, &halves).unwrap_err().0;
+    let faults = verify(sound.clone(), &graph, &halves, Options::default()).unwrap_err().0;
     assert_among(&faults, Rule::Format, "is read as bf16[64x64], but `layers.0.q` is f16[64x64]");
 
     let plain = Quantized {
@@ -159,6 +166,7 @@ fn format() {
     for (odd, reason) in [
         (Quantized { code: Code::Int { bits: 7, zero: 0 }, ..plain }, "codes of 7 bits"),
         (Quantized { group: 48, ..plain }, "groups of 48"),
+        (Quantized { group: 16, ..plain }, "in groups of 16"),
         (Quantized { scale: Scale::Nested, ..plain }, "not whole blocks of 256"),
     ] {
         let mut tape = sound.clone();
@@ -258,4 +266,49 @@ fn early_read() {
     });
     rejects(Rule::EarlyRead, "cannot overlap", |tape| tape.launches[EMBED].overlaps = true);
     rejects(Rule::EarlyRead, "cannot overlap", |tape| tape.devices[0].overlaps = false);
+}
+
+#[test]
+fn a_cache_has_the_pages_that_were_allocated_on_one_device_and_takes_every_row() {
+    let graph = compile(BLOCK).unwrap();
+    for allocated in [Options { kv: Kv::Q8, ..Options::default() }, Options { page: 128, ..Options::default() }] {
+        let faults = verify(tape(&graph, SM_90, rows(4)), &graph, &all_bf16(&graph), allocated).unwrap_err().0;
+        assert_among(&faults, Rule::Signature, "not what lies in its place");
+    }
+    rejects(Rule::WrittenBeforeRead, "every row must be written", |tape| {
+        kernel_of(tape, CACHE_WRITE).domain = Domain::Wanted;
+    });
+
+    let placement = Placement { main_layers: Some(1), ..Placement::default() };
+    let mut split = tape_on(&graph, &all_bf16(&graph), &[SM_90, Target::Cpu], placement, rows(4));
+    for buffer in split.buffers.iter_mut().filter(|buffer| matches!(buffer.place, Place::Cache(_))) {
+        buffer.place = Place::Cache(CacheId(0));
+    }
+    assert_among(&faults_of(&graph, split), Rule::Signature, "that another device keeps");
+}
+
+#[test]
+fn counters_cannot_lie_in_the_arena() {
+    rejects(Rule::Signature, "cannot be used as Scratch", |tape| {
+        let counters = tape.buffers.iter_mut().find(|buffer| buffer.place == Place::Counters).unwrap();
+        counters.place = Place::Arena(0);
+    });
+}
+
+#[test]
+fn a_matmul_takes_only_tasks_that_were_grouped_for_it() {
+    let graph = compile(
+        r#"Program(version: 1, safetensors: (model_types: ["test"]), steps: [
+            Lookup(in: "token", out: "x", weight: "table", shape: "[8, 32]"),
+            Experts(count: 4, ids: "concat(token % 4, 3)", mix: "[1, 1]", steps: [Linear(weight: "expert", shape: "[8]")]),
+            Logits()])"#,
+    )
+    .unwrap();
+    let mut tape = tape(&graph, SM_90, rows(4));
+    for kernel in &mut tape.kernels {
+        if let Work::Group(group) = &mut kernel.work {
+            group.experts += 1;
+        }
+    }
+    assert_among(&faults_of(&graph, tape), Rule::Kernel, "was not grouped for this matmul");
 }

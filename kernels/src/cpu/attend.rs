@@ -94,7 +94,7 @@ struct Query {
 
 thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
 
-/// Some query heads of some rows of one sequence, against one K/V head.
+/// Some query heads of some rows of one sequence, against one KV head.
 struct Task<'a> {
     kernel: &'a Kernel,
     attend: &'a Attend,

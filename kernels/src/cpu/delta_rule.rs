@@ -89,14 +89,14 @@ impl Vectorized for Task<'_> {
         // SAFETY: the state has each sequence's heads, and this one is this task's alone.
         let own = unsafe { call.floats_mut(delta.state, (first.sequence as usize * heads + head) * each, each) };
         let (kept, log) = own.split_at_mut(key_width * value_width);
-        if first.folded == 0 {
+        if first.taken_before == 0 {
             kept.fill(0.0);
         }
-        for position in first.folded as usize..start + first.run_length as usize {
-            if position == first.settled as usize {
+        for position in first.taken_before as usize..start + first.run_length as usize {
+            if position == first.taken_after as usize {
                 kept.clone_into(spare);
             }
-            let is_tentative = position >= first.settled as usize;
+            let is_tentative = position >= first.taken_after as usize;
             let logged = &mut log[position % Matrices::LOG_ROWS * entry..][..entry];
             let matrix = if is_tentative { &mut spare[..] } else { &mut *kept };
             let Some(index) = position.checked_sub(start) else {

@@ -10,7 +10,7 @@ use hipc_ir::format::{Float, Quantized};
 use super::panel::{Product, Tiles};
 use super::simd::{Simd, Uses};
 use super::widen::{e4m3, factors, load_float};
-use crate::layout::{Layout, TILE, VECTOR};
+use crate::layout::{Layout, TILE, VECTOR_BYTES};
 
 /// Tiles of bf16, of which so many pairs of columns count.
 #[derive(Clone, Copy)]
@@ -31,7 +31,7 @@ impl Product for Pairs {
             let mut w = [S::splat(0); T];
             for t in 0..T {
                 S::prefetch(tiles.ahead.wrapping_add(t * tiles.apart + pair * tiles.pace));
-                w[t] = S::load(tiles.first.add(t * tiles.apart + pair * VECTOR));
+                w[t] = S::load(tiles.first.add(t * tiles.apart + pair * VECTOR_BYTES));
             }
             if const { S::PAIRS } {
                 for r in 0..R {
@@ -74,7 +74,7 @@ impl Product for Columns {
             let mut w = [S::splat_float(0.0); T];
             let at = column * TILE * bytes;
             for t in 0..T {
-                S::prefetch(tiles.ahead.wrapping_add(t * tiles.apart + at * tiles.pace / VECTOR));
+                S::prefetch(tiles.ahead.wrapping_add(t * tiles.apart + at * tiles.pace / VECTOR_BYTES));
                 w[t] = load_float::<S>(float, tiles.first.add(t * tiles.apart + at));
             }
             add_column::<S, T, R>(w, x, column, sums);
@@ -103,10 +103,10 @@ impl Product for Bytes<'_> {
             let block = layout.blocks_at + nth * layout.block_bytes;
             let mut group = [[S::splat_float(0.0); T]; R];
             for quad in 0..each.min(quads - nth * each) {
-                let at = block + layout.codes_at + quad * VECTOR;
+                let at = block + layout.codes_at + quad * VECTOR_BYTES;
                 let mut codes = [S::splat(0); T];
                 for t in 0..T {
-                    S::prefetch(tiles.ahead.wrapping_add(t * tiles.apart + at * tiles.pace / VECTOR));
+                    S::prefetch(tiles.ahead.wrapping_add(t * tiles.apart + at * tiles.pace / VECTOR_BYTES));
                     codes[t] = S::load(tiles.first.add(t * tiles.apart + at));
                 }
                 for byte in 0..4 {

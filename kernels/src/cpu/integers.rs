@@ -17,7 +17,7 @@ use hipc_ir::tape::{INT8_BLOCK_BYTES, STRIP};
 use super::panel::{AHEAD, Panel};
 use super::simd::{Dot, Isa, Simd, Uses, Vectorized};
 use super::widen::factors;
-use crate::layout::{Layout, TILE, VECTOR, byte_mask, planes};
+use crate::layout::{Layout, Planes, TILE, VECTOR_BYTES, byte_mask, planes};
 
 /// The most vectors in one sweep, which share its unpacking. With more, their blocks would push each other out of the
 /// first-level cache.
@@ -49,6 +49,7 @@ pub(super) unsafe fn multiply(isa: Isa, layout: &Layout, format: Quantized, pane
         };
     }
     // Each case is compiled for every instruction set, so there are only those that some format has.
+    // `Quantized::fault` refuses the others.
     match (format.code, STRIP.div_ceil(format.group)) {
         (Code::Int { bits: 2, zero }, 1) => run!(2, 1, zero),
         (Code::Int { bits: 2, zero }, 2) => run!(2, 2, zero),
@@ -186,7 +187,7 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
         for nth in 0..layout.matrix.columns.div_ceil(STRIP) {
             for line in 0..=Self::CODE_BITS {
                 for t in 0..T {
-                    S::prefetch(ahead.wrapping_add(t * apart + line * VECTOR));
+                    S::prefetch(ahead.wrapping_add(t * apart + line * VECTOR_BYTES));
                 }
             }
             ahead = ahead.wrapping_add(stride);
@@ -253,7 +254,7 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
         if const { GROUPS == 2 } {
             group!(GROUPS - 1);
         }
-        let codes = block.add(layout.codes_at + within * Self::CODE_BITS * VECTOR);
+        let codes = block.add(layout.codes_at + within * Self::CODE_BITS * VECTOR_BYTES);
         let mut operands = [[[S::splat(0); T]; QUADS]; 2];
         each_quad!(J => {
             for t in 0..T {
@@ -268,11 +269,11 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
     unsafe fn operands<S: Simd, const J: usize>(&self, codes: *const u8) -> [S::I; 2] {
         // 16-bit sums need small operands, and are multiplied up when they are widened.
         let lift = const { if matches!(S::DOT, Dot::Short) { 0 } else { 8 - BITS } };
-        let (low, high) = const { planes(Self::CODE_BITS) };
+        let Planes { low, high } = const { planes(Self::CODE_BITS) };
         let to = if TABLE { 0 } else { lift };
-        let mut bytes = field::<S>(S::load(codes.add(J % low * VECTOR)), low, J / low * low, to);
+        let mut bytes = field::<S>(S::load(codes.add(J % low * VECTOR_BYTES)), low, J / low * low, to);
         if const { !Self::CODE_BITS.is_power_of_two() } {
-            let word = S::load(codes.add((low + J % high) * VECTOR));
+            let word = S::load(codes.add((low + J % high) * VECTOR_BYTES));
             bytes = S::or(bytes, field::<S>(word, high, J / high * high, to + low));
         }
         if TABLE {
@@ -360,10 +361,15 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
         dots: [[S::I; T]; R],
         sums: &mut [[S::F; T]; R],
     ) {
+        // The floats that follow a block's bytes: see `INT8_BLOCK_BYTES`.
+        const UNIT_AT: usize = STRIP;
+        const HALVES_AT: usize = UNIT_AT + 4;
+        const WHOLE_AT: usize = HALVES_AT + 8;
+        let offset_at = if GROUPS == 1 { WHOLE_AT } else { HALVES_AT + 4 * group };
         let mut offsets = [S::splat_float(0.0); R];
         for r in 0..R {
-            let unit = S::float_bits(S::broadcast(x[r].add(STRIP)));
-            offsets[r] = S::float_bits(S::broadcast(x[r].add(STRIP + 4 * if GROUPS == 1 { 3 } else { 1 + group })));
+            let unit = S::float_bits(S::broadcast(x[r].add(UNIT_AT)));
+            offsets[r] = S::float_bits(S::broadcast(x[r].add(offset_at)));
             for t in 0..T {
                 let dot = S::to_float(dots[r][t]);
                 let product = if const { matches!(S::DOT, Dot::Signed) } {

@@ -101,12 +101,14 @@ pub(super) unsafe fn run(kernel: &Kernel, matmul: &Matmul, call: &Call, rows: us
         pairs.sort_unstable();
         blocks.clear();
         let most = (BLOCK_BYTES / wide.pitch / WHOLE * WHOLE).clamp(4 * WHOLE, MOST_VECTORS);
-        for run in pairs
-            .chunk_by(|a, b| a.0 == b.0)
-            .flat_map(|same| same.chunks(same.len().div_ceil(same.len().div_ceil(most)).next_multiple_of(WHOLE)))
-        {
-            let first = blocks.last().map_or(0, |block| block.end);
-            blocks.push(first..first + run.len());
+        for of_one_expert in pairs.chunk_by(|a, b| a.0 == b.0) {
+            // As few blocks as can hold them, and those as even as they can be.
+            let count = of_one_expert.len().div_ceil(most);
+            let each = of_one_expert.len().div_ceil(count).next_multiple_of(WHOLE);
+            for block in of_one_expert.chunks(each) {
+                let first = blocks.last().map_or(0, |last| last.end);
+                blocks.push(first..first + block.len());
+            }
         }
 
         // A block's pairs of tiles, through all parts, are cut into equal shares.

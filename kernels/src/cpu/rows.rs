@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use hipc_ir::op::{Binary, Unary, View, index, rank};
+use hipc_ir::op::{Axis, Binary, Unary, View, index, rank};
 use hipc_ir::primitive::RowOp;
 use hipc_ir::primitive::history::RingOperand;
 use hipc_ir::primitive::norm::Norm;
@@ -300,9 +300,11 @@ fn apply(op: &RowOp, [a, b, c]: [&[f32]; 3], out: &mut [f32]) {
         }
         RowOp::TopK(TopK { width, count }) => {
             for (out, a) in out.chunks_mut(count).zip(a.chunks(width)) {
+                // A key is a value's rank above its inverted index, so the largest is the best, and of equals the first.
                 let keys = || a.iter().zip(0u32..).map(|(&value, at)| u64::from(rank(value)) << 32 | u64::from(!at));
                 let mut previous = u64::MAX;
                 for (nth, out) in out.iter_mut().enumerate() {
+                    // The largest key below the last one that was taken.
                     previous = keys().map(|key| if nth == 0 || key < previous { key } else { 0 }).fold(0, u64::max);
                     *out = !(previous as u32) as f32;
                 }
@@ -313,7 +315,7 @@ fn apply(op: &RowOp, [a, b, c]: [&[f32]; 3], out: &mut [f32]) {
 
 #[inline(always)]
 fn copy_view(view: &View, a: &[f32], out: &mut [f32]) {
-    let (run, stride) = view.axes.last().copied().unwrap_or((1, 1));
+    let Axis { size: run, stride } = view.axes.last().copied().unwrap_or(Axis { size: 1, stride: 1 });
     for (nth, out) in out.chunks_mut(run).enumerate() {
         let from = &a[view.source(nth * run)..];
         match stride {

@@ -31,7 +31,7 @@ fn draw(row: &Row, scores: impl Iterator<Item = (f32, u32)>) -> u32 {
     let mut best_sum = f32::NEG_INFINITY;
     let mut best_token = NOT_FINITE;
     for (score, token) in scores {
-        let bits = mix(seed ^ mix(u64::from(row.draws) << 32 | u64::from(token)));
+        let bits = mix(seed ^ mix(u64::from(row.noise_position) << 32 | u64::from(token)));
         // The noise is below -ln(1 - uniform), which the leading ones bound. Few tokens need their logarithms.
         if score + 0.7 * (bits.leading_ones() + 1) as f32 + 0.01 < best_sum {
             continue;
@@ -79,7 +79,7 @@ fn penalize(logits: &mut [f32], table: Table, row: &Row) {
         return;
     }
     let seen = &table.0[row.seen as usize..];
-    let recent = &table.0[row.recent as usize..][..row.recents as usize];
+    let recent = &table.0[row.tentative_at as usize..][..row.tentative_count as usize];
     let is_new = |&(at, &token): &(usize, &u32)| {
         (token as usize) < logits.len()
             && seen[token as usize / 32] >> (token % 32) & 1 == 0

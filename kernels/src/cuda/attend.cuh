@@ -1,7 +1,7 @@
-// attend: softmax(scale * q . keys) . values, for up to S::SLOTS queries that share a K/V head.
+// attend: softmax(scale * q . keys) . values, for up to S::SLOTS queries that share a KV head.
 //
 // Buffers   Queries are bf16, padded to a strip. Every key comes from the paged cache, the forward's own too.
-// Launch    x is a split of the keys; y a K/V head and a slice of its group; z a tile of rows. 256 threads.
+// Launch    x is a split of the keys; y a KV head and a slice of its group; z a tile of rows. 256 threads.
 // Numerics  Keys go in chunks of 64, aligned to absolute position. With splits, a block serves one row and the last
 //           block to arrive adds the splits in order, so a row's bits follow from its position alone.
 // Shape     Both products run on tensor cores, with each key and value loaded once for all of the block's queries.

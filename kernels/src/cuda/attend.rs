@@ -8,7 +8,7 @@ use super::code::{KernelCode, THREADS, address};
 use super::constants::{Constants, float};
 use super::shared::{Element, Shared};
 
-/// How the queries that share a K/V head are cut up among blocks.
+/// How the queries that share a KV head are cut up among blocks.
 struct Tiling {
     /// The queries that a block has room for.
     slots: usize,
@@ -19,7 +19,7 @@ struct Tiling {
 }
 
 impl Tiling {
-    /// `group` is the heads of queries for each K/V head.
+    /// `group` is the heads of queries for each KV head.
     fn new(attend: &Attend, cache: CacheShape, group: usize) -> Self {
         let serves_one_row = attend.split.is_some() || attend.only.is_some();
         let widest = cache.padded_key_width().max(cache.padded_value_width());

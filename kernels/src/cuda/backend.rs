@@ -10,16 +10,15 @@ pub const FEW_ROWS: usize = 16;
 pub const MOST_SPLITS: usize = 32;
 /// The limits that every supported GPU meets.
 pub const LEAST_BLOCKS: Blocks = Blocks {
-    multiprocessors: MULTIPROCESSORS,
+    // As many as a large GPU has. A smaller one runs the same grids in more waves.
+    multiprocessors: 132,
     shared_bytes: 99 << 10,
     threads: 1024,
     grid: [i32::MAX as usize, 65_535, 65_535],
 };
 
-/// Those of a large GPU. A smaller one runs the same grids in more waves.
-const MULTIPROCESSORS: usize = 132;
 /// The blocks that fill a GPU: two for each multiprocessor.
-pub(super) const FULL_GRID: usize = 2 * MULTIPROCESSORS;
+pub(super) const FULL_GRID: usize = 2 * LEAST_BLOCKS.multiprocessors;
 /// The keys that a block of attention takes at a time.
 pub(super) const ATTENTION_KEYS: usize = 64;
 

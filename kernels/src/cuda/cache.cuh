@@ -1,4 +1,4 @@
-// Reads and writes a paged K/V cache, as kv.rs does on the host. C has the cache's constants.
+// Reads and writes a paged KV cache, as kv.rs does on the host. C has the cache's constants.
 //
 // Layout    One head's part of a page has keys as [slot][width], and then values as [width][slot]. With C::Q8 these are
 //           signed bytes, and bf16 scales follow as [strip][slot], the keys' strips first.

@@ -4,7 +4,7 @@ use hipc_ir::tape::Operand;
 
 use super::shared::Shared;
 
-/// Those of a block, in every kernel but the sampler. `common.cuh` has the same.
+/// The threads of a block, in every kernel but the sampler. `common.cuh` has the same.
 pub(super) const THREADS: usize = 256;
 pub(super) const WARPS: usize = THREADS / 32;
 

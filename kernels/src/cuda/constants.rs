@@ -2,10 +2,10 @@
 
 use std::fmt::Display;
 
-use hipc_ir::format::{Code, Float, Format, Scale};
+use hipc_ir::format::{Code, E2M1_DOUBLED, Float, Format, NON_LINEAR, Scale};
 use hipc_ir::tape::{CacheShape, Kv, Matrix, Type};
 
-use crate::layout::{Layout, Levels, Order, VECTOR, planes};
+use crate::layout::{Layout, Order, Planes, VECTOR_BYTES, planes};
 
 /// A C++ struct that is being written.
 pub(super) struct Constants(String);
@@ -76,8 +76,8 @@ fn of_matrix(at: usize, matrix: Matrix) -> String {
         }
         Format::Quantized(format) => format,
     };
-    let levels = Levels::of(format.code);
-    let (low, high) = planes(format.code.bits());
+    let bytes = ByteCodes::of(format.code);
+    let Planes { low, high } = planes(format.code.bits());
     let kind = match format.code {
         Code::Int { .. } => "INTEGER",
         Code::NonLinear | Code::E2M1 => "TABLE",
@@ -88,18 +88,40 @@ fn of_matrix(at: usize, matrix: Matrix) -> String {
     } else {
         format!("{:?}", format.scale).to_uppercase()
     };
-    let table = |word: usize| levels.table.map_or(0, |table| u32::from_le_bytes(table.as_chunks().0[word]) as usize);
+    let table = |word: usize| bytes.table.map_or(0, |table| u32::from_le_bytes(table.as_chunks().0[word]) as usize);
     constants
         .line(format!("static constexpr u32 KIND = {kind}, SCALE = SCALE_{scale};"))
-        .line(format!("static constexpr float FACTOR = {};", float(levels.factor)))
-        .numbers(&[("LOW_BITS", low), ("HIGH_BITS", high), ("ZERO", levels.zero.into()), ("WIDE", levels.wide.into())])
+        .line(format!("static constexpr float FACTOR = {};", float(bytes.factor)))
+        .numbers(&[("LOW_BITS", low), ("HIGH_BITS", high), ("ZERO", bytes.zero.into()), ("WIDE", bytes.wide.into())])
         .numbers(&[("GROUP", format.group), ("BIAS", format.bias.into()), ("ROW_SCALE", format.row_scale.into())])
         .numbers(&[
             ("BLOCKS_AT", layout.blocks_at),
             ("BLOCK_COLUMNS", layout.block_columns),
-            ("STRIP_BYTES", (low + high) * VECTOR),
+            ("STRIP_BYTES", (low + high) * VECTOR_BYTES),
         ])
         .numbers(&[("SCALES_AT", layout.scales_at), ("BIASES_AT", layout.biases_at), ("CODES_AT", layout.codes_at)])
         .numbers(&[("TABLE0", table(0)), ("TABLE1", table(1)), ("TABLE2", table(2)), ("TABLE3", table(3))])
         .end()
+}
+
+/// Integer codes as unsigned bytes: a value is `(table[code] - zero) * factor`.
+#[derive(Clone, Copy)]
+struct ByteCodes {
+    table: Option<[u8; 16]>,
+    zero: u8,
+    factor: f32,
+    /// Whether a byte can exceed 127.
+    wide: bool,
+}
+
+impl ByteCodes {
+    fn of(code: Code) -> Self {
+        let shifted = |values: [i8; 16], zero: u8| Some(values.map(|value| (value as u8).wrapping_add(zero)));
+        match code {
+            Code::Int { bits, zero } => Self { table: None, zero, factor: 1.0, wide: bits == 8 },
+            Code::NonLinear => Self { table: shifted(NON_LINEAR, 128), zero: 128, factor: 1.0, wide: true },
+            Code::E2M1 => Self { table: shifted(E2M1_DOUBLED, 12), zero: 12, factor: 0.5, wide: false },
+            Code::E4M3 => Self { table: None, zero: 0, factor: 1.0, wide: true },
+        }
+    }
 }

@@ -28,7 +28,7 @@ template <class S> struct Delta {
       float* const entry = log + (from + row) % S::RING * ENTRY + place + element;
       if (from + row < first.position) return *entry;
       const float value = fresh[at(first, from + row) * width + element];
-      if (logs && from + row >= first.settled) *entry = value;
+      if (logs && from + row >= first.taken_after) *entry = value;
       return value;
     };
     for (u32 i = thread_id(); i < C * 8 * OWN; i += THREADS) {
@@ -105,10 +105,10 @@ template <class S> struct Delta {
       float* const kept = S::states(args) + (u64(first.sequence) * S::HEADS + head) * (K * V + S::RING * ENTRY);
       auto inside = [&](u32 e) { return e * 8 + part < K && column < V; };
 #pragma unroll
-      for (u32 e = 0; e < OWN; e++) matrix[e] = inside(e) && first.folded > 0 ? kept[(e * 8 + part) * V + column] : 0;
-      for (u32 from = first.folded, end = first.position + first.run_length; from < end;) {
+      for (u32 e = 0; e < OWN; e++) matrix[e] = inside(e) && first.taken_before > 0 ? kept[(e * 8 + part) * V + column] : 0;
+      for (u32 from = first.taken_before, end = first.position + first.run_length; from < end;) {
         // A chunk ends where the matrix is to be kept.
-        const u32 count = lesser((from < first.settled ? first.settled : end) - from, u32(C));
+        const u32 count = lesser((from < first.taken_after ? first.taken_after : end) - from, u32(C));
         load(first, kept + K * V, from, count);
         __syncthreads();
         relate();
@@ -118,7 +118,7 @@ template <class S> struct Delta {
         from += count;
 #pragma unroll
         for (u32 e = 0; e < OWN; e++)
-          if (from == first.settled && inside(e)) kept[(e * 8 + part) * V + column] = matrix[e];
+          if (from == first.taken_after && inside(e)) kept[(e * 8 + part) * V + column] = matrix[e];
       }
     }
   }

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::fmt::Write;
 
-use hipc_ir::op::{Binary, Unary};
+use hipc_ir::op::{Axis, Binary, Unary};
 use hipc_ir::primitive::RowOp;
 use hipc_ir::primitive::history::RingOperand;
 use hipc_ir::primitive::norm::Norm;
@@ -82,6 +82,17 @@ pub(super) fn function(
     RowFunction { text, scratch_floats: generator.shared_floats }
 }
 
+/// The floats of shared memory that an operation takes, if the whole block computes it before any thread uses it.
+fn staged_floats(op: &RowOp, len: usize) -> Option<usize> {
+    match *op {
+        RowOp::TopK(_) => Some(len),
+        RowOp::Norm(Norm { width, .. }) => (len / width <= MOST_SHARED_GROUPS).then_some(len / width),
+        RowOp::Reduce { inner, .. } => (inner == 1 && len <= MOST_SHARED_GROUPS).then_some(len),
+        RowOp::Scalar(_) | RowOp::Unary(_) | RowOp::Binary(_) | RowOp::Select => None,
+        RowOp::View(_) | RowOp::Concat { .. } | RowOp::Gather { .. } | RowOp::Rope(_) => None,
+    }
+}
+
 /// The code for one row program, as it is written.
 pub(super) struct Generator<'a> {
     kernel: &'a Kernel,
@@ -104,14 +115,8 @@ impl<'a> Generator<'a> {
         let mut staged = HashMap::new();
         let mut shared_floats = FOLD_SCRATCH;
         for (at, value) in program.values.iter().enumerate() {
-            let floats = match value.source {
-                Source::Op(RowOp::TopK(_)) => value.len,
-                Source::Op(RowOp::Norm(Norm { width, .. })) if value.len / width <= MOST_SHARED_GROUPS => {
-                    value.len / width
-                }
-                Source::Op(RowOp::Reduce { inner: 1, .. }) if value.len <= MOST_SHARED_GROUPS => value.len,
-                _ => continue,
-            };
+            let Source::Op(op) = &value.source else { continue };
+            let Some(floats) = staged_floats(op, value.len) else { continue };
             staged.insert(at, shared_floats);
             shared_floats += floats;
         }
@@ -228,7 +233,8 @@ impl<'a> Generator<'a> {
                     "});",
                 );
             }
-            _ => {}
+            RowOp::Scalar(_) | RowOp::Unary(_) | RowOp::Binary(_) | RowOp::Select => {}
+            RowOp::View(_) | RowOp::Concat { .. } | RowOp::Gather { .. } | RowOp::Rope(_) => {}
         }
     }
 
@@ -333,7 +339,7 @@ let pitch = ty.pitch() / 2;
             (RowOp::View(view), _) => {
                 let mut index = format!("{}u", view.offset);
                 let mut inner = 1;
-                for &(size, stride) in view.axes.iter().rev() {
+                for &Axis { size, stride } in view.axes.iter().rev() {
                     _ = write!(index, " + {i} / {inner} % {size} * {stride}");
                     inner *= size;
                 }

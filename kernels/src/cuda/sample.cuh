@@ -24,7 +24,7 @@ template <u32 SCORED, u32 VOCABULARY, bool HAS_IDS> struct Sampler {
     const float value = is_in(row.banned, token) ? -infinity() : raw[at];
     if (!penalized) return value;
     u32 count = 0;
-    for (u32 i = 0; i < row.recents; i++) count += table[row.recent + i] == token;
+    for (u32 i = 0; i < row.tentative_count; i++) count += table[row.tentative_at + i] == token;
     if (count == 0 && !is_in(row.seen, token)) return value;
     count += table[row.counts + token / 2] >> token % 2 * 16 & 0xffff;
     const float lowered = value > 0 ? value / row.penalty : value * row.penalty;
@@ -39,7 +39,7 @@ template <u32 SCORED, u32 VOCABULARY, bool HAS_IDS> struct Sampler {
   }
   DEVICE float gumbel(u32 token) const {
     const u64 seed = mix((u64(row.seed_high) << 32 | row.seed_low) + 0x9e3779b97f4a7c15);
-    return -logf(-logf((float(mix(seed ^ mix(u64(row.draws) << 32 | token)) >> 41) + 0.5f) / 8388608));
+    return -logf(-logf((float(mix(seed ^ mix(u64(row.noise_position) << 32 | token)) >> 41) + 0.5f) / 8388608));
   }
 
   // Visits the tokens whose rank is at least `floor`, and that noise could lift to the top.

@@ -22,7 +22,7 @@ pub(crate) use primitives::dot;
 use primitives::{At, Evaluation, Memory, Value};
 
 use super::{Executor, Output, Staged};
-use crate::state::Fork;
+use crate::state::{Fork, FreshPage};
 use crate::{Probe, Result, Seen, noise};
 
 /// The executor that `--device reference` names.
@@ -160,7 +160,7 @@ impl Executor for Reference {
         Ok(false)
     }
 
-    fn update(&mut self, _: Table, _: &[Range<usize>], _: &[(usize, usize)]) -> Result<()> {
+    fn update(&mut self, _: Table, _: &[Range<usize>], _: &[FreshPage]) -> Result<()> {
         Ok(())
     }
 

@@ -7,6 +7,7 @@ use hipc_ir::tape::Key;
 
 use super::{Batch, Counts, Keep, Lane, Order, Role, Run};
 use crate::executor::Staged;
+use crate::state::Reach;
 use crate::state::{MOST_LAG, State};
 
 impl Batch {
@@ -32,7 +33,8 @@ impl Batch {
             let start = open.tokens.len();
             let end = start + order.rows() + order.repeats;
             // A block of drafts runs whole, however few of them the order takes.
-            let reach = if order.drafts > 0 { end.max(start + state.block(start)) } else { end };
+            let reach =
+                if order.drafts > 0 { end.max(start + state.draft_block_rows(start).unwrap_or(0)) } else { end };
             let at = self.mailbox.end;
             // A repeat's token is the sample before it, so those two share a word.
             let first_sample = at + end - oldest - order.repeats;
@@ -84,7 +86,7 @@ impl Batch {
                 let start = self.lanes[lane].start;
                 // The token that catching up has left for the first draft.
                 let behind = usize::from(nth == 0 && state.get(order.sequence).shown < start);
-                let wanted = if is_block { state.block(start) } else { 1 };
+                let wanted = state.draft_block_rows(start).unwrap_or(1);
                 let positions = start + nth - behind..start + nth + wanted;
                 self.add_run(Run { lane, role: Role::Draft, positions, wanted });
             }
@@ -138,7 +140,7 @@ impl Batch {
 
     /// Whether the cache has the pages that the batch needs.
     pub fn has_room(&self, state: &State) -> bool {
-        state.has_room(self.lanes.iter().map(|lane| (lane.sequence, lane.reach)))
+        state.has_room(self.lanes.iter().map(|lane| Reach { sequence: lane.sequence, positions: lane.reach }))
     }
 
     /// Where each forward's rows would wait, if the batch can run as a chain, without the host.
@@ -154,7 +156,7 @@ impl Batch {
         let mut at = room.start;
         for &key in &self.keys {
             let end = at + Table::row_offset(key.rows);
-            staged.push((key, at..end));
+            staged.push(Staged { key, words: at..end });
             at = end;
         }
         (at <= room.end).then_some(staged)

@@ -78,10 +78,10 @@ impl Batch {
             slot: position as u32,
             keys_start: 0,
             keys_end: (position + 1) as u32,
-            draws: position as u32,
+            noise_position: position as u32,
             sample_at: sample_at as u32,
-            recent: lane.word(committed) as u32,
-            recents: (position + 1).saturating_sub(committed) as u32,
+            tentative_at: lane.word(committed) as u32,
+            tentative_count: (position + 1).saturating_sub(committed) as u32,
             ..row
         };
         match (run.role, state.shape.drafts) {
@@ -98,7 +98,8 @@ impl Batch {
 
     /// Makes a row one of a block of drafts. The first is fed the newest token, and the later ones the filling.
     ///
-    /// A later row drafts its own position. The target samples that position in the row before, whose noise it so takes.
+    /// A later row drafts its own position. The target samples that position in the row before, so the draft
+    /// uses that earlier row's noise.
     fn block_row(&self, lane: &Lane, position: usize, committed: usize, row: Row) -> Row {
         let own_word = lane.word(position);
         let is_draft = (lane.start + 1..lane.end).contains(&position);
@@ -107,8 +108,8 @@ impl Batch {
         Row {
             token_at: token_at as u32,
             sample_at: sample_at as u32,
-            draws: position.saturating_sub(1) as u32,
-            recents: (lane.start + 1).saturating_sub(committed) as u32,
+            noise_position: position.saturating_sub(1) as u32,
+            tentative_count: (lane.start + 1).saturating_sub(committed) as u32,
             ..row
         }
     }
@@ -134,15 +135,15 @@ impl State {
     /// What a run's rows have in common. It notes how far the run takes a delta rule and a drafter.
     fn common_row(&mut self, run: &Run, lane: &Lane) -> Row {
         self.with(lane.sequence, |state, open| {
-            let settled = match run.role {
+            let taken_after = match run.role {
                 Role::CatchUp => run.positions.end,
                 // The token that it drafts from is always kept.
                 Role::Draft => lane.start + 1,
                 Role::Target => open.committed,
             };
             let is_drafter = run.role != Role::Target;
-            let taken_in = if is_drafter { &mut open.drafter_folded } else { &mut open.target_folded };
-            let folded = std::mem::replace(taken_in, settled);
+            let taken_in = if is_drafter { &mut open.drafter_taken_in } else { &mut open.target_taken_in };
+            let taken_before = std::mem::replace(taken_in, taken_after);
             if is_drafter && open.shown != NEVER_BEHIND {
                 open.shown = run.positions.end;
             }
@@ -151,8 +152,8 @@ impl State {
             Row {
                 pages: region.pages as u32,
                 sequence: lane.sequence as u32,
-                folded: folded as u32,
-                settled: settled as u32,
+                taken_before: taken_before as u32,
+                taken_after: taken_after as u32,
                 temperature: sampling.temperature,
                 top_k: sampling.top_k,
                 top_p: sampling.top_p,

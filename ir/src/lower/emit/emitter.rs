@@ -144,7 +144,8 @@ impl<'a> Emitter<'a> {
         self.operand(self.stored[&(value, self.device)], Access::Read)
     }
 
-    /// What the device that computes a value cannot encode comes as f32, and is encoded here.
+    /// Makes a value available on this device. If the sender cannot store it in the wanted encoding, it sends f32, and this
+    /// device converts that.
     fn bring(&mut self, value: Read) {
         let domain = self.context.domain(value.node);
         let work = match self.stored_anywhere(value) {

@@ -1,7 +1,7 @@
 //! Emits the launches of `Linear`s: one fused matmul, or a library's product for each.
 
 use super::emitter::Emitter;
-use super::program::Draft;
+use super::program::ProgramBuilder;
 use crate::format::Format;
 use crate::id::NodeId;
 use crate::lower::unit::Products;
@@ -37,7 +37,7 @@ impl Emitter<'_> {
             GemmWeight::Expanded(self.operand(expanded, Access::Read))
         };
         let input = self.read(context.linear_reads(id).input);
-        let output = self.write(context.exact(id));
+        let output = self.write(context.unrounded(id));
         self.launch(Work::Gemm(Gemm { input, weight, output }), domain, vec![id], Some(id));
     }
 
@@ -49,8 +49,8 @@ impl Emitter<'_> {
         let routing = reads.ids.map(|ids| self.routing(first, ids, sweep));
         let input = match &products.prologue {
             Some(rows) => {
-                let draft = self.row_program(rows);
-                Input::Prologue { value: draft.values[&reads.input.node], program: draft.program }
+                let builder = self.row_program(rows);
+                Input::Prologue { value: builder.values[&reads.input.node], program: builder.program }
             }
             None => Input::Stored(self.read(reads.input)),
         };
@@ -61,7 +61,7 @@ impl Emitter<'_> {
         let mut parts = Vec::new();
         for &id in &products.parts {
             let weight = self.weight(context.weight(id), access);
-            let output = (!has_epilogue).then(|| self.write(context.exact(id)));
+            let output = (!has_epilogue).then(|| self.write(context.unrounded(id)));
             parts.push(Part { weight, output });
         }
         let epilogue = has_epilogue.then(|| self.epilogue(products));
@@ -70,15 +70,15 @@ impl Emitter<'_> {
     }
 
     fn epilogue(&mut self, products: &Products) -> RowProgram {
-        let mut draft = Draft::default();
+        let mut builder = ProgramBuilder::default();
         for (part, &id) in products.parts.iter().enumerate() {
-            draft.push(id, Source::Product(part), Vec::new(), self.context.graph[id].len);
+            builder.push(id, Source::Product(part), Vec::new(), self.context.graph[id].len);
             if self.needs.contains_key(&id) {
-                self.store(&mut draft, self.context.exact(id));
+                self.store(&mut builder, self.context.unrounded(id));
             }
         }
-        self.members(&mut draft, &products.epilogue);
-        draft.program
+        self.members(&mut builder, &products.epilogue);
+        builder.program
     }
 
     /// `first` is the matmul's first part.

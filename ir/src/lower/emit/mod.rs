@@ -31,7 +31,7 @@ pub(super) fn tape(context: &Context, units: &[Unit], build: Builder) -> Tape {
         }
     }
     let Sampled { logits, tokens } = emitter.sample();
-    let hidden = context.taps().iter().filter_map(|&tap| emitter.stored_anywhere(context.exact(tap))).collect();
+    let hidden = context.taps().iter().filter_map(|&tap| emitter.stored_anywhere(context.unrounded(tap))).collect();
 
     let Emitter { buffers, kernels, builds, launches, .. } = emitter;
     let devices = context.devices.to_vec();
@@ -53,7 +53,7 @@ fn count_to_layers(launches: &mut [Launch]) {
 }
 
 fn needs(context: &Context, units: &[Unit]) -> Needs {
-    let mut reads = Vec::from_iter(context.outputs().map(|output| context.exact(output)));
+    let mut reads = Vec::from_iter(context.outputs().map(|output| context.unrounded(output)));
     for unit in units {
         let nodes = unit.nodes();
         reads.extend(reads_of(context, unit, &nodes).into_iter().filter(|read| !nodes.contains(&read.node)));
@@ -71,12 +71,12 @@ fn reads_of(context: &Context, unit: &Unit, nodes: &[NodeId]) -> Vec<Read> {
     for &id in nodes {
         match context.class(id) {
             Class::Heavy => reads.extend(context.reads(id)),
-            _ => reads.extend(context.origins(id).map(|origin| context.exact(origin))),
+            _ => reads.extend(context.origins(id).map(|origin| context.unrounded(origin))),
         }
     }
     if let Unit::Rows(rows) = unit {
         let copied = rows.copies.iter().filter_map(|copy| context.origin(copy.node));
-        reads.extend(copied.map(|origin| context.exact(origin)));
+        reads.extend(copied.map(|origin| context.unrounded(origin)));
     }
     reads
 }
@@ -92,8 +92,8 @@ impl Emitter<'_> {
         let context = self.context;
         let Scores { logits: node, ids } = context.scores;
         self.device = context.device(node);
-        let logits = self.read(context.exact(node));
-        let ids = ids.map(|ids| self.read(context.exact(ids)));
+        let logits = self.read(context.unrounded(node));
+        let ids = ids.map(|ids| self.read(context.unrounded(ids)));
         let sampled = Sampled { logits: self.arg(logits), tokens: self.scratch(Sample::TOKEN, Domain::Wanted) };
         let tokens = self.operand(sampled.tokens, Access::Write);
         let sample = Sample { logits, ids, tokens, vocabulary: context.graph.vocabulary() };

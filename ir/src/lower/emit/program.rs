@@ -14,12 +14,12 @@ use crate::tape::{Access, Encoding, RowType, Work};
 
 /// A row program that is being written, with the value that stands for each node.
 #[derive(Default)]
-pub(super) struct Draft {
+pub(super) struct ProgramBuilder {
     pub program: RowProgram,
     pub values: HashMap<NodeId, usize>,
 }
 
-impl Draft {
+impl ProgramBuilder {
     /// Gives the value that stands for the node.
     pub fn push(&mut self, id: NodeId, source: Source, operands: Vec<usize>, len: usize) -> usize {
         self.program.values.push(Instruction { source, operands, len });
@@ -40,72 +40,72 @@ impl Emitter<'_> {
         self.launch(Work::Rows(program), rows.domain, rows.members.clone(), rows.members.last().copied());
     }
 
-    pub fn row_program(&mut self, rows: &Rows) -> Draft {
-        let mut draft = Draft::default();
-        self.members(&mut draft, &rows.members);
+    pub fn row_program(&mut self, rows: &Rows) -> ProgramBuilder {
+        let mut builder = ProgramBuilder::default();
+        self.members(&mut builder, &rows.members);
         for &copy in &rows.copies {
-            self.store(&mut draft, copy);
+            self.store(&mut builder, copy);
         }
-        draft
+        builder
     }
 
     /// A program that only stores a value in another type.
     pub fn copy_program(&mut self, value: Read) -> RowProgram {
-        let mut draft = Draft::default();
-        self.store(&mut draft, value);
-        draft.program
+        let mut builder = ProgramBuilder::default();
+        self.store(&mut builder, value);
+        builder.program
     }
 
     /// Computes each node, and stores it in every type that other launches need.
-    pub fn members(&mut self, draft: &mut Draft, members: &[NodeId]) {
+    pub fn members(&mut self, builder: &mut ProgramBuilder, members: &[NodeId]) {
         let encodes_int8 = self.backend().matmuls.int8_inputs;
         let storable = |ty: RowType| match ty.encoding {
             Encoding::Int8 if !encodes_int8 => RowType::f32(ty.elements()),
             _ => ty,
         };
         for &node in members {
-            self.compute(draft, node);
+            self.compute(builder, node);
             let needed = self.needs.remove(&node).unwrap_or_default();
             for ty in BTreeSet::from_iter(needed.into_iter().map(storable)) {
-                self.store(draft, Read { node, ty });
+                self.store(builder, Read { node, ty });
             }
         }
     }
 
-    pub fn store(&mut self, draft: &mut Draft, stored: Read) {
-        let value = self.value(draft, stored.node);
+    pub fn store(&mut self, builder: &mut ProgramBuilder, stored: Read) {
+        let value = self.value(builder, stored.node);
         let to = self.write(stored);
-        draft.program.stores.push(Store::Value { value, to });
+        builder.program.stores.push(Store::Value { value, to });
     }
 
     /// The value of a node that the program has computed already, or else can load or repeat.
-    fn value(&mut self, draft: &mut Draft, id: NodeId) -> usize {
-        if let Some(&known) = draft.values.get(&id) {
+    fn value(&mut self, builder: &mut ProgramBuilder, id: NodeId) -> usize {
+        if let Some(&known) = builder.values.get(&id) {
             return known;
         }
         let node = &self.context.graph[id];
         let source = match self.context.class(id) {
-            Class::Floating => match self.row_part(draft, id) {
+            Class::WhereUsed => match self.row_part(builder, id) {
                 Some(RowPart { buffer, start }) => Source::LoadPart(self.new_operand(buffer, Access::ReadPart, start)),
-                None => return self.compute(draft, id),
+                None => return self.compute(builder, id),
             },
-            Class::Constant if matches!(node.op, Op::Row(RowOp::Scalar(_))) => return self.compute(draft, id),
+            Class::Constant if matches!(node.op, Op::Row(RowOp::Scalar(_))) => return self.compute(builder, id),
             Class::Constant => Source::Constant(self.constant(id)),
-            Class::Row | Class::Heavy | Class::Dead => Source::Load(self.read(self.context.exact(id))),
+            Class::Row | Class::Heavy | Class::Dead => Source::Load(self.read(self.context.unrounded(id))),
         };
-        draft.push(id, source, Vec::new(), node.len)
+        builder.push(id, source, Vec::new(), node.len)
     }
 
     /// Where a node is, if it is a view of one run of a stored value.
-    fn row_part(&self, draft: &Draft, id: NodeId) -> Option<RowPart> {
+    fn row_part(&self, builder: &ProgramBuilder, id: NodeId) -> Option<RowPart> {
         let node = &self.context.graph[id];
         let Op::Row(RowOp::View(view)) = &node.op else { return None };
         let whole = node.inputs[0];
         // What this launch writes, it cannot load.
-        if !view.is_contiguous() || draft.values.contains_key(&whole) {
+        if !view.is_contiguous() || builder.values.contains_key(&whole) {
             return None;
         }
-        Some(RowPart { buffer: self.stored(self.context.exact(whole))?, start: view.offset })
+        Some(RowPart { buffer: self.stored(self.context.unrounded(whole))?, start: view.offset })
     }
 
     fn ring(&mut self, ring: Ring) -> RingOperand {
@@ -113,10 +113,10 @@ impl Emitter<'_> {
     }
 
     /// Gives the node's value or, for a node that only stores, that of its first input.
-    fn compute(&mut self, draft: &mut Draft, id: NodeId) -> usize {
+    fn compute(&mut self, builder: &mut ProgramBuilder, id: NodeId) -> usize {
         let graph = self.context.graph;
         let node = &graph[id];
-        let operands = Vec::from_iter(node.inputs.iter().map(|&input| self.value(draft, input)));
+        let operands = Vec::from_iter(node.inputs.iter().map(|&input| self.value(builder, input)));
         let (Runs::WhereUsed(row_wise) | Runs::InRowKernel(row_wise)) = node.op.runs() else {
             unreachable!("a node of another class is loaded, not computed")
         };
@@ -128,7 +128,7 @@ impl Emitter<'_> {
             RowWise::Op(op) => Source::Op(op.clone()),
             RowWise::Carried(ring) => Source::Carried(self.ring(ring)),
             RowWise::Carry(ring) => {
-                draft.program.stores.push(Store::Carry { value: operands[0], to: self.ring(ring) });
+                builder.program.stores.push(Store::Carry { value: operands[0], to: self.ring(ring) });
                 return operands[0];
             }
             RowWise::Cache(cache) => {
@@ -136,10 +136,10 @@ impl Emitter<'_> {
                 let to = self.cache(cache, Access::Write);
                 let buffer = self.arg(to);
                 self.buffers[buffer].value = Some(id);
-                draft.program.stores.push(Store::Cache { keys, values, to });
+                builder.program.stores.push(Store::Cache { keys, values, to });
                 return keys;
             }
         };
-        draft.push(id, source, operands, node.len)
+        builder.push(id, source, operands, node.len)
     }
 }

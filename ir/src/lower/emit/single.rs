@@ -19,7 +19,7 @@ impl Emitter<'_> {
             unreachable!("a heavy node that is no `Linear` runs alone")
         };
         self.device = context.device(id);
-        let work = node.emit(&context.exact_inputs(id), &mut AtNode { emitter: self, id });
+        let work = node.emit(&context.unrounded_inputs(id), &mut AtNode { emitter: self, id });
         self.launch(work, context.domain(id), vec![id], Some(id));
     }
 }

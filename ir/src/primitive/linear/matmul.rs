@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::input_encoding;
-use crate::primitive::check::{Check, KernelKind, Traits};
+use crate::primitive::check::{Check, KernelKind, Programs, Traits};
 use crate::primitive::kernel::{Access, Kernel, Operand};
 use crate::primitive::program::{RowProgram, Store};
 use crate::types::{Encoding, Matrix, RowType, Type, Typed, Words};
@@ -197,17 +197,17 @@ impl KernelKind for Matmul {
     }
 
     fn details(&self) -> Vec<String> {
-        let [prologue, epilogue] = self.programs();
+        let Programs { before: prologue, after: epilogue } = self.programs();
         let first = prologue.map(|program| format!("first {}", program.summary()));
         let then = epilogue.map(|program| format!("then {}", program.summary()));
         first.into_iter().chain(then).collect()
     }
 
-    fn programs(&self) -> [Option<&RowProgram>; 2] {
+    fn programs(&self) -> Programs<'_> {
         let prologue = match &self.input {
             Input::Stored(_) => None,
             Input::Prologue { program, .. } => Some(program),
         };
-        [prologue, self.epilogue.as_ref()]
+        Programs { before: prologue, after: self.epilogue.as_ref() }
     }
 }

@@ -30,17 +30,17 @@ impl Verifier<'_> {
             (Place::Constant(node), Type::Constant(Constant(len))) => {
                 node.0 < graph.node_count() && graph[node].constant && graph[node].len == len
             }
-            (Place::Cache(cache), Type::Cache(shape)) => {
-                let pools = graph.pools();
-                let is_in_its_pool = shape.pools == pools.len() && pools.get(shape.pool) == Some(&shape.window);
-                graph.caches.get(cache.0) == Some(&shape.declared()) && is_in_its_pool
-            }
+            (Place::Cache(cache), Type::Cache(shape)) => self.allocated.caches.get(cache.0) == Some(&shape),
             (Place::State(id), Type::State(state)) => graph.states.get(id.0) == Some(&state),
             (Place::Counters, Type::Words(_)) => true,
             _ => false,
         };
         if !fits_its_place {
             self.fault(Rule::Signature, format!("t{} is {}, which is not what lies in its place", id.0, buffer.ty));
+        }
+        let is_kept = matches!(buffer.place, Place::Cache(_) | Place::State(_));
+        if is_kept && *self.homes.entry(buffer.place).or_insert(buffer.device) != buffer.device {
+            self.fault(Rule::Signature, format!("t{} is a cache or state that another device keeps", id.0));
         }
     }
 
@@ -55,7 +55,7 @@ impl Verifier<'_> {
     }
 
     fn check_matrix(&mut self, id: BufferId, tensor: TensorId, matrix: Matrix) {
-        let Some((tensor, &format)) = self.graph.tensors.get(tensor.0).zip(self.formats.get(tensor.0)) else {
+        let Some((tensor, &format)) = self.graph.tensors.get(tensor.0).zip(self.allocated.formats.get(tensor.0)) else {
             return self.fault(Rule::Format, format!("t{} is a tensor that the contract does not have", id.0));
         };
         let stored = Matrix::of(tensor, format);

@@ -26,7 +26,10 @@ impl Verifier<'_> {
             self.fault(rule, reason);
         }
         for reason in geometry_faults(kernel, build.geometry, backend) {
-            self.fault(Rule::Geometry, format!("`{}` {reason}", kernel.work.name()));
+            // A program can cause this fault, so it says where.
+            let step = launch.subject(self.graph).map(|node| self.graph.step_of(node));
+            let place = step.map(|site| format!(", in `{}` at {}", site.step, self.graph.sources.place(site.span)));
+            self.fault(Rule::Geometry, format!("`{}` {reason}{}", kernel.work.name(), place.unwrap_or_default()));
         }
     }
 }

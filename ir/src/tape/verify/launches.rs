@@ -3,6 +3,7 @@
 use super::Verifier;
 use crate::fault::Rule;
 use crate::id::BufferId;
+use crate::primitive::linear::Group;
 use crate::primitive::program::Source;
 use crate::tape::{Access, Domain, Kernel, Launch, Param, Place, Type, Work};
 
@@ -23,6 +24,7 @@ impl Verifier<'_> {
         let kernel = &self.tape.kernels[launch.kernel];
         self.check_kernel(launch);
         self.check_start(launch);
+        self.check_task_list(launch, kernel);
         let arguments = kernel.params.iter().zip(&launch.args).enumerate();
         let arguments = arguments.map(|(nth, (&param, &id))| Argument { launch, kernel, nth, param, id });
         for argument in arguments.clone() {
@@ -52,6 +54,24 @@ impl Verifier<'_> {
         }
     }
 
+    /// A matmul follows its list of tasks without a look, so that list must have been made for its experts and its sweep.
+    fn check_task_list(&mut self, launch: &Launch, kernel: &Kernel) {
+        if let Work::Group(group) = kernel.work
+            && let Some(&list) = launch.args.get(group.output.param)
+        {
+            self.task_lists.insert(list, group);
+        }
+        let Work::Matmul(matmul) = &kernel.work else { return };
+        let tasks = matmul.routing.and_then(|routing| routing.tasks);
+        let Some(list) = tasks.and_then(|tasks| launch.args.get(tasks.param)) else { return };
+        let first = matmul.parts.first().and_then(|part| kernel.params.get(part.weight.param));
+        let Some(Param { ty: Type::Matrix(matrix), .. }) = first else { return };
+        let fits = |group: &Group| group.experts == matrix.experts && group.sweep == matmul.sweep;
+        if !self.task_lists.get(list).is_some_and(fits) {
+            self.fault(Rule::Kernel, format!("t{} was not grouped for this matmul's experts and sweep", list.0));
+        }
+    }
+
     fn has_type(&mut self, argument: Argument) -> bool {
         let found = self.tape.buffers[argument.id].ty;
         let expected = argument.param.ty;
@@ -73,11 +93,13 @@ impl Verifier<'_> {
     }
 
     fn check_access(&mut self, argument: Argument) {
-        let Argument { kernel, id, param: Param { access, .. }, .. } = argument;
+        let Argument { kernel, id, param: Param { access, ty }, .. } = argument;
         let place = self.tape.buffers[id].place;
         let is_allowed = match place {
             Place::Weight(_) | Place::Constant(_) => access.is_read(),
-            Place::Arena(_) | Place::Cache(_) => true,
+            // Words that a launch keeps to itself must start as zero, which in the arena they do not.
+            Place::Arena(_) => !(access == Access::Scratch && matches!(ty, Type::Words(_))),
+            Place::Cache(_) => true,
             Place::State(_) => access == Access::Update,
             Place::Counters => access == Access::Scratch,
         };
@@ -88,6 +110,9 @@ impl Verifier<'_> {
         let only_carries = kernel.work.programs().next().is_some();
         if matches!(place, Place::State(_)) && kernel.domain != Domain::All && !only_carries {
             self.about(argument, Rule::Signature, "is a state, which every row must go through");
+        }
+        if matches!(place, Place::Cache(_)) && access == Access::Write && kernel.domain != Domain::All {
+            self.about(argument, Rule::WrittenBeforeRead, "is a cache, which every row must be written to");
         }
         if matches!(place, Place::Weight(_) | Place::Constant(_)) {
             return;

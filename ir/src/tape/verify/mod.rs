@@ -7,13 +7,15 @@ mod buffers;
 mod kernels;
 mod launches;
 
+use std::collections::HashMap;
 use std::ops::Deref;
 
-use super::{Domain, Place, Tape, Work};
+use super::{CacheShape, Domain, Place, Tape, Work};
 use crate::fault::{Fault, Faults, Rule};
 use crate::format::Format;
 use crate::graph::Graph;
-use crate::id::BufferId;
+use crate::id::{BufferId, DeviceId};
+use crate::primitive::linear::Group;
 
 /// A tape that keeps every [`Rule`]. It cannot be changed.
 #[derive(Clone, Debug)]
@@ -27,10 +29,19 @@ impl Deref for Verified {
     }
 }
 
+/// What the executor allocates for all the tapes of a family, and so what each tape must agree with.
+#[derive(Clone, Copy)]
+pub struct Allocated<'a> {
+    /// One for each tensor of the graph.
+    pub formats: &'a [Format],
+    /// One for each cache of the graph.
+    pub caches: &'a [CacheShape],
+}
+
 impl Tape {
-    /// `graph` is the one that the tape was lowered from, and `formats` has an entry for each of its tensors.
-    pub fn verify(self, graph: &Graph, formats: &[Format]) -> Result<Verified, Faults> {
-        let mut faults = Verifier::new(&self, graph, formats).run();
+    /// `graph` is the one that the tape was lowered from.
+    pub fn verify(self, graph: &Graph, allocated: Allocated) -> Result<Verified, Faults> {
+        let mut faults = Verifier::new(&self, graph, allocated).run();
         faults.sort_by_key(|fault| fault.launch);
         if faults.is_empty() { Ok(Verified(self)) } else { Err(Faults(faults)) }
     }
@@ -40,18 +51,22 @@ impl Tape {
 struct Verifier<'a> {
     tape: &'a Tape,
     graph: &'a Graph,
-    formats: &'a [Format],
+    allocated: Allocated<'a>,
     /// The launch that has been reached.
     at: usize,
     /// For each buffer, the rows that the launches so far have written.
     written: Vec<Option<Domain>>,
+    /// The device of each cache and state so far.
+    homes: HashMap<Place, DeviceId>,
+    /// The grouping that has written each list of tasks so far.
+    task_lists: HashMap<BufferId, Group>,
     judged_buffers: Vec<bool>,
     judged_kernels: Vec<bool>,
     faults: Vec<Fault>,
 }
 
 impl<'a> Verifier<'a> {
-    fn new(tape: &'a Tape, graph: &'a Graph, formats: &'a [Format]) -> Self {
+    fn new(tape: &'a Tape, graph: &'a Graph, allocated: Allocated<'a>) -> Self {
         // A drafter may read caches that only its target writes.
         let written = tape.buffers.iter().map(|buffer| {
             let is_targets = tape.key.draft && matches!(buffer.place, Place::Cache(_)) && buffer.value.is_none();
@@ -60,7 +75,9 @@ impl<'a> Verifier<'a> {
         Self {
             tape,
             graph,
-            formats,
+            allocated,
+            homes: HashMap::new(),
+            task_lists: HashMap::new(),
             at: 0,
             written: written.collect(),
             judged_buffers: vec![false; tape.buffers.len()],

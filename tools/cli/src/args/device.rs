@@ -69,7 +69,7 @@ pub struct LoweringArgs {
     /// On a GPU, give any number of rows the bits that one row gets
     #[arg(long)]
     exact: bool,
-    /// The format of the K/V cache
+    /// The format of the KV cache
     #[arg(long, value_name = "FORMAT", default_value = "bf16", ignore_case = true, value_parser = one_of(&[("bf16", Kv::Bf16), ("q8", Kv::Q8)]))]
     kv: Kv,
     /// Keep the last N layers on the GPU, and run the others on the CPU [default: as many as fit]

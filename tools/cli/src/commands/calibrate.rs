@@ -38,7 +38,7 @@ pub struct Args {
     /// Write the diagonals as an importance matrix for GGML's quantizer
     #[arg(long, value_name = "FILE")]
     imatrix: Option<PathBuf>,
-    /// The most memory for Hessians in one pass over the text, in MiB
+    /// The most memory for Hessians at one time, in MiB
     #[arg(long, value_name = "MIB", default_value_t = 4096, value_parser = count(0..=1 << 30))]
     memory: usize,
     /// Exit with 1 if an expert was never reached

@@ -50,7 +50,7 @@ pub struct Args {
     #[arg(long, group = "print", conflicts_with = "json")]
     dot: bool,
     /// Print the graph of primitives that the program expands to, before any pass
-    #[arg(long, group = "print", conflicts_with = "json")]
+    #[arg(long, group = "print", conflicts_with_all = ["json", "draft_pass"])]
     graph: bool,
     /// Compile the tape's kernels with NVRTC, which needs no GPU, and list their registers, shared memory and spills
     #[arg(long, group = "print")]

@@ -74,7 +74,7 @@ pub(super) fn main(args: &Args, loaded: &Loaded, sampling: &Sampling) -> Result<
     report(args, drafting.engine().name(), sampling, &outcomes)
 }
 
-/// Those of `--prompt-file`, or else the built-in ones.
+/// The prompts of `--prompt-file`, or else the built-in ones.
 fn prompts(args: &Args, tokenizer: &Tokenizer) -> Result<Vec<Prompt>> {
     let mut texts: Vec<(String, String)> = Vec::new();
     for path in &args.prompt_file {

@@ -41,8 +41,8 @@ pub(super) fn prefill(engine: &mut Engine, sampling: &Sampling, before: &[u32], 
     let arithmetic = engine.arithmetic(tokens.len())?;
     Ok(Prefill {
         tokens_s: tokens.len() as f64 / seconds,
-        peak_ops_s: arithmetic.map(|(_, peak)| peak),
-        ops_share: arithmetic.map(|(operations, peak)| operations as f64 / seconds / peak),
+        peak_ops_s: arithmetic.map(|work| work.peak_per_second),
+        ops_share: arithmetic.map(|work| work.operations as f64 / seconds / work.peak_per_second),
     })
 }
 

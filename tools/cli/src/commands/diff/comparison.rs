@@ -6,7 +6,6 @@ use anyhow::Result;
 use hipc_dispatch::{DeviceKind, Settings, noise};
 use hipc_ir::format::Format;
 use hipc_ir::graph::{Graph, Op};
-use hipc_ir::primitive::RowOp;
 use hipc_ir::tape::Kv;
 use hipc_ir::{NodeId, TensorId};
 use hipc_runtime::Loaded;
@@ -160,7 +159,8 @@ impl Comparison<'_> {
         let graph = &self.ours.loaded.model.graph;
         let rows = self.ours.rows();
         let noises = self.predicted_noise(traces.found.on_cpu);
-        let first_router = graph.ids().find(|&id| matches!(graph[id].op, Op::Row(RowOp::TopK(_)) | Op::ChooseKeys(_)));
+        let is_router = |op: &Op| matches!(op, Op::ChooseKeys(_)) || matches!(op, Op::Row(op) if op.chooses_indices());
+        let first_router = graph.ids().find(|&id| is_router(&graph[id].op));
         let mut findings = Vec::new();
         for landmark in &self.landmarks {
             let predicted = noises[landmark.node.0];

@@ -111,7 +111,7 @@ impl Args {
         Ok(loaded.random_tokens(length))
     }
 
-    /// Those of `--tokens` or `--prompt`.
+    /// The tokens of `--tokens` or `--prompt`.
     fn given_tokens(&self, loaded: &Loaded) -> Result<Option<Vec<u32>>> {
         if let Some(ids) = &self.tokens {
             return Ok(Some(loaded.given_tokens(&ids.0)?));
