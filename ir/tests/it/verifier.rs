@@ -304,7 +304,7 @@ fn a_matmul_takes_only_tasks_that_were_grouped_for_it() {
             Logits()])"#,
     )
     .unwrap();
-    let mut tape = tape(&graph, SM_90, rows(4));
+    let mut tape = tape(&graph, SM_90, Key::serving(4, 4, false));
     for kernel in &mut tape.kernels {
         if let Work::Group(group) = &mut kernel.work {
             group.experts += 1;
