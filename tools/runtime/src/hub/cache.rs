@@ -3,6 +3,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -125,6 +126,7 @@ impl Cache {
             }
             completed?;
             fs::rename(&unfinished, &blob).with_context(|| format!("cannot write {}", blob.display()))?;
+            remove_abandoned_parts(&blob, &file.blob);
         }
         if link.exists() {
             return Ok(());
@@ -138,11 +140,25 @@ impl Cache {
 fn make_link(link: &Path, from_link: &Path, blob: &Path) -> std::io::Result<()> {
     fs::create_dir_all(link.with_file_name(""))?;
     // One whose blob was deleted may be in the way.
-    _ = fs::remove_file(link);
+    if !link.exists() {
+        _ = fs::remove_file(link);
+    }
     #[cfg(unix)]
     if std::os::unix::fs::symlink(from_link, link).is_ok() {
         return Ok(());
     }
-    // Some file systems have no links.
-    fs::rename(blob, link)
+    // Another process may have been first. Otherwise this file system has no links.
+    if link.exists() { Ok(()) } else { fs::rename(blob, link) }
+}
+
+/// Removes the parts of a blob that runs with no lock have left. A part that is still growing is another process's.
+fn remove_abandoned_parts(blob: &Path, id: &str) {
+    const ABANDONED_AFTER: Duration = Duration::from_secs(600);
+    for entry in fs::read_dir(blob.with_file_name("")).into_iter().flatten().flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let idle = entry.metadata().ok().and_then(|found| found.modified().ok()?.elapsed().ok());
+        if name.starts_with(id) && name.ends_with(".incomplete") && idle > Some(ABANDONED_AFTER) {
+            _ = fs::remove_file(entry.path());
+        }
+    }
 }

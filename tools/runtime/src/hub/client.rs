@@ -35,6 +35,9 @@ pub(super) enum Fault {
     Denied(StatusCode),
     #[error("the Hub does not have it (404 Not Found)")]
     Absent,
+    /// The proxy that the environment names cannot be used.
+    #[error("{0}")]
+    Proxy(String),
     /// Another try may fare better.
     #[error("{0}")]
     Passing(String),
@@ -171,7 +174,7 @@ impl Client {
 
     /// One request, which follows no redirect.
     fn ask(&self, address: &Uri, range: Option<&Range<u64>>) -> Result<Response<Body>, Fault> {
-        let proxy = proxy::for_address(address).map_err(Fault::Passing)?;
+        let proxy = proxy::for_address(address).map_err(Fault::Proxy)?;
         let mut request = self.agent.get(address).config().proxy(proxy).build();
         // Large files come from other hosts, which must not see the token.
         let is_the_hubs = self

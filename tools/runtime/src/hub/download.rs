@@ -75,8 +75,7 @@ impl Filling<'_> {
             vain_tries += 1;
             if vain_tries == MOST_TRIES {
                 let cause = fault.map_or("the Hub sends no more".into(), |fault| fault.to_string());
-                let message =
-                    format!("{cause}, after {} of {total} bytes. Another run will go on from there", self.bytes);
+                let message = format!("{cause}, after {} of {total} bytes", self.bytes);
                 bail!(Fault::Passing(message));
             }
             back_off(vain_tries);

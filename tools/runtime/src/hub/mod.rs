@@ -32,20 +32,30 @@ pub(crate) fn fetch(id: &Id, progress: &dyn Fn(Activity, Portion)) -> Result<Pat
         return cached(id, &cache, "HF_HUB_OFFLINE is set");
     }
     let client = Client::new(id);
-    // With a snapshot to fall back on, a user who is offline does not wait for more tries.
-    let tries = if cache.newest().is_some() { 1 } else { MOST_TRIES };
+    // With the model in the cache, a user who is offline does not wait for more tries.
+    let earlier = cached(id, &cache, "").ok();
+    let tries = if earlier.is_some() { 1 } else { MOST_TRIES };
     let listing = match client.list(tries) {
         Ok(listing) => listing,
         Err(Fault::Passing(cause)) => return cached(id, &cache, &cause),
+        Err(Fault::Proxy(cause)) => {
+            let path = cached(id, &cache, &cause)?;
+            hipc_dispatch::warn(format_args!("{cause}. The version in the cache is used"));
+            return Ok(path);
+        }
         Err(fault @ Fault::Denied(_)) => bail!("the Hub has no such model, or {fault}"),
         Err(Fault::Absent) => bail!("the Hub has no such model, or it needs a token in HF_TOKEN (404 Not Found)"),
     };
+    let is_new_commit = cache.newest() != Some(cache.snapshot(&listing.commit));
     let error = match download_snapshot(id, &client, &cache, listing, progress) {
         Ok(path) => return Ok(path),
         Err(error) => error,
     };
     let is_passing = matches!(error.downcast_ref(), Some(Fault::Passing(_)));
-    if is_passing && let Ok(path) = cached(id, &cache, "") {
+    if is_passing
+        && is_new_commit
+        && let Some(path) = earlier
+    {
         hipc_dispatch::warn(format_args!("{error:#}. The earlier version in the cache is used"));
         return Ok(path);
     }
@@ -74,8 +84,8 @@ fn download_snapshot(
 
 /// `why` says why the Hub is not asked.
 fn cached(id: &Id, cache: &Cache, why: &str) -> Result<PathBuf> {
-    let snapshot =
-        cache.newest().with_context(|| format!("it is not in the cache, and the Hub cannot be reached: {why}"))?;
+    let absent = || format!("it is not in the cache, and the Hub cannot be reached: {why}");
+    let snapshot = cache.newest().with_context(absent)?;
     let names = cache::files_under(&snapshot);
-    Ok(id.select(&names)?.path_in(snapshot))
+    Ok(id.select(&names).with_context(absent)?.path_in(snapshot))
 }

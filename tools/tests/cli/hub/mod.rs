@@ -80,8 +80,7 @@ fn an_id_is_fetched_once_into_the_layout_of_the_standard_cache() {
 #[test]
 fn a_gguf_file_in_a_folder_and_with_a_space_in_its_name_is_fetched() {
     let setting = Setting::new();
-    let folder = Path::new(&fixture("gguf-llama-q8_0")).to_owned();
-    let gguf = fs::read(&crate::support::files_in(&folder, "gguf")[0]).unwrap();
+    let gguf = fs::read(fixture("gguf-llama-q8_0/model.gguf")).unwrap();
     setting.hub.state().files.insert("small/my model-Q8_0.gguf".into(), gguf);
     setting.check_with(&[], "someone/tiny:Q8_0").prints(&["Q8_0"]);
     setting.assert_has_whole("small/my model-Q8_0.gguf");
@@ -104,7 +103,7 @@ fn a_later_run_goes_on_from_a_failed_one_whether_or_not_the_server_takes_ranges(
     for ignores_ranges in [false, true] {
         let setting = Setting::new();
         setting.hub.state().stuck_at = Some(1000);
-        setting.check().refuses(&[REPOSITORY, SHARD, "after 1000 of", "Another run will go on"]);
+        setting.check().refuses(&[REPOSITORY, SHARD, "after 1000 of"]);
         assert!(!setting.in_snapshot(SHARD).exists());
 
         setting.hub.take_requests();
@@ -232,4 +231,28 @@ fn the_scheme_of_the_address_chooses_the_proxy() {
     assert!(!is_asked(&[("HTTPS_PROXY", address)]));
     assert!(!is_asked(&[("http_proxy", address), ("no_proxy", "localhost, 127.0.0.0/8")]));
     Setting::new().check_with(&[("all_proxy", &socks)], REPOSITORY).refuses(&["ALL_PROXY", "SOCKS"]);
+}
+
+#[test]
+fn a_cached_file_does_not_stand_in_for_another_of_its_repository() {
+    let setting = Setting::new();
+    let gguf = fs::read(fixture("gguf-llama-q8_0/model.gguf")).unwrap();
+    setting.hub.state().files = BTreeMap::from([("a-Q8_0.gguf".into(), gguf.clone()), ("a-F16.gguf".into(), gguf)]);
+    setting.check_with(&[], "someone/tiny:Q8_0").json();
+    setting.check_with(&[("HF_HUB_OFFLINE", "1")], "someone/tiny:F16").refuses(&["not in the cache", "a-Q8_0.gguf"]);
+    setting.hub.state().busy_for = 1;
+    setting.check_with(&[], "someone/tiny:F16").json();
+}
+
+#[test]
+fn a_part_that_a_run_with_no_lock_has_abandoned_is_removed() {
+    let setting = Setting::new();
+    let id = sha256(&setting.hub.state().files[SHARD]);
+    fs::create_dir_all(setting.in_cache("blobs")).unwrap();
+    let abandoned = setting.in_cache(&format!("blobs/{id}.a.incomplete"));
+    let growing = setting.in_cache(&format!("blobs/{id}.b.incomplete"));
+    fs::File::create(&abandoned).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    fs::File::create(&growing).unwrap();
+    setting.check().json();
+    assert!(!abandoned.exists() && growing.exists());
 }
