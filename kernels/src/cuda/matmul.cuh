@@ -22,7 +22,7 @@ template <class S> struct Matmul {
   const u32 warp = thread_id() / 32, lane = thread_id() % 32, group = lane / 4, quad = lane % 4;
   const u32 first_block = warp * SEGMENT, end_block = lesser(first_block + SEGMENT, u32(F::BLOCKS));
   const u32 items = (S::TILES - block_x() + S::GRID - 1) / S::GRID * TURNS;
-  u8* const ring = block_shared().rings[warp];
+  u8* const ring = block_shared().rings + warp * S::DEPTH * STAGE_BYTES;
   u32 expert = 0, first_pair = 0, pairs = 0;
   const u32* sorted = nullptr;
 
@@ -173,7 +173,7 @@ template <class S> struct Matmul {
       }
 
       // Two sets of partial sums take turns, so one barrier an item is enough.
-      float* const set = block_shared().partials[nth % 2];
+      float* const set = block_shared().partials + nth % 2 * WARPS * S::SWEEP * TILE;
 #pragma unroll
       for (u32 i = 0; i < N * 4; i++) {
         const u32 slot = i / 4 * 8 + quad * 2 + i % 2, second = i % 4 / 2;

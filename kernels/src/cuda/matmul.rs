@@ -68,14 +68,16 @@ impl Vectors {
             Input::Prologue { ref program, value } => {
                 let ty = RowType::bf16(columns);
                 let RowFunction { text, scratch_floats } = rows::function(kernel, program, Some((value, ty)), 1);
-                let shared = shared.field(Element::U8, "vectors", &[kernel.rows, ty.pitch()]).field(
+                let pitch = ty.pitch();
+                let shared = shared.field(Element::U8, "vectors", &[kernel.rows * pitch]).field(
                     Element::F32,
                     "scratch",
                     &[scratch_floats],
                 );
-                let each = "row_program(args, row, shared.scratch, block_x() == 0, shared.vectors[row]);";
+                let each =
+                    format!("row_program(args, row, shared.scratch, block_x() == 0, shared.vectors + row * {pitch});");
                 let getter = format!(
-                    "for (u32 row = 0; row < rows; row++) {{ {each} __syncthreads(); }} return shared.vectors[0];"
+                    "for (u32 row = 0; row < rows; row++) {{ {each} __syncthreads(); }} return shared.vectors;"
                 );
                 Self { ty, prologue: text, getter, shared }
             }
@@ -106,9 +108,10 @@ pub(super) fn code(kernel: &Kernel, matmul: &Matmul) -> KernelCode {
     let layouts = Vec::from_iter(matmul.parts.iter().map(|part| Layout::new(kernel.ty(part.weight), Order::Rows)));
     let first = layouts[0];
     let Plan { tasks, tiles, blocks, stage_blocks, depth } = Plan::new(kernel, matmul, &layouts);
+    // The fields are flat. With a second axis, NVRTC allots registers otherwise, and some kernels spill.
     let shared = Shared::default()
-        .field(Element::U8, "rings", &[WARPS, depth * stage_blocks * first.block_bytes])
-        .field(Element::F32, "partials", &[2, WARPS * matmul.sweep * TILE]);
+        .field(Element::U8, "rings", &[WARPS * depth * stage_blocks * first.block_bytes])
+        .field(Element::F32, "partials", &[2 * WARPS * matmul.sweep * TILE]);
     let vectors = Vectors::new(kernel, &matmul.input, first.matrix.columns, shared);
 
     let chosen = matmul.chosen();
