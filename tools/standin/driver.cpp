@@ -124,6 +124,7 @@ CUresult cuCtxSetCurrent(CUcontext context) {
 // A kernel's fault shows at the next wait, and at every one after it.
 static CUresult synchronize(const char* name) {
   Call call(name, Call::NOT_IN_CAPTURE);
+  last_work = Work::OTHER;
   const bool has_crashed = counts.launches > machine.fault_after || (machine.overlap_crashes && counts.overlapped_launches);
   return has_crashed ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
 }
@@ -168,21 +169,21 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream) {
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream) {
   Call call(__func__, Call::CAPTURABLE);
   require_range(__func__, to, bytes);
-  submit([=] { std::memset(on_host(to), value, machine.executes ? bytes : 0); }, false);
+  submit([=] { std::memset(on_host(to), value, machine.executes ? bytes : 0); }, Work::OTHER);
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream) {
   Call call(__func__, Call::NOT_IN_CAPTURE);
   require_range(__func__, to, bytes);
-  if (machine.executes) std::memcpy(on_host(to), from, bytes);
+  submit([=] { std::memcpy(on_host(to), from, machine.executes ? bytes : 0); }, Work::OTHER);
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream) {
   Call call(__func__, Call::NOT_IN_CAPTURE);
   require_range(__func__, from, bytes);
-  std::memcpy(to, on_host(from), bytes);
+  submit([=] { std::memcpy(to, on_host(from), bytes); }, Work::OTHER);
   return CUDA_SUCCESS;
 }
 
@@ -191,7 +192,7 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
   require_range(__func__, to, bytes);
   require_range(__func__, from, bytes);
   require(to >= from + bytes || from >= to + bytes, "a copy between ranges that overlap");
-  submit([=] { std::memcpy(on_host(to), on_host(from), machine.executes ? bytes : 0); }, false);
+  submit([=] { std::memcpy(on_host(to), on_host(from), machine.executes ? bytes : 0); }, Work::OTHER);
   return CUDA_SUCCESS;
 }
 
@@ -246,13 +247,14 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   require(launch.threads <= kernel->most_threads, "more threads than the kernel's launch bounds");
   require(launch.shared_bytes <= kernel->most_shared_bytes, "more shared memory than the kernel has opted in to");
   require(!launch.overlaps || machine.has_dependent_launch(), "a dependent launch before sm_90");
-  require(!launch.overlaps || !capture || last_node_is_kernel, "a dependent launch after a node that is no kernel");
+  require(!launch.overlaps || last_work != Work::GEMM, "a dependent launch directly after cublasGemmEx");
+  require(!launch.overlaps || !capture || last_work == Work::KERNEL, "a dependent launch after a node that is no kernel");
   running_kernel.clear();
 
   if (machine.traces)
     std::fprintf(stderr, "standin: %s %s, grid %ux%ux%u, %u shared bytes%s\n", capture ? "capture" : "launch",
                  kernel->path.c_str(), x, y, z, launch.shared_bytes, launch.overlaps ? ", overlapped" : "");
-  submit([launch]() mutable { execute(launch); }, true);
+  submit([launch]() mutable { execute(launch); }, Work::KERNEL);
   return CUDA_SUCCESS;
 }
 
@@ -264,7 +266,7 @@ CUresult cuStreamBeginCapture(CUstream, CUstreamCaptureMode mode) {
   Call call(__func__, Call::NOT_IN_CAPTURE);
   require(mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, "a mode of capture that the stand-in does not model");
   capture = new Graph;
-  last_node_is_kernel = false;
+  last_work = Work::OTHER;
   return CUDA_SUCCESS;
 }
 
@@ -273,6 +275,7 @@ CUresult cuStreamEndCapture(CUstream, CUgraph* graph) {
   require(capture, "a capture ends that never began");
   *graph = reinterpret_cast<CUgraph>(capture);
   capture = nullptr;
+  last_work = Work::OTHER;
   return CUDA_SUCCESS;
 }
 
@@ -289,6 +292,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, uns
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream) {
   Call call(__func__, Call::NOT_IN_CAPTURE);
   counts.replays++;
+  last_work = Work::OTHER;
   const Graph& nodes = *reinterpret_cast<Graph*>(executable);
   for (size_t nth = 0; nth < nodes.size(); nth++) {
     const bool is_lost = machine.has_graph_fault && nth + 2 == nodes.size();

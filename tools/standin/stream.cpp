@@ -7,8 +7,8 @@ Call::Call(const char* name, Capture rule) : lock(device_mutex) {
   if (capture && rule == NOT_IN_CAPTURE) broken(std::string(name) + " while a graph is being captured");
 }
 
-void submit(std::function<void()> work, bool is_kernel) {
-  last_node_is_kernel = is_kernel;
+void submit(std::function<void()> work, Work kind) {
+  last_work = kind;
   if (capture) capture->push_back(std::move(work));
   else work();
 }

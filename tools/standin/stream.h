@@ -7,11 +7,15 @@
 
 using Graph = std::vector<std::function<void()>>;
 
+// The kinds of work that the rules for a dependent launch tell apart.
+enum class Work { KERNEL, GEMM, OTHER };
+
 inline int context_references;
 inline thread_local bool context_is_current;
 // A capture in the thread-local mode limits the calls of its own thread alone.
 inline thread_local Graph* capture;
-inline thread_local bool last_node_is_kernel;
+// What the stream or its capture was last given.
+inline thread_local Work last_work = Work::OTHER;
 // Guards all state that threads share.
 inline std::mutex device_mutex;
 
@@ -25,4 +29,4 @@ class Call {
   std::lock_guard<std::mutex> lock;
 };
 
-void submit(std::function<void()> work, bool is_kernel);
+void submit(std::function<void()> work, Work kind);
