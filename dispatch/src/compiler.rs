@@ -9,7 +9,7 @@ use hipc_ir::lower::{Abridged, Lowering, Options, Placement};
 use hipc_ir::tape::{Faults, Key, Rule, Tape, Verified, digest};
 use hipc_ir::{DeviceId, TensorId};
 use hipc_kernels::Target;
-use hipc_kernels::cuda::Tuning;
+use hipc_kernels::cuda::Thresholds;
 
 use crate::{Error, Result};
 
@@ -20,7 +20,7 @@ pub struct Compiler {
     /// The main device's target.
     pub target: Target,
     pub options: Options,
-    pub tuning: Tuning,
+    pub thresholds: Thresholds,
     formats: Vec<Format>,
 }
 
@@ -28,7 +28,7 @@ impl Compiler {
     pub fn new(graph: Arc<Graph>, weights: &dyn Weights, target: Target, options: Options) -> Self {
         let formats = (0..graph.tensors.len()).map(|tensor| weights.format(TensorId(tensor))).collect();
         let options = Options { placement: options.placement.for_graph(&graph), ..options };
-        Self { graph, target, options, tuning: Tuning::default(), formats }
+        Self { graph, target, options, thresholds: Thresholds::default(), formats }
     }
 
     /// Each device's target, in the order of their ids: the main one, and then the host if anything is placed there.
@@ -44,11 +44,11 @@ impl Compiler {
 
     /// The main device's back end.
     pub fn backend(&self) -> Backend {
-        self.target.backend(self.tuning)
+        self.target.backend(self.thresholds)
     }
 
     fn backends(&self) -> Vec<Backend> {
-        self.targets().into_iter().map(|target| target.backend(self.tuning)).collect()
+        self.targets().into_iter().map(|target| target.backend(self.thresholds)).collect()
     }
 
     fn lowering<'a>(&'a self, devices: &'a [Backend]) -> Lowering<'a> {

@@ -1,7 +1,7 @@
 //! The bytes that a tape's launches must move and the operations that they must do, against which times are judged.
 
 use hipc_ir::primitive::program::Source;
-use hipc_ir::tape::{Access, Constant, Domain, Kernel, Key, Launch, Matrix, Param, Tape, Type, Words, Work};
+use hipc_ir::tape::{Access, Constant, Domain, Kernel, Key, Launch, Matrix, Param, Tape, Type, Work};
 use hipc_kernels::layout::{Layout, TILE};
 
 use crate::{Compiler, Result};
@@ -88,8 +88,10 @@ fn other_bytes(kernel: &Kernel, param: Param, rows: usize, length: usize) -> usi
     }
     match param.ty {
         Type::Matrix(_) | Type::Expanded(_) => 0,
+        // What one launch hands to the next comes of how the work was cut up, and is no part of the work.
+        Type::Words(_) => 0,
         Type::Rows(ty) => rows * ty.row_bytes(),
-        Type::Constant(Constant(words)) | Type::Words(Words(words)) => 4 * words,
+        Type::Constant(Constant(words)) => 4 * words,
         Type::State(state) => 4 * state.moved_floats,
         Type::Cache(cache) => {
             let read = kernel.traits().keys_read.map_or(length, |keys| length.min(keys + rows - 1));

@@ -1,5 +1,6 @@
 //! A loaded model: its executor and its sequences. One kind of batch serves decode, prefill, verify and any mix of them.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,12 +9,14 @@ use hipc_ir::graph::Graph;
 use hipc_ir::limits;
 use hipc_ir::table::NOT_FINITE;
 use hipc_ir::tape::Key;
+use hipc_kernels::cuda::Tuning;
 
 use crate::cost::{Arithmetic, Operations};
 use crate::executor::{Executor, Output, Staged};
 use crate::load::{Loader, Resident};
 use crate::ngram::Ngrams;
 use crate::state::{Batch, Keep, Order, State};
+use crate::tune::KeptTuning;
 use crate::{Compiler, Error, Probe, Progress, Result, Sampling, Settings};
 
 /// An open sequence of one engine.
@@ -49,6 +52,7 @@ pub struct Engine {
     compiler: Compiler,
     /// The device, in words.
     name: String,
+    kept_tuning: Option<KeptTuning>,
     pub(crate) state: State,
     /// Tokens below this can be fed.
     token_limit: usize,
@@ -70,12 +74,13 @@ impl Engine {
         progress: Progress,
     ) -> Result<Engine> {
         settings.check()?;
-        let Resident { executor, compiler, state, name } =
+        let Resident { executor, compiler, state, name, kept_tuning } =
             Loader { graph: &graph, weights: &weights, settings, progress }.load()?;
         Ok(Engine {
             executor,
             compiler,
             name,
+            kept_tuning,
             state,
             token_limit: graph.token_limit(),
             ngrams: Ngrams::new(&graph, weights),
@@ -97,6 +102,22 @@ impl Engine {
     /// The device, in words.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// How the kernels are fitted to the card. Only a GPU has a tuning.
+    pub fn tuning(&self) -> Option<Tuning> {
+        self.executor.tuning()
+    }
+
+    /// Later batches compile their kernels again, with this tuning. The last batch's logits can no longer be read.
+    pub fn tune(&mut self, tuning: Tuning) {
+        self.executor.tune(tuning);
+    }
+
+    /// Keeps a tuning for later loads of this model on this kind of card, and gives its file.
+    pub fn keep_tuning(&self, tuning: Tuning) -> Result<PathBuf> {
+        let nowhere = || Error::Usage("there is no cache folder in which to keep a tuning".into());
+        self.kept_tuning.as_ref().ok_or_else(nowhere)?.put(tuning)
     }
 
     /// The bytes a second of one plain read of the loaded weights, with the threads and pages that a batch has. The

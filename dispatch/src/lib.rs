@@ -18,6 +18,7 @@ mod settings;
 mod shadow;
 mod state;
 mod store;
+pub mod tune;
 mod warning;
 mod workload;
 
@@ -33,7 +34,7 @@ pub use generate::{
 };
 pub use hipc_kernels::Target;
 pub use hipc_kernels::cpu::Isa;
-pub use hipc_kernels::cuda::{FEW_ROWS, Tuning};
+pub use hipc_kernels::cuda::{Card, FEW_ROWS, Knob, Thresholds, Tuning};
 pub use probe::{Probe, Seen, Span};
 pub use progress::{Portion, Progress, Stage};
 pub use settings::{DeviceKind, Overlap, Sampling, Settings};

@@ -15,6 +15,7 @@ use crate::fit::Fit;
 use crate::room::Room;
 use crate::self_check::SelfCheck;
 use crate::state::{Shape, State};
+use crate::tune::KeptTuning;
 use crate::{Compiler, DeviceKind, Error, Overlap, Progress, Result, Settings, Stage, warn};
 
 /// The reference keeps every row's logits, so it takes a prompt in small batches.
@@ -27,6 +28,8 @@ pub(crate) struct Resident {
     pub state: State,
     /// The device, in words.
     pub name: String,
+    /// Present for a GPU, if the settings have a folder for tunings.
+    pub kept_tuning: Option<KeptTuning>,
 }
 
 /// What a load starts from.
@@ -72,12 +75,12 @@ impl Loader<'_> {
 
     /// With the placement that was asked for, which fitting may change.
     fn compiler(&self, target: Target, needs_exact: bool) -> Compiler {
-        let Settings { lowering, overlap, tuning, .. } = *self.settings;
+        let Settings { lowering, overlap, thresholds, .. } = *self.settings;
         let exact = lowering.exact || needs_exact;
         let reuse_buffers = lowering.reuse_buffers && overlap != Overlap::Stressed;
         let options = Options { exact, reuse_buffers, ..lowering };
         let mut compiler = Compiler::new(self.graph.clone(), &**self.weights, target, options);
-        compiler.tuning = tuning;
+        compiler.thresholds = thresholds;
         compiler
     }
 
@@ -86,14 +89,26 @@ impl Loader<'_> {
         let compiler = self.compiler(Target::Cpu, false);
         let fit = Fit::find(&compiler, self.settings, REFERENCE_ROWS, &Room::of_the_host())?;
         let executor = Box::new(Reference::new(self.graph.clone(), self.weights.clone(), compiler.options));
-        Ok(Resident { executor, state: self.state(&fit), compiler: fit.compiler, name: "reference".into() })
+        Ok(Resident {
+            executor,
+            state: self.state(&fit),
+            compiler: fit.compiler,
+            name: "reference".into(),
+            kept_tuning: None,
+        })
     }
 
     /// Checks that the model fits before it allocates or loads anything.
-    fn on(&self, device: Box<dyn Device>) -> Result<Resident> {
+    fn on(&self, mut device: Box<dyn Device>) -> Result<Resident> {
         let Self { settings, weights, progress, .. } = *self;
-        let Description { mut name, target, needs_exact, .. } = device.description();
+        let Description { mut name, target, needs_exact, tuning, .. } = device.description();
         let compiler = self.compiler(target, needs_exact);
+        let kept_tuning = settings.tuning_cache.as_deref().zip(tuning);
+        let kept_tuning = kept_tuning.map(|(folder, tuning)| KeptTuning::new(folder, &name, tuning.card, &compiler));
+        if let Some(tuning) = kept_tuning.as_ref().and_then(KeptTuning::get) {
+            tracing::info!("using what `hipc tune` has found: {tuning:?}");
+            device.tune(tuning);
+        }
         let room = Room::of(&*device, &compiler, settings)?;
         let fit = Fit::find(&compiler, settings, compiler.batch_rows(), &room)?;
         let tapes = self.tapes_to_prepare(&fit)?;
@@ -120,7 +135,7 @@ impl Loader<'_> {
             executor.bind_all(tapes)?;
             tracing::info!("bound {} tape(s) in {:.0?}", executor.ready_keys().len(), started.elapsed());
         }
-        Ok(Resident { executor: Box::new(executor), compiler: fit.compiler, state, name })
+        Ok(Resident { executor: Box::new(executor), compiler: fit.compiler, state, name, kept_tuning })
     }
 
     /// The CPU compiles nothing, so it takes each tape when a batch first needs it.

@@ -6,7 +6,7 @@ use hipc_ir::limits;
 use hipc_ir::lower::Options;
 use hipc_ir::tape::STRIP;
 use hipc_kernels::cpu::Isa;
-use hipc_kernels::cuda::{MOST_SPLITS, Tuning};
+use hipc_kernels::cuda::{MOST_SPLITS, Thresholds};
 
 use crate::Workload;
 
@@ -38,7 +38,7 @@ pub struct Settings {
     pub device: DeviceKind,
     /// Unless the placement gives a count of layers, a GPU keeps as much as fits.
     pub lowering: Options,
-    pub tuning: Tuning,
+    pub thresholds: Thresholds,
     pub threads: usize,
     pub isa: Isa,
     /// Whether a GPU replays captured graphs.
@@ -56,6 +56,8 @@ pub struct Settings {
     pub batch_rows: Option<usize>,
     /// Where compiled kernels are kept between runs.
     pub kernel_cache: Option<PathBuf>,
+    /// Where `hipc tune` keeps what it has found. Without it, a GPU runs with its card's defaults.
+    pub tuning_cache: Option<PathBuf>,
     /// A GPU compiles and binds all the tapes for this as it loads. Any other tape waits for the batch that needs it.
     pub workload: Option<Workload>,
     /// Whether a GPU holds the workload's kernels against the CPU as it loads.
@@ -71,7 +73,7 @@ impl Settings {
         Self {
             device,
             lowering: Options::default(),
-            tuning: Tuning::default(),
+            thresholds: Thresholds::default(),
             threads: num_cpus::get_physical().min(num_cpus::get()),
             isa: Isa::best(),
             graphs: true,
@@ -82,6 +84,7 @@ impl Settings {
             gpu_memory: None,
             batch_rows: None,
             kernel_cache: None,
+            tuning_cache: None,
             workload: None,
             self_check: false,
             verdict_cache: None,
@@ -97,7 +100,7 @@ impl Settings {
             ("count of sequences", self.sequences, 1024),
             ("count of tokens in the cache", self.cache_tokens.unwrap_or(1), 1024 * limits::CONTEXT),
             ("count of rows in a batch", self.batch_rows.unwrap_or(1), 8192),
-            ("count of attention splits", self.tuning.attention_splits, MOST_SPLITS),
+            ("count of attention splits", self.thresholds.attention_splits, MOST_SPLITS),
         ];
         let fault = match sizes.into_iter().find(|(_, size, most)| !(1..=*most).contains(size)) {
             Some((name, size, most)) => format!("the {name} is {size}, and must be from 1 to {most}"),

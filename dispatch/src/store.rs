@@ -73,20 +73,20 @@ impl Store {
 
     /// The file appears whole or not at all. If it cannot be written, as on a full disk, the run goes on without it.
     pub fn put(&self, name: &str, bytes: &[u8]) {
-        let path = self.folder.join(name);
-        if let Err(error) = self.write(&path, name, bytes) {
+        if let Err(error) = Self::write(&self.folder, name, bytes) {
+            let path = self.folder.join(name);
             let contents = self.contents;
             self.warned
                 .call_once(|| warn(format_args!("not all {contents} will be kept: {}: {error}", path.display())));
         }
     }
 
-    /// Writes a sealed entry to a temporary file, and then renames that to `path`.
-    fn write(&self, path: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let mut file = NamedTempFile::new_in(&self.folder)?;
+    /// Writes a sealed entry to a temporary file in `folder`, and then gives that its name.
+    pub fn write(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
+        let mut file = NamedTempFile::new_in(folder)?;
         file.write_all(bytes)?;
         file.write_all(&seal(name, bytes))?;
-        file.persist(path)?;
+        file.persist(folder.join(name))?;
         Ok(())
     }
 }

@@ -22,6 +22,8 @@ pub struct Backend {
     pub row_kernels: RowKernels,
     pub matmuls: Matmuls,
     pub attention: Attention,
+    /// Present if several blocks share one row's logits.
+    pub wide_sampler: Option<WideSampler>,
     /// The rows that a delta rule takes at a time, past `few_rows`.
     pub delta_chunk: usize,
 }
@@ -31,9 +33,6 @@ indexes!(DeviceId => Backend);
 /// The hardware under a grid of blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Blocks {
-    /// How many a launch should fill. It is fixed for the back end and not read from the device, because the order of
-    /// sums follows from it.
-    pub multiprocessors: usize,
     /// The most shared memory that one block may have.
     pub shared_bytes: usize,
     /// The most threads in one block.
@@ -68,9 +67,13 @@ pub struct Matmuls {
     pub epilogue_nodes: usize,
     /// Present if it can compute its own input.
     pub prologues: Option<Prologues>,
+    /// Up to this many rows, it can run the row kernel after it as its sequel. 0 if it has no sequels.
+    pub sequel_rows: usize,
     /// Past this many rows, a launch of its own first sorts the rows by expert. Absent if the matmul sorts them itself.
     pub groups_past_rows: Option<usize>,
-    /// Present if a library multiplies more than [`Backend::few_rows`].
+    /// Present if it has a tiled kernel for more than [`Backend::few_rows`].
+    pub tiles: Option<Tiles>,
+    /// Present if a library multiplies more rows still.
     pub library: Option<Library>,
 }
 
@@ -83,9 +86,29 @@ pub struct Prologues {
     pub elements: usize,
 }
 
+/// A matmul in which a block shares each input among many channels.
+///
+/// The order of its sums follows from these, so they are fixed for a back end and never read from a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tiles {
+    /// As in [`Matmuls::sweeps`].
+    pub sweeps: &'static [usize],
+    /// In a sweep of more vectors than this, weights are first rounded to bf16.
+    pub rounds_past: usize,
+    /// The channels of one block.
+    pub channels: usize,
+    /// The blocks that fill the device. A launch with fewer splits its columns.
+    pub blocks: usize,
+    /// The fewest columns in a split.
+    pub least_columns: usize,
+    pub most_splits: usize,
+}
+
 /// A library of bf16 products. A matrix in any other format is expanded to bf16 for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Library {
+    /// A matrix that is bf16 already goes to it past this many rows.
+    pub takes_past_rows: usize,
     /// Expanding pays past this many rows.
     pub expands_past_rows: usize,
     /// The elements of the largest matrix that is worth its scratch.
@@ -95,21 +118,32 @@ pub struct Library {
 /// What a back end's attention can do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Attention {
-    /// Present if, at few rows, several blocks share one row's keys.
+    /// Present if several blocks share one row's keys. A launch of its own then merges their results.
     pub splits: Option<Splits>,
-    /// Whether it can store its result as bf16, ready for a matmul.
-    pub rounds_output: bool,
 }
 
 /// How one row's keys are shared among blocks.
+///
+/// The order of sums follows from these, so they are fixed for a back end and never read from a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Splits {
-    /// The blocks, for all heads together, that fill the device.
+    /// The blocks, for all heads of one row together, that fill the device.
     pub blocks: usize,
     /// The keys that a block takes at a time.
     pub keys: usize,
     /// The most blocks for one head.
     pub most: usize,
+    /// Past [`Backend::few_rows`], the words of scratch for the results of all splits but each row's first.
+    pub spare_words: usize,
+}
+
+/// A sampler that first surveys the logits, and then gathers the tokens that the filters may keep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WideSampler {
+    /// The survey finds the best of each so many logits.
+    pub group: usize,
+    /// The most tokens that are gathered, for all rows together.
+    pub most_candidates: usize,
 }
 
 /// What a back end has made of a kernel.
@@ -130,10 +164,8 @@ pub struct Geometry {
     pub shared_bytes: usize,
 }
 
-impl Matmuls {
-    /// The smallest sweep that serves all of `rows`, or else the largest.
-    pub fn sweep_for(&self, rows: usize) -> usize {
-        let enough = self.sweeps.iter().find(|&&sweep| sweep >= rows);
-        enough.or(self.sweeps.last()).copied().unwrap_or(rows)
-    }
+/// The smallest of `sweeps` that serves so many vectors, or else the largest. With none, any count will do.
+pub fn sweep_for(sweeps: &[usize], vectors: usize) -> usize {
+    let enough = sweeps.iter().find(|&&sweep| sweep >= vectors);
+    enough.or(sweeps.last()).copied().unwrap_or(vectors)
 }

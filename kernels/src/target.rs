@@ -19,10 +19,10 @@ pub enum Target {
 
 impl Target {
     /// What the passes and the verifier know of it.
-    pub fn backend(self, tuning: cuda::Tuning) -> Backend {
+    pub fn backend(self, thresholds: cuda::Thresholds) -> Backend {
         match self {
             Target::Cpu => cpu::backend(self.to_string()),
-            Target::Cuda(capability) => cuda::backend(self.to_string(), capability, tuning),
+            Target::Cuda(capability) => cuda::backend(self.to_string(), capability, thresholds),
         }
     }
 
@@ -34,7 +34,7 @@ impl Target {
         }
         match self {
             Target::Cpu => cpu::build(backend),
-            Target::Cuda(_) => cuda::build(backend, kernel),
+            Target::Cuda(capability) => cuda::build(backend, capability, kernel),
         }
     }
 
@@ -51,7 +51,7 @@ impl Target {
         match self {
             Target::Cpu => 512,
             // Exact attention needs far more scratch for each row.
-            Target::Cuda(_) if exact => 256,
+            Target::Cuda(_) if exact => 128,
             Target::Cuda(_) => 2048,
         }
     }

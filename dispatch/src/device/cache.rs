@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use hipc_ir::backend::Geometry;
 use hipc_ir::tape::{Kernel, digest};
-use hipc_kernels::cuda::{Dialect, specialize};
+use hipc_kernels::cuda::{Dialect, Tuning, specialize};
 use rayon::prelude::*;
 
 use super::{GpuModule, Module};
@@ -43,11 +43,12 @@ impl KernelCache {
         &self,
         kernels: &[&Kernel],
         dialect: Dialect,
+        tuning: &Tuning,
         compile: impl Fn(&str) -> Result<Vec<u8>> + Sync,
         load: impl Fn(&[u8], &Geometry) -> std::result::Result<F, Box<dyn std::error::Error>>,
     ) -> Result<Vec<Module>> {
         let code_of = |kernel: &&Kernel| {
-            specialize(kernel).map(|code| Code { source: code.source(dialect), geometry: code.geometry })
+            specialize(kernel, tuning).map(|code| Code { source: code.source(dialect), geometry: code.geometry })
         };
         let codes = Vec::from_iter(kernels.iter().map(code_of));
         let sources = BTreeSet::from_iter(codes.iter().flatten().map(|code| code.source.as_str()));
@@ -55,7 +56,7 @@ impl KernelCache {
         let binaries: HashMap<_, _> = binaries.collect::<Result<_>>()?;
 
         let module = |kernel: &Kernel, code: &Option<Code>| {
-            let Some(Code { source, geometry }) = code else { return Ok(GpuModule::Library(kernel.clone())) };
+            let Some(Code { source, geometry }) = code else { return Ok(GpuModule::Library(Box::new(kernel.clone()))) };
             let function = load(&binaries[source.as_str()], geometry).map_err(|error| {
                 Error::Device(format!("cannot load a `{}` kernel, which has {geometry:?}: {error}", kernel.work.name()))
             });

@@ -10,6 +10,7 @@ use hipc_ir::table::Table;
 use hipc_ir::tape::{Kernel, Matrix, Operand, Place};
 use hipc_kernels::Target;
 use hipc_kernels::cpu::{Call, Isa, Prepared, Threads};
+use hipc_kernels::cuda::Tuning;
 
 use super::host::{self, HostMemory, InHostMemory};
 use super::pool::Pool;
@@ -67,8 +68,12 @@ impl Device for Cpu {
             needs_exact: false,
             shares_host_memory: false,
             graph_node_bytes: 0,
+            captures_library: false,
+            tuning: None,
         }
     }
+
+    fn tune(&mut self, _: Tuning) {}
 
     fn identity(&self) -> Result<String> {
         Ok(self.description().name)

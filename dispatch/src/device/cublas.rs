@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 use hipc_kernels::Target;
 
 use super::gpu::{Gpu, Version};
@@ -17,6 +17,8 @@ const WANTED: Wanted = Wanted { name: "cublas", companion: "cublasLt" };
 const OLDEST: Version = Version { major: 12, minor: 0 };
 /// An older one starts on these GPUs, and has no kernels for them.
 const OLDEST_FROM_SM_100: Version = Version { major: 12, minor: 8 };
+/// What its manual advises for the largest cards.
+const WORKSPACE_BYTES: usize = 32 << 20;
 
 // The types and values of cublas_api.h and library_types.h.
 
@@ -32,6 +34,8 @@ type Destroy = unsafe extern "C" fn(Handle) -> Status;
 type GetVersion = unsafe extern "C" fn(Handle, *mut c_int) -> Status;
 /// `cublasSetStream_v2`, which says where a handle's products run.
 type SetStream = unsafe extern "C" fn(Handle, CUstream) -> Status;
+/// `cublasSetWorkspace_v2`, which gives a handle its scratch. Setting the stream takes that away again.
+type SetWorkspace = unsafe extern "C" fn(Handle, Address, usize) -> Status;
 /// `cublasGemmEx`, which computes `c = alpha * a * b + beta * c`.
 #[rustfmt::skip]
 type GemmEx = unsafe extern "C" fn(
@@ -67,6 +71,8 @@ pub(super) struct Cublas {
     destroy: Destroy,
     /// Its version if it tells that, and its file.
     pub description: String,
+    /// Its scratch. Without that it allocates its own, which must not happen in a capture.
+    workspace: Option<CudaSlice<u8>>,
     stream: Arc<CudaStream>,
 }
 
@@ -114,7 +120,8 @@ impl Cublas {
         stream.context().bind_to_thread()?;
         let mut handle = null_mut();
         let mut number = 0;
-        // SAFETY: these are the functions' types, the caller keeps the library, and the handle keeps its stream alive.
+        // SAFETY: these are the functions' types, the caller keeps the library, and the handle keeps its stream and its
+        // workspace alive.
         let mut started = unsafe {
             let create: Create = library.function("cublasCreate_v2")?;
             let set_stream: SetStream = library.function("cublasSetStream_v2")?;
@@ -122,8 +129,12 @@ impl Cublas {
             let destroy = library.function("cublasDestroy_v2")?;
             check("cublasCreate", create(&mut handle))?;
             let description = library.path.display().to_string();
-            let started = Self { handle, gemm_ex, destroy, description, stream: stream.clone() };
+            let mut started = Self { handle, gemm_ex, destroy, description, workspace: None, stream: stream.clone() };
             check("cublasSetStream", set_stream(handle, stream.cu_stream()))?;
+            if let Ok(set_workspace) = library.function::<SetWorkspace>("cublasSetWorkspace_v2") {
+                let workspace = started.workspace.insert(stream.alloc_zeros(WORKSPACE_BYTES)?);
+                check("cublasSetWorkspace", set_workspace(handle, workspace.device_ptr(stream).0, WORKSPACE_BYTES))?;
+            }
             let Ok(get_version) = library.function::<GetVersion>("cublasGetVersion_v2") else { return Ok(started) };
             check("cublasGetVersion", get_version(handle, &mut number))?;
             started
@@ -135,6 +146,10 @@ impl Cublas {
         }
         started.description = format!("{version}.{}, from {}", number % 100, started.description);
         Ok(started)
+    }
+
+    pub fn can_be_captured(&self) -> bool {
+        self.workspace.is_some()
     }
 
     /// cuBLAS is column-major, so it computes the transpose: the weights times the rows.

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use cudarc::driver::{CudaFunction, CudaGraph, CudaSlice, CudaStream, DevicePtr, DriverError, result, sys};
 use cudarc::nvrtc::Ptx;
 use hipc_ir::backend::Geometry;
-use hipc_ir::table::Table;
+use hipc_ir::table::{Header, Table};
 use hipc_ir::tape::Kernel;
-use hipc_kernels::cuda::Dialect;
+use hipc_kernels::cuda::{Dialect, Tuning};
 
 use super::cache::KernelCache;
 use super::cublas::Cublas;
@@ -26,6 +26,7 @@ pub(crate) struct Cuda {
     gpu: Gpu,
     nvrtc: Nvrtc,
     cache: KernelCache,
+    tuning: Tuning,
     /// What goes before each kernel's source.
     prelude: &'static str,
 }
@@ -63,7 +64,26 @@ impl Cuda {
         let prelude = if settings.overlap == Overlap::Stressed { nvrtc::STALL } else { "" };
         let compiler = format!("{} {} {prelude}", nvrtc.identity(), gpu.target);
         let cache = KernelCache::new(settings.kernel_cache.as_deref(), compiler)?;
-        Ok(Self { blas: blas.ok(), stream, gpu, nvrtc, cache, prelude })
+        let tuning = Tuning::default_for(gpu.card);
+        Ok(Self { blas: blas.ok(), stream, gpu, nvrtc, cache, tuning, prelude })
+    }
+
+    /// Only a library's launch looks at the header.
+    ///
+    /// # Safety
+    /// As for [`Device::launch`], with a table that has this header.
+    unsafe fn submit(&self, launch: &Bound, header: Header) -> Result<()> {
+        // SAFETY: the caller vouches for the launch.
+        unsafe {
+            match own(&*launch.module) {
+                Compiled::Function(function, geometry) => self.start(function, geometry, launch),
+                Compiled::Library(kernel) => {
+                    let blas = self.blas.as_ref().ok_or_else(|| Error::Device("this tape needs cuBLAS".into()))?;
+                    let gemm = Gemm::of(kernel, &launch.args, header).filter(|gemm| gemm.rows > 0);
+                    gemm.map_or(Ok(()), |gemm| blas.multiply(&gemm))
+                }
+            }
+        }
     }
 
     /// cudarc's launch builder has no attributes, so this goes through `cuLaunchKernelEx`.
@@ -100,12 +120,18 @@ impl Device for Cuda {
             needs_exact: self.blas.is_none(),
             shares_host_memory: self.gpu.is_integrated,
             graph_node_bytes: self.gpu.graph_node_bytes(),
+            captures_library: self.blas.as_ref().is_some_and(Cublas::can_be_captured),
+            tuning: Some(self.tuning),
         }
+    }
+
+    fn tune(&mut self, tuning: Tuning) {
+        self.tuning = tuning;
     }
 
     fn identity(&self) -> Result<String> {
         let blas = self.blas.as_ref().map(|blas| &blas.description);
-        Ok(format!("{} {} {} {blas:?}", self.gpu.identity()?, self.nvrtc.identity(), self.prelude))
+        Ok(format!("{} {} {} {blas:?} {:?}", self.gpu.identity(), self.nvrtc.identity(), self.prelude, self.tuning))
     }
 
     fn available_bytes(&self) -> Result<u64> {
@@ -125,6 +151,7 @@ impl Device for Cuda {
         self.cache.modules(
             kernels,
             Dialect::Cuda,
+            &self.tuning,
             |source| nvrtc.compile(&[prelude, source].concat(), gpu.target).map(|compiled| compiled.cubin),
             |cubin, geometry| {
                 let function = gpu.context.load_module(Ptx::from_binary(cubin.to_vec()))?.load_function("run")?;
@@ -139,16 +166,7 @@ impl Device for Cuda {
 
     unsafe fn launch(&mut self, launch: &Bound, table: Table) -> Result<()> {
         // SAFETY: the caller vouches for the launch.
-        unsafe {
-            match own(&*launch.module) {
-                Compiled::Function(function, geometry) => self.start(function, geometry, launch),
-                Compiled::Library(kernel) => {
-                    let blas = self.blas.as_ref().ok_or_else(|| Error::Device("this tape needs cuBLAS".into()))?;
-                    let gemm = Gemm::of(kernel, &launch.args, table).filter(|gemm| gemm.rows > 0);
-                    gemm.map_or(Ok(()), |gemm| blas.multiply(&gemm))
-                }
-            }
-        }
+        unsafe { self.submit(launch, table.header()) }
     }
 
     unsafe fn capture(&mut self, commands: &[Command]) -> Result<Option<CapturedGraph>> {
@@ -157,10 +175,8 @@ impl Device for Cuda {
         let recorded = commands.iter().try_for_each(|command| unsafe {
             match *command {
                 Command::Copy { from, to, bytes } => self.copy(from, to, bytes),
-                Command::Launch(ref launch) => match own(&*launch.module) {
-                    Compiled::Function(function, geometry) => self.start(function, geometry, launch),
-                    Compiled::Library(_) => Err(Error::Device("a library call cannot be captured".into())),
-                },
+                Command::Launch(ref launch) => self.submit(launch, Header::default()),
+                Command::Library(ref launch, header) => self.submit(launch, header),
             }
         });
         // The capture must end even if a launch failed.

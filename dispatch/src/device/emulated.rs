@@ -3,11 +3,11 @@
 use std::process;
 
 use half::bf16;
-use hipc_ir::table::Table;
+use hipc_ir::table::{Header, Table};
 use hipc_ir::tape::Kernel;
 use hipc_kernels::Target;
 use hipc_kernels::cpu::Isa;
-use hipc_kernels::cuda::{Dialect, LEAST_BLOCKS};
+use hipc_kernels::cuda::{Dialect, LEAST_BLOCKS, Tuning};
 use libloading::Library;
 
 use super::cache::KernelCache;
@@ -22,10 +22,13 @@ use crate::{Error, Result, Settings, Span};
 /// A misaligned access or an index past a fixed array would fault on a GPU, so here it traps.
 const FLAGS: &str = "-std=c++17 -O1 -w -shared -fPIC -ffp-contract=off -fno-strict-aliasing -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error";
 
-/// An sm_90 GPU, played by the host.
+const CAPABILITY: u32 = 90;
+
+/// An H100, played by the host.
 pub(crate) struct Emulated {
     cache: KernelCache,
     fibers: Fibers,
+    tuning: Tuning,
 }
 
 // SAFETY: it allocates only `HostMemory`, inside an `Opaque`.
@@ -73,15 +76,24 @@ impl Emulated {
             settings.kernel_cache.as_deref(),
             format!("{version} {FLAGS} {}", std::env::consts::ARCH),
         )?;
-        Ok(Self { cache, fibers: Fibers::default() })
+        Ok(Self { cache, fibers: Fibers::default(), tuning: Tuning::typical(CAPABILITY) })
     }
 
-    unsafe fn start(&mut self, launch: &Bound) -> Result<()> {
-        let Compiled::Function((entry, _), geometry) = own(&*launch.module) else {
-            return Err(Error::Device("a library call cannot be captured".into()));
-        };
+    /// Only a library's launch looks at the header.
+    ///
+    /// # Safety
+    /// As for [`Device::launch`], with a table that has this header.
+    unsafe fn submit(&mut self, launch: &Bound, header: Header) -> Result<()> {
         // SAFETY: the module keeps its library loaded, and the caller vouches for the arguments.
-        unsafe { self.fibers.launch(*entry, geometry, &launch.args) }
+        unsafe {
+            match own(&*launch.module) {
+                Compiled::Function((entry, _), geometry) => self.fibers.launch(*entry, geometry, &launch.args)?,
+                Compiled::Library(kernel) => {
+                    Gemm::of(kernel, &launch.args, header).iter().for_each(|product| gemm(product))
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -106,15 +118,21 @@ impl Device for Emulated {
     fn description(&self) -> Description {
         Description {
             name: "the emulated GPU".into(),
-            target: Target::Cuda(90),
+            target: Target::Cuda(CAPABILITY),
             needs_exact: false,
             shares_host_memory: false,
             graph_node_bytes: 0,
+            captures_library: true,
+            tuning: Some(self.tuning),
         }
     }
 
+    fn tune(&mut self, tuning: Tuning) {
+        self.tuning = tuning;
+    }
+
     fn identity(&self) -> Result<String> {
-        Ok(self.description().name)
+        Ok(format!("{} {:?}", self.description().name, self.tuning))
     }
 
     fn available_bytes(&self) -> Result<u64> {
@@ -126,7 +144,7 @@ impl Device for Emulated {
     }
 
     fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Module>> {
-        self.cache.modules(kernels, Dialect::Host, shared_library, |binary, geometry| {
+        self.cache.modules(kernels, Dialect::Host, &self.tuning, shared_library, |binary, geometry| {
             if geometry.shared_bytes > LEAST_BLOCKS.shared_bytes {
                 return Err("that is more shared memory than some GPUs have".into());
             }
@@ -143,13 +161,7 @@ impl Device for Emulated {
 
     unsafe fn launch(&mut self, launch: &Bound, table: Table) -> Result<()> {
         // SAFETY: the caller vouches for the launch.
-        unsafe {
-            let Compiled::Library(kernel) = own(&*launch.module) else { return self.start(launch) };
-            if let Some(product) = Gemm::of(kernel, &launch.args, table) {
-                gemm(&product);
-            }
-        }
-        Ok(())
+        unsafe { self.submit(launch, table.header()) }
     }
 
     unsafe fn time(&mut self, launches: &[Bound], table: Table) -> Result<Vec<Span>> {
@@ -176,7 +188,8 @@ impl Device for Emulated {
         // SAFETY: the caller vouches for the graph's memory.
         own::<Vec<Command>>(&**graph).iter().try_for_each(|command| unsafe {
             match *command {
-                Command::Launch(ref launch) => self.start(launch),
+                Command::Launch(ref launch) => self.submit(launch, Header::default()),
+                Command::Library(ref launch, header) => self.submit(launch, header),
                 Command::Copy { from, to, bytes } => self.copy(from, to, bytes),
             }
         })

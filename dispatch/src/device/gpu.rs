@@ -70,6 +70,7 @@ pub(super) struct Gpu {
     pub context: Arc<CudaContext>,
     pub name: String,
     pub target: Target,
+    pub card: cuda::Card,
     pub driver: Version,
     /// Whether its memory is the host's own.
     pub is_integrated: bool,
@@ -96,7 +97,10 @@ impl Gpu {
             |_| Error::Device(format!("{name} is sm_{major}{minor}, and hipc needs sm_{} or later", cuda::OLDEST));
         let target = format!("sm_{major}{minor}").parse().map_err(too_old)?;
         let is_integrated = context.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
-        Ok(Self { context, name, target, driver, is_integrated })
+        let multiprocessors = context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1) as usize;
+        // All cards of one compute capability have the same multiprocessor.
+        let card = cuda::Card { multiprocessors, ..cuda::Card::typical((10 * major + minor) as u32) };
+        Ok(Self { context, name, target, card, driver, is_integrated })
     }
 
     /// With unified memory the driver counts the page cache as used, though the system gives it up on demand. That cache
@@ -116,12 +120,12 @@ impl Gpu {
     }
 
     /// Tells this card and driver from any other.
-    pub fn identity(&self) -> Result<String> {
+    pub fn identity(&self) -> String {
         let Self { name, target, driver, .. } = self;
-        let multiprocessors = self.context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let multiprocessors = self.card.multiprocessors;
         // Many releases share a CUDA version. Where Linux's own kernel module runs, it names the release.
         let release = std::fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
-        Ok(format!("{name} {target} {multiprocessors} {:?} {driver} {release}", self.uuid()))
+        format!("{name} {target} {multiprocessors} {:?} {driver} {release}", self.uuid())
     }
 
     /// Machines that share a home folder may have cards of one model, of which one is faulty.

@@ -20,9 +20,10 @@ pub(crate) use cpu::Cpu;
 pub(crate) use cuda::Cuda;
 pub(crate) use emulated::Emulated;
 use hipc_ir::backend::Geometry;
-use hipc_ir::table::Table;
+use hipc_ir::table::{Header, Table};
 use hipc_ir::tape::{Kernel, Place, STRIP, Work};
 use hipc_kernels::Target;
+use hipc_kernels::cuda::Tuning;
 pub(crate) use host::available_bytes as host_bytes;
 
 use crate::{Result, Span};
@@ -66,7 +67,13 @@ pub(crate) struct Bound {
 #[derive(Clone)]
 pub(crate) enum Command {
     Launch(Bound),
-    Copy { from: Address, to: Address, bytes: usize },
+    /// A library's launch. It takes its count of rows from the host, so the graph serves only tables with this header.
+    Library(Bound, Header),
+    Copy {
+        from: Address,
+        to: Address,
+        bytes: usize,
+    },
 }
 
 /// What a device says of itself, beside what its back end says.
@@ -80,6 +87,10 @@ pub(crate) struct Description {
     pub shares_host_memory: bool,
     /// What a graph takes of its memory, for each command.
     pub graph_node_bytes: u64,
+    /// Whether a graph can hold a [`Command::Library`].
+    pub captures_library: bool,
+    /// For a GPU, how it fits its kernels to its card.
+    pub tuning: Option<Tuning>,
 }
 
 /// Moves bytes into, out of and within a device's memory.
@@ -106,6 +117,9 @@ pub(crate) trait Device: Copies {
     fn identity(&self) -> Result<String>;
     fn available_bytes(&self) -> Result<u64>;
 
+    /// It counts for the kernels that are compiled from now on. A device with no tuning takes no notice.
+    fn tune(&mut self, tuning: Tuning);
+
     /// Zeroed, and aligned for any tape.
     fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>>;
     fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Module>>;
@@ -126,7 +140,7 @@ pub(crate) trait Device: Copies {
 /// A compiled kernel of a GPU, or the kernel that its library runs.
 pub(crate) enum GpuModule<F> {
     Function(F, Geometry),
-    Library(Kernel),
+    Library(Box<Kernel>),
 }
 
 /// A library's product: f32 `[rows, outputs]` from bf16 `[rows, columns]` and bf16 `[outputs, columns]`.
@@ -143,11 +157,11 @@ pub(crate) struct Gemm {
 }
 
 impl Gemm {
-    pub fn of(kernel: &Kernel, args: &[Address], table: Table) -> Option<Gemm> {
+    pub fn of(kernel: &Kernel, args: &[Address], header: Header) -> Option<Gemm> {
         let Work::Gemm(gemm) = kernel.work else { return None };
         let matrix = gemm.weight.matrix(kernel);
         let input_pitch = kernel.ty(gemm.input).pitch() / 2;
-        let rows = kernel.domain.count(table.header());
+        let rows = kernel.domain.count(header);
         let [input, weight, output] =
             [gemm.input.param, gemm.weight.param(), gemm.output.param].map(|param| args[1 + param]);
         Some(Gemm {

@@ -9,7 +9,7 @@ use hipc_ir::DeviceId;
 use hipc_ir::backend::Geometry;
 use hipc_ir::tape::Tape;
 use hipc_kernels::Target;
-use hipc_kernels::cuda::{Dialect, Specialized, specialize};
+use hipc_kernels::cuda::{Dialect, Specialized, Tuning, specialize};
 use rayon::prelude::*;
 
 use super::cache::KernelCache;
@@ -178,6 +178,9 @@ pub struct Resources {
 /// A kernel that a library or the host runs gets nothing.
 /// With a `cache`, the compiler's logs are kept there, and a kernel whose log is found is not compiled.
 pub fn resources(tape: &Tape, target: Target, cache: Option<&Path>) -> Result<Vec<Option<Resources>>> {
+    let Target::Cuda(capability) = target else {
+        return Err(Error::Usage(format!("NVRTC does not compile for {target}")));
+    };
     let nvrtc = Nvrtc::find(Some(target), None)?;
     let compiler = format!("the log of {} for {target}", nvrtc.identity());
     let logs = cache.map(|folder| KernelCache::new(Some(folder), compiler)).transpose()?;
@@ -204,7 +207,7 @@ pub fn resources(tape: &Tape, target: Target, cache: Option<&Path>) -> Result<Ve
     };
     let mut codes = Vec::from_iter(tape.kernels.iter().map(|_| None));
     for id in tape.kernels_on(DeviceId::MAIN) {
-        codes[id.0] = specialize(&tape.kernels[id]);
+        codes[id.0] = specialize(&tape.kernels[id], &Tuning::typical(capability));
     }
     codes.into_par_iter().map(|code| code.map(resources).transpose()).collect()
 }

@@ -3,12 +3,12 @@
 use std::time::Instant;
 
 use hipc_ir::DeviceId;
-use hipc_ir::table::Table;
+use hipc_ir::table::{Header, Table};
 use hipc_ir::tape::{Lifetime, Place, Verified, Work};
 
 use super::graphs::Captured;
 use super::loaded::LoadedDevice;
-use crate::device::{Address, Bound};
+use crate::device::{Address, Bound, Command};
 use crate::{Probe, Result, Span, probe};
 
 /// One tape on its devices. It is stale once any of their memory is replaced.
@@ -17,6 +17,9 @@ pub(super) struct BoundTape {
     /// The address of each buffer.
     pub addresses: Vec<Address>,
     pub tape: Verified,
+    /// The header of its newest forward, and the one for which its library's launches were last captured.
+    pub newest_header: Option<Header>,
+    pub captured_header: Option<Header>,
 }
 
 /// A part of a tape that goes to one device in one piece.
@@ -30,7 +33,8 @@ pub(super) struct Stretch {
 /// What a stretch has its device do.
 pub(super) enum StretchWork {
     /// Launches with no break between them, perhaps captured as a graph.
-    Launches { launches: Vec<Bound>, graph: Option<Captured> },
+    /// The graph of those that call a library serves only the tape's `captured_header`.
+    Launches { launches: Vec<Bound>, calls_library: bool, graph: Option<Captured> },
     /// Take in rows from another device.
     Transfer,
 }
@@ -48,12 +52,34 @@ pub(super) struct Machine<'a> {
 /// whose rows fit the tape's key and whose pages and sequences fit their caches and states; and the launches before the
 /// one that is asked for have run.
 impl BoundTape {
-    /// The launches of the whole tape, if they have been captured as one graph.
+    /// The launches of the whole tape, if they have been captured as one graph that serves any forward.
     pub fn as_one_graph(&self) -> Option<&[Bound]> {
         match &self.stretches[..] {
-            [Stretch { work: StretchWork::Launches { launches, graph: Some(_) }, .. }] => Some(launches),
+            [Stretch { work: StretchWork::Launches { launches, calls_library: false, graph: Some(_) }, .. }] => {
+                Some(launches)
+            }
             _ => None,
         }
+    }
+
+    /// Drops the graphs that serve only one header.
+    pub fn drop_library_graphs(&mut self) {
+        self.captured_header = None;
+        for stretch in &mut self.stretches {
+            if let StretchWork::Launches { calls_library: true, graph, .. } = &mut stretch.work {
+                *graph = None;
+            }
+        }
+    }
+
+    /// The commands of a stretch of the main device, if it calls a library.
+    pub fn library_commands(&self, stretch: &Stretch, header: Header) -> Option<Vec<Command>> {
+        let StretchWork::Launches { launches, calls_library: true, .. } = &stretch.work else { return None };
+        let command = |(at, bound): (usize, &Bound)| {
+            let is_ours = self.tape.kernels[self.tape.launches[at].kernel].work.is_ours();
+            if is_ours { Command::Launch(bound.clone()) } else { Command::Library(bound.clone(), header) }
+        };
+        (stretch.device == DeviceId::MAIN).then(|| (stretch.first..).zip(launches).map(command).collect())
     }
 
     /// Runs every launch. With `poison`, each scratch buffer is filled with NaN once it is dead.
@@ -82,10 +108,11 @@ impl BoundTape {
     ) -> Result<()> {
         // SAFETY: the caller's promises hold, and the launches run in order.
         unsafe {
-            let StretchWork::Launches { launches, graph } = &stretch.work else {
+            let StretchWork::Launches { launches, calls_library, graph } = &stretch.work else {
                 return self.transfer(stretch.first, machine);
             };
-            if let (Probe::None, Some(captured)) = (&probe, graph) {
+            let serves = !calls_library || self.captured_header == Some(machine.table.header());
+            if serves && let (Probe::None, Some(captured)) = (&probe, graph) {
                 return machine.devices[stretch.device.0].device.replay(&captured.graph);
             }
             for (at, launch) in (stretch.first..).zip(launches) {

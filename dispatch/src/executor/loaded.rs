@@ -10,6 +10,7 @@ use hipc_ir::format::Weights;
 use hipc_ir::graph::Graph;
 use hipc_ir::table::Table;
 use hipc_ir::tape::{ALIGNMENT, Buffer, Constant, Kernel, Launch, Place, Tape, Type, Words, Work};
+use hipc_kernels::cuda::Tuning;
 use hipc_kernels::layout::Layout;
 use rayon::prelude::*;
 
@@ -252,6 +253,12 @@ impl LoadedDevice {
             unsafe { self.device.upload(address, bytemuck::cast_slice(&values))? };
         }
         Ok(*self.places.entry((place, words)).or_insert(address))
+    }
+
+    /// Forgets its compiled kernels, which the next tapes compile again.
+    pub fn tune(&mut self, tuning: Tuning) {
+        self.modules.clear();
+        self.device.tune(tuning);
     }
 
     pub fn compile<'a>(&mut self, kernels: impl Iterator<Item = &'a Kernel>) -> Result<()> {

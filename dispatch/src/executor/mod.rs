@@ -12,6 +12,7 @@ use std::ops::Range;
 
 use hipc_ir::table::Table;
 use hipc_ir::tape::Key;
+use hipc_kernels::cuda::Tuning;
 pub(crate) use launching::Launching;
 pub use reference::lens;
 pub(crate) use reference::{Reference, dot};
@@ -62,6 +63,12 @@ pub(crate) trait Executor {
 
     /// Runs the chain that was prepared last, waits for it, and reads the table from the word `at` into `out`.
     fn run_chain(&mut self, at: usize, out: &mut [u32]) -> Result<()>;
+
+    /// The main device's, if that is a GPU.
+    fn tuning(&self) -> Option<Tuning>;
+
+    /// Afterwards, every forward must be prepared again. The sequences stay as they are.
+    fn tune(&mut self, tuning: Tuning);
 
     /// As `Device` measures them, if one device does all the work.
     fn bandwidth(&mut self) -> Result<Option<f64>>;

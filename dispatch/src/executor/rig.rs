@@ -145,6 +145,7 @@ impl<'a> Rig<'a> {
         for forward in forwards {
             words[front.clone()].copy_from_slice(forward);
             self.executor.update(Table(&words), std::slice::from_ref(&front), &[])?;
+            self.executor.capture_library(key, Table(&words).header());
             self.executor.run(key, Table(&words), Probe::None)?;
             self.wait()?;
         }

@@ -8,8 +8,9 @@ use std::time::Instant;
 
 use hipc_ir::DeviceId;
 use hipc_ir::format::Weights;
-use hipc_ir::table::Table;
+use hipc_ir::table::{Header, Table};
 use hipc_ir::tape::{Key, Launch, Tape, Verified, Work};
+use hipc_kernels::cuda::Tuning;
 
 use super::bound::{BoundTape, Machine, Stretch, StretchWork};
 use super::graphs::{Captured, GraphBudget};
@@ -31,6 +32,8 @@ pub(crate) struct TapeExecutor {
     settings: Settings,
     launching: Launching,
     graphs: GraphBudget,
+    /// As the main device describes itself.
+    captures_library: bool,
     /// The chain that was prepared last, and the key of the forward that ran last.
     chain: Vec<Staged>,
     last: Option<Key>,
@@ -48,6 +51,7 @@ impl TapeExecutor {
         graph_nodes: usize,
         progress: Progress,
     ) -> Result<Self> {
+        let captures_library = devices[DeviceId::MAIN.0].description().captures_library;
         let mut devices = Vec::from_iter(devices.into_iter().map(|device| LoadedDevice::new(device, weights.clone())));
         for (device, share) in devices.iter_mut().zip(&fit.shares) {
             device.load(&share.packed, settings.threads, progress)?;
@@ -60,6 +64,7 @@ impl TapeExecutor {
             settings: settings.clone(),
             launching: Launching::asked(settings, &fit.compiler),
             graphs: GraphBudget::new(graph_nodes),
+            captures_library,
             chain: Vec::new(),
             last: None,
             in_transit: Vec::new(),
@@ -99,14 +104,45 @@ impl TapeExecutor {
         tapes.into_iter().try_for_each(|tape| self.bind(tape))
     }
 
-    /// Captures commands of the GPU, if its graphs have memory for them. To make room, all chains are dropped, and are
-    /// captured again as needed.
+    /// Captures commands of the GPU, if its graphs have memory for them. To make room, all chains and all graphs that call
+    /// a library are dropped, and are captured again as needed.
     ///
     /// # Safety
     /// As for [`Device::capture`].
     unsafe fn capture(&mut self, commands: &[Command]) -> Result<Option<Captured>> {
+        let make_way = || {
+            self.chains.clear();
+            self.bound.values_mut().for_each(BoundTape::drop_library_graphs);
+        };
         // SAFETY: the caller vouches for the commands.
-        unsafe { self.graphs.capture(&mut *self.devices[DeviceId::MAIN.0].device, commands, || self.chains.clear()) }
+        unsafe { self.graphs.capture(&mut *self.devices[DeviceId::MAIN.0].device, commands, make_way) }
+    }
+
+    fn bound_mut(&mut self, key: Key) -> &mut BoundTape {
+        self.bound.get_mut(&key).expect("the tape has been prepared")
+    }
+
+    /// Captures the stretches of a bound tape that call a library, for the forwards that have this header. The library
+    /// has run such a forward already, and so has set itself up. A stretch that the driver refuses goes without a graph.
+    pub(super) fn capture_library(&mut self, key: Key, header: Header) {
+        let bound = &self.bound[&key];
+        if !self.launching.graphs || !self.captures_library || bound.captured_header == Some(header) {
+            return;
+        }
+        let stretches = Vec::from_iter(bound.stretches.iter().map(|stretch| bound.library_commands(stretch, header)));
+        self.bound_mut(key).drop_library_graphs();
+        for (nth, commands) in stretches.into_iter().enumerate() {
+            let Some(commands) = commands else { continue };
+            // SAFETY: the launches are a verified tape's, with its buffers' addresses, and the graph is dropped with them.
+            let captured = unsafe { self.capture(&commands) }.unwrap_or_else(|error| {
+                tracing::info!("the tape for {key:?} was not captured: {error}");
+                None
+            });
+            if let StretchWork::Launches { graph, .. } = &mut self.bound_mut(key).stretches[nth].work {
+                *graph = captured;
+            }
+        }
+        self.bound_mut(key).captured_header = Some(header);
     }
 
     /// Whether any launches that could have been captured were not.
@@ -142,14 +178,14 @@ impl TapeExecutor {
             stretches.push(Stretch { device: launches[0].device, first, work });
             first += launches.len();
         }
-        self.bound.insert(tape.key, BoundTape { stretches, addresses, tape });
+        let bound = BoundTape { stretches, addresses, tape, newest_header: None, captured_header: None };
+        self.bound.insert(bound.tape.key, bound);
         Ok(())
     }
 
     /// The launches are a verified tape's, all on one device, and `addresses` are its buffers'.
     fn bind_launches(&mut self, tape: &Tape, launches: &[Launch], addresses: &[Address]) -> Result<StretchWork> {
         let device = launches[0].device;
-        // A library call takes its row count from the host, which a graph would freeze. Such tapes have few, long launches.
         let calls_library = launches.iter().any(|launch| !tape.kernels[launch.kernel].work.is_ours());
         let bind = |launch: &Launch| Bound {
             overlaps: launch.overlaps && self.launching.overlap,
@@ -157,12 +193,12 @@ impl TapeExecutor {
         };
         let launches = Vec::from_iter(launches.iter().map(bind));
         if !self.launching.graphs || device != DeviceId::MAIN || calls_library {
-            return Ok(StretchWork::Launches { launches, graph: None });
+            return Ok(StretchWork::Launches { launches, calls_library, graph: None });
         }
         let commands = Vec::from_iter(launches.iter().cloned().map(Command::Launch));
         // SAFETY: the launches are a verified tape's, with its buffers' addresses, and the graph is dropped with them.
         let graph = unsafe { self.capture(&commands)? };
-        Ok(StretchWork::Launches { launches, graph })
+        Ok(StretchWork::Launches { launches, calls_library, graph })
     }
 }
 
@@ -210,6 +246,11 @@ impl Executor for TapeExecutor {
     fn run(&mut self, key: Key, table: Table, mut probe: Probe) -> Result<()> {
         assert!(table.header().rows as usize <= key.rows && table.header().wanted as usize <= key.logit_rows);
         self.last = Some(key);
+        // A capture costs more than one run saves, so a header must come twice in a row, as in a long prompt.
+        let is_repeated = self.bound_mut(key).newest_header.replace(table.header()) == Some(table.header());
+        if is_repeated && matches!(probe, Probe::None) {
+            self.capture_library(key, table.header());
+        }
         if self.settings.overlap == Overlap::Stressed {
             self.devices[DeviceId::MAIN.0].spoil_arena()?;
         }
@@ -229,6 +270,15 @@ impl Executor for TapeExecutor {
             loaded.device.replay(&self.chains[&self.chain].graph)?;
             loaded.device.download(from, bytemuck::cast_slice_mut(out))
         }
+    }
+
+    fn tuning(&self) -> Option<Tuning> {
+        self.devices[DeviceId::MAIN.0].device.description().tuning
+    }
+
+    fn tune(&mut self, tuning: Tuning) {
+        self.unbind();
+        self.devices[DeviceId::MAIN.0].tune(tuning);
     }
 
     fn bandwidth(&mut self) -> Result<Option<f64>> {

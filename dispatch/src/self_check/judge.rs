@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use hipc_ir::op::{index, rank};
-use hipc_ir::primitive::attend::Attend;
+use hipc_ir::primitive::attend::{Attend, Output};
 use hipc_ir::primitive::linear::{Expand, Group};
 use hipc_ir::primitive::program::Source;
 use hipc_ir::tape::{Access, CacheShape, Encoding, Kernel, RowType, Type, Work};
@@ -12,6 +12,7 @@ use hipc_kernels::{codec, kv};
 use rayon::prelude::*;
 
 use super::oracle::{Argument, Call, Oracle, expanded_row, weight_row};
+use super::partials;
 use crate::Result;
 use crate::noise::{self, Distance};
 
@@ -57,6 +58,15 @@ pub(super) unsafe fn judge(oracle: &mut Oracle, call: &Call, outputs: &[Vec<u8>]
     let values = match call.kernel.work {
         Work::Expand(expand) => return Ok(expansion(oracle, call, expand, &outputs[expand.output.param])),
         Work::Group(group) => vec![grouping(call, group, &outputs[group.output.param])],
+        Work::Attend(Attend { output: Output::Split(split), .. }) => {
+            // SAFETY: the caller vouches for the call.
+            let mut arguments = unsafe { oracle.expect(call)? };
+            let param = split.partials.param;
+            let ty = RowType::f32(split.layout.heads * split.layout.width);
+            let found = partials::merged(split.layout, &outputs[param], call.rows());
+            let expected = codec::decode_rows(ty, arguments[param].bytes());
+            vec![Value { name: "its result", found, expected, noise: Some(noise::F32) }]
+        }
         _ => {
             // SAFETY: the caller vouches for the call.
             let mut arguments = unsafe { oracle.expect(call)? };

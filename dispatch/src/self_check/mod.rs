@@ -8,6 +8,7 @@ mod effects;
 mod examine;
 mod judge;
 mod oracle;
+mod partials;
 mod trial;
 mod verdicts;
 

@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use hipc_ir::format::{Row, Weights};
 use hipc_ir::op::index;
+use hipc_ir::primitive::attend::{Attend, Output};
 use hipc_ir::primitive::linear::{Input, Matmul};
-use hipc_ir::primitive::program::{RowProgram, Source, Store};
+use hipc_ir::primitive::program::{Source, Store};
 use hipc_ir::table::Table;
 use hipc_ir::tape::{
     Access, CacheShape, Encoding, Kernel, Kv, Matrix, Operand, Param, Place, RowType, STRIP, Type, Work,
@@ -18,6 +19,7 @@ use hipc_kernels::layout::Order;
 use hipc_kernels::{codec, kv};
 use rayon::prelude::*;
 
+use super::partials;
 use crate::device::{Bound, Cpu, Device, Memory};
 use crate::executor::dot;
 use crate::{Result, Settings};
@@ -85,8 +87,8 @@ impl Oracle {
         Self { cpu: Cpu::new(settings, weights.clone()), weights }
     }
 
-    /// Gives every argument as the launch should leave it, with rows that it writes in f32. What a launch prepares for
-    /// another, such as an expanded matrix, is left empty.
+    /// Gives every argument as the launch should leave it, with rows that it writes in f32. A split attention's partials
+    /// become its whole result. Anything else that a launch prepares for another, such as an expanded matrix, is left empty.
     ///
     /// # Safety
     /// The kernel is a verified tape's, and each input has the whole length that the table's rows, pages and sequences need.
@@ -103,7 +105,18 @@ impl Oracle {
                     let products = self.products(call, gemm.weight.param(), gemm.weight.matrix(call.kernel), &pairs);
                     arguments[gemm.output.param].bytes().copy_from_slice(bytemuck::cast_slice(&products));
                 }
-                Work::Expand(_) | Work::Group(_) | Work::Transfer(_) => {}
+                &Work::Attend(attend @ Attend { output: Output::Split(split), .. }) => {
+                    let whole = Operand::new(split.partials.param);
+                    let ty = RowType::f32(split.layout.heads * split.layout.width);
+                    arguments[whole.param] = self.rows_to_write(ty, call.rows())?;
+                    self.run(call, Work::Attend(Attend { output: Output::Whole(whole), ..attend }), &arguments)?;
+                }
+                Work::Merge(merge) => {
+                    let rows = partials::merged(merge.layout, &call.inputs[merge.partials.param], call.rows());
+                    arguments[merge.output.param].bytes().copy_from_slice(bytemuck::cast_slice(&rows.concat()));
+                }
+                // A wrong survey shows in the sampler's token.
+                Work::Expand(_) | Work::Group(_) | Work::Survey(_) | Work::Transfer(_) => {}
                 // Every other kind has a CPU kernel, which takes no notice of how a GPU cuts the work up.
                 work => self.run(call, work.clone(), &arguments)?,
             }
@@ -160,7 +173,7 @@ impl Oracle {
         unsafe { self.cpu.launch(&launch, call.table) }
     }
 
-    /// Takes a fused matmul apart: its prologue and its epilogue run as row kernels, with new arguments between them.
+    /// Takes a fused matmul apart: its prologue, its epilogue and its sequel run as row kernels, with new arguments between them.
     ///
     /// # Safety
     /// As for [`Self::expect`], whose arguments these are.
@@ -203,14 +216,16 @@ impl Oracle {
             let products = self.products(call, part.weight.param, call.kernel.ty(part.weight), &pairs);
             arguments[output].bytes().copy_from_slice(bytemuck::cast_slice(&products));
         }
-        if let Some(epilogue) = &matmul.epilogue {
-            let mut program: RowProgram = epilogue.clone();
+        let sequel = matmul.sequel.as_ref().map(|sequel| &sequel.program);
+        for mut program in matmul.epilogue.iter().chain(sequel).cloned() {
             for value in &mut program.values {
-                if let Source::Product(part) = value.source {
-                    value.source = Source::Load(Operand::new(first_product + part));
+                match value.source {
+                    Source::Product(part) => value.source = Source::Load(Operand::new(first_product + part)),
+                    Source::Reload(stored) => value.source = Source::Load(stored),
+                    _ => {}
                 }
             }
-            // SAFETY: the verifier has accepted the program, with products of these lengths.
+            // SAFETY: the verifier has accepted the program, with products and stored rows of these lengths.
             unsafe { self.run(call, Work::Rows(program), arguments)? };
         }
         arguments.truncate(call.kernel.params.len());

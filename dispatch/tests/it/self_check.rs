@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use hipc_arch::{Checkpoint, Model, Quantization, RANDOM_FORMATS, Random, programs};
-use hipc_dispatch::Tuning;
+use hipc_dispatch::Thresholds;
 use hipc_dispatch::{Engine, Error, Portion, Sampling, Settings, Stage, Workload};
 use hipc_ir::TensorId;
 use hipc_ir::format::Format;
@@ -92,7 +92,7 @@ fn published_geometries_pass() {
         let format = RANDOM_FORMATS.iter().find(|format| format.0 == name).unwrap().1;
         passes(geometry, &cut_down(geometry, format), 20, 0, |settings| {
             settings.lowering = Options::default();
-            settings.tuning = Tuning::default();
+            settings.thresholds = Thresholds::default();
         });
     }
 }

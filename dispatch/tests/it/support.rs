@@ -120,8 +120,8 @@ pub fn settings(device: DeviceKind, context: usize) -> Settings {
     settings.kernel_cache = Some(Path::new(&cache).join("test-kernels"));
     settings.threads = 1;
     settings.lowering.page = 32;
-    settings.tuning.attention_splits = 2;
-    settings.tuning.expand_rows = 16;
+    settings.thresholds.attention_splits = 2;
+    settings.thresholds.library_rows = Some(16);
     settings
 }
 

@@ -167,8 +167,12 @@ impl<'a> Context<'a> {
     pub fn uses_library(&self, id: NodeId) -> bool {
         let Some(library) = self.backend(id).matmuls.library else { return false };
         let Matrix { format, rows, columns, .. } = self.matrix(self.weight(id));
-        let is_worth_expanding = self.rows(id) > library.expands_past_rows && rows * columns <= library.most_expanded;
+        let pays = if format == Format::BF16 {
+            self.rows(id) > library.takes_past_rows
+        } else {
+            self.rows(id) > library.expands_past_rows && rows * columns <= library.most_expanded
+        };
         let has_experts = linear::Inputs::of(&self.graph[id].inputs).ids.is_some();
-        !has_experts && !self.keeps_bits(id) && (format == Format::BF16 || is_worth_expanding)
+        !has_experts && !self.keeps_bits(id) && pays
     }
 }

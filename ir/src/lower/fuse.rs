@@ -54,7 +54,7 @@ pub(super) fn merge(context: &Context) -> Vec<Unit> {
             Some(Unit::Products(products)) if products.parts.len() < most_parts => products.parts.push(id),
             _ => {
                 open.insert(common, units.len());
-                units.push(Unit::Products(Products { parts: vec![id], prologue: None, epilogue: Vec::new() }));
+                units.push(Unit::Products(Products::new(id)));
             }
         }
     }
@@ -134,12 +134,38 @@ fn is_prologue(context: &Context, rows: &Rows, products: &Products) -> bool {
     let feeds = rows.members.contains(&input) && rows.copies.is_empty();
     let is_light = |&id: &NodeId| {
         let node = &graph[id];
-        node.len <= graph[input].len
-            && !node.op.writes_state()
-            && !matches!(&node.op, Op::Row(op) if op.chooses_indices())
+        node.len <= graph[input].len && !node.op.writes_state() && !node.op.chooses_indices()
     };
     // Other blocks could read what the storing block has not yet written.
     let races =
         products.epilogue.iter().flat_map(|&id| context.origins(id)).any(|origin| rows.members.contains(&origin));
     is_small && is_beside && feeds && rows.members.iter().all(is_light) && !races
+}
+
+/// A router's top-k needs whole rows of scores, so it is no epilogue. At very few rows, the block of the matmul that ends
+/// last runs it, which spares a launch.
+pub(super) fn sequels(context: &Context, units: Vec<Unit>) -> Vec<Unit> {
+    let mut fused = Vec::new();
+    for unit in units {
+        match (fused.last_mut(), unit) {
+            (Some(Unit::Products(products)), Unit::Rows(rows)) if is_sequel(context, products, &rows) => {
+                products.sequel = Some(rows);
+            }
+            (_, unit) => fused.push(unit),
+        }
+    }
+    fused
+}
+
+fn is_sequel(context: &Context, products: &Products, rows: &Rows) -> bool {
+    let graph = context.graph;
+    let first = products.parts[0];
+    let is_small = context.rows(first) <= context.backend(first).matmuls.sequel_rows;
+    let has_experts = linear::Inputs::of(&graph[first].inputs).ids.is_some();
+    let is_beside = rows.device == context.device(first) && rows.domain == context.domain(first);
+    let routes = rows.members.iter().any(|&id| graph[id].op.chooses_indices());
+    // One block runs it, where a kernel of its own could have many.
+    let most_elements = context.backend(first).matmuls.prologues.map_or(0, |prologues| prologues.elements);
+    let is_light = |&id: &NodeId| graph[id].len <= most_elements && !graph[id].op.writes_state();
+    is_small && !has_experts && products.sequel.is_none() && is_beside && routes && rows.members.iter().all(is_light)
 }

@@ -47,6 +47,7 @@ impl Lowering<'_> {
         fuse::epilogues(&context, &earliest, &mut heavy);
         let units = schedule::order(&context, &earliest, heavy);
         let units = fuse::prologues(&context, units);
+        let units = fuse::sequels(&context, units);
         let mut tape = emit::tape(&context, &units, build);
         memory::plan(&mut tape, self.options.reuse_buffers);
         self.verify(tape)

@@ -1,8 +1,8 @@
 //! Puts units in order, and gathers the row-wise nodes between them into as few kernels as possible.
 //!
 //! Time goes in phases: row kernels first, then matmuls and attention. Those run as early as they can. A row-wise node
-//! runs as late as it can, which puts it in the same kernel as its user. Within a phase, row kernels go in turns: a node
-//! waits one turn more for what another device computes.
+//! runs as late as it can, which puts it in the same kernel as its user. Routing is the exception: it stays with its
+//! top-k. Within a phase, row kernels go in turns: a node waits one turn more for what another device computes.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -52,13 +52,15 @@ fn latest(context: &Context, earliest: &[usize], heavy: &[Unit]) -> BTreeMap<Nod
     for nodes in heavy.iter().map(Unit::nodes) {
         in_heavy_units.extend(nodes.iter().map(|&id| (id, earliest[nodes[0].0])));
     }
+    let routing = routing(context, earliest);
     let mut phases = BTreeMap::new();
     let mut deadlines = vec![None::<usize>; context.graph.node_count()];
     for id in context.graph.ids().rev().filter(|&id| matches!(context.class(id), Class::Row | Class::Heavy)) {
         let phase = in_heavy_units.get(&id).copied().unwrap_or_else(|| {
             // A copy of an output runs as early as it can, and so must what it copies.
             let is_copied = context.outputs().any(|output| output != id && context.origin(output) == Some(id));
-            let phase = if is_copied { earliest[id.0] } else { deadlines[id.0].unwrap_or(earliest[id.0]) };
+            let is_early = is_copied || routing.contains(&id);
+            let phase = if is_early { earliest[id.0] } else { deadlines[id.0].unwrap_or(earliest[id.0]) };
             phases.insert(id, phase);
             phase
         });
@@ -67,6 +69,20 @@ fn latest(context: &Context, earliest: &[usize], heavy: &[Unit]) -> BTreeMap<Nod
         }
     }
     phases
+}
+
+/// The nodes that choose indices, and the row-wise nodes that follow from those within one phase. Run late, a mixture's
+/// weights would stand between its two matmuls, in a launch of their own.
+fn routing(context: &Context, earliest: &[usize]) -> HashSet<NodeId> {
+    let mut routing = HashSet::new();
+    for id in context.graph.ids().filter(|&id| context.class(id) == Class::Row) {
+        let follows =
+            context.origins(id).any(|origin| routing.contains(&origin) && earliest[origin.0] == earliest[id.0]);
+        if follows || context.graph[id].op.chooses_indices() {
+            routing.insert(id);
+        }
+    }
+    routing
 }
 
 /// A value that a device needs by some phase, in some type.

@@ -30,6 +30,18 @@ pub(super) struct Products {
     pub parts: Vec<NodeId>,
     pub prologue: Option<Rows>,
     pub epilogue: Vec<NodeId>,
+    pub sequel: Option<Rows>,
+}
+
+impl Products {
+    pub fn new(part: NodeId) -> Self {
+        Self { parts: vec![part], prologue: None, epilogue: Vec::new(), sequel: None }
+    }
+
+    pub fn nodes_before_sequel(&self) -> Vec<NodeId> {
+        let before = self.prologue.iter().flat_map(|rows| &rows.members);
+        before.chain(&self.parts).chain(&self.epilogue).copied().collect()
+    }
 }
 
 impl Rows {
@@ -43,8 +55,8 @@ impl Unit {
         match self {
             Unit::Rows(rows) => rows.members.clone(),
             Unit::Products(products) => {
-                let before = products.prologue.iter().flat_map(|rows| &rows.members);
-                before.chain(&products.parts).chain(&products.epilogue).copied().collect()
+                let after = products.sequel.iter().flat_map(|rows| &rows.members);
+                products.nodes_before_sequel().into_iter().chain(after.copied()).collect()
             }
             Unit::Single(node) => vec![*node],
         }

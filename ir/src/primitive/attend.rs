@@ -8,13 +8,14 @@ use super::check::{Check, KernelKind, Traits};
 use super::expansion::{ARRAY, Expansion, SIZE, Section, Written};
 use super::kernel::{Access, Kernel, Operand};
 use super::lowering::{Emit, OwnKernel, Read};
+use super::merge::{self, Merge, Partials};
 use super::signature::{Expands, ParamType, Primitive, Stands, optional, required};
 use super::{Op, Work, cache_write};
 use crate::backend::{Backend, Splits};
 use crate::id::CacheId;
 use crate::limits;
 use crate::op::Real;
-use crate::types::{Cache, CacheShape, Encoding, RowType, STRIP, Words};
+use crate::types::{Cache, CacheShape, Encoding, RowType, Words};
 use crate::value::{Array, Outcome, Value};
 
 pub(super) const PRIMITIVE: Primitive = Primitive {
@@ -69,30 +70,27 @@ pub struct Attend {
     pub cache: Operand<CacheShape>,
     /// What a `ChooseKeys` gave.
     pub only: Option<Operand<RowType>>,
-    pub output: Operand<RowType>,
+    pub output: Output,
     pub scale: Real,
     pub window: Option<usize>,
     pub ahead: bool,
-    pub split: Option<Split>,
 }
 
-/// Several blocks share one row's keys, and the last to arrive adds their results up. A block then serves a single row.
+/// What an attention kernel stores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Output {
+    /// The result itself.
+    Whole(Operand<RowType>),
+    Split(Split),
+}
+
+/// Several blocks share one row's keys, and leave partial results for a [`Merge`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Split {
-    /// Blocks for each head.
-    pub blocks: usize,
-    /// Each block's sums, its largest score and its total weight.
-    pub partials: Operand<RowType>,
-    /// For each query, the blocks that have arrived.
-    pub counters: Operand<Words>,
-}
-
-fn partials(heads: usize, blocks: usize, cache: CacheShape) -> RowType {
-    RowType::f32(heads * blocks * (cache.padded_value_width() + 2))
-}
-
-fn can_round(backend: &Backend, len: usize) -> bool {
-    backend.attention.rounds_output && len.is_multiple_of(STRIP)
+    pub partials: Operand<Words>,
+    pub layout: Partials,
+    /// Whether a row's splits follow from its own position alone. Otherwise they follow from all the rows' work.
+    pub keeps_bits: bool,
 }
 
 fn expand(call: &mut dyn Expansion) -> Outcome<Array> {
@@ -129,15 +127,17 @@ impl Node {
         queries.rounded(Encoding::Bf16, self.key_width)
     }
 
-    fn split(&self, splits: Splits, launch: &mut dyn Emit) -> Split {
+    fn partials(&self, splits: Splits, launch: &dyn Emit) -> Partials {
         let cache = launch.cache_shape(self.cache);
+        let rows = launch.rows();
         let useful = self.window.map_or(usize::MAX, |window| window.div_ceil(splits.keys) + 1);
-        let blocks = (splits.blocks / cache.heads).min(splits.most).min(useful).max(1);
-        Split {
-            blocks,
-            partials: launch.scratch(partials(self.heads, blocks, cache)),
-            counters: launch.counters(Words(launch.rows() * self.heads)),
+        let most = (splits.blocks / cache.heads).min(splits.most).min(useful).max(1);
+        let full = Partials { rows, heads: self.heads, width: cache.value_width, most, room: rows * most };
+        if launch.keeps_bits() {
+            return full;
         }
+        let spare = splits.spare_words / (self.heads * full.head_words());
+        Partials { room: full.room.min(rows + spare), ..full }
     }
 }
 
@@ -152,22 +152,38 @@ impl OwnKernel for Node {
     }
 
     fn can_round_output(&self, backend: &Backend, len: usize) -> bool {
-        can_round(backend, len)
+        merge::can_round(backend, len)
     }
 
     fn emit(&self, inputs: &[Read], launch: &mut dyn Emit) -> Work {
         let inputs = Inputs::of(inputs);
         let queries = launch.read(self.rounded(inputs.queries));
         let only = inputs.only.map(|only| launch.read(only));
-        let output = launch.write();
         let cache = launch.cache(self.cache);
-        // Few rows would leave most of the device idle.
-        let split = match launch.backend().attention.splits {
-            Some(splits) if launch.keeps_bits() => Some(self.split(splits, launch)),
-            _ => None,
-        };
         let Self { scale, window, ahead, .. } = *self;
-        Work::Attend(Attend { queries, cache, only, output, scale, window, ahead, split })
+        let attend = |output| Work::Attend(Attend { queries, cache, only, output, scale, window, ahead });
+        let Some(splits) = launch.backend().attention.splits else { return attend(Output::Whole(launch.write())) };
+
+        let layout = self.partials(splits, launch);
+        let keeps_bits = launch.keeps_bits();
+        let written = launch.write_words(layout.words());
+        let partials = launch.hand_on(attend(Output::Split(Split { partials: written, layout, keeps_bits })), written);
+        Work::Merge(Merge { partials, layout, output: launch.write(), keeps_bits })
+    }
+}
+
+impl Split {
+    fn verify(self, check: &mut Check, heads: usize, width: usize) {
+        let Self { partials, layout, keeps_bits } = self;
+        let rows = check.kernel.rows;
+        let fits = layout.rows == rows && layout.heads == heads && layout.width == width;
+        check.require(fits, format_args!("{layout:?} is not for {rows} rows of {heads} heads of {width}"));
+        let blocks = layout.most;
+        let most = check.backend.attention.splits.map_or(0, |splits| splits.most);
+        check.require((1..=most).contains(&blocks), format_args!("{blocks} blocks share a head, of at most {most}"));
+        let needed = if keeps_bits { rows * blocks } else { rows };
+        check.require(layout.room >= needed, format_args!("there is room for {} partials, of {needed}", layout.room));
+        check.expect("partials", partials, Access::Write, layout.words());
     }
 }
 
@@ -204,17 +220,12 @@ impl KernelKind for Attend {
             check.require(self.window.is_none(), format_args!("it has both a window and chosen keys"));
         }
 
-        let len = heads * cache.value_width;
-        let output = check.operand("output", self.output, Access::Write)?;
-        let is_rounded = can_round(check.backend, len) && output == RowType::bf16(len);
-        check.require(is_rounded || output == RowType::f32(len), format_args!("`output` is {output}, not f32[{len}]"));
-
-        if let Some(Split { blocks, partials: sums, counters }) = self.split {
-            let most = check.backend.attention.splits.map_or(0, |splits| splits.most);
-            check
-                .require((1..=most).contains(&blocks), format_args!("{blocks} blocks share a head, of at most {most}"));
-            check.expect("partials", sums, Access::Scratch, partials(heads, blocks, cache));
-            check.expect("counters", counters, Access::Scratch, Words(check.kernel.rows * heads));
+        match self.output {
+            Output::Whole(output) => {
+                check.supports(check.backend.attention.splits.is_none(), "attention that is not split");
+                check.expect("output", output, Access::Write, RowType::f32(heads * cache.value_width));
+            }
+            Output::Split(split) => split.verify(check, heads, cache.value_width),
         }
         Some(())
     }

@@ -24,16 +24,10 @@ pub(crate) trait KernelKind {
         Vec::new()
     }
 
-    fn programs(&self) -> Programs<'_> {
-        Programs::default()
+    /// The row programs in it, in the order in which they run.
+    fn programs(&self) -> Vec<&RowProgram> {
+        Vec::new()
     }
-}
-
-/// The row programs that a kernel runs before its own work, and after it.
-#[derive(Default)]
-pub(crate) struct Programs<'a> {
-    pub before: Option<&'a RowProgram>,
-    pub after: Option<&'a RowProgram>,
 }
 
 /// What those who judge or measure a kernel need to know of it.

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use serde::Serialize;
 
 use super::Work;
-use super::check::{Programs, Traits};
+use super::check::Traits;
 use super::program::RowProgram;
 use crate::backend::Backend;
 use crate::id::{KernelId, indexes};
@@ -118,7 +118,7 @@ impl Work {
         self.kind().name()
     }
 
-    /// Whether a back end runs it as a kernel of ours, which may overlap another and be captured. A library runs a
+    /// Whether a back end runs it as a kernel of ours, which may overlap another. A library runs a
     /// `Gemm`, and the executor a `Transfer`.
     pub fn is_ours(&self) -> bool {
         !matches!(self, Work::Gemm(_) | Work::Transfer(_))
@@ -126,7 +126,6 @@ impl Work {
 
     /// The row programs in it, in the order in which they run.
     pub fn programs(&self) -> impl Iterator<Item = &RowProgram> {
-        let Programs { before, after } = self.kind().programs();
-        before.into_iter().chain(after)
+        self.kind().programs().into_iter()
     }
 }

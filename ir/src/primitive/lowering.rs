@@ -71,7 +71,7 @@ pub(crate) trait OwnKernel {
     /// Whether this back end's kernel can store a result of `len` elements as bf16.
     fn can_round_output(&self, backend: &Backend, len: usize) -> bool;
 
-    /// Asks for each operand, and describes the kernel.
+    /// Asks for each operand, and describes the kernel of the node's last launch.
     fn emit(&self, inputs: &[Read], launch: &mut dyn Emit) -> Work;
 }
 
@@ -93,8 +93,9 @@ pub(crate) trait Emit {
     fn cache(&mut self, cache: CacheId) -> Operand<CacheShape>;
     /// A state to read and write.
     fn state(&mut self, state: StateId) -> Operand<State>;
-    /// Rows that only this launch writes and reads.
-    fn scratch(&mut self, ty: RowType) -> Operand<RowType>;
-    /// Words that are zero when the launch starts, and that it must leave so.
-    fn counters(&mut self, words: Words) -> Operand<Words>;
+    /// Words to write, for the node's next launch.
+    fn write_words(&mut self, words: Words) -> Operand<Words>;
+
+    /// Ends this launch, and starts another for the same node. Gives the new launch what this one has `written`.
+    fn hand_on(&mut self, work: Work, written: Operand<Words>) -> Operand<Words>;
 }

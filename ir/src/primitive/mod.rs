@@ -28,6 +28,7 @@ pub mod logits;
 mod lookup;
 pub(crate) mod lowering;
 mod map;
+pub mod merge;
 pub mod ngram;
 pub mod norm;
 pub mod program;
@@ -176,6 +177,11 @@ impl Op {
         }
     }
 
+    /// Whether it gives indices that it has chosen, as a router does.
+    pub(crate) fn chooses_indices(&self) -> bool {
+        matches!(self, Op::Row(op) if op.chooses_indices())
+    }
+
     /// Whether later rows depend on its having run.
     pub fn writes_state(&self) -> bool {
         matches!(self.kept(), Kept::WritesCache(_) | Kept::WritesState)
@@ -200,9 +206,11 @@ pub enum Work {
     Expand(linear::Expand),
     Group(linear::Group),
     Attend(attend::Attend),
+    Merge(merge::Merge),
     ChooseKeys(choose_keys::ChooseKeys),
     Conv(conv::Conv),
     DeltaRule(delta_rule::DeltaRule),
+    Survey(logits::Survey),
     Sample(logits::Sample),
     Transfer(transfer::Transfer),
 }
@@ -216,9 +224,11 @@ impl Work {
             Work::Expand(work) => work,
             Work::Group(work) => work,
             Work::Attend(work) => work,
+            Work::Merge(work) => work,
             Work::ChooseKeys(work) => work,
             Work::Conv(work) => work,
             Work::DeltaRule(work) => work,
+            Work::Survey(work) => work,
             Work::Sample(work) => work,
             Work::Transfer(work) => work,
         }

@@ -1,8 +1,8 @@
-//! Row programs: straight-line code over one row's arrays. One is a kernel by itself, or a matmul's prologue or epilogue.
+//! Row programs: straight-line code over one row's arrays. One is a kernel by itself, or is fused into a matmul.
 
 use serde::Serialize;
 
-use super::check::{Check, KernelKind, Programs, Traits};
+use super::check::{Check, KernelKind, Traits};
 use super::history::RingOperand;
 use super::kernel::{Access, Kernel, Operand};
 use super::{RowOp, cache_write, carry, lookup, ngram};
@@ -42,6 +42,8 @@ pub enum Source {
     Lookup(Operand<Matrix>),
     /// In an epilogue, the product with this part.
     Product(usize),
+    /// In a sequel, the row of f32 that its own launch has stored.
+    Reload(Operand<RowType>),
     Op(RowOp),
 }
 
@@ -66,22 +68,35 @@ impl Store {
     }
 }
 
+/// What a matmul has ready for a row program in it. Any other program has neither.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Given<'a> {
+    /// For an epilogue, the length of each product.
+    pub products: &'a [usize],
+    /// For a sequel, what the launch has stored before it.
+    pub stored: &'a [Operand<RowType>],
+}
+
 impl RowProgram {
-    /// `products` has the length of each product in an epilogue, and is empty elsewhere.
-    pub(super) fn verify_with(&self, check: &mut Check, products: &[usize]) -> Option<()> {
+    /// The operands in which it stores rows.
+    pub(super) fn stored_rows(&self) -> impl Iterator<Item = Operand<RowType>> {
+        self.stores.iter().filter_map(|store| if let &Store::Value { to, .. } = store { Some(to) } else { None })
+    }
+
+    pub(super) fn verify_with(&self, check: &mut Check, given: Given) -> Option<()> {
         for (at, value) in self.values.iter().enumerate() {
             let is_in_order = value.operands.iter().all(|&operand| operand < at);
             check.require(is_in_order, format_args!("value {at} has an operand that does not come before it"));
             if is_in_order {
                 let operands = Vec::from_iter(value.operands.iter().map(|&operand| self.values[operand].len));
-                value.verify(check, at, &operands, products);
+                value.verify(check, at, &operands, given);
             }
         }
         for &store in &self.stores {
             let is_computed = store.values().into_iter().all(|value| value < self.values.len());
             check.require(is_computed, format_args!("a value is stored that it does not compute"));
             if is_computed {
-                self.verify_store(check, store, products);
+                self.verify_store(check, store, given.products);
             }
         }
         Some(())
@@ -114,7 +129,8 @@ impl RowProgram {
     /// The names of its operations, as a listing shows them.
     pub(super) fn summary(&self) -> String {
         let values = self.values.iter().filter_map(|value| match &value.source {
-            Source::Load(_) | Source::LoadPart(_) | Source::Constant(_) | Source::Product(_) => None,
+            Source::Load(_) | Source::LoadPart(_) | Source::Constant(_) => None,
+            Source::Product(_) | Source::Reload(_) => None,
             Source::Token | Source::Position | Source::Op(RowOp::Scalar(_)) => None,
             Source::Op(op) => Some(op.name()),
             Source::Lookup(_) => Some("lookup".into()),
@@ -133,7 +149,8 @@ impl RowProgram {
 
 impl Instruction {
     /// `at` is its place in the program, and `operands` has the length of each of its operands.
-    fn verify(&self, check: &mut Check, at: usize, operands: &[usize], products: &[usize]) -> Option<()> {
+    fn verify(&self, check: &mut Check, at: usize, operands: &[usize], given: Given) -> Option<()> {
+        let Given { products, stored } = given;
         let len = self.len;
         let takes_operands = matches!(self.source, Source::Lookup(_) | Source::Op(_));
         check
@@ -158,6 +175,10 @@ impl Instruction {
                 let exists = products.get(part) == Some(&len);
                 check.require(exists, format_args!("part {part} has no product of {len} elements"));
             }
+            Source::Reload(rows) => {
+                check.require(stored.contains(&rows), format_args!("value {at} reloads what has not been stored"));
+                check.expect("input", rows, Access::Write, RowType::f32(len));
+            }
             Source::Op(ref op) => {
                 let fits = op.accepts(operands, len);
                 check.require(fits, format_args!("value {at}, {op:?}, cannot make {len} elements of {operands:?}"));
@@ -175,7 +196,7 @@ impl KernelKind for RowProgram {
     }
 
     fn verify(&self, check: &mut Check) -> Option<()> {
-        self.verify_with(check, &[])
+        self.verify_with(check, Given::default())
     }
 
     fn traits(&self, _: &Kernel) -> Traits {
@@ -186,7 +207,7 @@ impl KernelKind for RowProgram {
         vec![self.summary()]
     }
 
-    fn programs(&self) -> Programs<'_> {
-        Programs { before: Some(self), after: None }
+    fn programs(&self) -> Vec<&RowProgram> {
+        vec![self]
     }
 }

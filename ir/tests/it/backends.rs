@@ -6,12 +6,12 @@ use hipc_ir::lower::{Lowering, Options, Placement};
 use hipc_ir::primitive::linear::Matmul;
 use hipc_ir::tape::{Verified, Work};
 use hipc_kernels::Target;
-use hipc_kernels::cuda::Tuning;
+use hipc_kernels::cuda::Thresholds;
 
 use crate::common::{BLOCK, all_bf16, compile, rows};
 
 fn invented(name: &str, change: impl FnOnce(&mut Backend)) -> Backend {
-    let mut backend = Backend { name: name.into(), ..Target::Cpu.backend(Tuning::default()) };
+    let mut backend = Backend { name: name.into(), ..Target::Cpu.backend(Thresholds::default()) };
     change(&mut backend);
     backend
 }

@@ -7,7 +7,7 @@ use hipc_ir::lower::{Lowering, Options, Placement};
 use hipc_ir::syntax::{File, Libraries, Program};
 use hipc_ir::tape::{Kernel, Key, Tape};
 use hipc_kernels::Target;
-use hipc_kernels::cuda::Tuning;
+use hipc_kernels::cuda::Thresholds;
 
 /// A valid program of three transformer layers, which most tests edit.
 pub const BLOCK: &str = include_str!("block.ron");
@@ -56,7 +56,7 @@ pub fn rows(rows: usize) -> Key {
 }
 
 pub fn tape_on(graph: &Graph, formats: &[Format], targets: &[Target], placement: Placement, key: Key) -> Tape {
-    let devices = Vec::from_iter(targets.iter().map(|target| target.backend(Tuning::default())));
+    let devices = Vec::from_iter(targets.iter().map(|target| target.backend(Thresholds::default())));
     let options = &Options { placement, ..Options::default() };
     let build = |device: DeviceId, kernel: &Kernel| targets[device.0].build(kernel);
     Tape::clone(&Lowering { graph, formats, devices: &devices, options }.tape(key, &build).unwrap())

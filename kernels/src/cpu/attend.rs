@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use hipc_ir::primitive::attend::Attend;
+use hipc_ir::primitive::attend::{Attend, Output};
 use hipc_ir::table::Row;
 use hipc_ir::tape::{CacheShape, Kernel, Kv, STRIP};
 
@@ -288,9 +288,10 @@ impl Task<'_> {
     unsafe fn finish(&self) {
         let Task { attend, call, cache, .. } = *self;
         let Scratch { queries, sums, .. } = &*self.scratch;
+        let Output::Whole(whole) = attend.output else { unreachable!("the CPU does not split attention") };
         for (query, sums) in queries.iter().zip(sums.chunks(cache.padded_value_width())) {
             // SAFETY: the output has `value_width` floats for each query, and this one is ours alone.
-            let output = unsafe { call.floats_mut(attend.output, query.at * cache.value_width, cache.value_width) };
+            let output = unsafe { call.floats_mut(whole, query.at * cache.value_width, cache.value_width) };
             let total = query.softmax.total();
             output.iter_mut().zip(sums).for_each(|(output, sum)| *output = sum / total);
         }

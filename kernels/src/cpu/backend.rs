@@ -23,10 +23,13 @@ pub(crate) fn backend(name: String) -> Backend {
             reads_early: false,
             epilogue_nodes: 0,
             prologues: None,
+            sequel_rows: 0,
             groups_past_rows: None,
+            tiles: None,
             library: None,
         },
-        attention: Attention { splits: None, rounds_output: false },
+        attention: Attention { splits: None },
+        wide_sampler: None,
         delta_chunk: 1,
     }
 }

@@ -58,7 +58,9 @@ impl Prepared {
                 Work::Conv(work) => conv::run(work, call),
                 Work::DeltaRule(work) => delta_rule::run(work, call),
                 Work::Sample(work) => sample::run(kernel, work, call, rows),
-                Work::Gemm(_) | Work::Expand(_) | Work::Group(_) => unreachable!("the CPU does not claim to have it"),
+                Work::Gemm(_) | Work::Expand(_) | Work::Group(_) | Work::Merge(_) | Work::Survey(_) => {
+                    unreachable!("the CPU does not claim to have it")
+                }
                 Work::Transfer(_) => unreachable!("the executor copies rows itself"),
             }
         }

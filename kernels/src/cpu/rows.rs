@@ -162,7 +162,8 @@ impl Rows<'_> {
                 }
             }
             Source::Op(ref op) => apply(op, operands, out),
-            Source::Load(_) | Source::LoadPart(_) | Source::Constant(_) | Source::Product(_) => {}
+            Source::Load(_) | Source::LoadPart(_) | Source::Constant(_) => {}
+            Source::Product(_) | Source::Reload(_) => unreachable!("the CPU fuses nothing into a matmul"),
         }
     }
 

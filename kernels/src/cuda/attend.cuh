@@ -1,206 +1,215 @@
-// attend: softmax(scale * q . keys) . values, for up to S::SLOTS queries that share a KV head.
+// attend: softmax(scale * q . keys) . values, for one item of attend_plan.cuh at a time. merge.cuh ends the work.
 //
-// Buffers   Queries are bf16, padded to a strip. Every key comes from the paged cache, the forward's own too.
-// Launch    x is a split of the keys; y a KV head and a slice of its group; z a tile of rows. 256 threads.
-// Numerics  Keys go in chunks of 64, aligned to absolute position. With splits, a block serves one row and the last
-//           block to arrive adds the splits in order, so a row's bits follow from its position alone.
-// Shape     Both products run on tensor cores, with each key and value loaded once for all of the block's queries.
-//           Warps share out the keys for the scores, and the columns for the result.
-// Chosen    With a list of positions, a block serves one row, and a "key" below is a place in that list.
+// Buffers   Queries are bf16, padded to a strip. Every key comes from the paged cache, the forward's own too. The results
+//           are partials, as `Partials` in ir/src/primitive/merge.rs lays them out.
+// Launch    x is a KV head and a slice of its group; y shares out the items. 128 threads.
+// Numerics  A query's sums follow from its own keys and their splits. A key that it does not see adds an exact zero,
+//           so they do not depend on its tile, nor on the size of a team.
+// Shape     Keys and values stream through a ring in shared memory, once for all of a tile's queries. Each 16 queries
+//           have a team of warps. A team of one keeps its scores in registers, as FlashAttention-2 does. A larger team
+//           shares out the keys for the scores and the columns for the result, and passes the scores round between.
 // Oracle    The reference executor.
 
 template <class S> struct Attend {
   using C = typename S::Cache;
-  static constexpr u32 CHUNK = S::CHUNK, M = S::SLOTS / 16, COLUMNS = (C::VALUE_PITCH / 8 + WARPS - 1) / WARPS;
+  using Plan = AttentionPlan<S>;
+  using Stage = AttentionStage<S>;
+  static constexpr u32 SIDE = Stage::SIDE, STAGES = Stage::KEY_STAGES + Stage::VALUE_STAGES, SLOTS = 16 * WARPS / S::TEAM;
+  // A product with a stage has eight fragments, of eight keys or eight columns. A warp has so many of them.
+  static constexpr u32 FRAGMENTS = SIDE / 8, OWN = FRAGMENTS / S::TEAM;
 
   const Args& args;
+  const Plan& plan;
+  const typename Plan::Item item;
   Shared& shared = block_shared();
-  const u32 warp = thread_id() / 32, lane = thread_id() % 32, group = lane / 4, quad = lane % 4;
-  const u32 head = block_y() / S::SLICES, first_query = block_y() % S::SLICES * S::SLICE;
-  const u32 queries = lesser(S::GROUP - first_query, u32(S::SLICE));
-  // The rows of one sequence that are being served, and the keys that any of them sees.
-  u32 first_row, slots, pages, begin, end;
-  float sums[M][COLUMNS][4];
+  const u32 lane = thread_id() % 32, group = lane / 4, quad = lane % 4;
+  const u32 team = thread_id() / 32 / S::TEAM, first_fragment = thread_id() / 32 % S::TEAM * OWN;
+  const u32 head = block_x() / S::SLICES, first_query = block_x() % S::SLICES * S::SLICE;
+  // A run's last tile has the most keys, and goes first.
+  const u32 first_index = (item.run.tiles() - 1 - item.nth / item.splits) * S::TILE_ROWS, split = item.nth % item.splits;
+  const u32 rows = lesser(item.run.length - first_index, u32(S::TILE_ROWS));
+  const typename Stage::Source source{args, row_of(0), head, plan.keys_of(row_of(0), row_of(SLOTS - 1))};
+  const bool has_queries = team * 16 < rows * S::SLICE;
 
-  DEVICE Attend(const Args& args) : args(args) {}
+  // The ring's stage that is read next, and the one that is filled next.
+  u32 reading = 0, filling = 0;
+  // A lane has two of its team's slots: `group`, and the one eight further on. `total` is of the lane's own keys.
+  Keys seen[2];
+  float largest[2] = {-3e38f, -3e38f}, total[2] = {}, sums[Stage::VALUE_STAGES][OWN][4] = {};
 
-  // `row * heads + head` of a slot.
-  DEVICE u64 query_at(u32 slot) const {
-    return u64(first_row + slot / queries) * (C::HEADS * S::GROUP) + head * S::GROUP + first_query + slot % queries;
-  }
+  DEVICE Attend(const Args& args, const Plan& plan, typename Plan::Item item) : args(args), plan(plan), item(item) {}
 
-  DEVICE const float* list(u32 row) const { return S::chosen(args) + u64(row) * S::LIST; }
-  DEVICE u32 keys_begin(u32 row) const {
-    const Row& entry = row_at(args, row);
-    return S::LIST ? 0 : greater(entry.keys_end - lesser(entry.keys_end, u32(S::WINDOW)), entry.keys_start);
-  }
-  DEVICE u32 keys_end(u32 row) const {
-    const Row& entry = row_at(args, row);
-    return S::LIST ? to_index(list(row)[0], S::LIST) : entry.keys_end + (S::AHEAD ? entry.run_length - entry.run_index - 1 : 0);
-  }
-  DEVICE u32 position(u32 key) const { return S::LIST ? to_index(list(first_row)[1 + key], row_at(args, first_row).keys_end) : key; }
-  DEVICE const u8* page(u32 position) const { return cache_page<C>(args, S::cache(args), pages, position, head); }
+  // A slot is one query: a row of the tile, and a head of the slice. Spare slots repeat the last row and head.
+  DEVICE u32 index_of(u32 slot) const { return first_index + lesser(slot / S::SLICE, rows - 1); }
+  DEVICE u32 row_of(u32 slot) const { return item.run.row(index_of(slot)); }
+  DEVICE u32 head_of(u32 slot) const { return head * S::GROUP + lesser(first_query + slot % S::SLICE, S::GROUP - 1); }
+  DEVICE bool is_spare(u32 slot) const { return slot / S::SLICE >= rows || first_query + slot % S::SLICE >= S::GROUP; }
+  DEVICE u32 own_slot(u32 which) const { return team * 16 + group + which * 8; }
 
-  DEVICE void start() {
-    for (u32 at = thread_id(); at < S::SLOTS * C::KEY_PITCH / 8; at += THREADS) {
-      const u32 slot = at / (C::KEY_PITCH / 8), column = at % (C::KEY_PITCH / 8) * 8;
-      *(uint4*)&shared.queries[slot][column] =
-          slot < slots ? *(const uint4*)(S::queries(args) + query_at(slot) * S::PITCH + 2 * column) : uint4{0, 0, 0, 0};
+  DEVICE void fetch_queries() const {
+    constexpr u32 PIECES = C::KEY_PITCH / 8;
+#pragma unroll 1
+    for (u32 at = thread_id(); at < divide_up(rows * S::SLICE, 16) * 16 * PIECES; at += THREADS) {
+      const u32 slot = at / PIECES, column = at % PIECES * 8;
+      const u64 query = u64(row_of(slot)) * (C::HEADS * S::GROUP) + head_of(slot);
+      copy16_async(&shared.queries[slot][column], S::queries(args) + query * S::PITCH + 2 * column);
     }
-    if (const u32 slot = thread_id(); slot < slots) {
-      shared.end[slot] = keys_end(first_row + slot / queries);
-      shared.begin[slot] = keys_begin(first_row + slot / queries);
-      shared.largest[slot] = -3e38f, shared.total[slot] = 0;
-    }
-#pragma unroll
-    for (u32 i = 0; i < M * COLUMNS * 4; i++) sums[i / 4 / COLUMNS][i / 4 % COLUMNS][i % 4] = 0;
+  }
+
+  DEVICE static Stage take_turn(u32& place) {
+    const Stage stage{block_shared().ring + place};
+    place = place == (S::DEPTH - 1) * S::STAGE_BYTES ? 0 : place + S::STAGE_BYTES;
+    return stage;
+  }
+
+  // Starts the copy of the nth stage, counted from the chunk at `base` on through the later ones of this split.
+  DEVICE void fetch(u32 base, u32 nth) {
+    const u32 own_base = base + nth / STAGES * item.splits * SIDE;
+    const Stage stage = take_turn(filling);
+    if (own_base < source.keys.end) stage.fetch(source, own_base, nth % STAGES);
+    commit_copies();
+  }
+
+  // Waits for a chunk's nth stage. Past the barrier, every warp is done with the stage before, so that is filled again.
+  DEVICE Stage await(u32 base, u32 nth) {
+    const Stage stage = take_turn(reading);
+    wait_for_copies<S::DEPTH - 2>();
+    if (nth >= Stage::KEY_STAGES) stage.clear_unseen_values(source.keys, base);
     __syncthreads();
+    fetch(base, nth + S::DEPTH - 1);
+    return stage;
   }
 
-  DEVICE void score(u32 base) {
-    const u32 key = base + warp * 8 + group;
-    const bool seen = key >= begin && key < end;
-    const u32 at = position(seen ? key : begin);
-    const u8* const from = page(at);
-    float dots[M][4] = {};
-#pragma unroll 8
-    for (u32 column = quad * 8; column < quad * 8 + C::KEY_PITCH; column += STRIP) {
-      const uint4 k = seen ? cache_eight<C, true>(from, at % C::PAGE, column) : uint4{0, 0, 0, 0};
+  // The key of a column of a fragment of scores. This order leaves each lane with eight consecutive keys of each strip,
+  // which is how it loads the values.
+  DEVICE static u32 key_of(u32 fragment, u32 column) { return fragment / 4 * STRIP + column / 2 * 8 + fragment % 4 * 2 + column % 2; }
+
+  DEVICE void score(Stage stage, u32 nth, float (&dots)[OWN][4]) const {
 #pragma unroll
-      for (u32 m = 0; m < M; m++) multiply(dots[m], shared.queries[m * 16 + group], shared.queries[m * 16 + group + 8], column, k);
+    for (u32 strip = 0; strip < SIDE && nth * SIDE + strip < C::KEY_PITCH; strip += STRIP) {
+      const u32 column = strip + quad * 8;
+      const uint4 upper = *(const uint4*)&shared.queries[own_slot(0)][nth * SIDE + column];
+      const uint4 lower = *(const uint4*)&shared.queries[own_slot(1)][nth * SIDE + column];
+#pragma unroll
+      for (u32 own = 0; own < OWN; own++)
+        mma_strip(dots[own], upper, lower, stage.template eight<true>(key_of(first_fragment + own, group), column));
     }
-#pragma unroll
-    for (u32 i = 0; i < M * 4; i++) shared.scores[i / 4 * 16 + group + i % 4 / 2 * 8][warp * 8 + quad * 2 + i % 2] = dots[i / 4][i % 4];
   }
 
-  // One strip of a product in which each lane has eight consecutive columns of both operands.
-  DEVICE static void multiply(float (&sum)[4], const u16* upper_row, const u16* lower_row, u32 column, uint4 b) {
-    const uint4 upper = *(const uint4*)(upper_row + column), lower = *(const uint4*)(lower_row + column);
-    mma(sum, upper.x, lower.x, upper.y, lower.y, b.x, b.y);
-    mma(sum, upper.z, lower.z, upper.w, lower.w, b.z, b.w);
-  }
+  DEVICE float4& passed_round(u32 fragment) const { return ((float4*)shared.scores)[(team * FRAGMENTS + fragment) * 32 + lane]; }
 
-  DEVICE void weigh(u32 base) {
-    for (u32 slot = warp; slot < slots; slot += WARPS) {
-      float score[2];
+  // Takes a chunk into one slot's softmax, in powers of two. Gives the weights as bf16, two for each fragment.
+  DEVICE void weigh(u32 base, u32 which, const float (&dots)[FRAGMENTS][4], u32 (&weights)[FRAGMENTS]) {
+    float scores[FRAGMENTS][2], best = largest[which];
 #pragma unroll
-      for (u32 i = 0; i < 2; i++) {
-        const u32 key = base + 2 * lane + i;
-        score[i] = key >= shared.begin[slot] && key < shared.end[slot] ? shared.scores[slot][2 * lane + i] * S::scale() : -infinity();
-      }
+    for (u32 i = 0; i < 2 * FRAGMENTS; i++) {
+      const u32 key = base + key_of(i / 2, 2 * quad + i % 2);
+      const bool is_seen = key >= seen[which].begin && key < seen[which].end;
+      scores[i / 2][i % 2] = is_seen ? dots[i / 2][2 * which + i % 2] * S::scale(args) : -infinity();
       // A NaN is passed over here, and comes back as a weight.
-      const float before = shared.largest[slot], largest = warp_fold(fmaxf(before, fmaxf(score[0], score[1])), Most());
-      const u32 weights = to_bf16x2(expf(score[0] - largest), expf(score[1] - largest));
-      const float total = warp_fold(from_bf16(weights) + from_bf16(weights >> 16), Sum()), shrink = expf(before - largest);
-      *(u32*)&shared.weights[slot][2 * lane] = weights;
-      __syncwarp();
-      if (lane == 0) shared.largest[slot] = largest, shared.shrink[slot] = shrink, shared.total[slot] = shared.total[slot] * shrink + total;
+      best = fmaxf(best, scores[i / 2][i % 2]);
     }
+    best = fmaxf(best, across(best, 1));
+    best = fmaxf(best, across(best, 2));
+    const float shrink = power_of_two(largest[which] - best);
+    largest[which] = best;
+    total[which] *= shrink;
+#pragma unroll
+    for (u32 fragment = 0; fragment < FRAGMENTS; fragment++) {
+      weights[fragment] = to_bf16x2(power_of_two(scores[fragment][0] - best), power_of_two(scores[fragment][1] - best));
+      total[which] += from_bf16(weights[fragment]) + from_bf16(weights[fragment] >> 16);
+    }
+#pragma unroll
+    for (u32 i = 0; i < Stage::VALUE_STAGES * OWN * 2; i++) sums[i / 2 / OWN][i / 2 % OWN][2 * which + i % 2] *= shrink;
   }
 
-  // Slots past `slots` compute on stale shared memory, and are never stored.
-  DEVICE void gather(u32 base) {
+  // Columns past the value's end are computed from stale memory, and never stored.
+  DEVICE void add_values(Stage stage, u32 nth, const u32 (&weights)[2][FRAGMENTS]) {
 #pragma unroll
-    for (u32 i = 0; i < M * COLUMNS * 4; i++) sums[i / 4 / COLUMNS][i / 4 % COLUMNS][i % 4] *= shared.shrink[i / 4 / COLUMNS * 16 + group + i % 4 / 2 * 8];
+    for (u32 strip = 0; strip < SIDE / STRIP; strip++) {
+      auto four = [&](const u32* all) { return uint4{all[4 * strip], all[4 * strip + 1], all[4 * strip + 2], all[4 * strip + 3]}; };
 #pragma unroll
-    for (u32 along = quad * 8; along < quad * 8 + CHUNK; along += STRIP) {
-      const u32 key = base + along;
-      const bool any = key + 8 > begin && key < end;
-      // Eight keys lie side by side, unless they were chosen.
-      const u8* from[S::LIST ? 8 : 1];
-      u32 slot[S::LIST ? 8 : 1];
-#pragma unroll
-      for (u32 i = 0; i < (S::LIST ? 8 : 1); i++) {
-        const u32 at = position(any && key + i < end ? key + i : begin);
-        from[i] = page(at), slot[i] = at % C::PAGE;
-      }
-      // Slots past the end may hold anything, and a weight of 0 would not hide a NaN.
-      auto mask = [&](u32 word) { return key + 2 * word + 1 < end ? ~0u : key + 2 * word < end ? 0xffffu : 0u; };
-#pragma unroll
-      for (u32 c = 0; c < COLUMNS; c++) {
-        const u32 column = (c * WARPS + warp) * 8 + group;
-        if (column >= C::VALUE_PITCH) break;
-        uint4 v{0, 0, 0, 0};
-        if constexpr (S::LIST > 0) {
-          auto one = [&](u32 i) { return cache_one<C>(from[i], slot[i], C::KEY_PITCH + column); };
-          auto pair = [&](u32 i) { return one(i) | one(i + 1) << 16; };
-          v = {pair(0), pair(2), pair(4), pair(6)};
-        } else if (any) {
-          v = cache_eight<C, false>(from[0], slot[0], C::KEY_PITCH + column);
-        }
-        v = {v.x & mask(0), v.y & mask(1), v.z & mask(2), v.w & mask(3)};
-#pragma unroll
-        for (u32 m = 0; m < M; m++) multiply(sums[m][c], shared.weights[m * 16 + group], shared.weights[m * 16 + group + 8], along, v);
+      for (u32 own = 0; own < OWN; own++) {
+        const uint4 values = stage.template eight<false>((first_fragment + own) * 8 + group, strip * STRIP + quad * 8);
+        mma_strip(sums[nth][own], four(weights[0]), four(weights[1]), values);
       }
     }
   }
 
-  template <class Visit> DEVICE void each_sum(Visit visit) const {
+  DEVICE void take_chunk(u32 base) {
+    float own_dots[OWN][4] = {};
 #pragma unroll
-    for (u32 i = 0; i < M * COLUMNS * 4; i++) {
-      const u32 m = i / 4 / COLUMNS, c = i / 4 % COLUMNS;
-      const u32 slot = m * 16 + group + i % 4 / 2 * 8, column = (c * WARPS + warp) * 8 + quad * 2 + i % 2;
-      if (slot < slots && column < C::VALUE_WIDTH) visit(slot, column, sums[m][c][i % 4]);
+    for (u32 nth = 0; nth < Stage::KEY_STAGES; nth++) {
+      const Stage stage = await(base, nth);
+      if (has_queries) score(stage, nth, own_dots);
+    }
+#pragma unroll
+    for (u32 own = 0; S::TEAM > 1 && own < OWN; own++) passed_round(first_fragment + own) = to_float4(own_dots[own]);
+
+    u32 weights[2][FRAGMENTS];
+#pragma unroll
+    for (u32 nth = 0; nth < Stage::VALUE_STAGES; nth++) {
+      const Stage stage = await(base, Stage::KEY_STAGES + nth);
+      if (!has_queries) continue;
+      if (nth == 0) {
+        float dots[FRAGMENTS][4];
+#pragma unroll
+        for (u32 fragment = 0; fragment < FRAGMENTS; fragment++)
+          from_float4(dots[fragment], S::TEAM > 1 ? passed_round(fragment) : to_float4(own_dots[fragment % OWN]));
+        weigh(base, 0, dots, weights[0]);
+        weigh(base, 1, dots, weights[1]);
+      }
+      add_values(stage, nth, weights);
     }
   }
 
-  // A split's sums, then its largest score and its total weight.
-  DEVICE float* partial(u32 slot, u32 split) const { return S::partials(args) + (query_at(slot) * S::SPLITS + split) * (C::VALUE_PITCH + 2); }
+  // A row's partials are in the order of its own chunks, wherever its tile's keys begin.
+  DEVICE void store(u32 which) const {
+    const u32 slot = own_slot(which);
+    float whole = total[which] + across(total[which], 1);
+    whole += across(whole, 2);
+    if (is_spare(slot)) return;
+    const u32 first_partial = item.first_partial + index_of(slot) * item.splits;
+    const u32 count = lesser(Plan::chunks(seen[which]), item.splits);
+    const bool leads = first_fragment == 0 && quad == 0;
+    if (leads && split == 0 && head_of(slot) == 0) ((uint2*)S::partials(args))[row_of(slot)] = {first_partial, count};
 
-  DEVICE void combine(u32 splits) {
-    each_sum([&](u32 slot, u32 column, float sum) { partial(slot, block_x())[column] = sum; });
-    if (const u32 slot = thread_id(); slot < slots) {
-      partial(slot, block_x())[C::VALUE_PITCH] = shared.largest[slot];
-      partial(slot, block_x())[C::VALUE_PITCH + 1] = shared.total[slot];
-    }
-    __threadfence();
-    __syncthreads();
-    u32* const counter = S::counters(args) + query_at(0);
-    if (thread_id() == 0) shared.arrived[0] = atomicAdd(counter, 1u) + 1;
-    __syncthreads();
-    if (shared.arrived[0] != splits) return;
-    __threadfence();
-    if (thread_id() == 0) *counter = 0;
-
-    for (u32 slot = warp; slot < slots; slot += WARPS) {
-      const float own = lane < splits ? load_fresh(partial(slot, lane) + C::VALUE_PITCH) : -infinity();
-      const float weight = expf(own - warp_fold(own, Most()));
-      const float total = warp_fold(lane < splits ? weight * load_fresh(partial(slot, lane) + C::VALUE_PITCH + 1) : 0, Sum());
-      shared.scores[slot][lane] = weight / total;
-    }
-    __syncthreads();
-    for (u32 at = thread_id(); at < slots * C::VALUE_WIDTH; at += THREADS) {
-      const u32 slot = at / C::VALUE_WIDTH, column = at % C::VALUE_WIDTH;
-      float sum = 0;
-#pragma unroll 8
-      for (u32 split = 0; split < splits; split++) sum = fmaf(shared.scores[slot][split], load_fresh(partial(slot, split) + column), sum);
-      S::store(args, query_at(slot), column, sum);
+    const u32 skipped = (Plan::first_chunk(seen[which]) - Plan::first_chunk(source.keys)) % item.splits;
+    const u32 nth = (split + item.splits - skipped) % item.splits;
+    if (nth >= count) return;
+    float* const out = partial_at<S>(args, first_partial + nth, head_of(slot));
+    if (leads) *(float2*)(out + S::LARGEST_AT) = {largest[which], whole};
+#pragma unroll
+    for (u32 i = 0; i < Stage::VALUE_STAGES * OWN; i++) {
+      const u32 column = i / OWN * SIDE + (first_fragment + i % OWN) * 8 + quad * 2;
+      const float(&four)[4] = sums[i / OWN][i % OWN];
+      if (C::VALUE_PITCH % SIDE == 0 || column < C::VALUE_PITCH) *(float2*)(out + column) = {four[2 * which], four[2 * which + 1]};
     }
   }
 
   DEVICE void run() {
-    let_next_launch_start();
-    wait_for_previous_launch();
-    const u32 end_row = lesser((block_z() + 1) * S::TILE_ROWS, S::rows(args));
-    for (u32 row = block_z() * S::TILE_ROWS; row < end_row;) {
-      first_row = row, pages = row_at(args, row).pages, begin = ~0u, end = 0;
-      for (; row < end_row && row_at(args, row).pages == pages; row++)
-        begin = lesser(begin, keys_begin(row)), end = greater(end, keys_end(row));
-      slots = (row - first_row) * queries;
-      const u32 first_chunk = begin / CHUNK, chunks = (end + CHUNK - 1) / CHUNK - first_chunk;
-      const u32 splits = lesser(greater(chunks, 1u), u32(S::SPLITS));
-      if (block_x() >= splits) return;
-      start();
-      for (u32 chunk = block_x(); chunk < chunks; chunk += S::SPLITS) {
-        score((first_chunk + chunk) * CHUNK);
-        __syncthreads();
-        weigh((first_chunk + chunk) * CHUNK);
-        __syncthreads();
-        gather((first_chunk + chunk) * CHUNK);
-      }
-      if (splits > 1) combine(splits);
-      else each_sum([&](u32 slot, u32 column, float sum) { S::store(args, query_at(slot), column, sum / shared.total[slot]); });
-      __syncthreads();
-    }
+    if (split > 0 && split >= Plan::chunks(source.keys)) return;
+    const u32 first_base = (Plan::first_chunk(source.keys) + split) * SIDE;
+    fetch_queries();
+#pragma unroll
+    for (u32 nth = 0; nth + 1 < S::DEPTH; nth++) fetch(first_base, nth);
+    seen[0] = plan.keys_of(row_of(own_slot(0)));
+    seen[1] = plan.keys_of(row_of(own_slot(1)));
+#pragma unroll 1
+    for (u32 base = first_base; base < source.keys.end; base += item.splits * SIDE) take_chunk(base);
+    wait_for_copies<0>();
+    store(0);
+    store(1);
+    __syncthreads();
   }
 };
+
+template <class S> DEVICE void attend(const Args& args) {
+  const AttentionPlan<S> plan(args);
+#pragma unroll 1
+  for (u32 nth = block_y();; nth += S::GRID) {
+    const auto item = plan.item_at(nth);
+    if (item.run.length == 0) return;
+    Attend<S>(args, plan, item).run();
+  }
+}

@@ -1,15 +1,31 @@
-//! Specializes `attend.cuh`.
+//! Specializes `attend.cuh`, with its plan and its stages.
 
-use hipc_ir::primitive::attend::Attend;
-use hipc_ir::tape::{CacheShape, Encoding, Kernel};
+use std::f32::consts::LOG2_E;
 
-use super::backend::ATTENTION_KEYS;
-use super::code::{KernelCode, THREADS, address};
-use super::constants::{Constants, float};
+use hipc_ir::primitive::attend::{Attend, Output, Split};
+use hipc_ir::tape::{CacheShape, Kernel, Kv, STRIP};
+
+use super::backend::{ATTENTION_KEYS, FEW_ROWS, LEAST_BLOCKS};
+use super::code::{KernelCode, address, entry};
+use super::constants::float;
+use super::merge::{PARTIALS, partials_spec};
 use super::shared::{Element, Shared};
+use super::tuning::Tuning;
+
+const WARPS: usize = 4;
+/// The queries of one tensor-core operand, which one team of warps serves.
+const TEAM_SLOTS: usize = 16;
+/// The widest part of a head whose sums one warp can keep in registers.
+const WARP_COLUMNS: usize = 256;
+/// Past few rows, keys are split until the launch has about this many items. The order of sums follows from it.
+const ITEMS: usize = 512;
+/// With fewer stages, only one is on its way while another is read.
+const LEAST_DEPTH: usize = 3;
 
 /// How the queries that share a KV head are cut up among blocks.
 struct Tiling {
+    /// The warps that serve the same queries.
+    team: usize,
     /// The queries that a block has room for.
     slots: usize,
     /// A block takes so many heads of each of its rows.
@@ -20,73 +36,92 @@ struct Tiling {
 
 impl Tiling {
     /// `group` is the heads of queries for each KV head.
-    fn new(attend: &Attend, cache: CacheShape, group: usize) -> Self {
-        let serves_one_row = attend.split.is_some() || attend.only.is_some();
+    fn new(kernel: &Kernel, attend: &Attend, cache: CacheShape, group: usize) -> Self {
+        let has_list = attend.only.is_some();
+        // A small batch is mostly of sequences that decode, and so have few queries each.
+        let has_few_queries = has_list || kernel.rows <= 2 * FEW_ROWS;
         let widest = cache.padded_key_width().max(cache.padded_value_width());
-        // As many queries as keep their sums in 64 registers.
-        let slots = if serves_one_row { 16 } else { (16 * 1024 / widest / 16 * 16).clamp(16, 64) };
+        let team = if has_few_queries { WARPS } else { widest.div_ceil(WARP_COLUMNS).next_power_of_two().min(WARPS) };
+        let slots = TEAM_SLOTS * WARPS / team;
         let slice = group.min(slots);
-        Self { slots, slice, slices: group.div_ceil(slice), rows: if serves_one_row { 1 } else { slots / slice } }
+        let rows = if has_list { 1 } else { (slots / slice).min(kernel.rows) };
+        Self { team, slots, slice, slices: group.div_ceil(slice), rows }
+    }
+
+    /// All of a block's shared memory but its ring.
+    fn shared(&self, cache: CacheShape) -> Shared {
+        let passed_round = if self.team > 1 { self.slots * ATTENTION_KEYS } else { 1 };
+        // This pitch spreads the rows that a warp reads together over the banks.
+        Shared::default().field(Element::U16, "queries", &[self.slots, cache.padded_key_width() | 32]).field(
+            Element::F32,
+            "scores",
+            &[passed_round],
+        )
     }
 }
 
-fn shared(slots: usize, cache: CacheShape) -> Shared {
-    // These pitches spread the rows that a warp reads together over the banks.
-    Shared::default()
-        .field(Element::U16, "queries", &[slots, cache.padded_key_width() | 32])
-        .field(Element::U16, "weights", &[slots, ATTENTION_KEYS + 32])
-        .field(Element::F32, "scores", &[slots, ATTENTION_KEYS + 8])
-        .field(Element::F32, "largest", &[slots])
-        .field(Element::F32, "total", &[slots])
-        .field(Element::F32, "shrink", &[slots])
-        .field(Element::U32, "begin", &[slots])
-        .field(Element::U32, "end", &[slots])
-        .field(Element::U32, "arrived", &[4])
+/// The stages in shared memory through which keys and values stream.
+struct Ring {
+    stage_bytes: usize,
+    depth: usize,
 }
 
-/// The function that stores one element of a query's result.
-fn store(kernel: &Kernel, attend: &Attend) -> String {
-    let heads = kernel.ty(attend.queries).vectors;
-    let width = kernel.ty(attend.cache).value_width;
-    let output = kernel.ty(attend.output);
-    let is_rounded = output.encoding == Encoding::Bf16;
-    let element = if is_rounded { "u16" } else { "float" };
-    let stored = if is_rounded { "to_bf16(value)" } else { "value" };
-    let row = format!("({} + query / {heads} * {})", address(attend.output), output.row_bytes());
-    let body = format!("(({element}*){row})[query % {heads} * {width} + column] = {stored};");
-    format!("DEVICE static void store(const Args& args, u64 query, u32 column, float value) {{ {body} }}")
+impl Ring {
+    fn new(attend: &Attend, cache: CacheShape, other_bytes: usize, tuning: &Tuning) -> Self {
+        let elements = ATTENTION_KEYS * ATTENTION_KEYS;
+        let holds_codes = cache.kv == Kv::Q8 && attend.only.is_none();
+        let stage_bytes = if holds_codes { elements + 2 * elements / STRIP } else { 2 * elements };
+        let wanted = match attend.only {
+            // A list is gathered with plain loads, which a longer ring would not hide.
+            Some(_) => 2,
+            None => tuning.attention_depth * 2 * elements / stage_bytes,
+        };
+        let depth = tuning.card.stages(other_bytes, stage_bytes, LEAST_DEPTH).min(wanted).max(2);
+        Self { stage_bytes, depth }
+    }
 }
 
-pub(super) fn code(kernel: &Kernel, attend: &Attend) -> KernelCode {
+pub(super) fn code(kernel: &Kernel, attend: &Attend, tuning: &Tuning) -> KernelCode {
+    let Output::Split(Split { partials, layout, keeps_bits }) = attend.output else {
+        unreachable!("a GPU's attention is always split")
+    };
     let cache = kernel.ty(attend.cache);
     let queries = kernel.ty(attend.queries);
     let group = queries.vectors / cache.heads;
-    let Tiling { slots, slice, slices, rows } = Tiling::new(attend, cache, group);
-    let splits = attend.split.map_or(1, |split| split.blocks);
-    // An operand that the kernel lacks is never used, so any address will do in its place.
-    let unused = address(attend.queries);
-    let partials = attend.split.map_or(unused.clone(), |split| address(split.partials));
-    let counters = attend.split.map_or(unused.clone(), |split| address(split.counters));
-    let chosen = attend.only.map_or(unused, address);
-    let spec = Constants::new("Spec")
-        .numbers(&[("GROUP", group), ("SLOTS", slots), ("SLICE", slice), ("SLICES", slices), ("TILE_ROWS", rows)])
-        .numbers(&[("SPLITS", splits), ("CHUNK", ATTENTION_KEYS), ("PITCH", queries.pitch())])
+    let tiling = Tiling::new(kernel, attend, cache, group);
+    let shared = tiling.shared(cache);
+    let Ring { stage_bytes, depth } = Ring::new(attend, cache, shared.bytes(), tuning);
+    let Tiling { team, slice, slices, rows, .. } = tiling;
+
+    let head_blocks = cache.heads * slices;
+    let items = ITEMS.div_ceil(head_blocks);
+    // A block takes further items in turn, so the grid need only have enough for the card, and for a prompt's tiles.
+    let for_the_card = (tuning.attention_blocks * tuning.card.multiprocessors).div_ceil(head_blocks);
+    let wanted_blocks = kernel.rows.div_ceil(rows) + for_the_card;
+    let blocks = wanted_blocks.min(kernel.rows * layout.most).min(LEAST_BLOCKS.grid[1]);
+
+    // With no list this is never used, so any address will do.
+    let chosen = address(attend.only.unwrap_or(attend.queries));
+    let spec = partials_spec(partials, layout)
+        .line(format!("using Cache = Cache{};", attend.cache.param))
+        .numbers(&[("ROWS", kernel.rows), ("GROUP", group), ("PITCH", queries.pitch()), ("CHUNK", ATTENTION_KEYS)])
+        .numbers(&[("TEAM", team), ("SLICE", slice), ("SLICES", slices), ("TILE_ROWS", rows)])
+        .numbers(&[("KEEPS_BITS", keeps_bits.into()), ("SPLITS", layout.most), ("ITEMS", items)])
+        .numbers(&[("SPARE", layout.room - layout.rows), ("GRID", blocks)])
+        .numbers(&[("DEPTH", depth), ("STAGE_BYTES", stage_bytes)])
         .numbers(&[("WINDOW", attend.window.unwrap_or(u32::MAX as usize)), ("AHEAD", attend.ahead.into())])
         .numbers(&[("LIST", attend.only.map_or(0, |only| kernel.ty(only).width))])
-        .line(format!("using Cache = Cache{};", attend.cache.param))
+        .getter("float scale", float(attend.scale.get() * LOG2_E))
         .getter("const float* chosen", format!("(const float*){chosen}"))
-        .getter("u32 rows", "row_count(args)")
         .getter("u8* queries", address(attend.queries))
         .getter("u8* cache", address(attend.cache))
-        .getter("float* partials", format!("(float*){partials}"))
-        .getter("u32* counters", format!("(u32*){counters}"))
-        .line(format!("DEVICE static float scale() {{ return {}; }}", float(attend.scale.get())))
-        .line(store(kernel, attend))
         .end();
+    let headers =
+        [PARTIALS, include_str!("attend_plan.cuh"), include_str!("attend_stage.cuh"), include_str!("attend.cuh")];
     KernelCode {
-        text: [include_str!("attend.cuh"), &spec, "KERNEL(THREADS, 1) { Attend<Spec>(args).run(); }\n"].concat(),
-        shared: shared(slots, cache),
-        grid: [splits, cache.heads * slices, kernel.rows.div_ceil(rows)],
-        threads: THREADS,
+        text: [&headers.concat(), &spec, &entry("attend<Spec>(args);")].map(String::as_str).concat(),
+        shared: shared.field(Element::U8, "ring", &[depth * stage_bytes]),
+        grid: [head_blocks, blocks, 1],
+        threads: 32 * WARPS,
     }
 }

@@ -34,20 +34,21 @@ DEVICE u32 scaled_pair(u32 codes, u32 pair, u32 scales) {
   return fma_bf16x2(fma_bf16x2(bytes & 0x007f007f | 0x43004300, 0x3f803f80, bytes & 0x00800080 | 0xc300c300), scales, 0x80008000);
 }
 
-// As bf16: eight columns of a key, or one column of eight slots' values.
-template <class C, bool KEY> DEVICE uint4 cache_eight(const u8* page, u32 slot, u32 column) {
-  const u32 place = KEY ? slot * C::KEY_PITCH + column : column * C::PAGE + slot;
-  if constexpr (C::Q8) {
-    const uint2 codes = *(const uint2*)(page + place);
-    const u16* const from = cache_scale<C>(page, slot, column);
-    const u32 same = KEY ? *from * 0x10001u : 0;
-    const uint4 by = KEY ? uint4{same, same, same, same} : *(const uint4*)from;
-    return {scaled_pair(codes.x, 0, by.x), scaled_pair(codes.x, 1, by.y), scaled_pair(codes.y, 0, by.z), scaled_pair(codes.y, 1, by.w)};
-  } else {
-    return *(const uint4*)((const u16*)page + place);
-  }
+// Eight signed bytes times eight scales, as bf16.
+DEVICE uint4 scaled_eight(uint2 codes, uint4 by) {
+  return {scaled_pair(codes.x, 0, by.x), scaled_pair(codes.x, 1, by.y), scaled_pair(codes.y, 0, by.z), scaled_pair(codes.y, 1, by.w)};
+}
+DEVICE uint4 same_scale(u32 scale) {
+  const u32 two = scale * 0x10001;
+  return {two, two, two, two};
 }
 
+// As bf16: eight columns of a key, or one element of a key or a value.
+template <class C> DEVICE uint4 cache_eight_of_key(const u8* page, u32 slot, u32 column) {
+  const u32 place = slot * C::KEY_PITCH + column;
+  if constexpr (C::Q8) return scaled_eight(*(const uint2*)(page + place), same_scale(*cache_scale<C>(page, slot, column)));
+  else return *(const uint4*)((const u16*)page + place);
+}
 template <class C> DEVICE u32 cache_one(const u8* page, u32 slot, u32 column) {
   if constexpr (C::Q8) return scaled_pair(page[cache_place<C>(slot, column)], 0, *cache_scale<C>(page, slot, column)) & 0xffff;
   else return ((const u16*)page)[cache_place<C>(slot, column)];

@@ -17,6 +17,6 @@ pub(super) fn code(kernel: &Kernel, choose: &ChooseKeys) -> KernelCode {
         format!("choose_keys<Cache{}, {}, {}, {group}, {count}>", choose.cache.param, queries.vectors, queries.pitch());
     let buffers = format!("{}, {}, (float*){}", address(choose.queries), address(choose.cache), address(choose.output));
     let call = format!("if (block_x() < row_count(args)) {function}(args, {buffers});");
-    let text = include_str!("choose_keys.cuh").to_owned() + &entry(THREADS, &call);
+    let text = include_str!("choose_keys.cuh").to_owned() + &entry(&call);
     KernelCode { text, shared, grid: [kernel.rows, 1, 1], threads: THREADS }
 }

@@ -4,7 +4,7 @@ use hipc_ir::tape::Operand;
 
 use super::shared::Shared;
 
-/// The threads of a block, in every kernel but the sampler. `common.cuh` has the same.
+/// The threads of a block, unless its kernel has a reason for another count.
 pub(super) const THREADS: usize = 256;
 pub(super) const WARPS: usize = THREADS / 32;
 
@@ -23,6 +23,6 @@ pub(super) fn address<T>(operand: Operand<T>) -> String {
 }
 
 /// The entry point of a kernel that has nothing to do before the previous launch ends.
-pub(super) fn entry(threads: usize, body: &str) -> String {
-    format!("KERNEL({threads}, 1) {{\n  let_next_launch_start();\n  wait_for_previous_launch();\n  {body}\n}}\n")
+pub(super) fn entry(body: &str) -> String {
+    format!("KERNEL(THREADS, 1) {{\n  let_next_launch_start();\n  wait_for_previous_launch();\n  {body}\n}}\n")
 }

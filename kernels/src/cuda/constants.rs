@@ -67,6 +67,7 @@ fn of_matrix(at: usize, matrix: Matrix) -> String {
     let constants = Constants::new(format!("Matrix{at}")).numbers(&[
         ("COLUMNS", matrix.columns),
         ("BLOCKS", layout.blocks),
+        ("BLOCK_COLUMNS", layout.block_columns),
         ("BLOCK_BYTES", layout.block_bytes),
         ("TILE_BYTES", layout.tile_bytes),
     ]);
@@ -94,11 +95,7 @@ fn of_matrix(at: usize, matrix: Matrix) -> String {
         .line(format!("static constexpr float FACTOR = {};", float(bytes.factor)))
         .numbers(&[("LOW_BITS", low), ("HIGH_BITS", high), ("ZERO", bytes.zero.into()), ("WIDE", bytes.wide.into())])
         .numbers(&[("GROUP", format.group), ("BIAS", format.bias.into()), ("ROW_SCALE", format.row_scale.into())])
-        .numbers(&[
-            ("BLOCKS_AT", layout.blocks_at),
-            ("BLOCK_COLUMNS", layout.block_columns),
-            ("STRIP_BYTES", (low + high) * VECTOR_BYTES),
-        ])
+        .numbers(&[("BLOCKS_AT", layout.blocks_at), ("STRIP_BYTES", (low + high) * VECTOR_BYTES)])
         .numbers(&[("SCALES_AT", layout.scales_at), ("BIASES_AT", layout.biases_at), ("CODES_AT", layout.codes_at)])
         .numbers(&[("TABLE0", table(0)), ("TABLE1", table(1)), ("TABLE2", table(2)), ("TABLE3", table(3))])
         .end()

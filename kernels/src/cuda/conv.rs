@@ -14,7 +14,7 @@ pub(super) fn code(kernel: &Kernel, conv: &Conv) -> KernelCode {
     let buffers = buffers.map(|address| format!("(float*){address}")).join(", ");
     let call = format!("if (block_y() < row_count(args)) conv<{width}, {taps}, {dilation}, {ring}>(args, {buffers});");
     KernelCode {
-        text: include_str!("conv.cuh").to_owned() + &entry(THREADS, &call),
+        text: include_str!("conv.cuh").to_owned() + &entry(&call),
         shared: Shared::default(),
         grid: [width.div_ceil(THREADS), kernel.rows, 1],
         threads: THREADS,

@@ -1,24 +1,29 @@
-//! The kernel that dequantizes a matrix for cuBLAS. It is short enough to need no header.
+//! Specializes `expand.cuh`.
 
 use hipc_ir::primitive::linear::Expand;
 use hipc_ir::tape::{Kernel, Matrix, STRIP};
 
-use super::code::{KernelCode, THREADS, address, entry};
+use super::code::{KernelCode, THREADS, WARPS, address, entry};
+use super::constants::Constants;
 use super::shared::Shared;
+use crate::layout::TILE;
 
-/// Each thread writes a run of eight columns.
+/// The strips of a tile that one warp expands.
+const STRIPS: usize = 4;
+
 pub(super) fn code(kernel: &Kernel, expand: &Expand) -> KernelCode {
     let Matrix { rows, columns, .. } = kernel.ty(expand.weight);
-    let runs = columns.next_multiple_of(STRIP) / 8;
-    let weight = format!("weight_at<Matrix{}>({}, row, first + i)", expand.weight.param, address(expand.weight));
-    let output = address(expand.output);
-    let body = format!(
-        "const u32 at = block_x() * THREADS + thread_id(), row = at / {runs}, first = at % {runs} * 8;
-  if (row >= {rows}) return;
-  auto value = [&](u32 i) {{ return first + i < {columns} ? {weight} : 0.0f; }};
-  auto pair = [&](u32 i) {{ return to_bf16x2(value(i), value(i + 1)); }};
-  ((uint4*){output})[at] = {{pair(0), pair(2), pair(4), pair(6)}};"
-    );
-    let grid = [(rows * runs).div_ceil(THREADS), 1, 1];
-    KernelCode { text: entry(THREADS, &body), shared: Shared::default(), grid, threads: THREADS }
+    let runs = columns.div_ceil(STRIPS * STRIP);
+    let spec = Constants::new("Spec")
+        .line(format!("using Format = Matrix{};", expand.weight.param))
+        .numbers(&[("ROWS", rows), ("STRIPS", STRIPS), ("RUNS", runs)])
+        .getter("const u8* weights", address(expand.weight))
+        .getter("u8* output", address(expand.output))
+        .end();
+    KernelCode {
+        text: [include_str!("expand.cuh"), &spec, &entry("expand<Spec>(args);")].concat(),
+        shared: Shared::default(),
+        grid: [(rows.div_ceil(TILE) * runs).div_ceil(WARPS), 1, 1],
+        threads: THREADS,
+    }
 }

@@ -8,19 +8,25 @@ template <u32 EXPERTS, u32 SWEEP, u32 TASKS> DEVICE void group(const float* ids,
   u32* const next = block_shared().next;
   for (u32 expert = thread_id(); expert < EXPERTS; expert += THREADS) next[expert] = 0;
   __syncthreads();
+#pragma unroll 4
   for (u32 pair = thread_id(); pair < pairs; pair += THREADS) atomicAdd(next + to_index(ids[pair], EXPERTS), 1u);
   __syncthreads();
-  if (thread_id() == 0) {
-    u32 tasks = 0;
-    for (u32 expert = 0, first = 0; expert < EXPERTS; expert++) {
-      const u32 end = first + next[expert];
-      next[expert] = first;
-      for (; first < end; first = lesser(first + SWEEP, end), tasks++)
-        out[1 + 3 * tasks] = expert, out[2 + 3 * tasks] = first, out[3 + 3 * tasks] = lesser(end - first, SWEEP);
+  if (thread_id() < 32) {
+    u32 tasks_before = 0, pairs_before = 0;
+    for (u32 base = 0; base < EXPERTS; base += 32) {
+      const u32 expert = base + thread_id(), own = expert < EXPERTS ? next[expert] : 0;
+      const Scan<u32> sorted = warp_scan(own), tasks = warp_scan(divide_up(own, SWEEP));
+      const u32 first = pairs_before + sorted.before;
+      if (expert < EXPERTS) next[expert] = first;
+      u32* task = out + 1 + 3 * (tasks_before + tasks.before);
+      for (u32 done = 0; done < own; done += SWEEP, task += 3) task[0] = expert, task[1] = first + done, task[2] = lesser(own - done, SWEEP);
+      tasks_before += tasks.total;
+      pairs_before += sorted.total;
     }
-    out[0] = tasks;
+    if (thread_id() == 0) out[0] = tasks_before;
   }
   __syncthreads();
+#pragma unroll 4
   for (u32 pair = thread_id(); pair < pairs; pair += THREADS)
     out[1 + 3 * TASKS + atomicAdd(next + to_index(ids[pair], EXPERTS), 1u)] = pair;
 }

@@ -3,6 +3,7 @@
 use hipc_ir::primitive::linear::Group;
 use hipc_ir::tape::Kernel;
 
+use super::backend::LEAST_BLOCKS;
 use super::code::{KernelCode, THREADS, address, entry};
 use super::shared::{Element, Shared};
 
@@ -15,9 +16,9 @@ pub(super) fn code(kernel: &Kernel, group: &Group) -> KernelCode {
     let call =
         format!("group<{experts}, {sweep}, {tasks}>((const float*){ids}, row_count(args) * {chosen}, (u32*){output});");
     KernelCode {
-        text: include_str!("group.cuh").to_owned() + &entry(THREADS, &call),
+        text: include_str!("group.cuh").to_owned() + &entry(&call),
         shared: Shared::default().field(Element::U32, "next", &[experts]),
         grid: [1; 3],
-        threads: THREADS,
+        threads: (kernel.rows * chosen).next_power_of_two().clamp(THREADS, LEAST_BLOCKS.threads),
     }
 }

@@ -21,6 +21,8 @@
 
 struct alignas(8) uint2 { u32 x, y; };
 struct alignas(16) uint4 { u32 x, y, z, w; };
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
 
 // What the emulator tells each thread. It has a twin in Rust.
 struct Fiber {
@@ -56,7 +58,8 @@ inline u32 block_z() { return self->fiber.block[2]; }
 inline u8* shared_memory() { return self->fiber.shared; }
 inline void let_next_launch_start() {}
 inline void wait_for_previous_launch() { __builtin_memcpy(self->early, self->fiber.args, self->hidden_bytes), self->hidden_bytes = 0; }
-inline float load_fresh(const float* from) { return *from; }
+template <class T> T load_fresh(const T* from) { return *from; }
+inline float4 load_four_fresh(const float* from) { return *(const float4*)from; }
 
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
@@ -68,8 +71,9 @@ inline u32 __byte_perm(u32 low, u32 high, u32 select) {
 }
 extern "C" {
 float expf(float), logf(float), log1pf(float), sinf(float), cosf(float), tanhf(float), erff(float), sqrtf(float);
-float fabsf(float), floorf(float), powf(float, float), fmaxf(float, float), fmaf(float, float, float);
+float fabsf(float), floorf(float), powf(float, float), fmaxf(float, float), fmaf(float, float, float), exp2f(float);
 }
+inline float power_of_two(float exponent) { return exponent < -126 ? 0 : exp2f(exponent); }
 
 // A copy spoils its target at once, and lands as late as the hardware allows.
 inline void copy16_async(void* shared, const void* global) {

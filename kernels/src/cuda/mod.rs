@@ -14,18 +14,23 @@ mod delta_rule;
 mod expand;
 mod group;
 mod matmul;
+mod merge;
+mod products;
 mod rows;
 mod sample;
 mod shared;
+mod tiled;
+mod tuning;
 
 use std::fmt::Write;
 
 pub(crate) use backend::backend;
-pub use backend::{FEW_ROWS, LEAST_BLOCKS, MOST_SPLITS, OLDEST, Tuning};
+pub use backend::{FEW_ROWS, LEAST_BLOCKS, MOST_SPLITS, OLDEST, Thresholds};
 use code::KernelCode;
 use hipc_ir::backend::{Build, Geometry};
 use hipc_ir::table::{Header, NO_SLOT, NOT_FINITE, Row};
 use hipc_ir::tape::{Domain, Kernel, Type, Work, digest};
+pub use tuning::{Card, Knob, Tuning};
 
 const TYPES: &str = "using u8 = unsigned char;\nusing u16 = unsigned short;\nusing u32 = unsigned int;\nusing u64 = unsigned long long;\nusing f32 = float;\n";
 
@@ -55,32 +60,37 @@ impl Specialized {
 }
 
 /// Gives nothing for a kernel that cuBLAS or the executor runs.
-pub fn specialize(kernel: &Kernel) -> Option<Specialized> {
+pub fn specialize(kernel: &Kernel, tuning: &Tuning) -> Option<Specialized> {
     let KernelCode { text, shared, grid, threads } = match &kernel.work {
         Work::Gemm(_) | Work::Transfer(_) => return None,
         Work::Rows(work) => rows::code(kernel, work),
-        Work::Matmul(work) => matmul::code(kernel, work),
+        Work::Matmul(work) => match work.tiled {
+            Some(tiles) => tiled::code(kernel, work, tiles, tuning),
+            None => matmul::code(kernel, work, tuning),
+        },
         Work::Expand(work) => expand::code(kernel, work),
         Work::Group(work) => group::code(kernel, work),
-        Work::Attend(work) => attend::code(kernel, work),
+        Work::Attend(work) => attend::code(kernel, work, tuning),
+        Work::Merge(work) => merge::code(kernel, work),
         Work::ChooseKeys(work) => choose_keys::code(kernel, work),
         Work::Conv(work) => conv::code(kernel, work),
         Work::DeltaRule(work) => delta_rule::code(kernel, work),
+        Work::Survey(work) => sample::survey_code(kernel, work),
         Work::Sample(work) => sample::code(kernel, work),
     };
-    let body = [preamble(kernel), shared.declaration(), text].concat();
+    let body = [preamble(kernel, threads), shared.declaration(), text].concat();
     Some(Specialized { body, geometry: Geometry { grid, threads, shared_bytes: shared.bytes() } })
 }
 
 /// The row table's layout, the kernel's parameters, and the headers that those need.
-fn preamble(kernel: &Kernel) -> String {
+fn preamble(kernel: &Kernel, threads: usize) -> String {
     let mut code = String::new();
     for (name, fields) in [("Header", Header::FIELDS), ("Row", Row::FIELDS)] {
         let fields = String::from_iter(fields.iter().map(|(field, ty)| format!(" {ty} {field};")));
         _ = writeln!(code, "struct {name} {{{fields} }};");
     }
     _ = writeln!(code, "struct Args {{ const u32* table; u8* p[{}]; }};", kernel.params.len());
-    _ = writeln!(code, "constexpr u32 NO_SLOT = {NO_SLOT}u, NOT_FINITE = {NOT_FINITE}u;");
+    _ = writeln!(code, "constexpr u32 THREADS = {threads}u, NO_SLOT = {NO_SLOT}u, NOT_FINITE = {NOT_FINITE}u;");
     let are_matrices = Vec::from_iter(kernel.params.iter().map(|param| matches!(param.ty, Type::Matrix(_))));
     let early = String::from_iter(are_matrices.iter().map(|is_matrix| format!("{is_matrix}, ")));
     _ = writeln!(code, "constexpr bool IS_CONSTANT[] = {{{early}}};");
@@ -102,8 +112,11 @@ fn preamble(kernel: &Kernel) -> String {
     code
 }
 
-pub(crate) fn build(backend: String, kernel: &Kernel) -> Build {
-    let Some(code) = specialize(kernel) else { return Build { backend, source: "cublas".into(), geometry: None } };
+/// It is made for the target's typical card, so that a tape is the same on every card and under any tuning.
+pub(crate) fn build(backend: String, capability: u32, kernel: &Kernel) -> Build {
+    let Some(code) = specialize(kernel, &Tuning::typical(capability)) else {
+        return Build { backend, source: "cublas".into(), geometry: None };
+    };
     let source = digest(&without_comments(&code.source(Dialect::Cuda)));
     Build { backend, source, geometry: Some(code.geometry) }
 }

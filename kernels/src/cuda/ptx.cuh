@@ -47,7 +47,19 @@ DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 DEVICE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
 
 // Reads what another block of this launch has written.
-DEVICE float load_fresh(const float* from) { return *(const volatile float*)from; }
+template <class T> DEVICE T load_fresh(const T* from) { return *(const volatile T*)from; }
+DEVICE float4 load_four_fresh(const float* from) {
+  float4 four;
+  asm volatile("ld.volatile.global.v4.f32 {%0,%1,%2,%3}, [%4];"
+               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w) : "l"(from) : "memory");
+  return four;
+}
+
+// One instruction, within two units in the last place. It is exactly 1 at 0.
+DEVICE float power_of_two(float exponent) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
+  return exponent;
+}
 
 DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));

@@ -17,7 +17,7 @@ DEVICE void fold_groups(float* out, float* scratch, float neutral, Join join, It
 #pragma unroll 8
     for (u32 at = lane; at < WIDTH; at += LANES) total = join(total, item(group * WIDTH + at));
     if constexpr (LANES == 32) total = warp_fold(total, join);
-    else total = block_fold<WARPS>(total, scratch, join);
+    else total = block_fold(total, scratch, join);
     if (lane == 0) out[group] = finish(total);
   }
   __syncthreads();
@@ -36,6 +36,38 @@ template <u32 GROUPS, u32 WIDTH, u32 COUNT, class Item> DEVICE void top_k(float*
       previous = warp_fold(best, Most());
       if (thread_id() % 32 == 0) out[group * COUNT + nth] = float(~u32(previous));
     }
+  }
+  __syncthreads();
+}
+
+// The same for one group, by the whole block: an item's place is the count of those above it. Of more items than threads,
+// only those are counted that reach the COUNT-th of the threads' best. `keys` has room for a key of each thread, for
+// two more, and for all the items of COUNT threads.
+template <u32 WIDTH, u32 COUNT, class Item> DEVICE void top_k_by_counting(float* out, u64* keys, Item item) {
+  auto count_above = [](const u64* all, u32 count, u64 key) {
+    u32 above = 0;
+#pragma unroll 8
+    for (u32 at = 0; at < count; at++) above += all[at] > key;
+    return above;
+  };
+  u64 own = 0;
+#pragma unroll 8
+  for (u32 at = thread_id(); at < WIDTH; at += THREADS) own = greater(own, ranked(item(at), at));
+  keys[thread_id()] = own;
+  __syncthreads();
+  const u32 place = thread_id() < WIDTH ? count_above(keys, lesser(WIDTH, THREADS), own) : COUNT;
+  if constexpr (WIDTH <= THREADS) {
+    if (place < COUNT) out[place] = float(~u32(own));
+  } else {
+    u64 &floor = keys[THREADS], *const candidates = keys + THREADS + 2;
+    u32& count = *(u32*)(keys + THREADS + 1);
+    if (place == COUNT - 1) floor = own, count = 0;
+    __syncthreads();
+    for (u32 at = thread_id(); place < COUNT && at < WIDTH; at += THREADS)
+      if (const u64 key = ranked(item(at), at); key >= floor) candidates[atomicAdd(&count, 1u)] = key;
+    __syncthreads();
+    for (u32 at = thread_id(); at < count; at += THREADS)
+      if (const u32 above = count_above(candidates, count, candidates[at]); above < COUNT) out[above] = float(~u32(candidates[at]));
   }
   __syncthreads();
 }

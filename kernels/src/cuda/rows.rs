@@ -10,7 +10,7 @@ use hipc_ir::op::{Axis, Binary, Unary};
 use hipc_ir::primitive::RowOp;
 use hipc_ir::primitive::history::RingOperand;
 use hipc_ir::primitive::norm::Norm;
-use hipc_ir::primitive::program::{RowProgram, Source, Store};
+use hipc_ir::primitive::program::{Instruction, RowProgram, Source, Store};
 use hipc_ir::primitive::rope::Rope;
 use hipc_ir::primitive::top_k::TopK;
 use hipc_ir::tape::{CacheShape, Encoding, Kernel, Operand, RowType, STRIP};
@@ -26,23 +26,36 @@ pub(super) const HEADER: &str = include_str!("rows.cuh");
 const MOST_SHARED_GROUPS: usize = 1024;
 /// Floats at the start of shared memory, for folding across warps.
 const FOLD_SCRATCH: usize = WARPS;
+/// The most blocks that slicing makes, for all rows together.
+const SLICED_BLOCKS: usize = 128;
+/// A top-k that could have more candidates than this does not count them against each other.
+const MOST_COUNTED: usize = 1024;
 
 pub(super) fn code(kernel: &Kernel, program: &RowProgram) -> KernelCode {
-    // A few long rows with nothing to fold are spread over several blocks each.
-    let longest = program.values.iter().map(|value| value.len).max().unwrap_or(0);
-    let spread = kernel.rows <= FEW_ROWS && Generator::new(kernel, program).staged.is_empty();
-    let slices = if spread { (longest / (4 * THREADS)).clamp(1, 64) } else { 1 };
-    let RowFunction { text, scratch_floats } = function(kernel, program, None, slices);
+    let slices = slices(kernel, program);
+    let RowFunction { text, scratch_floats } = function("row_program", kernel, program, None, slices);
     let call = "if (block_x() < row_count(args)) row_program(args, block_x(), block_shared().scratch, true, nullptr);";
     KernelCode {
-        text: [HEADER, &text, &entry(THREADS, call)].concat(),
+        text: [HEADER, &text, &entry(call)].concat(),
         shared: Shared::default().field(Element::F32, "scratch", &[scratch_floats]),
         grid: [kernel.rows, slices, 1],
         threads: THREADS,
     }
 }
 
-/// The C++ function `row_program`.
+/// The blocks that share one row's stores. A few long rows get several each, all of which repeat the row's folds.
+fn slices(kernel: &Kernel, program: &RowProgram) -> usize {
+    if kernel.rows > FEW_ROWS {
+        return 1;
+    }
+    let longest = program.values.iter().map(|value| value.len).max().unwrap_or(0);
+    let stored = program.stores.iter().flat_map(|store| store.values());
+    let longest_stored = stored.map(|value| program.values[value].len).max().unwrap_or(0);
+    let most = (SLICED_BLOCKS / kernel.rows).min(64);
+    (longest / (4 * THREADS)).min(longest_stored / THREADS).clamp(1, most)
+}
+
+/// The C++ function of a row program.
 pub(super) struct RowFunction {
     pub text: String,
     /// The shared memory that it must be given.
@@ -52,6 +65,7 @@ pub(super) struct RowFunction {
 /// The function does the program's stores if its argument `stores` is set. In any case it writes the value `result`, in
 /// the given type, to its argument of that name.
 pub(super) fn function(
+    name: &str,
     kernel: &Kernel,
     program: &RowProgram,
     result: Option<(usize, RowType)>,
@@ -76,10 +90,16 @@ pub(super) fn function(
         }
     }
     let text = format!(
-        "DEVICE void row_program(const Args& args, u32 row, float* shared, bool stores, u8* result) {{\n{}}}\n",
+        "DEVICE void {name}(const Args& args, u32 row, float* shared, bool stores, u8* result) {{\n{}}}\n",
         generator.code
     );
     RowFunction { text, scratch_floats: generator.shared_floats }
+}
+
+/// The keys of shared memory that a top-k with `len` results needs, if the whole block finds it by counting.
+fn counting_keys(top_k: TopK, len: usize) -> Option<usize> {
+    let candidates = if top_k.width > THREADS { top_k.count * top_k.width.div_ceil(THREADS) } else { 0 };
+    (len == top_k.count && candidates <= MOST_COUNTED).then_some(THREADS + 2 + candidates)
 }
 
 /// The floats of shared memory that an operation takes, if the whole block computes it before any thread uses it.
@@ -113,7 +133,12 @@ pub(super) struct Generator<'a> {
 impl<'a> Generator<'a> {
     pub fn new(kernel: &'a Kernel, program: &'a RowProgram) -> Self {
         let mut staged = HashMap::new();
-        let mut shared_floats = FOLD_SCRATCH;
+        let keys_of = |value: &Instruction| match value.source {
+            Source::Op(RowOp::TopK(top_k)) => counting_keys(top_k, value.len),
+            _ => None,
+        };
+        // The top-ks take turns with the same keys, of two floats each.
+        let mut shared_floats = FOLD_SCRATCH + 2 * program.values.iter().filter_map(keys_of).max().unwrap_or(0);
         for (at, value) in program.values.iter().enumerate() {
             let Source::Op(op) = &value.source else { continue };
             let Some(floats) = staged_floats(op, value.len) else { continue };
@@ -226,12 +251,14 @@ impl<'a> Generator<'a> {
             RowOp::Reduce { fold: join, count, .. } => {
                 self.scope(&fold(len, count, join), |this| item(this, false), "}, [](float total) { return total; });")
             }
-            RowOp::TopK(TopK { width, count }) => {
-                self.scope(
-                    &format!("top_k<{}, {width}, {count}>(shared + {at}, [&](u32 i) {{", len / count),
-                    |this| item(this, false),
-                    "});",
-                );
+            RowOp::TopK(top_k @ TopK { width, count }) => {
+                let call = match counting_keys(top_k, len) {
+                    Some(_) => {
+                        format!("top_k_by_counting<{width}, {count}>(shared + {at}, (u64*)(shared + {FOLD_SCRATCH})")
+                    }
+                    None => format!("top_k<{}, {width}, {count}>(shared + {at}", len / count),
+                };
+                self.scope(&format!("{call}, [&](u32 i) {{"), |this| item(this, false), "});");
             }
             RowOp::Scalar(_) | RowOp::Unary(_) | RowOp::Binary(_) | RowOp::Select => {}
             RowOp::View(_) | RowOp::Concat { .. } | RowOp::Gather { .. } | RowOp::Rope(_) => {}
@@ -306,6 +333,7 @@ let pitch = ty.pitch() / 2;
             &Source::Load(rows) | &Source::LoadPart(rows) => {
                 format!("((const float*){})[u64(row) * {} + {i}]", address(rows), self.kernel.ty(rows).width)
             }
+            &Source::Reload(rows) => format!("load_fresh((const float*){} + u64(row) * {len} + {i})", address(rows)),
             Source::Token => "float(args.table[row_at(args, row).token_at])".into(),
             &Source::Carried(ring) => format!("({})[{i}]", Self::in_ring(ring, "row_at(args, row).position - 1")),
             Source::Position => "float(row_at(args, row).rope_position)".into(),

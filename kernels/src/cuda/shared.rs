@@ -33,26 +33,32 @@ impl Element {
     }
 }
 
+/// Every field starts at a multiple of this, as the widest load needs.
+const ALIGNMENT: usize = 16;
+
 /// The `struct Shared` of one kernel, laid out as C++ lays it out.
 #[derive(Default)]
 pub(super) struct Shared {
     fields: String,
-    end: usize,
-    alignment: usize,
+    bytes: usize,
 }
 
 impl Shared {
     /// Adds an array of this shape, or one element if the shape is empty.
-    pub fn field(mut self, element: Element, name: &str, shape: &[usize]) -> Self {
+    pub fn add(&mut self, element: Element, name: &str, shape: &[usize]) {
         let axes = String::from_iter(shape.iter().map(|size| format!("[{size}]")));
-        _ = writeln!(self.fields, "  {} {name}{axes};", element.name());
-        self.end = self.end.next_multiple_of(element.bytes()) + element.bytes() * shape.iter().product::<usize>();
-        self.alignment = self.alignment.max(element.bytes());
+        _ = writeln!(self.fields, "  alignas({ALIGNMENT}) {} {name}{axes};", element.name());
+        self.bytes += (element.bytes() * shape.iter().product::<usize>()).next_multiple_of(ALIGNMENT);
+    }
+
+    /// As [`Self::add`], in a chain.
+    pub fn field(mut self, element: Element, name: &str, shape: &[usize]) -> Self {
+        self.add(element, name, shape);
         self
     }
 
     pub fn bytes(&self) -> usize {
-        self.end.next_multiple_of(self.alignment.max(1))
+        self.bytes
     }
 
     /// The struct, and `block_shared()`, which gives the block's own. Nothing if there are no fields.

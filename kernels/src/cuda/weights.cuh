@@ -1,7 +1,7 @@
 // Reads packed weights, in the layout that layout.rs describes. F has a matrix's constants.
 
 enum Kind { BF16, F16, F32, INTEGER, TABLE, E4M3 };
-enum Factor { SCALE_BF16, SCALE_F16, SCALE_F32, SCALE_E4M3, SCALE_E8M0, SCALE_NESTED };
+enum ScaleKind { SCALE_BF16, SCALE_F16, SCALE_F32, SCALE_E4M3, SCALE_E8M0, SCALE_NESTED };
 
 template <u32 KIND> DEVICE float float_at(const u8* all, u64 at) {
   if constexpr (KIND == F32) return ((const float*)all)[at];
@@ -14,23 +14,72 @@ DEVICE float from_e4m3(u32 code) {
   return (code & 127) == 127 ? infinity() * 0 : from_f16(u16((code & 128) << 8 | (code & 127) << 7)) * 256;
 }
 
-// The scale of a group of the block, or its bias.
-template <class F, bool BIAS> DEVICE float factor(const u8* block, u32 group, u32 lane) {
-  const u8* all = block + (BIAS ? F::BIASES_AT : F::SCALES_AT);
-  const u32 at = group * TILE + lane;
-  if constexpr (F::SCALE == SCALE_NESTED) return float_at<F16>(block, BIAS * TILE + lane) * float((signed char)all[at]);
-  else if constexpr (F::SCALE == SCALE_E4M3) return from_e4m3(all[at]);
-  else if constexpr (F::SCALE == SCALE_E8M0) return __uint_as_float(greater(u32(all[at]) << 23, 1u << 22));
-  else return float_at<F::SCALE>(all, at);
+// Eight floats from the one at `first` on, as so many terms of bf16 that add up to them. Each rounds what is left.
+template <u32 KIND, u32 TERMS> DEVICE void bf16_terms(const u8* all, u32 first, uint4 (&terms)[TERMS]) {
+  float rest[8];
+  if constexpr (KIND == F32) {
+#pragma unroll
+    for (u32 half = 0; half < 2; half++) from_float4(*(float(*)[4])(rest + 4 * half), ((const float4*)all)[first / 4 + half]);
+  } else {
+    terms[0] = ((const uint4*)all)[first / 8];
+    if constexpr (KIND == BF16) return;
+    const u32 words[] = {terms[0].x, terms[0].y, terms[0].z, terms[0].w};
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) rest[i] = from_f16(u16(words[i / 2] >> i % 2 * 16));
+  }
+  auto take_pair = [&](u32 at) {
+    const u32 pair = to_bf16x2(rest[at], rest[at + 1]);
+    rest[at] -= from_bf16(pair);
+    rest[at + 1] -= from_bf16(pair >> 16);
+    return pair;
+  };
+#pragma unroll
+  for (u32 term = 0; term < TERMS; term++) terms[term] = {take_pair(0), take_pair(2), take_pair(4), take_pair(6)};
 }
 
-// Columns 4j to 4j + 3 of one row of a strip, as bytes. A table's codes have been through the table.
-template <class F> DEVICE u32 four_codes(const u8* strip, u32 j, u32 lane) {
+// The nth two of a run of factors, in one load.
+template <u32 SCALE> DEVICE void two_factors(const u8* all, u32 nth, float (&factors)[2]) {
+  if constexpr (SCALE == SCALE_F32) {
+    const float2 both = ((const float2*)all)[nth];
+    factors[0] = both.x, factors[1] = both.y;
+  } else {
+    constexpr u32 BITS = SCALE <= SCALE_F16 ? 16 : 8;
+    const u32 both = BITS == 16 ? ((const u32*)all)[nth] : ((const u16*)all)[nth];
+#pragma unroll
+    for (u32 which = 0; which < 2; which++) {
+      const u32 bits = both >> which * BITS & (1 << BITS) - 1;
+      if constexpr (SCALE == SCALE_BF16) factors[which] = from_bf16(bits);
+      else if constexpr (SCALE == SCALE_F16) factors[which] = from_f16(u16(bits));
+      else if constexpr (SCALE == SCALE_E4M3) factors[which] = from_e4m3(bits);
+      else if constexpr (SCALE == SCALE_E8M0) factors[which] = __uint_as_float(greater(bits << 23, 1u << 22));
+      else factors[which] = float((signed char)bits);
+    }
+  }
+}
+
+// The scale and the bias of one group of a block, for the rows `2 * pair` and the next.
+template <class F> struct Factors {
+  float scale[2], bias[2] = {};
+
+  DEVICE Factors(const u8* block, u32 group, u32 pair) {
+    two_factors<F::SCALE>(block + F::SCALES_AT, group * (TILE / 2) + pair, scale);
+    if constexpr (F::BIAS) two_factors<F::SCALE>(block + F::BIASES_AT, group * (TILE / 2) + pair, bias);
+    float outer_scale[2] = {1, 1}, outer_bias[2] = {1, 1};
+    if constexpr (F::SCALE == SCALE_NESTED) two_factors<SCALE_F16>(block, pair, outer_scale);
+    if constexpr (F::SCALE == SCALE_NESTED && F::BIAS) two_factors<SCALE_F16>(block, TILE / 2 + pair, outer_bias);
+#pragma unroll
+    for (u32 which = 0; which < 2; which++) {
+      scale[which] *= outer_scale[which] * F::FACTOR;
+      bias[which] *= outer_bias[which];
+    }
+  }
+};
+
+// Columns 4j to 4j + 3 of a row, as bytes, from its word of each plane. A table's codes have been through the table.
+template <class F> DEVICE u32 four_codes(u32 low_word, u32 high_word, u32 j) {
   constexpr u32 LOW = F::LOW_BITS, HIGH = F::HIGH_BITS;
-  const u32* words = (const u32*)strip + lane;
-  u32 codes = words[j % LOW * TILE] >> (j / LOW * LOW) & ((1u << LOW) - 1) * 0x01010101;
-  if constexpr (HIGH > 0)
-    codes |= (words[(LOW + j % HIGH) * TILE] >> (j / HIGH * HIGH) & ((1u << HIGH) - 1) * 0x01010101) << LOW;
+  u32 codes = low_word >> (j / LOW * LOW) & ((1u << LOW) - 1) * 0x01010101;
+  if constexpr (HIGH > 0) codes |= (high_word >> (j / HIGH * HIGH) & ((1u << HIGH) - 1) * 0x01010101) << LOW;
   if constexpr (F::KIND == TABLE) {
     const u32 nibbles = __byte_perm(codes | codes >> 4, 0, 0x20), select = nibbles & 0x7777;
     const u32 low = __byte_perm(F::TABLE0, F::TABLE1, select), high = __byte_perm(F::TABLE2, F::TABLE3, select);
@@ -38,6 +87,18 @@ template <class F> DEVICE u32 four_codes(const u8* strip, u32 j, u32 lane) {
   }
   return codes;
 }
+
+// The same from a strip, for the rows `2 * pair` and the next.
+template <class F> DEVICE uint2 four_codes_of_two_rows(const u8* strip, u32 j, u32 pair) {
+  const uint2* const words = (const uint2*)strip + pair;
+  const uint2 low = words[j % F::LOW_BITS * (TILE / 2)];
+  uint2 high{0, 0};
+  if constexpr (F::HIGH_BITS > 0) high = words[(F::LOW_BITS + j % F::HIGH_BITS) * (TILE / 2)];
+  return {four_codes<F>(low.x, high.x, j), four_codes<F>(low.y, high.y, j)};
+}
+
+// Two of those bytes, each below 128, as bf16. Under this exponent, each is 128 plus the byte.
+DEVICE u32 two_lifted(u32 codes, u32 pair) { return __byte_perm(codes, 0x43434343, pair ? 0x4342 : 0x4140); }
 
 // Two of those bytes as bf16, exactly: the integer less its zero, or the E4M3 value.
 template <class F> DEVICE u32 two_values(u32 codes, u32 pair) {
@@ -51,10 +112,32 @@ template <class F> DEVICE u32 two_values(u32 codes, u32 pair) {
     const u32 centred = fma_bf16x2(low | 0x43004300, ONE, top ^ 0xc380c380);
     return F::ZERO == 128 ? centred : fma_bf16x2(centred, ONE, to_bf16x2(128.0f - F::ZERO, 128.0f - F::ZERO));
   } else {
-    // A byte below 128 under this exponent is 128 plus the byte.
-    return fma_bf16x2(__byte_perm(codes, 0x43434343, pair ? 0x4342 : 0x4140), ONE, (0xc300 + F::ZERO) * 0x10001);
+    return fma_bf16x2(two_lifted(codes, pair), ONE, (0xc300 + F::ZERO) * 0x10001);
   }
 }
+
+// Turns the codes of one group into weights, which are computed in f32 and rounded once to bf16.
+template <class F> struct Scaling : Factors<F> {
+  // One instruction makes a byte a float, by placing it under the exponent of this number.
+  static constexpr float LIFT = F::WIDE ? 32768 : 128;
+  using Factors<F>::Factors;
+
+  DEVICE void times(float2 row_scales) {
+    this->scale[0] *= row_scales.x, this->bias[0] *= row_scales.x;
+    this->scale[1] *= row_scales.y, this->bias[1] *= row_scales.y;
+  }
+
+  // `which` says of which of the two rows the codes are.
+  DEVICE uint2 four_weights(u32 codes, u32 which) const {
+    const float scale = this->scale[which], bias = this->bias[which];
+    auto weight = [&](u32 nth) {
+      if constexpr (F::KIND == E4M3) return fmaf(from_bf16(two_values<F>(codes, nth / 2) >> nth % 2 * 16), scale, bias);
+      const u32 lifted = __byte_perm(codes, __float_as_uint(LIFT), F::WIDE ? 0x7404 | nth << 4 : 0x7044 | nth << 8);
+      return fmaf(__uint_as_float(lifted), scale, fmaf(-LIFT - F::ZERO, scale, bias));
+    };
+    return {to_bf16x2(weight(0), weight(1)), to_bf16x2(weight(2), weight(3))};
+  }
+};
 
 // One weight of a matrix without experts.
 template <class F> DEVICE float weight_at(const u8* matrix, u32 row, u32 column) {
@@ -64,11 +147,14 @@ template <class F> DEVICE float weight_at(const u8* matrix, u32 row, u32 column)
     const u8* tile = matrix + u64(row / TILE) * F::TILE_BYTES;
     const u8* block = tile + F::BLOCKS_AT + column / F::BLOCK_COLUMNS * F::BLOCK_BYTES;
     const u32 lane = row % TILE, within = column % F::BLOCK_COLUMNS;
-    const u32 codes = four_codes<F>(block + F::CODES_AT + within / STRIP * F::STRIP_BYTES, within % STRIP / 4, lane);
-    const u32 code = codes >> column % 4 * 8 & 255;
-    const float level = F::KIND == E4M3 ? from_e4m3(code) : (float(code) - F::ZERO) * F::FACTOR;
-    float value = factor<F, false>(block, within / F::GROUP, lane) * level;
-    if constexpr (F::BIAS) value += factor<F, true>(block, within / F::GROUP, lane);
+    const u8* strip = block + F::CODES_AT + within / STRIP * F::STRIP_BYTES;
+    const uint2 codes = four_codes_of_two_rows<F>(strip, within % STRIP / 4, lane / 2);
+    const Factors<F> factors(block, within / F::GROUP, lane / 2);
+    const bool is_second = lane % 2;
+    const u32 code = (is_second ? codes.y : codes.x) >> column % 4 * 8 & 255;
+    const float level = F::KIND == E4M3 ? from_e4m3(code) : float(code) - F::ZERO;
+    float value = (is_second ? factors.scale[1] : factors.scale[0]) * level;
+    if constexpr (F::BIAS) value += is_second ? factors.bias[1] : factors.bias[0];
     return F::ROW_SCALE ? value * ((const float*)tile)[lane] : value;
   }
 }

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use hipc_ir::op::Real;
-use hipc_ir::primitive::attend::Attend;
+use hipc_ir::primitive::attend::{Attend, Output};
 use hipc_ir::table::Row;
 use hipc_ir::tape::{CacheShape, Encoding, Kv, Operand, RowType, Type, Work};
 use hipc_kernels::codec::{decode, encode, from_bf16, to_bf16};
@@ -41,12 +41,11 @@ fn check(cache: CacheShape, group: usize) {
             let work = Attend {
                 queries: Operand::new(0),
                 cache: Operand::new(1),
-                output: Operand::new(2),
+                output: Output::Whole(Operand::new(2)),
                 scale,
                 window,
                 ahead: false,
                 only: None,
-                split: None,
             };
             let buffers = [(Type::Rows(form), queries), (Type::Cache(cache), &pages[..])];
             // SAFETY: the queries have the keys' width, and the pages hold every position.

@@ -127,7 +127,9 @@ fn products_are_right_and_have_the_same_bits_everywhere() {
                     parts,
                     routing: None,
                     epilogue: None,
+                    sequel: None,
                     sweep: 1,
+                    tiled: None,
                 });
                 let rows = vec![table::Row::default(); inputs.len() / form.pitch()];
                 let buffers = [(Type::Rows(form), inputs), (Type::Matrix(matrix), &packed[..])];

@@ -43,6 +43,8 @@ enum Command {
     Tape(commands::tape::Args),
     /// Measure prefill and decode speed
     Bench(commands::bench::Args),
+    /// Find the fastest settings of this GPU for a model, and keep them
+    Tune(commands::tune::Args),
     /// Say whether two runs agree and, if not, where they first part
     Diff(commands::diff::Args),
     /// Show where one batch's time and bytes go
@@ -84,6 +86,7 @@ pub fn main() -> ExitCode {
         Command::Check(args) => commands::check::main(&args),
         Command::Tape(args) => commands::tape::main(&args),
         Command::Bench(args) => commands::bench::main(&args),
+        Command::Tune(args) => commands::tune::main(&args),
         Command::Diff(args) => commands::diff::main(&args),
         Command::Profile(args) => commands::profile::main(&args),
         Command::Eval(args) => commands::eval::main(&args),

@@ -88,3 +88,7 @@ pub fn load_progress() -> Progress {
 pub fn token_progress(what: &str, tokens: usize) -> ProgressBar {
     progress(what, tokens, "{pos}/{len} tokens")
 }
+
+pub fn settings_progress(what: &str, settings: usize) -> ProgressBar {
+    progress(what, settings, "{pos}/{len} settings")
+}

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use hipc_dispatch::{DeviceKind, Sampling, Settings};
 use hipc_text::Defaults;
 
-/// A device's usual settings, with compiled kernels and the self-check's verdicts kept for the user.
+/// A device's usual settings, with compiled kernels, tunings and the self-check's verdicts kept for the user.
 pub fn usual_settings(device: Option<DeviceKind>, context: usize) -> Settings {
     Settings {
         kernel_cache: kernel_cache(),
+        tuning_cache: user_cache("tuning"),
         verdict_cache: user_cache("self-check"),
         ..Settings::new(device.unwrap_or(DeviceKind::Best), context)
     }

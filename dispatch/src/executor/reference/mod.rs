@@ -17,6 +17,7 @@ use hipc_ir::table::{Header, NO_SLOT, Table};
 use hipc_ir::tape::{Encoding, Key, Kv};
 use hipc_ir::{CacheId, NodeId};
 use hipc_kernels::cpu::sample::sample;
+use hipc_kernels::cuda::Tuning;
 use hipc_kernels::kv;
 pub(crate) use primitives::dot;
 use primitives::{At, Evaluation, Memory, Value};
@@ -194,6 +195,12 @@ impl Executor for Reference {
     fn run_chain(&mut self, _: usize, _: &mut [u32]) -> Result<()> {
         unreachable!("it prepares no chain")
     }
+
+    fn tuning(&self) -> Option<Tuning> {
+        None
+    }
+
+    fn tune(&mut self, _: Tuning) {}
 
     fn bandwidth(&mut self) -> Result<Option<f64>> {
         Ok(None)

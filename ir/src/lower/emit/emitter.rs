@@ -11,7 +11,7 @@ use crate::primitive::lowering::Read;
 use crate::primitive::transfer::Transfer;
 use crate::tape::{
     Access, Buffer, CacheShape, Constant, Domain, Encoding, Kernel, Launch, Matrix, Operand, Param, Place, RowType,
-    State, Type, Typed, Work,
+    State, Type, Typed, Words, Work,
 };
 
 /// The state of the pass that emits.
@@ -74,6 +74,24 @@ impl<'a> Emitter<'a> {
         let rows = if matches!(ty, Type::Rows(_)) { self.context.key.rows_of(domain) } else { 1 };
         self.buffers.push(Buffer { ty, place: Place::Arena(0), device: self.device, rows, value: None });
         BufferId(self.buffers.len() - 1)
+    }
+
+    /// Gives the launch a new buffer in the arena, which holds no value of the graph.
+    pub fn fresh<T: Typed>(&mut self, ty: T, domain: Domain, access: Access) -> Operand<T> {
+        let buffer = self.scratch(ty, domain);
+        self.operand(buffer, access)
+    }
+
+    /// Words that are zero when the launch starts, and that it must leave so.
+    pub fn counters(&mut self, words: Words) -> Operand<Words> {
+        self.fixed(Place::Counters, words, Access::Scratch)
+    }
+
+    /// The operand through which the launch that is being built stores a value, if it does.
+    pub fn stored_by_this_launch(&self, value: Read) -> Option<Operand<RowType>> {
+        let buffer = self.stored(value)?;
+        let mut arguments = self.next.args.iter().zip(&self.next.params);
+        arguments.position(|(&arg, param)| arg == buffer && param.access == Access::Write).map(Operand::new)
     }
 
     /// Gives the launch a buffer, unless it has it with this access already.

@@ -2,10 +2,13 @@
 
 use super::emitter::Emitter;
 use super::program::ProgramBuilder;
+use crate::backend::{Tiles, sweep_for};
 use crate::format::Format;
 use crate::id::NodeId;
 use crate::lower::unit::Products;
-use crate::primitive::linear::{Expand, Gemm, GemmWeight, Group, Input, Matmul, Part, Routing, TaskList};
+use crate::primitive::linear::{
+    ColumnSplit, Expand, Extent, Gemm, GemmWeight, Group, Input, Matmul, Part, Routing, Sequel, TaskList, Tiled,
+};
 use crate::primitive::lowering::Read;
 use crate::primitive::program::{RowProgram, Source};
 use crate::tape::{Access, Expanded, Operand, Words, Work};
@@ -45,7 +48,11 @@ impl Emitter<'_> {
         let context = self.context;
         let first = products.parts[0];
         let reads = context.linear_reads(first);
-        let sweep = self.backend().matmuls.sweep_for(context.rows(first));
+        let tiles = if context.keeps_bits(first) { None } else { self.backend().matmuls.tiles };
+        let sweep = match tiles {
+            Some(tiles) => sweep_for(tiles.sweeps, self.likely_vectors(first)),
+            None => sweep_for(self.backend().matmuls.sweeps, context.rows(first)),
+        };
         let routing = reads.ids.map(|ids| self.routing(first, ids, sweep));
         let input = match &products.prologue {
             Some(rows) => {
@@ -65,8 +72,40 @@ impl Emitter<'_> {
             parts.push(Part { weight, output });
         }
         let epilogue = has_epilogue.then(|| self.epilogue(products));
-        let matmul = Matmul { input, parts, routing, epilogue, sweep };
+        let tiled = tiles.map(|tiles| self.tiled(products, tiles, sweep));
+        let sequel = products
+            .sequel
+            .as_ref()
+            .map(|rows| Sequel { program: self.row_program(rows).program, counter: self.counters(Sequel::COUNTER) });
+        let matmul = Matmul { input, parts, routing, epilogue, sequel, sweep, tiled };
         self.launch(Work::Matmul(matmul), context.domain(first), nodes, Some(first));
+    }
+
+    /// The vectors that one matrix of a `Linear` should have room for. An expert gets twice its even share.
+    fn likely_vectors(&self, id: NodeId) -> usize {
+        let context = self.context;
+        let rows = context.rows(id);
+        let Some(ids) = context.linear_reads(id).ids else { return rows };
+        let experts = context.matrix(context.weight(id)).experts;
+        (2 * rows * ids.ty.width).div_ceil(experts).min(rows)
+    }
+
+    fn tiled(&mut self, products: &Products, tiles: Tiles, sweep: usize) -> Tiled {
+        let context = self.context;
+        let first = products.parts[0];
+        let matrices = Vec::from_iter(products.parts.iter().map(|&part| context.matrix(context.weight(part))));
+        let extent = Extent::new(matrices.iter().copied(), context.rows(first), sweep);
+        let unsplit_blocks = extent.sweeps * extent.channels.div_ceil(tiles.channels);
+        let blocks =
+            (tiles.blocks / unsplit_blocks).min(matrices[0].columns / tiles.least_columns).min(tiles.most_splits);
+        // Experts have a block for each task, and so enough of them.
+        let is_split = blocks > 1 && context.linear_reads(first).ids.is_none();
+        let split = is_split.then(|| ColumnSplit {
+            blocks,
+            partials: self.fresh(extent.partials(blocks), context.domain(first), Access::Scratch),
+            counters: self.counters(extent.counters()),
+        });
+        Tiled { rounds_weights: sweep > tiles.rounds_past && matrices[0].format != Format::BF16, split }
     }
 
     fn epilogue(&mut self, products: &Products) -> RowProgram {

@@ -3,21 +3,22 @@
 mod emitter;
 mod matmul;
 mod program;
+mod sample;
 mod single;
 
 use std::collections::{BTreeSet, HashMap};
 
 use emitter::Emitter;
+use sample::Sampled;
 
 use super::Builder;
 use super::context::{Class, Context};
-use super::unit::Unit;
-use crate::id::{BufferId, NodeId};
-use crate::primitive::logits::{Sample, Scores};
+use super::unit::{Products, Rows, Unit};
+use crate::id::NodeId;
 use crate::primitive::lowering::Read;
-use crate::tape::{Access, Domain, Launch, RowType, Tape, Work};
+use crate::tape::{Launch, RowType, Tape};
 
-/// For each node, the types in which launches other than its own read it.
+/// For each node, the types in which launches other than its own read it, and its own launch's sequel.
 type Needs = HashMap<NodeId, BTreeSet<RowType>>;
 
 /// The tape's arena is not yet planned.
@@ -55,8 +56,15 @@ fn count_to_layers(launches: &mut [Launch]) {
 fn needs(context: &Context, units: &[Unit]) -> Needs {
     let mut reads = Vec::from_iter(context.outputs().map(|output| context.unrounded(output)));
     for unit in units {
-        let nodes = unit.nodes();
-        reads.extend(reads_of(context, unit, &nodes).into_iter().filter(|read| !nodes.contains(&read.node)));
+        match unit {
+            Unit::Rows(rows) => reads.extend(reads_of_rows(context, rows)),
+            Unit::Single(node) => reads.extend(reads_of(context, &[*node])),
+            Unit::Products(products @ Products { sequel, .. }) => {
+                reads.extend(reads_of(context, &products.nodes_before_sequel()));
+                // A sequel reads from memory even what its own launch has computed.
+                reads.extend(sequel.iter().flat_map(|rows| reads_of_rows(context, rows)));
+            }
+        }
     }
     let mut needs = Needs::new();
     for Read { node, ty } in reads {
@@ -65,8 +73,8 @@ fn needs(context: &Context, units: &[Unit]) -> Needs {
     needs
 }
 
-/// All that a unit reads, of its own `nodes` too.
-fn reads_of(context: &Context, unit: &Unit, nodes: &[NodeId]) -> Vec<Read> {
+/// All that these nodes read of others.
+fn reads_of(context: &Context, nodes: &[NodeId]) -> Vec<Read> {
     let mut reads = Vec::new();
     for &id in nodes {
         match context.class(id) {
@@ -74,30 +82,13 @@ fn reads_of(context: &Context, unit: &Unit, nodes: &[NodeId]) -> Vec<Read> {
             _ => reads.extend(context.origins(id).map(|origin| context.unrounded(origin))),
         }
     }
-    if let Unit::Rows(rows) = unit {
-        let copied = rows.copies.iter().filter_map(|copy| context.origin(copy.node));
-        reads.extend(copied.map(|origin| context.unrounded(origin)));
-    }
+    reads.retain(|read| !nodes.contains(&read.node));
     reads
 }
 
-/// The sampler's input and its result.
-struct Sampled {
-    logits: BufferId,
-    tokens: BufferId,
-}
-
-impl Emitter<'_> {
-    fn sample(&mut self) -> Sampled {
-        let context = self.context;
-        let Scores { logits: node, ids } = context.scores;
-        self.device = context.device(node);
-        let logits = self.read(context.unrounded(node));
-        let ids = ids.map(|ids| self.read(context.unrounded(ids)));
-        let sampled = Sampled { logits: self.arg(logits), tokens: self.scratch(Sample::TOKEN, Domain::Wanted) };
-        let tokens = self.operand(sampled.tokens, Access::Write);
-        let sample = Sample { logits, ids, tokens, vocabulary: context.graph.vocabulary() };
-        self.launch(Work::Sample(sample), Domain::Wanted, Vec::new(), Some(node));
-        sampled
-    }
+/// The same for a row program, with what it copies.
+fn reads_of_rows(context: &Context, rows: &Rows) -> Vec<Read> {
+    let copied = rows.copies.iter().filter_map(|copy| context.origin(copy.node));
+    let others = copied.filter(|origin| !rows.members.contains(origin));
+    others.map(|origin| context.unrounded(origin)).chain(reads_of(context, &rows.members)).collect()
 }

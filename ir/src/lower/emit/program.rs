@@ -91,7 +91,10 @@ impl Emitter<'_> {
             },
             Class::Constant if matches!(node.op, Op::Row(RowOp::Scalar(_))) => return self.compute(builder, id),
             Class::Constant => Source::Constant(self.constant(id)),
-            Class::Row | Class::Heavy | Class::Dead => Source::Load(self.read(self.context.unrounded(id))),
+            Class::Row | Class::Heavy | Class::Dead => {
+                let value = self.context.unrounded(id);
+                self.stored_by_this_launch(value).map_or_else(|| Source::Load(self.read(value)), Source::Reload)
+            }
         };
         builder.push(id, source, Vec::new(), node.len)
     }
@@ -101,8 +104,9 @@ impl Emitter<'_> {
         let node = &self.context.graph[id];
         let Op::Row(RowOp::View(view)) = &node.op else { return None };
         let whole = node.inputs[0];
-        // What this launch writes, it cannot load.
-        if !view.is_contiguous() || builder.values.contains_key(&whole) {
+        // A part is never read of what this launch writes.
+        let is_own = self.stored_by_this_launch(self.context.unrounded(whole)).is_some();
+        if !view.is_contiguous() || builder.values.contains_key(&whole) || is_own {
             return None;
         }
         Some(RowPart { buffer: self.stored(self.context.unrounded(whole))?, start: view.offset })

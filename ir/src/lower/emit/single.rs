@@ -4,7 +4,7 @@ use super::emitter::Emitter;
 use crate::backend::Backend;
 use crate::id::{CacheId, NodeId, StateId};
 use crate::primitive::lowering::{Emit, Read, Runs};
-use crate::tape::{Access, CacheShape, Constant, Operand, Place, RowType, State, Words};
+use crate::tape::{Access, CacheShape, Constant, Operand, RowType, State, Words, Work};
 
 /// The emitter, at one node.
 struct AtNode<'e, 'a> {
@@ -62,12 +62,13 @@ impl Emit for AtNode<'_, '_> {
         self.emitter.state(state)
     }
 
-    fn scratch(&mut self, ty: RowType) -> Operand<RowType> {
-        let buffer = self.emitter.scratch(ty, self.emitter.context.domain(self.id));
-        self.emitter.operand(buffer, Access::Scratch)
+    fn write_words(&mut self, words: Words) -> Operand<Words> {
+        self.emitter.fresh(words, self.emitter.context.domain(self.id), Access::Write)
     }
 
-    fn counters(&mut self, words: Words) -> Operand<Words> {
-        self.emitter.fixed(Place::Counters, words, Access::Scratch)
+    fn hand_on(&mut self, work: Work, written: Operand<Words>) -> Operand<Words> {
+        let buffer = self.emitter.arg(written);
+        self.emitter.launch(work, self.emitter.context.domain(self.id), vec![self.id], Some(self.id));
+        self.emitter.operand(buffer, Access::Read)
     }
 }

@@ -3,9 +3,10 @@
 use serde::Serialize;
 
 use super::input_encoding;
-use crate::primitive::check::{Check, KernelKind, Programs, Traits};
+use super::tiled::Tiled;
+use crate::primitive::check::{Check, KernelKind, Traits};
 use crate::primitive::kernel::{Access, Kernel, Operand};
-use crate::primitive::program::{RowProgram, Store};
+use crate::primitive::program::{Given, RowProgram};
 use crate::types::{Encoding, Matrix, RowType, Type, Typed, Words};
 
 /// The products of one input with several matrices.
@@ -16,8 +17,23 @@ pub struct Matmul {
     pub routing: Option<Routing>,
     /// Elementwise code on the products, which then all have one length.
     pub epilogue: Option<RowProgram>,
+    pub sequel: Option<Sequel>,
     /// The input vectors that one sweep over the weights serves.
     pub sweep: usize,
+    /// Without it, each row gets the bits that it would get alone.
+    pub tiled: Option<Tiled>,
+}
+
+/// A row program that the last block to end runs, on all that the launch has stored.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Sequel {
+    pub program: RowProgram,
+    /// The blocks that have ended.
+    pub counter: Operand<Words>,
+}
+
+impl Sequel {
+    pub const COUNTER: Words = Words(1);
 }
 
 /// Where a matmul gets its vectors.
@@ -113,6 +129,23 @@ impl Matmul {
         self.routing.map_or(1, |routing| routing.chosen)
     }
 
+    pub fn prologue(&self) -> Option<&RowProgram> {
+        match &self.input {
+            Input::Stored(_) => None,
+            Input::Prologue { program, .. } => Some(program),
+        }
+    }
+
+    fn verify_sequel(&self, check: &mut Check, sequel: &Sequel) -> Option<()> {
+        let rows = check.kernel.rows;
+        check.supports(rows <= check.backend.matmuls.sequel_rows.min(self.sweep), "sequel for so many rows");
+        check.require(self.routing.is_none(), format_args!("a sequel follows experts"));
+        check.expect("counter", sequel.counter, Access::Scratch, Sequel::COUNTER);
+        let mut stored = Vec::from_iter(self.parts.iter().filter_map(|part| part.output));
+        stored.extend(self.prologue().into_iter().chain(&self.epilogue).flat_map(RowProgram::stored_rows));
+        sequel.program.verify_with(check, Given { stored: &stored, ..Given::default() })
+    }
+
     /// Gives the type of the vectors that it multiplies.
     fn verify_input(&self, check: &mut Check) -> Option<RowType> {
         let (program, value) = match &self.input {
@@ -123,7 +156,7 @@ impl Matmul {
         check.require(self.routing.is_none(), format_args!("a prologue feeds experts"));
         let rows = check.kernel.rows;
         check.require(rows <= self.sweep, format_args!("a prologue has {rows} rows, which take more than one sweep"));
-        program.verify_with(check, &[])?;
+        program.verify_with(check, Given::default())?;
         let result = program.values.get(value);
         check.require(result.is_some(), format_args!("its prologue has no value {value}"));
         Some(RowType::bf16(result?.len))
@@ -161,9 +194,8 @@ impl Matmul {
 
 fn verify_epilogue(check: &mut Check, epilogue: &RowProgram, first: Matrix, products: &[usize]) -> Option<()> {
     check.supports(check.backend.matmuls.epilogue_nodes > 0, "epilogues");
-    epilogue.verify_with(check, products)?;
-    for store in &epilogue.stores {
-        let Store::Value { to, .. } = store else { continue };
+    epilogue.verify_with(check, Given { products, ..Given::default() })?;
+    for to in epilogue.stored_rows() {
         let ty = RowType::of(check.kernel.params.get(to.param)?.ty)?;
         // An epilogue pads a bf16 vector with its own spare channels, so the vector must be one whole product.
         let is_whole = ty.encoding == Encoding::F32 || ty.width == first.rows;
@@ -178,8 +210,6 @@ impl KernelKind for Matmul {
     }
 
     fn verify(&self, check: &mut Check) -> Option<()> {
-        let sweeps = check.backend.matmuls.sweeps;
-        check.supports(sweeps.is_empty() || sweeps.contains(&self.sweep), "sweep of that size");
         check.require(!self.parts.is_empty(), format_args!("there is no matrix"));
         let first = check.operand("weight", self.parts.first()?.weight, Access::Read)?;
         let input = self.verify_input(check)?;
@@ -189,25 +219,35 @@ impl KernelKind for Matmul {
         self.verify_routing(check, first.experts);
         let products = Vec::from_iter(self.parts.iter().map(|&part| self.verify_part(check, part, first, input)));
         let products = products.into_iter().collect::<Option<Vec<_>>>()?;
-        self.epilogue.as_ref().map_or(Some(()), |epilogue| verify_epilogue(check, epilogue, first, &products))
+        if let Some(epilogue) = &self.epilogue {
+            verify_epilogue(check, epilogue, first, &products)?;
+        }
+        if let Some(sequel) = &self.sequel {
+            self.verify_sequel(check, sequel)?;
+        }
+        let sweeps = check.backend.matmuls.sweeps;
+        match self.tiled {
+            Some(tiled) => tiled.verify(check, self),
+            None => check.supports(sweeps.is_empty() || sweeps.contains(&self.sweep), "sweep of that size"),
+        }
+        Some(())
     }
 
     fn traits(&self, _: &Kernel) -> Traits {
-        Traits { rounds_inside: matches!(self.input, Input::Prologue { .. }), ..Traits::default() }
+        let rounds_weights = self.tiled.is_some_and(|tiled| tiled.rounds_weights);
+        Traits { rounds_inside: rounds_weights || self.prologue().is_some(), ..Traits::default() }
     }
 
     fn details(&self) -> Vec<String> {
-        let Programs { before: prologue, after: epilogue } = self.programs();
-        let first = prologue.map(|program| format!("first {}", program.summary()));
-        let then = epilogue.map(|program| format!("then {}", program.summary()));
-        first.into_iter().chain(then).collect()
+        let first = self.prologue().map(|program| format!("first {}", program.summary()));
+        let then = self.epilogue.as_ref().map(|program| format!("then {}", program.summary()));
+        let last = self.sequel.as_ref().map(|sequel| format!("last {}", sequel.program.summary()));
+        let tiles = self.tiled.map(|_| format!("tiles of {} rows", self.sweep));
+        [first, then, last, tiles].into_iter().flatten().collect()
     }
 
-    fn programs(&self) -> Programs<'_> {
-        let prologue = match &self.input {
-            Input::Stored(_) => None,
-            Input::Prologue { program, .. } => Some(program),
-        };
-        Programs { before: prologue, after: self.epilogue.as_ref() }
+    fn programs(&self) -> Vec<&RowProgram> {
+        let sequel = self.sequel.as_ref().map(|sequel| &sequel.program);
+        [self.prologue(), self.epilogue.as_ref(), sequel].into_iter().flatten().collect()
     }
 }

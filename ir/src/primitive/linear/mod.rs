@@ -3,9 +3,11 @@
 
 mod library;
 mod matmul;
+mod tiled;
 
 pub use library::{Expand, Gemm, GemmWeight};
-pub use matmul::{Group, Input, Matmul, Part, Routing, TaskList};
+pub use matmul::{Group, Input, Matmul, Part, Routing, Sequel, TaskList};
+pub use tiled::{ColumnSplit, Extent, Tiled};
 
 use super::Op;
 use super::expansion::{At, Expansion, SHAPE};

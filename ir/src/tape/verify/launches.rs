@@ -3,6 +3,7 @@
 use super::Verifier;
 use crate::fault::Rule;
 use crate::id::BufferId;
+use crate::primitive::attend::{Attend, Output};
 use crate::primitive::linear::Group;
 use crate::primitive::program::Source;
 use crate::tape::{Access, Domain, Kernel, Launch, Param, Place, Type, Work};
@@ -25,6 +26,7 @@ impl Verifier<'_> {
         self.check_kernel(launch);
         self.check_start(launch);
         self.check_task_list(launch, kernel);
+        self.check_partials(launch, kernel);
         let arguments = kernel.params.iter().zip(&launch.args).enumerate();
         let arguments = arguments.map(|(nth, (&param, &id))| Argument { launch, kernel, nth, param, id });
         for argument in arguments.clone() {
@@ -69,6 +71,21 @@ impl Verifier<'_> {
         let fits = |group: &Group| group.experts == matrix.experts && group.sweep == matmul.sweep;
         if !self.task_lists.get(list).is_some_and(fits) {
             self.fault(Rule::Kernel, format!("t{} was not grouped for this matmul's experts and sweep", list.0));
+        }
+    }
+
+    /// Likewise a merge follows the places that the partials give for each row.
+    fn check_partials(&mut self, launch: &Launch, kernel: &Kernel) {
+        if let Work::Attend(Attend { output: Output::Split(split), .. }) = kernel.work
+            && let Some(&partials) = launch.args.get(split.partials.param)
+        {
+            self.partials.insert(partials, split.layout);
+        }
+        if let Work::Merge(merge) = kernel.work
+            && let Some(partials) = launch.args.get(merge.partials.param)
+            && self.partials.get(partials) != Some(&merge.layout)
+        {
+            self.fault(Rule::Kernel, format!("no attention has laid t{} out as this merge reads it", partials.0));
         }
     }
 

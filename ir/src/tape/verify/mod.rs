@@ -16,6 +16,7 @@ use crate::format::Format;
 use crate::graph::Graph;
 use crate::id::{BufferId, DeviceId};
 use crate::primitive::linear::Group;
+use crate::primitive::merge::Partials;
 
 /// A tape that keeps every [`Rule`]. It cannot be changed.
 #[derive(Clone, Debug)]
@@ -60,6 +61,8 @@ struct Verifier<'a> {
     homes: HashMap<Place, DeviceId>,
     /// The grouping that has written each list of tasks so far.
     task_lists: HashMap<BufferId, Group>,
+    /// The layout in which an attention has written each buffer of partials so far.
+    partials: HashMap<BufferId, Partials>,
     judged_buffers: Vec<bool>,
     judged_kernels: Vec<bool>,
     faults: Vec<Fault>,
@@ -78,6 +81,7 @@ impl<'a> Verifier<'a> {
             allocated,
             homes: HashMap::new(),
             task_lists: HashMap::new(),
+            partials: HashMap::new(),
             at: 0,
             written: written.collect(),
             judged_buffers: vec![false; tape.buffers.len()],

@@ -14,6 +14,7 @@ pub mod run;
 #[cfg(feature = "server")]
 pub mod serve;
 pub mod tape;
+pub mod tune;
 
 /// A comparison has failed, and its report has been printed.
 #[derive(Debug)]

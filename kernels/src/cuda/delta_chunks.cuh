@@ -1,0 +1,261 @@
+// delta: the gated delta rule, 16 rows at a time, on tensor cores.
+//
+// Launch    x is 64 columns of the matrix; see delta_run.cuh. 128 threads.
+// Numerics  With S the matrix before a chunk, and D(i, j) the decay over the rows after j up to i, row i changes it by
+//             u_i = beta_i (v_i - D(i, -1) k_i S) - sum over j < i of beta_i D(i, j) (k_i . k_j) u_j
+//           and gives D(i, -1) q_i S + sum over j <= i of D(i, j) (q_i . k_j) u_j. The first line is a triangular system,
+//           which its inverse turns into a product. Each f32 goes to the tensor core as two bf16, which keeps 16 bits.
+// Shape     Each warp holds 16 columns of S, transposed, as sums of the tensor core. Those have the layout of its A
+//           operand, so S and the changes never leave their registers. The next chunk is loaded while one is multiplied.
+// Oracle    The reference executor.
+
+// Two floats, each as the sum of two bf16.
+struct Halves {
+  u32 high, low;
+  DEVICE Halves(float first, float second) : high(to_bf16x2(first, second)), low(to_bf16x2(first - from_bf16(high), second - from_bf16(high >> 16))) {}
+};
+
+// A lane's part of a B operand: its two high words, and then its two low ones.
+DEVICE uint4 operand_of(Halves first, Halves second) { return {first.high, second.high, first.low, second.low}; }
+
+// A lane's part of an A operand, as that of a B operand for each of its two rows.
+struct WideOperand {
+  uint4 upper, lower;
+
+  // From two fragments of sums, side by side.
+  DEVICE static WideOperand of(const float (&sums)[2][4]) {
+    return {operand_of({sums[0][0], sums[0][1]}, {sums[1][0], sums[1][1]}), operand_of({sums[0][2], sums[0][3]}, {sums[1][2], sums[1][3]})};
+  }
+  DEVICE void add_product(float (&sums)[4], uint4 b) const {
+    mma(sums, upper.z, lower.z, upper.w, lower.w, b.x, b.y);
+    mma(sums, upper.x, lower.x, upper.y, lower.y, b.z, b.w);
+    mma(sums, upper.x, lower.x, upper.y, lower.y, b.x, b.y);
+  }
+};
+
+template <class S> struct DeltaChunks {
+  using Run = DeltaRun<S>;
+  static constexpr u32 K = Run::K, V = Run::V, CHUNK = 16, COLUMNS = 16 * WARPS;
+  // A key has so many steps of 16 elements. In each, a lane has four in a row.
+  static constexpr u32 STEPS = divide_up(K, 16);
+  // So many threads load each row, four floats at a time.
+  static constexpr u32 PARTS = THREADS / CHUNK, KEY_FOURS = divide_up(4 * STEPS, PARTS), VALUE_FOURS = COLUMNS / 4 / PARTS;
+
+  // One thread's part of a chunk's inputs. Rows past the chunk's end are zeros, which change nothing.
+  struct Loaded {
+    float4 queries[KEY_FOURS], keys[KEY_FOURS], values[VALUE_FOURS];
+    float beta, log_decay;
+  };
+
+  const Run run;
+  Shared& shared = block_shared();
+  const u32 warp = thread_id() / 32, group = thread_id() % 32 / 4, quad = thread_id() % 4;
+  const u32 own_row = thread_id() / PARTS, part = thread_id() % PARTS, first_column = block_x() * COLUMNS;
+  float matrix[STEPS][2][4];
+
+  DEVICE DeltaChunks(const Args& args, u32 nth) : run(args, nth) {}
+
+  // A chunk ends where the matrix is to be kept.
+  DEVICE u32 rows_from(u32 position) const { return lesser((position < run.kept ? run.kept : run.end) - position, u32(CHUNK)); }
+
+  template <u32 WIDTH> DEVICE static float4 load_four(const float* from, u32 first) {
+    if constexpr (K % 4 == 0 && V % 4 == 0) {
+      if (first >= WIDTH) return {0, 0, 0, 0};
+      const float2 left = *(const float2*)(from + first), right = *(const float2*)(from + first + 2);
+      return {left.x, left.y, right.x, right.y};
+    }
+    auto one = [&](u32 nth) { return first + nth < WIDTH ? from[first + nth] : 0.0f; };
+    return {one(0), one(1), one(2), one(3)};
+  }
+  template <u32 WIDTH> DEVICE static void store_four(float* to, u32 first, float4 four) {
+    float each[4];
+    from_float4(each, four);
+#pragma unroll
+    for (u32 nth = 0; nth < 4; nth++)
+      if (first + nth < WIDTH) to[first + nth] = each[nth];
+  }
+  DEVICE u32 own_element(u32 four) const { return (four * PARTS + part) * 4; }
+
+  DEVICE Loaded load(u32 position) const {
+    Loaded loaded{};
+    if (own_row >= rows_from(position)) return loaded;
+    const auto inputs = run.inputs(position + own_row);
+#pragma unroll
+    for (u32 four = 0; four < KEY_FOURS; four++) {
+      loaded.queries[four] = load_four<K>(inputs.query, own_element(four));
+      loaded.keys[four] = load_four<K>(inputs.key, own_element(four));
+    }
+#pragma unroll
+    for (u32 four = 0; four < VALUE_FOURS; four++) loaded.values[four] = load_four<V>(inputs.value, first_column + own_element(four));
+    loaded.beta = *inputs.beta;
+    loaded.log_decay = *inputs.log_decay;
+    return loaded;
+  }
+
+  DEVICE void log(u32 position, const Loaded& loaded) const {
+    if (own_row >= rows_from(position) || !run.must_log(position + own_row)) return;
+    float* const entry = run.log_entry(position + own_row);
+#pragma unroll
+    for (u32 four = 0; four < VALUE_FOURS; four++) store_four<V>(entry + K, first_column + own_element(four), loaded.values[four]);
+    if (block_x() > 0) return;
+#pragma unroll
+    for (u32 four = 0; four < KEY_FOURS; four++) store_four<K>(entry, own_element(four), loaded.keys[four]);
+    if (part == 0) entry[K + V] = loaded.beta, entry[K + V + 1] = loaded.log_decay;
+  }
+
+  // The B operands of a row's step, and those of the keys transposed, in which one element's rows are a column.
+  DEVICE static uint4& operand_at(u32* row, u32 step, u32 quad) { return ((uint4*)row)[4 * step + quad]; }
+  DEVICE u16* transposed_at(u32 element, u32 quad) const { return shared.transposed[element] + (quad ^ element / 4 % 4) * 8; }
+
+  DEVICE void stage(const Loaded& loaded) const {
+#pragma unroll
+    for (u32 four = 0; four < KEY_FOURS; four++) {
+      const u32 element = own_element(four);
+      if (element >= 16 * STEPS) break;
+      const float4 query = loaded.queries[four], key = loaded.keys[four];
+      const Halves pairs[] = {{key.x, key.y}, {key.z, key.w}};
+      operand_at(shared.queries[own_row], 0, element / 4) = operand_of({query.x, query.y}, {query.z, query.w});
+      operand_at(shared.keys[own_row], 0, element / 4) = operand_of(pairs[0], pairs[1]);
+#pragma unroll
+      for (u32 nth = 0; nth < 4; nth++) {
+        u16* const to = transposed_at(element + nth, own_row % 8 / 2) + own_row / 8 * 2 + own_row % 2;
+        to[0] = u16(pairs[nth / 2].high >> nth % 2 * 16);
+        to[4] = u16(pairs[nth / 2].low >> nth % 2 * 16);
+      }
+    }
+#pragma unroll
+    for (u32 four = 0; four < VALUE_FOURS; four++) *(float4*)&shared.values[own_row][own_element(four)] = loaded.values[four];
+    if (part == 0) shared.beta[own_row] = loaded.beta, shared.log_decay[own_row] = loaded.log_decay;
+  }
+
+  // Of the rows from `first` to `last`. A difference of running sums would lose a small decay that follows a huge one.
+  DEVICE float decay_over(u32 first, u32 last) const {
+    float sum = 0;
+#pragma unroll
+    for (u32 row = 0; row < CHUNK; row++) sum += row >= first && row <= last ? shared.log_decay[row] : 0;
+    return expf(sum);
+  }
+
+  // How each row of the chunk sees the earlier ones. Two warps take the keys' products, and two the queries'.
+  DEVICE void relate() const {
+    const bool of_keys = warp < 2;
+    auto* const rows = of_keys ? shared.keys : shared.queries;
+    const u32 first_seen = warp % 2 * 8;
+    // Two chains of sums, so that neither waits so long.
+    float dots[2][4] = {};
+#pragma unroll
+    for (u32 step = 0; step < STEPS; step++) {
+      const WideOperand seeing{operand_at(rows[group], step, quad), operand_at(rows[group + 8], step, quad)};
+      seeing.add_product(dots[step % 2], operand_at(shared.keys[first_seen + group], step, quad));
+    }
+#pragma unroll
+    for (u32 nth = 0; nth < 4; nth++) {
+      const u32 i = group + nth / 2 * 8, j = first_seen + 2 * quad + nth % 2;
+      const float seen = j <= i ? decay_over(j + 1, i) * (dots[0][nth] + dots[1][nth]) : 0;
+      if (of_keys) shared.mix[i][j] = shared.beta[i] * seen;
+      else shared.read[i][j] = seen;
+    }
+    if (const u32 row = thread_id() % CHUNK; thread_id() < CHUNK) shared.from_start[row] = decay_over(0, row);
+    else if (thread_id() / CHUNK == 2) shared.to_end[row] = decay_over(row + 1, CHUNK - 1);
+  }
+
+  // The inverse of the identity plus what `mix` has below its diagonal. Each warp makes its own, a column in each lane.
+  DEVICE void invert() const {
+    const u32 column = thread_id() % CHUNK;
+    float own[CHUNK];
+#pragma unroll
+    for (u32 i = 0; i < CHUNK; i++) {
+      own[i] = i == column;
+#pragma unroll
+      for (u32 j = 0; j < i; j++) own[i] = fmaf(-shared.mix[i][j], own[j], own[i]);
+      if (thread_id() % 32 < CHUNK) shared.inverse[warp][i][column] = own[i];
+    }
+    __syncwarp();
+  }
+
+  // A row of a chunk's square matrix, as a B operand.
+  DEVICE uint4 operand_in(const float* row) const {
+    const float2 left = *(const float2*)(row + 2 * quad), right = *(const float2*)(row + 2 * quad + 8);
+    return operand_of({left.x, left.y}, {right.x, right.y});
+  }
+
+  // In two fragments of sums for the warp's columns, the chunk's row and the block's column of the nth of a lane's eight.
+  DEVICE u32 row_of(u32 nth) const { return nth / 4 * 8 + 2 * quad + nth % 2; }
+  DEVICE u32 column_of(u32 nth) const { return warp * 16 + group + nth % 4 / 2 * 8; }
+
+  DEVICE void advance(u32 position) {
+    float known[2][4] = {}, results[2][4] = {};
+#pragma unroll
+    for (u32 step = 0; step < STEPS; step++) {
+      const WideOperand before = WideOperand::of(matrix[step]);
+#pragma unroll
+      for (u32 half = 0; half < 2; half++) {
+        before.add_product(known[half], operand_at(shared.keys[8 * half + group], step, quad));
+        before.add_product(results[half], operand_at(shared.queries[8 * half + group], step, quad));
+      }
+    }
+    invert();
+
+    float errors[2][4], changes[2][4] = {};
+#pragma unroll
+    for (u32 nth = 0; nth < 8; nth++) {
+      const u32 row = row_of(nth);
+      errors[nth / 4][nth % 4] = shared.beta[row] * (shared.values[row][column_of(nth)] - shared.from_start[row] * known[nth / 4][nth % 4]);
+      results[nth / 4][nth % 4] *= shared.from_start[row];
+    }
+#pragma unroll
+    for (u32 half = 0; half < 2; half++) WideOperand::of(errors).add_product(changes[half], operand_in(shared.inverse[warp][8 * half + group]));
+#pragma unroll
+    for (u32 half = 0; half < 2; half++) WideOperand::of(changes).add_product(results[half], operand_in(shared.read[8 * half + group]));
+#pragma unroll
+    for (u32 nth = 0; nth < 8; nth++) {
+      const u32 row = row_of(nth), column = first_column + column_of(nth);
+      if (row < rows_from(position) && position + row >= run.fresh && column < V) run.output(position + row)[column] = results[nth / 4][nth % 4];
+      changes[nth / 4][nth % 4] *= shared.to_end[row];
+    }
+
+    const WideOperand decayed = WideOperand::of(changes);
+    const float decay = shared.from_start[CHUNK - 1];
+#pragma unroll
+    for (u32 i = 0; i < 2 * STEPS; i++) {
+      float(&sums)[4] = matrix[i / 2][i % 2];
+#pragma unroll
+      for (u32 nth = 0; nth < 4; nth++) sums[nth] *= decay;
+      decayed.add_product(sums, *(const uint4*)transposed_at(element_of(i, group), quad));
+    }
+  }
+
+  // The key's element for a column of one fragment of the matrix.
+  DEVICE static u32 element_of(u32 fragment, u32 column) { return fragment / 2 * 16 + column / 2 * 4 + fragment % 2 * 2 + column % 2; }
+
+  // Visits each of the lane's entries of the matrix, with its place in the state.
+  template <class Visit> DEVICE void each_entry(Visit visit) {
+#pragma unroll
+    for (u32 i = 0; i < 8 * STEPS; i++) {
+      const u32 element = element_of(i / 4, 2 * quad + i % 2), column = first_column + column_of(i % 4);
+      const bool exists = (K % 16 == 0 || element < K) && (V % COLUMNS == 0 || column < V);
+      if (exists) visit(matrix[i / 8][i / 4 % 2][i % 4], run.matrix[element * V + column]);
+    }
+  }
+
+  DEVICE void take_rows() {
+#pragma unroll
+    for (u32 i = 0; i < 8 * STEPS; i++) matrix[i / 8][i / 4 % 2][i % 4] = 0;
+    if (run.begin > 0) each_entry([](float& own, float& kept) { own = kept; });
+    Loaded loaded = load(run.begin);
+#pragma unroll 1
+    for (u32 position = run.begin; position < run.end;) {
+      const u32 next = position + rows_from(position);
+      log(position, loaded);
+      stage(loaded);
+      loaded = load(next);
+      __syncthreads();
+      relate();
+      __syncthreads();
+      advance(position);
+      __syncthreads();
+      if (next == run.kept) each_entry([](float& own, float& kept) { kept = own; });
+      position = next;
+    }
+  }
+};
