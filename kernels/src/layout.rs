@@ -11,7 +11,7 @@
 //!
 //! A plane of `w` bits is `w` vectors of 32-bit words. Columns `4j..4j + 4` are the bytes of word `j % w`, shifted up by
 //! `j / w * w`. Floats are row-major on a GPU, where cuBLAS reads them in place. On the CPU they go column by column,
-//! bf16 in pairs of columns.
+//! bf16 in pairs of columns. On a GPU, the signed bytes of nested scales have 128 added, which spares an instruction.
 
 use hipc_ir::TensorId;
 use hipc_ir::format::{Factors, Float, Format, NESTED_COLUMNS, Quantized, Row, Scale, Weights};
@@ -34,6 +34,7 @@ pub enum Order {
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub matrix: Matrix,
+    order: Order,
     pub row_major: bool,
     /// Tiles of one expert: an even number, the last ones padded with zeros.
     pub tiles: usize,
@@ -93,6 +94,7 @@ impl Layout {
         let tile_bytes = blocks_at + blocks * block_bytes;
         Self {
             matrix,
+            order,
             row_major,
             tiles,
             tile_bytes,
@@ -142,6 +144,9 @@ impl Layout {
                     scatter::<4>(&row.row_scale.to_le_bytes(), lane, tile);
                 }
                 row.codes.resize(self.blocks * self.block_columns, 0);
+                if self.order == Order::Rows && format.scale == Scale::Nested {
+                    row.scales.groups.iter_mut().chain(&mut row.biases.groups).for_each(|byte| *byte ^= 0x80);
+                }
                 let blocks = &mut tile[self.blocks_at..];
                 self.place_factors(
                     format,

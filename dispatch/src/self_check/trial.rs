@@ -14,9 +14,9 @@ use crate::{Compiler, Result, Sampling, Want};
 pub(super) const MOST_ROWS: usize = 77;
 /// Enough for a second sweep of a matmul.
 const PARTIAL_ROWS: usize = 33;
-/// Just past a block of split attention's first chunk of keys.
+/// Just past attention's first chunk of keys.
 const SPLIT: usize = 70;
-/// Deep enough for a block of split attention to take a second chunk of keys, and to pass the usual windows.
+/// Deep enough to pass the usual windows, and for a block of attention to take a second chunk of keys from 8 KV heads.
 const DEEP: usize = 2200;
 /// Just short of a page's end.
 const SHALLOW: usize = 59;
@@ -62,10 +62,19 @@ pub(super) fn few_rows(compiler: &Compiler) -> usize {
     compiler.backend().few_rows.unwrap_or(usize::MAX)
 }
 
+/// The past of a tape's long sequence. With fewer KV heads, attention has more splits, and a block takes a second chunk only
+/// at a depth that is costly to try. One row's tape goes that deep for all.
+fn deepest(compiler: &Compiler, key: Key) -> usize {
+    match compiler.backend().attention.splits {
+        Some(splits) if key.rows == 1 => DEEP.max(splits.most * splits.keys + SPLIT),
+        _ => DEEP,
+    }
+}
+
 fn shape(compiler: &Compiler, key: Key) -> Shape {
     Shape {
         batch_rows: key.rows.max(PAST_ROWS),
-        context: DEEP + MOST_ROWS,
+        context: deepest(compiler, key) + MOST_ROWS,
         sequences: SEQUENCES,
         vocabulary: compiler.graph.vocabulary(),
         page: compiler.options.page,
@@ -76,20 +85,20 @@ fn shape(compiler: &Compiler, key: Key) -> Shape {
     }
 }
 
-fn pool_pages(compiler: &Compiler) -> Vec<usize> {
-    let pages = (DEEP + SHALLOW + 2 * MOST_ROWS).div_ceil(compiler.options.page) + SEQUENCES;
+fn pool_pages(compiler: &Compiler, key: Key) -> Vec<usize> {
+    let pages = (deepest(compiler, key) + SHALLOW + 2 * MOST_ROWS).div_ceil(compiler.options.page) + SEQUENCES;
     vec![pages; compiler.graph.pools().len()]
 }
 
 /// No pool gives pages back, so any window finds its keys.
 fn empty_state(compiler: &Compiler, key: Key) -> State {
-    State::new(shape(compiler, key), pool_pages(compiler).into_iter().map(|pages| (None, pages)))
+    State::new(shape(compiler, key), pool_pages(compiler, key).into_iter().map(|pages| (None, pages)))
 }
 
 /// What the trials of a tape need of a device.
 pub(super) fn state_size(compiler: &Compiler, key: Key) -> StateSize {
     let table_words = empty_state(compiler, key).words.table().0.len();
-    StateSize { table_words, pool_pages: pool_pages(compiler), sequences: SEQUENCES }
+    StateSize { table_words, pool_pages: pool_pages(compiler, key), sequences: SEQUENCES }
 }
 
 fn runs(compiler: &Compiler, key: Key, kind: Kind, seed: u64) -> Vec<Run> {
@@ -127,7 +136,7 @@ fn runs(compiler: &Compiler, key: Key, kind: Kind, seed: u64) -> Vec<Run> {
         seed,
     };
     let (first_past, second_past, sampling) = match kind {
-        Kind::Full => (DEEP, 0, filtered),
+        Kind::Full => (deepest(compiler, key), 0, filtered),
         Kind::Partial => (SPLIT, SHALLOW, Sampling::GREEDY),
         Kind::Single { past } => (past, 0, Sampling::GREEDY),
     };

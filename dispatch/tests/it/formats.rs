@@ -109,20 +109,26 @@ fn on_every_instruction_set() {
     }
 }
 
-/// Each width takes a compilation, so a format gets the others on one row only.
+/// Each width takes a compilation, so a format gets only its narrowest and its widest on more than one row.
 fn on_a_gpu(formats: impl Iterator<Item = Format>) {
-    let tokens: Vec<_> = (0..17).collect();
+    let tokens: Vec<_> = (0..33).collect();
     for format in formats {
-        for (nth, width) in widths(format).into_iter().enumerate().filter(|&(nth, width)| nth == 0 || width >= 704) {
+        let widths = widths(format);
+        for &width in widths.iter().filter(|&&width| width == widths[0] || width >= 704) {
             let model = model(format, width);
             let what = format!("{format} at {width}");
-            let mut engine = engine(&model, &settings(gpu(), 17));
-            let single = logits(&mut engine, &tokens[..if nth == 0 { 11 } else { 2 }], 1);
+            let mut engine = engine(&model, &settings(gpu(), 33));
+            let is_narrowest = width == widths[0];
+            let single = logits(&mut engine, &tokens[..if is_narrowest { 11 } else { 2 }], 1);
             check(&model, &single, &tokens, 3e-5, &what);
-            if nth == 0 {
+            if is_narrowest || Some(&width) == widths.last() {
+                // The tiled matmul, which splits the widest's columns.
+                check(&model, &logits(&mut engine, &tokens[..17], 17), &tokens, 3e-5, &what);
+            }
+            if is_narrowest {
                 assert!(same_bits(&logits(&mut engine, &tokens[..11], 11), &single), "{what}");
-                // The library's weights are rounded to bf16.
-                check(&model, &logits(&mut engine, &tokens, 17), &tokens, 5e-3, &what);
+                // The library's weights are rounded to bf16, and so are those of experts with so many rows.
+                check(&model, &logits(&mut engine, &tokens, 33), &tokens, 5e-3, &what);
             }
         }
     }

@@ -1,10 +1,12 @@
 //! The executors against the reference, against f64, and against themselves.
 
 mod abridge;
+mod attention;
 mod cpu_bits;
 mod formats;
 mod fusion;
 mod kv;
+mod mixed;
 mod numerics;
 mod offload;
 mod rows;
@@ -16,4 +18,5 @@ mod speculation;
 mod state;
 mod support;
 mod tapes;
+mod tune;
 mod workload;

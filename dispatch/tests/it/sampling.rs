@@ -3,20 +3,23 @@
 use std::collections::BTreeSet;
 
 use hipc_arch::Model;
-use hipc_dispatch::{Capacity, DeviceKind, Feed, Finish, Request, Sampling, Speculation, Want};
+use hipc_dispatch::{Capacity, DeviceKind, Feed, Finish, Request, Sampling, Settings, Speculation, Want};
 use hipc_ir::format::Format;
 
 use crate::support::*;
 
 /// A model whose logits are the same after every token.
 fn fixed(logits: Vec<f32>) -> Model {
-    let steps =
-        format!(r#"Lookup(in: "token", out: "x", weight: "table", shape: "[{0}, {0}]"), Logits()"#, logits.len());
+    let steps = format!(r#"Lookup(in: "token", out: "x", weight: "table", shape: "[8, {}]"), Logits()"#, logits.len());
     plant(program(&steps, Format::BF16), "table", move |_, column| logits[column])
 }
 
 fn draws(model: &Model, device: DeviceKind, sampling: &Sampling, count: usize) -> Vec<u32> {
-    let mut engine = engine(model, &settings(device, count));
+    draws_with(model, &settings(device, count), sampling, count)
+}
+
+fn draws_with(model: &Model, settings: &Settings, sampling: &Sampling, count: usize) -> Vec<u32> {
+    let mut engine = engine(model, settings);
     let sequence = engine.open(sampling.clone()).unwrap();
     let tokens = vec![0; count];
     tokens
@@ -104,6 +107,50 @@ fn a_gpu_draws_what_the_cpu_draws() {
     for sampling in cases {
         let [cpu, gpu] = tape_devices().map(|device| draws(&model, device, &sampling, 32));
         assert!(cpu == gpu && BTreeSet::from_iter(&cpu).len() > 8, "{sampling:?}: {cpu:?} and {gpu:?}");
+    }
+}
+
+/// Several blocks share these logits. With little room, the candidates of the wider filters overflow it.
+#[test]
+fn a_gpu_draws_what_the_cpu_draws_from_a_large_vocabulary() {
+    let mut random = fastrand::Rng::with_seed(2);
+    // A long tail under a few peaks, with ties at every height.
+    let model = fixed((0..20_001).map(|_| (random.f32().powi(40) * 160.0).round() / 8.0 - 12.0).collect());
+    let cases = [
+        PLAIN,
+        Sampling { min_p: 0.05, ..PLAIN },
+        Sampling { top_k: 64, top_p: 0.95, presence_penalty: 1.5, ..PLAIN },
+        Sampling { top_k: 20, banned: (0..17_000).collect(), temperature: 2.0, ..PLAIN },
+        Sampling { top_k: 3000, temperature: 9.0, ..PLAIN },
+        Sampling { top_p: 0.9, min_p: 0.01, ..PLAIN },
+        Sampling { top_p: 0.5, temperature: 9.0, ..PLAIN },
+    ];
+    for sampling in cases {
+        let expected = draws(&model, DeviceKind::Cpu, &sampling, 16);
+        assert!(BTreeSet::from_iter(&expected).len() > 4, "{sampling:?}");
+        for most_candidates in [16 * 20_001, 16 * 100] {
+            let mut settings = settings(gpu(), 16);
+            settings.thresholds.most_candidates = most_candidates;
+            assert_eq!(draws_with(&model, &settings, &sampling, 16), expected, "{most_candidates}: {sampling:?}");
+        }
+    }
+}
+
+/// A router's, a clustered head's, and one with too many candidates to count against each other.
+#[test]
+fn a_gpu_finds_the_top_k_of_any_width() {
+    for (width, count) in [(256, 8), (257, 256), (2048, 32), (5000, 60)] {
+        let mut random = fastrand::Rng::with_seed(3);
+        let scores = Vec::from_iter((0..width).map(|_| f32::from(random.i8(..))));
+        let mut expected = Vec::from_iter(0..width);
+        expected.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+        let expected = Vec::from_iter(expected[..count].iter().map(|&at| at as f32));
+        let steps = format!(
+            r#"Lookup(in: "token", out: "x", weight: "table", shape: "[1, {width}]"),
+            TopK(count: {count}, ids: "ids"), Logits(in: "ids")"#
+        );
+        let model = plant(program(&steps, Format::BF16), "table", move |_, column| scores[column]);
+        assert_eq!(run(&model, gpu(), &[0], 1), expected, "{count} of {width}");
     }
 }
 

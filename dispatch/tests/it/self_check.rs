@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use hipc_arch::{Checkpoint, Model, Quantization, RANDOM_FORMATS, Random, programs};
+use hipc_arch::{Model, Quantization};
 use hipc_dispatch::Thresholds;
 use hipc_dispatch::{Engine, Error, Portion, Sampling, Settings, Stage, Workload};
 use hipc_ir::TensorId;
@@ -67,29 +67,11 @@ fn every_family_of_kernels_passes() {
     }
 }
 
-/// A published geometry with its widths and heads, but one layer of each kind, and few tokens and experts.
-fn cut_down(geometry: &str, format: Format) -> Model {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../tools/bench/geometries/{geometry}.json"));
-    let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
-    config["layer_types"] = serde_json::json!([config["layer_types"][0], "full_attention"]);
-    config["num_hidden_layers"] = 2.into();
-    for (key, value) in [("vocab_size", 2048), ("num_experts", 16), ("num_kv_shared_layers", 0)] {
-        if let Some(own) = config.get_mut(key) {
-            *own = value.into();
-        }
-    }
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-    let checkpoint = Checkpoint::open(&folder.path().join("config.json")).unwrap();
-    let model = Model::bind(&programs::choose(&checkpoint, &[]).unwrap().1, &checkpoint).unwrap();
-    Model { weights: Arc::new(Random::new(model.graph.clone(), format)), ..model }
-}
-
 #[test]
 #[ignore = "it takes many minutes with no GPU, so .ci/slow runs it"]
 fn published_geometries_pass() {
-    for (geometry, name) in [("gemma4-e4b", "q4_0"), ("gemma4-26b-a4b", "nvfp4"), ("qwen35-35b-a3b", "q4_k")] {
-        let format = RANDOM_FORMATS.iter().find(|format| format.0 == name).unwrap().1;
+    // The two large dense models add no kernel to these.
+    for (geometry, format) in [("gemma4-e4b", "q4_0"), ("gemma4-26b-a4b", "nvfp4"), ("qwen35-35b-a3b", "q4_k")] {
         passes(geometry, &cut_down(geometry, format), 20, 0, |settings| {
             settings.lowering = Options::default();
             settings.thresholds = Thresholds::default();

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use hipc_arch::{Checkpoint, Model, Random, programs};
+use hipc_arch::{Checkpoint, Model, RANDOM_FORMATS, Random, programs};
 use hipc_dispatch::{
     Capacity, DeviceKind, Engine, Feed, Generated, Request, Sampling, Scheduler, Settings, Speculation, Want,
 };
@@ -16,6 +16,15 @@ use hipc_ir::syntax::ContainerKind;
 pub const CONFIGS: [&str; 6] = ["llama", "qwen3-moe", "gemma4-e", "gemma4-moe", "qwen35", "qwen4"];
 /// These have their configs among the programs' own cases.
 pub const FAMILIES: [&str; 6] = ["gpt2", "qwen2", "mixtral", "phi3", "gemma3", "olmo2"];
+
+/// Each with the format in which it is timed.
+pub const PUBLISHED_GEOMETRIES: [(&str, &str); 5] = [
+    ("gemma4-e4b", "q4_0"),
+    ("gemma4-12b", "q4_0"),
+    ("gemma4-26b-a4b", "q4_0"),
+    ("qwen35-27b", "q4_k"),
+    ("qwen35-35b-a3b", "q4_k"),
+];
 
 /// Targets, with a drafter of each kind.
 pub const DRAFTERS: [(&str, &str); 3] = [("gemma4-e", "gemma4-assistant"), ("qwen35", "mtp"), ("qwen35", "dflash")];
@@ -49,6 +58,29 @@ pub fn checkpoint(config: &str) -> Checkpoint {
 pub fn built_in(config: &str) -> Model {
     let checkpoint = checkpoint(config);
     Model::bind(&programs::choose(&checkpoint, &[]).unwrap().1, &checkpoint).unwrap()
+}
+
+/// One that `--random` takes.
+pub fn random_format(name: &str) -> Format {
+    RANDOM_FORMATS.iter().find(|format| format.0 == name).unwrap().1
+}
+
+/// A published geometry with its widths and heads, but one layer of each kind, and few tokens and experts.
+pub fn cut_down(geometry: &str, format: &str) -> Model {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../tools/bench/geometries/{geometry}.json"));
+    let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    config["layer_types"] = serde_json::json!([config["layer_types"][0], "full_attention"]);
+    config["num_hidden_layers"] = 2.into();
+    for (key, value) in [("vocab_size", 2048), ("num_experts", 16), ("num_kv_shared_layers", 0)] {
+        if let Some(own) = config.get_mut(key) {
+            *own = value.into();
+        }
+    }
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let checkpoint = Checkpoint::open(&folder.path().join("config.json")).unwrap();
+    let model = Model::bind(&programs::choose(&checkpoint, &[]).unwrap().1, &checkpoint).unwrap();
+    Model { weights: Arc::new(Random::new(model.graph.clone(), random_format(format))), ..model }
 }
 
 pub fn drafted(target: &str, drafter: &str) -> Model {
@@ -112,7 +144,7 @@ pub fn plant(model: Model, name: &'static str, value: impl Fn(usize, usize) -> f
     Model { weights: Arc::new(Planted { model: (model.graph.clone(), model.weights), name, value }), ..model }
 }
 
-/// Small pages and few splits, so that short texts cross every boundary.
+/// Small pages, few splits and an early library, so that short texts cross every boundary.
 pub fn settings(device: DeviceKind, context: usize) -> Settings {
     let mut settings = Settings::new(device, context);
     // The stand-in driver runs only the kernels that were compiled under it.
@@ -121,7 +153,7 @@ pub fn settings(device: DeviceKind, context: usize) -> Settings {
     settings.threads = 1;
     settings.lowering.page = 32;
     settings.thresholds.attention_splits = 2;
-    settings.thresholds.library_rows = Some(16);
+    settings.thresholds.library_rows = Some(32);
     settings
 }
 

@@ -10,7 +10,7 @@ use crate::support::{DRAFTERS, built_in, drafted, program};
 const SM_90: Target = Target::Cuda(90);
 
 /// A config, a target and rows, each with what its tape shows that those above it do not.
-const SHOWN: [(&str, Target, usize); 16] = [
+const SHOWN: [(&str, Target, usize); 17] = [
     ("llama", Target::Cpu, 1),     // the plain layer
     ("llama", Target::Cpu, 512),   // work for the logits alone
     ("llama", SM_90, 1),           // prologues and epilogues
@@ -23,6 +23,7 @@ const SHOWN: [(&str, Target, usize); 16] = [
     ("qwen3-moe", Target::Cpu, 1), // experts
     ("qwen3-moe", SM_90, 1),       // experts with an epilogue
     ("qwen3-moe", SM_90, 4),       // rows grouped by expert
+    ("qwen3-moe", SM_90, 32),      // tiled matmuls
     ("qwen35", SM_90, 1),          // a convolution and a delta rule
     ("qwen35", SM_90, 512),        // a delta rule in chunks
     ("qwen4", Target::Cpu, 1),     // chosen keys and n-grams

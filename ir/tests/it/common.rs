@@ -11,6 +11,15 @@ use hipc_kernels::cuda::Thresholds;
 
 /// A valid program of three transformer layers, which most tests edit.
 pub const BLOCK: &str = include_str!("block.ron");
+/// A router, and experts of two matmuls.
+pub const MIXTURE: &str = r#"Program(version: 1, safetensors: (model_types: ["test"]), steps: [
+    Lookup(in: "token", out: "x", weight: "table", shape: "[8, 1024]"),
+    Linear(out: "p", weight: "router", shape: "[64]"),
+    TopK(in: "p", count: 2, ids: "chosen"),
+    Experts(count: 64, ids: "chosen", mix: "exp(p) / sum(exp(p))", steps: [
+        Linear(weight: "up", shape: "[32]"), Linear(in: "x * x", out: "x", weight: "down", shape: "[8]"),
+    ]),
+    Logits()])"#;
 pub const SM_90: Target = Target::Cuda(90);
 
 /// [`BLOCK`] with each text replaced wherever it stands.

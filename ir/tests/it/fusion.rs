@@ -6,7 +6,7 @@ use hipc_ir::primitive::linear::{Input, Matmul};
 use hipc_ir::tape::{Domain, Kernel, Key, Place, Tape, Work};
 use hipc_kernels::Target;
 
-use crate::common::{BLOCK, SM_90, compile, edited, rows, tape, tape_in};
+use crate::common::{BLOCK, MIXTURE, SM_90, compile, edited, rows, tape, tape_in};
 
 /// The launch that reads a matrix: its kernel, and all the matrices that it reads.
 fn reader(graph: &Graph, tape: &Tape, matrix: &str) -> Option<(Kernel, Vec<String>)> {
@@ -112,4 +112,25 @@ fn dead_work_stays_in_the_contract_but_is_not_launched() {
         compile(&edited(&[("Logits()", "Linear(out: \"y\", weight: \"dead\", shape: \"[8]\"), Logits()")])).unwrap();
     assert!(graph.tensors.iter().any(|tensor| tensor.name == "dead"));
     assert!(reader(&graph, &tape(&graph, SM_90, rows(1)), "dead").is_none());
+}
+
+fn kernel_names(target: Target, count: usize) -> String {
+    let tape = tape(&compile(MIXTURE).unwrap(), target, Key::serving(count, count, false));
+    Vec::from_iter(tape.launches.iter().map(|launch| tape.kernels[launch.kernel].work.name())).join(" ")
+}
+
+#[test]
+fn routing_is_the_routers_sequel_at_very_few_rows_and_never_stands_between_experts() {
+    assert_eq!(kernel_names(SM_90, 2), "matmul experts experts rows survey sample");
+    assert_eq!(kernel_names(SM_90, 4), "rows matmul rows group experts experts rows survey sample");
+}
+
+#[test]
+fn a_matmul_is_tiled_past_few_rows_with_a_sweep_for_the_rows_that_it_is_likely_to_get() {
+    let tiled_sweep = |count, matrix| match launch(MIXTURE, SM_90, Key::serving(count, count, false), matrix).0.work {
+        Work::Matmul(matmul) => matmul.tiled.map(|_| matmul.sweep),
+        _ => None,
+    };
+    assert_eq!([16, 32, 128, 256].map(|count| tiled_sweep(count, "router")), [None, Some(32), Some(64), None]);
+    assert_eq!([16, 32, 256, 2048].map(|count| tiled_sweep(count, "up")), [None, Some(8), Some(16), Some(64)]);
 }

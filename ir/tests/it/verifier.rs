@@ -4,7 +4,9 @@ use hipc_ir::backend::Geometry;
 use hipc_ir::format::{Code, Float, Format, Quantized, Scale};
 use hipc_ir::graph::Graph;
 use hipc_ir::lower::{Options, Placement};
-use hipc_ir::primitive::program::Source;
+use hipc_ir::primitive::attend::Output;
+use hipc_ir::primitive::linear::Matmul;
+use hipc_ir::primitive::program::{Source, Store};
 use hipc_ir::tape::{
     ALIGNMENT, Access, Allocated, Buffer, Domain, Fault, Faults, Kernel, Key, Kv, Operand, Param, Place, Rule, Tape,
     Type, Verified, Work,
@@ -12,13 +14,14 @@ use hipc_ir::tape::{
 use hipc_ir::{BufferId, CacheId, DeviceId, KernelId, NodeId};
 use hipc_kernels::Target;
 
-use crate::common::{BLOCK, SM_90, all_bf16, compile, edited, rows, tape, tape_on};
+use crate::common::{BLOCK, MIXTURE, SM_90, all_bf16, compile, edited, rows, tape, tape_on};
 
 /// The first launches of the tape at four rows.
 const EMBED: usize = 0;
 const QKV: usize = 1;
 const CACHE_WRITE: usize = 2;
 const ATTEND: usize = 3;
+const MERGE: usize = 4;
 
 fn verify(tape: Tape, graph: &Graph, formats: &[Format], options: Options) -> Result<Verified, Faults> {
     tape.verify(graph, Allocated { formats, caches: &options.cache_shapes(graph) })
@@ -82,7 +85,8 @@ fn every_fault_is_reported_with_its_own_reason() {
         buffer(tape, QKV, Access::Write).rows = 3;
         let Work::Attend(attend) = &mut kernel_of(tape, ATTEND).work else { panic!("not an attention") };
         attend.window = Some(9);
-        attend.split.as_mut().unwrap().counters = Operand::new(0);
+        let Output::Split(split) = &mut attend.output else { panic!("not split") };
+        split.partials = Operand::new(0);
     });
     let found = Vec::from_iter(faults.iter().map(Fault::to_string)).join("\n");
     insta::assert_snapshot!(found, @r"
@@ -90,8 +94,10 @@ fn every_fault_is_reported_with_its_own_reason() {
     launch 1 breaks the rule Bounds: t5 has room for 3 rows, of 4
     launch 2 breaks the rule Bounds: t5 has room for 3 rows, of 4
     launch 3 breaks the rule Kernel: in `attend`, it sees more keys than the 8 that the cache keeps
-    launch 3 breaks the rule Kernel: in `attend`, `counters` is declared as Read, but used as Scratch
-    launch 3 breaks the rule Kernel: in `attend`, `counters` is bf16[2x32], not words
+    launch 3 breaks the rule Kernel: in `attend`, `partials` is declared as Read, but used as Write
+    launch 3 breaks the rule Kernel: in `attend`, `partials` is bf16[2x32], not words
+    launch 4 breaks the rule Kernel: no attention has laid t15 out as this merge reads it
+    launch 13 breaks the rule Kernel: no attention has laid t36 out as this merge reads it
     ");
 }
 
@@ -249,7 +255,7 @@ fn overlap() {
     }
     // The projection after attention adds the residual, and here writes the sum over it.
     rejects(Rule::Overlap, "is written while it is read", |tape| {
-        let launch = ATTEND + 1;
+        let launch = MERGE + 1;
         let sum = param(tape, launch, Access::Write);
         let params = &tape.kernels[tape.launches[launch].kernel].params;
         let residual = params.iter().position(|read| read.access == Access::Read && read.ty == params[sum].ty).unwrap();
@@ -311,4 +317,40 @@ fn a_matmul_takes_only_tasks_that_were_grouped_for_it() {
         }
     }
     assert_among(&faults_of(&graph, tape), Rule::Kernel, "was not grouped for this matmul");
+}
+
+#[test]
+fn a_merge_takes_only_partials_that_were_laid_out_for_it() {
+    rejects(Rule::Kernel, "as this merge reads it", |tape| {
+        let Work::Merge(merge) = &mut kernel_of(tape, MERGE).work else { panic!("not a merge") };
+        merge.layout.most += 1;
+    });
+}
+
+/// Damages the router's matmul, in a tape of so many rows.
+fn faults_of_router(count: usize, damage: impl FnOnce(&mut Matmul)) -> Vec<Fault> {
+    let graph = compile(MIXTURE).unwrap();
+    let mut tape = tape(&graph, SM_90, Key::serving(count, count, false));
+    let mut matmuls = tape.kernels.iter_mut().filter_map(|kernel| match &mut kernel.work {
+        Work::Matmul(matmul) => Some(matmul),
+        _ => None,
+    });
+    damage(matmuls.next().unwrap());
+    faults_of(&graph, tape)
+}
+
+#[test]
+fn a_sequel_reloads_only_what_was_stored_before_it() {
+    let faults = faults_of_router(1, |router| {
+        let program = &mut router.sequel.as_mut().unwrap().program;
+        let Store::Value { to: own, .. } = program.stores[0] else { panic!("not a value") };
+        program.values[0].source = Source::Reload(own);
+    });
+    assert_among(&faults, Rule::Kernel, "reloads what has not been stored");
+}
+
+#[test]
+fn split_columns_have_room_for_every_block() {
+    let faults = faults_of_router(32, |router| router.tiled.as_mut().unwrap().split.as_mut().unwrap().blocks += 1);
+    assert_among(&faults, Rule::Kernel, "`partials` is");
 }

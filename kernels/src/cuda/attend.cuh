@@ -4,7 +4,8 @@
 //           are partials, as `Partials` in ir/src/primitive/merge.rs lays them out.
 // Launch    x is a KV head and a slice of its group; y shares out the items. 128 threads.
 // Numerics  A query's sums follow from its own keys and their splits. A key that it does not see adds an exact zero,
-//           so they do not depend on its tile, nor on the size of a team.
+//           so they do not depend on its tile, nor on the size of a team. But a value that is not finite spoils every
+//           row of a tile that has it, as it does on the CPU.
 // Shape     Keys and values stream through a ring in shared memory, once for all of a tile's queries. Each 16 queries
 //           have a team of warps. A team of one keeps its scores in registers, as FlashAttention-2 does. A larger team
 //           shares out the keys for the scores and the columns for the result, and passes the scores round between.

@@ -91,15 +91,16 @@ template <class T, class Join> DEVICE T block_fold(T value, T* scratch, Join joi
   return value;
 }
 
-// Counts an arrival at a counter, which the last of `count` sets back to zero.
+// Counts an arrival at a counter, which the last of `count` sets back to zero. The fence covers the stores of every
+// thread that has passed a barrier with this one.
 DEVICE bool is_last_arrival(u32* counter, u32 count) {
+  __threadfence();
   const bool is_last = atomicAdd(counter, 1u) + 1 == count;
-  if (is_last) *counter = 0;
+  if (is_last) *counter = 0, __threadfence();
   return is_last;
 }
 // Whether this block is the last of `count` to come here. It may then `load_fresh` all that the others have stored.
 DEVICE bool block_arrives_last(u32* counter, u32 count, u32& shared_flag) {
-  __threadfence();
   __syncthreads();
   if (thread_id() == 0) shared_flag = is_last_arrival(counter, count);
   __syncthreads();
@@ -108,9 +109,9 @@ DEVICE bool block_arrives_last(u32* counter, u32 count, u32& shared_flag) {
 }
 // The same for a warp.
 DEVICE bool warp_arrives_last(u32* counter, u32 count) {
-  __threadfence();
   __syncwarp();
   const bool leads = thread_id() % 32 == 0, is_last = from_lane(leads, leads && is_last_arrival(counter, count));
+  __syncwarp();
   if (is_last) __threadfence();
   return is_last;
 }

@@ -21,6 +21,7 @@ template <class S> struct Matmul {
   // An item is one tile of one part.
   const u32 items = (S::TILES - block_x() + S::GRID - 1) / S::GRID * S::TURNS;
   u8* const ring = shared.rings + warp * S::DEPTH * STAGE_BYTES;
+  const uint4 offsets = minus_128s<F>(args);
   Task<S> task;
 
   DEVICE Matmul(const Args& args) : args(args) {}
@@ -74,7 +75,7 @@ template <class S> struct Matmul {
       for (u32 nth = 0; nth < S::STAGE_BLOCKS; nth++) {
         if (first + (WHOLE_STAGES ? 0 : nth) >= blocks) break;
         const u32 column = (first_block + first + nth) * F::BLOCK_COLUMNS;
-        BlockProduct<F, 1, N, false>{ring + place + nth * F::BLOCK_BYTES, 0, x, column, column, S::SWEEP}.add_to(sums);
+        BlockProduct<F, 1, N, false>{ring + place + nth * F::BLOCK_BYTES, 0, x, column, column, S::SWEEP, offsets}.add_to(sums);
       }
       __syncwarp();
       if (first == TURNING_STAGE * S::STAGE_BLOCKS) cursor = next;

@@ -10,8 +10,8 @@ use super::shared::{Element, Shared};
 use super::tuning::Tuning;
 use crate::layout::{Layout, TILE};
 
-/// The bytes that a warp copies at a time, at the least.
-const STAGE_BYTES: usize = 1024;
+/// The bytes that a warp copies at a time, at the least. Each stage costs some 50 instructions beside its products.
+const STAGE_BYTES: usize = 2048;
 
 /// The columns of a tile that one warp sums. The order of sums follows from it, so only the layout may decide it.
 struct Segment {
@@ -96,9 +96,7 @@ pub(super) fn code(kernel: &Kernel, matmul: &Matmul, tuning: &Tuning) -> KernelC
 
     let Segment { stages, stage_blocks } = Segment::new(layout);
     let stage_bytes = WARPS * stage_blocks * layout.block_bytes;
-    // Larger stages keep as many bytes on their way with fewer of them.
-    let wanted_depth = (tuning.matmul_depth * STAGE_BYTES).div_ceil(STAGE_BYTES.max(stage_bytes / WARPS));
-    let depth = tuning.card.stages(shared.bytes(), stage_bytes, 1).min(wanted_depth).max(1);
+    let depth = tuning.card.stages(shared.bytes(), stage_bytes, 1).min(tuning.matmul_depth).max(1);
     let blocks = blocks(&products, tuning);
     let spec = products
         .spec(input_type)

@@ -58,6 +58,14 @@ template <class F> DEVICE u32 row_of_sum(u32 nth) {
   return F::KIND <= F32 ? group + nth / 2 * 8 : 2 * group + nth / 2;
 }
 
+// An A operand that is all -128. The compiler would build a constant anew for each product, in four instructions. So each
+// word has an aligned address's low bits added, which it cannot know to be zero.
+template <class F> DEVICE uint4 minus_128s(const Args& args) {
+  const u32 two = 0xc300c300 + (u32(u64(args.p[0])) & thread_id() % 4);
+  if constexpr (F::KIND <= F32) return {};
+  else return F::BIAS ? uint4{across(two, 1), across(two, 2), across(two, 4), across(two, 8)} : uint4{};
+}
+
 // One warp's product of a staged block from each of M tiles with N fragments of eight vectors.
 template <class F, u32 M, u32 N, bool ROUNDED> struct BlockProduct {
   // The first tile's block, and the bytes from one tile's to the next.
@@ -70,6 +78,7 @@ template <class F, u32 M, u32 N, bool ROUNDED> struct BlockProduct {
   u32 column;
   // Fragments past this many vectors may be left out.
   u32 vectors;
+  uint4 minus_128s;
 
   DEVICE static u32 quad() { return thread_id() % 4; }
   DEVICE static u32 group() { return thread_id() % 32 / 4; }
@@ -127,43 +136,41 @@ template <class F, u32 M, u32 N, bool ROUNDED> struct BlockProduct {
     }
   }
 
-  // A bias needs the total of a group's inputs. With that at hand, a code can keep the 128 that making it a bf16 adds.
+  // A bias needs the total of a group's inputs. With that at hand, a code can keep the 128 that making it a bf16 adds:
+  // its products then start from -128 times the total.
   DEVICE void add_codes(float (&sums)[M][N][4]) const {
-    constexpr bool LIFTED = F::BIAS && F::KIND == INTEGER && !F::WIDE;
-    constexpr u32 ONES = 0x3f803f80;
+    constexpr bool LIFTED = F::BIAS && F::KIND == INTEGER && !F::WIDE && F::ZERO == 0;
+    constexpr u32 HALVES = F::GROUP / 16;
     auto values = [](u32 four, u32 pair) { return LIFTED ? two_lifted(four, pair) : two_values<F>(four, pair); };
-    float dots[M][N][4] = {}, totals[N][4] = {};
 #pragma unroll
-    for (u32 half = 0; half < F::BLOCK_COLUMNS / 16; half++) {
-      uint2 v[N];
+    for (u32 nth = 0; nth < F::BLOCK_COLUMNS / F::GROUP; nth++) {
+      uint2 v[HALVES][N];
+      float offsets[N][4] = {};
 #pragma unroll
-      for (u32 n = 0; n < N; n++) {
-        v[n] = inputs(n, half);
-        if constexpr (F::BIAS) mma(totals[n], ONES, ONES, ONES, ONES, v[n].x, v[n].y);
+      for (u32 i = 0; i < HALVES * N; i++) {
+        const uint2 own = v[i / N][i % N] = inputs(i % N, nth * HALVES + i / N);
+        if constexpr (F::BIAS) mma(offsets[i % N], minus_128s.x, minus_128s.y, minus_128s.z, minus_128s.w, own.x, own.y);
       }
 #pragma unroll
       for (u32 m = 0; m < M; m++) {
-        const uint2 rows = codes(m, half);
-        const u32 a[] = {values(rows.x, 0), values(rows.y, 0), values(rows.x, 1), values(rows.y, 1)};
+        float dots[N][4];
 #pragma unroll
-        for (u32 n = 0; n < N; n++) mma(dots[m][n], a[0], a[1], a[2], a[3], v[n].x, v[n].y);
-      }
-      if ((half + 1) * 16 % F::GROUP != 0) continue;
+        for (u32 i = 0; i < N * 4; i++) dots[i / 4][i % 4] = LIFTED ? offsets[i / 4][i % 4] : 0;
 #pragma unroll
-      for (u32 m = 0; m < M; m++) {
-        const Factors<F> factors(block + m * stride, half * 16 / F::GROUP, group());
+        for (u32 half = 0; half < HALVES; half++) {
+          const uint2 rows = codes(m, nth * HALVES + half);
+          const u32 a[] = {values(rows.x, 0), values(rows.y, 0), values(rows.x, 1), values(rows.y, 1)};
+#pragma unroll
+          for (u32 n = 0; n < N; n++) mma(dots[n], a[0], a[1], a[2], a[3], v[half][n].x, v[half][n].y);
+        }
+        const Factors<F> factors(block + m * stride, nth, group(), -1.0f / 128);
 #pragma unroll
         for (u32 i = 0; i < N * 4; i++) {
-          const u32 n = i / 4, row = i % 4 / 2;
-          const float scale = factors.scale[row], bias = LIFTED ? fmaf(-128.0f - F::ZERO, scale, factors.bias[row]) : factors.bias[row];
-          float& sum = sums[m][n][i % 4];
-          sum = fmaf(scale, dots[m][n][i % 4], sum);
-          if constexpr (F::BIAS) sum = fmaf(bias, totals[n][i % 4], sum);
-          dots[m][n][i % 4] = 0;
+          float& sum = sums[m][i / 4][i % 4];
+          sum = fmaf(factors.scale[i % 4 / 2], dots[i / 4][i % 4], sum);
+          if constexpr (F::BIAS) sum = fmaf(factors.bias[i % 4 / 2], offsets[i / 4][i % 4], sum);
         }
       }
-#pragma unroll
-      for (u32 i = 0; i < N * 4; i++) totals[i / 4][i % 4] = 0;
     }
   }
 

@@ -1,6 +1,6 @@
 // sample: one row's token. cpu/sample.rs has the definition.
 //
-// Launch    One warp for each group of logits; y is the row. 1024 threads.
+// Launch    One warp for each group of logits; y is the row. 512 threads.
 // Numerics  Thresholds come from a radix search with integer sums, so no result depends on the order of atomics.
 // Shape     From the survey, each block knows the best logit and a bound on the k-th. It adds to the row's candidates
 //           those of its own tokens that the filters may keep, and the last block to arrive chooses among them. If they
@@ -18,6 +18,8 @@ template <class S> struct Sampler {
   static constexpr float REACH = -22;
   // The words of a row's counters.
   static constexpr u32 ARRIVED = 0, COUNT = 1, MASS = 2;
+  // The candidates that a thread of the last block loads before it looks at any.
+  static constexpr u32 IN_FLIGHT = 4;
 
   const Args& args;
   const L logits;
@@ -73,7 +75,8 @@ template <class S> struct Sampler {
 #pragma unroll 1
     for (u32 byte = 0; byte < BYTES; byte++) {
       const u32 shift = 24 - 8 * byte;
-      if (thread_id() < 512) shared.bins[thread_id() / 2][thread_id() % 2] = 0;
+      static_assert(THREADS == 2 * 256);
+      shared.bins[thread_id() / 2][thread_id() % 2] = 0;
       __syncthreads();
       each([&](u32 rank, u64 weight) {
         if ((rank ^ found) >> shift >> 8 == 0) add_wide(shared.bins[rank >> shift & 255], weight);
@@ -95,60 +98,82 @@ template <class S> struct Sampler {
     });
   }
 
-  // Adds this block's candidates to the row's. With top-p alone, it adds all its tokens' mass too.
-  DEVICE void gather(u32 floor) const {
-    float own[L::OWN];
-    u32 tokens[L::OWN];
-    logits.load_own(own, tokens);
-    // All the tokens that are lighter than this have less mass than top-p leaves out, so its cut comes before them.
+  // One thread's tokens, with a bit for each of them that is still kept.
+  struct Own {
+    float logits[L::OWN];
+    u32 tokens[L::OWN], kept = 0;
+    DEVICE bool keeps(u32 nth) const { return kept >> nth & 1; }
+  };
+
+  // For top-p alone. Adds the block's mass to the row's, and drops tokens so light that all such together have less
+  // than top-p leaves out: its cut comes before them.
+  DEVICE void drop_light(Own& own) const {
     const u64 light = u64((1 - row.top_p) * (2147483648.0f / S::SCORED));
-    // A bit for each of the thread's tokens.
-    u32 kept = 0;
-    u64 total = 0, winner = 0;
+    u64 total = 0;
 #pragma unroll
     for (u32 nth = 0; nth < L::OWN; nth++) {
-      if (L::own_place(nth) >= S::SCORED || !is_in_reach(own[nth], floor)) continue;
-      if (has_top_k) {
-        kept |= 1 << nth;
-      } else if (has_top_p) {
-        total += mass(own[nth]);
-        if (mass(own[nth]) >= light && passes_min_p(own[nth])) kept |= 1 << nth;
-      } else if (const u64 place = drawn(own[nth], tokens[nth]); place > winner && passes_min_p(own[nth])) {
-        winner = place;
-        kept = 1 << nth;
-      }
+      if (!own.keeps(nth)) continue;
+      total += mass(own.logits[nth]);
+      if (mass(own.logits[nth]) < light || !passes_min_p(own.logits[nth])) own.kept ^= 1 << nth;
     }
-    if (thread_id() == 0) shared.count = 0;
-    if (has_top_k) __syncthreads();
-    else if (has_top_p) total = block_fold(total, shared.scratch, Sum());
-    // With neither filter, only the block's winner can win.
-    else if (block_fold(winner, shared.scratch, Most()) != winner) kept = 0;
+    total = block_fold(total, shared.scratch, Sum());
+    if (thread_id() == 0) add_wide(counters + MASS, total);
+  }
+
+  // With neither top-k nor top-p, no token but the block's winner can win.
+  DEVICE void drop_losers(Own& own) const {
+    u64 winner = 0;
+    u32 kept = 0;
+#pragma unroll
+    for (u32 nth = 0; nth < L::OWN; nth++) {
+      if (!own.keeps(nth) || !passes_min_p(own.logits[nth])) continue;
+      if (const u64 place = drawn(own.logits[nth], own.tokens[nth]); place > winner) winner = place, kept = 1 << nth;
+    }
+    own.kept = block_fold(winner, shared.scratch, Most()) == winner ? kept : 0;
+  }
+
+  // Adds this block's candidates to the row's.
+  DEVICE void gather(u32 floor) const {
+    Own own;
+    logits.load_own(own.logits, own.tokens);
+#pragma unroll
+    for (u32 nth = 0; nth < L::OWN; nth++) own.kept |= (L::own_place(nth) < S::SCORED && is_in_reach(own.logits[nth], floor)) << nth;
+    if (!has_top_k) has_top_p ? drop_light(own) : drop_losers(own);
 
     u32 own_count = 0;
 #pragma unroll
-    for (u32 nth = 0; nth < L::OWN; nth++) own_count += kept >> nth & 1;
-    u32 place = kept ? atomicAdd(&shared.count, own_count) : 0;
+    for (u32 nth = 0; nth < L::OWN; nth++) own_count += own.keeps(nth);
+    if (thread_id() == 0) shared.count = 0;
     __syncthreads();
-    if (thread_id() == 0) {
-      shared.count = atomicAdd(counters + COUNT, shared.count);
-      if (total > 0) add_wide(counters + MASS, total);
-    }
+    u32 place = own_count > 0 ? atomicAdd(&shared.count, own_count) : 0;
+    __syncthreads();
+    if (thread_id() == 0) shared.count = atomicAdd(counters + COUNT, shared.count);
     __syncthreads();
     place += shared.count;
 #pragma unroll
     for (u32 nth = 0; nth < L::OWN; nth++)
-      if (kept >> nth & 1 && place < S::ROOM) candidates[place++] = ranked(own[nth], tokens[nth]);
+      if (own.keeps(nth) && place < S::ROOM) candidates[place++] = ranked(own.logits[nth], own.tokens[nth]);
   }
 
   // Visits the logit and the token of each candidate whose rank is at least `floor`.
   template <class Visit> DEVICE void each_candidate(u32 floor, Visit visit) const {
     const bool has_overflowed = count > S::ROOM;
+    const u32 end = has_overflowed ? S::SCORED : count;
 #pragma unroll 1
-    for (u32 at = thread_id(); at < (has_overflowed ? S::SCORED : count); at += THREADS) {
-      u64 candidate = first_candidate;
-      if (has_overflowed) candidate = ranked(logits.logit_at(at), logits.token_at(at));
-      else if (at >= THREADS) candidate = load_fresh(candidates + at);
-      if (is_in_reach(value_of_ranked(candidate), floor)) visit(value_of_ranked(candidate), ~u32(candidate));
+    for (u32 first = thread_id(); first < end; first += IN_FLIGHT * THREADS) {
+      u64 some[IN_FLIGHT];
+#pragma unroll
+      for (u32 nth = 0; nth < IN_FLIGHT; nth++) {
+        const u32 at = first + nth * THREADS;
+        if (at >= end) break;
+        if (has_overflowed) some[nth] = ranked(logits.logit_at(at), logits.token_at(at));
+        else some[nth] = at < THREADS ? first_candidate : load_fresh(candidates + at);
+      }
+#pragma unroll
+      for (u32 nth = 0; nth < IN_FLIGHT; nth++) {
+        if (first + nth * THREADS >= end) break;
+        if (is_in_reach(value_of_ranked(some[nth]), floor)) visit(value_of_ranked(some[nth]), ~u32(some[nth]));
+      }
     }
   }
 

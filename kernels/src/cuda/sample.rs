@@ -9,8 +9,8 @@ use super::constants::Constants;
 use super::shared::{Element, Shared};
 
 const LOGITS: &str = include_str!("logits.cuh");
-/// One block of the sampler may have to go through a whole row, so it is as large as a block can be.
-const SAMPLER_WARPS: usize = 32;
+/// The last block goes through all the candidates alone, so it is as large as it can be without spilling.
+const SAMPLER_WARPS: usize = 16;
 
 /// Starts a `Spec` with what [`LOGITS`] needs.
 fn logits_spec(kernel: &Kernel, survey: &Survey) -> Constants {

@@ -45,6 +45,7 @@ template <class S> struct Tiled {
   const u32 unit = block_x() * WARPS + warp;
   const bool has_tiles = unit < S::UNITS;
   const u32 first_stage = block_z() * STAGES / S::SPLITS, end_stage = (block_z() + 1) * STAGES / S::SPLITS;
+  const uint4 offsets = S::ROUNDED ? uint4{} : minus_128s<F>(args);
   Task<S> task;
   // What this thread copies from.
   const u8 *own_tile, *own_inputs[OWN_INPUTS];
@@ -109,7 +110,7 @@ template <class S> struct Tiled {
       const u8* const bytes = ring + place + warp * M * TILE_BYTES + nth * B::BLOCK_BYTES;
       // An expert's last task is often short.
       const u32 vectors = S::ROUTED ? task.pairs : S::SWEEP;
-      BlockProduct<B, M, N, S::ROUNDED>{bytes, TILE_BYTES, x, nth * B::BLOCK_COLUMNS, block * B::BLOCK_COLUMNS, vectors}.add_to(sums);
+      BlockProduct<B, M, N, S::ROUNDED>{bytes, TILE_BYTES, x, nth * B::BLOCK_COLUMNS, block * B::BLOCK_COLUMNS, vectors, offsets}.add_to(sums);
     }
   }
 

@@ -73,10 +73,12 @@ pub(super) fn code(kernel: &Kernel, matmul: &Matmul, tiled: Tiled, tuning: &Tuni
     let block = Block { warps: if is_wide { tuning.tiled_warps } else { WARPS }, tiles, sweep: matmul.sweep };
     // Where the columns are split, the stages decide the order of sums. No such matmul is wide.
     let stage = Stage::longest(layout, block);
-    let depth = tuning.card.stages(0, stage.bytes, 2).min(tuning.tiled_depth).max(2);
     // This pitch spreads the sums of one fragment over the banks.
     let sums_pitch = tiles * TILE + 4;
     let sums_bytes = 4 * block.warps * block.sweep * sums_pitch;
+    // The sums take the ring's place at the end, so as many stages as they have room for cost nothing.
+    let fitting = tuning.card.stages(0, stage.bytes, 2).max(sums_bytes / stage.bytes);
+    let depth = fitting.min(tuning.tiled_depth).max(2);
 
     let is_sliced = stage.columns < layout.block_columns;
     let staged = if is_sliced { format!("Slice<Format, {}>", stage.columns) } else { "Format".into() };

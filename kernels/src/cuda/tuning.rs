@@ -6,6 +6,8 @@ use super::backend::LEAST_BLOCKS;
 
 /// What the driver keeps of a multiprocessor's shared memory, for each block.
 const RESERVED_BYTES: usize = 1 << 10;
+/// The shared memory of the smallest multiprocessor.
+const LEAST_SHARED_BYTES: usize = LEAST_BLOCKS.shared_bytes + RESERVED_BYTES;
 
 /// What the kernels know of a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +34,7 @@ impl Card {
         let shared_bytes = match capability {
             80 | 87 => 164 << 10,
             90..=110 => 228 << 10,
-            _ => 100 << 10,
+            _ => LEAST_SHARED_BYTES,
         };
         Self { multiprocessors, shared_bytes }
     }
@@ -69,15 +71,16 @@ pub struct Tuning {
 }
 
 impl Tuning {
-    pub fn default_for(card: Card) -> Self {
+    pub const fn default_for(card: Card) -> Self {
         Self {
             card,
             matmul_blocks: 2,
-            matmul_depth: 4,
+            matmul_depth: 2,
             attention_blocks: 4,
             attention_depth: 6,
             tiled_depth: 4,
-            tiled_warps: 8,
+            // Two blocks of eight warps need more shared memory than the smaller multiprocessors have.
+            tiled_warps: if card.shared_bytes > LEAST_SHARED_BYTES { 8 } else { 4 },
         }
     }
 
@@ -100,7 +103,7 @@ pub struct Knob {
 impl Knob {
     pub const ALL: [Self; 6] = [
         Self { name: "matmul-blocks", values: &[1, 2, 3, 4], field: |tuning| &mut tuning.matmul_blocks },
-        Self { name: "matmul-depth", values: &[2, 3, 4, 6], field: |tuning| &mut tuning.matmul_depth },
+        Self { name: "matmul-depth", values: &[1, 2, 3, 4], field: |tuning| &mut tuning.matmul_depth },
         Self { name: "attention-blocks", values: &[1, 2, 4, 8], field: |tuning| &mut tuning.attention_blocks },
         Self { name: "attention-depth", values: &[3, 4, 6, 8], field: |tuning| &mut tuning.attention_depth },
         Self { name: "tiled-depth", values: &[2, 3, 4], field: |tuning| &mut tuning.tiled_depth },

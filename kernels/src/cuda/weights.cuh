@@ -37,7 +37,10 @@ template <u32 KIND, u32 TERMS> DEVICE void bf16_terms(const u8* all, u32 first, 
   for (u32 term = 0; term < TERMS; term++) terms[term] = {take_pair(0), take_pair(2), take_pair(4), take_pair(6)};
 }
 
-// The nth two of a run of factors, in one load.
+// A nested factor is packed as 128 more than itself, and becomes a float by being placed under the exponent of 32768.
+constexpr float NESTED_LIFT = 32768 + 128;
+
+// The nth two of a run of factors, in one load. Nested ones are still lifted.
 template <u32 SCALE> DEVICE void two_factors(const u8* all, u32 nth, float (&factors)[2]) {
   if constexpr (SCALE == SCALE_F32) {
     const float2 both = ((const float2*)all)[nth];
@@ -52,7 +55,7 @@ template <u32 SCALE> DEVICE void two_factors(const u8* all, u32 nth, float (&fac
       else if constexpr (SCALE == SCALE_F16) factors[which] = from_f16(u16(bits));
       else if constexpr (SCALE == SCALE_E4M3) factors[which] = from_e4m3(bits);
       else if constexpr (SCALE == SCALE_E8M0) factors[which] = __uint_as_float(greater(bits << 23, 1u << 22));
-      else factors[which] = float((signed char)bits);
+      else factors[which] = __uint_as_float(__byte_perm(both, __float_as_uint(32768.0f), 0x7404 | which << 4));
     }
   }
 }
@@ -61,16 +64,21 @@ template <u32 SCALE> DEVICE void two_factors(const u8* all, u32 nth, float (&fac
 template <class F> struct Factors {
   float scale[2], bias[2] = {};
 
-  DEVICE Factors(const u8* block, u32 group, u32 pair) {
-    two_factors<F::SCALE>(block + F::SCALES_AT, group * (TILE / 2) + pair, scale);
-    if constexpr (F::BIAS) two_factors<F::SCALE>(block + F::BIASES_AT, group * (TILE / 2) + pair, bias);
-    float outer_scale[2] = {1, 1}, outer_bias[2] = {1, 1};
-    if constexpr (F::SCALE == SCALE_NESTED) two_factors<SCALE_F16>(block, pair, outer_scale);
-    if constexpr (F::SCALE == SCALE_NESTED && F::BIAS) two_factors<SCALE_F16>(block, TILE / 2 + pair, outer_bias);
+  // The bias comes multiplied by `bias_times`.
+  DEVICE Factors(const u8* block, u32 group, u32 pair, float bias_times = 1) {
+    read(block + F::SCALES_AT, block, group, pair, F::FACTOR, scale);
+    if constexpr (F::BIAS) read(block + F::BIASES_AT, block + 2 * TILE, group, pair, bias_times, bias);
+  }
+
+  DEVICE static void read(const u8* all, const u8* all_outer, u32 group, u32 pair, float times, float (&factors)[2]) {
+    two_factors<F::SCALE>(all, group * (TILE / 2) + pair, factors);
+    float outer[2];
+    if constexpr (F::SCALE == SCALE_NESTED) two_factors<SCALE_F16>(all_outer, pair, outer);
 #pragma unroll
     for (u32 which = 0; which < 2; which++) {
-      scale[which] *= outer_scale[which] * F::FACTOR;
-      bias[which] *= outer_bias[which];
+      // An f16 times the lift is exact, so taking the lift off in the same instruction loses nothing.
+      if constexpr (F::SCALE == SCALE_NESTED) factors[which] = fmaf(factors[which], outer[which] * times, outer[which] * times * -NESTED_LIFT);
+      else factors[which] *= times;
     }
   }
 };

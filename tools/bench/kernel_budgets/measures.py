@@ -56,11 +56,14 @@ def over_main_loops(kernels: list[Kernel], multiplies: Callable[[Instruction], o
 
 
 def fewest_attention_blocks(tapes: Tapes, rows: int, is_windowed: bool) -> tuple[int, str]:
-    """The blocks of the narrowest such launch, and the model that has it."""
+    """The blocks of the narrowest such launch, and the model that has it.
+
+    A launch for a prompt's last row alone is left out. It is the one-row tape's own, and is held to that tape's limit.
+    """
     found = []
     for model in MODELS:
         for launch in tapes(model, rows).launches:
-            if launch.kind == "attend" and launch.is_windowed == is_windowed:
+            if launch.kind == "attend" and launch.is_windowed == is_windowed and launch.has_all_rows:
                 found.append((launch.blocks, model))
     return min(found)
 

@@ -62,6 +62,10 @@ class Launch(NamedTuple):
     def is_windowed(self) -> bool:
         return "window" in self.text
 
+    @property
+    def has_all_rows(self) -> bool:
+        return "logit rows" not in self.text
+
 
 @dataclass
 class Kernel:

@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::support::{Scratch, gpu, hipc_caching_in};
 
-/// It has two kernels.
+/// It has three kernels.
 const PROGRAM: &str = r#"Program(version: 1, safetensors: (model_types: []),
     steps: [Lookup(in: "token", out: "x", weight: "table", shape: "[30, 30]"), Logits()])"#;
 
@@ -18,7 +18,7 @@ fn a_gpu_compiles_a_damaged_entry_again() {
     let expected = run();
     let entries = fs::read_dir(scratch.path("hipc/kernels")).unwrap();
     let entries = Vec::from_iter(entries.map(|entry| entry.unwrap().path()));
-    assert_eq!(entries.len(), 2);
+    assert_eq!(entries.len(), 3);
 
     let [sound, other] = [0, 1].map(|nth| fs::read(&entries[nth]).unwrap());
     let mut flipped = sound.clone();

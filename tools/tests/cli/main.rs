@@ -32,3 +32,4 @@ mod support;
 mod tape;
 mod tape_diff;
 mod text;
+mod tune;

@@ -9,20 +9,26 @@ import pytest
 from machine import FIXTURES, LLAMA, PROMPT
 from safetensors.numpy import save_file
 
-LONG_PROMPT = ",".join(str(token) for token in range(130))
+LONG_PROMPT = ",".join(str(token % 100) for token in range(260))
 # What each kernel's source has, and no other's.
 MARKS = {
     "rows": "if (block_x() < row_count(args)) row_program",
     "matmul": "ROUTED = 0",
     "experts": "ROUTED = 1",
-    "attend": "Attend<Spec>",
+    "attend": "attend<Spec>",
+    "merge": "merge<Spec>",
+    "tiled": "Tiled<Spec>",
     "choose": "choose_keys<",
     "conv": "DEVICE void conv(",
-    "delta": "Delta<Spec>",
+    "delta": "DeltaRule<Spec>",
+    "chunks": "DeltaChunks<Spec>",
     "sample": "Sampler<",
-    "expand": "{pair(0), pair(2), pair(4), pair(6)};\n}",
+    "expand": "expand<Spec>",
     "group": "  group<",
 }
+# The kernels that only a prompt has, and those that a tape knows by another's name.
+PROMPTS = {"expand": LONG_PROMPT, "group": "5,9,7", "tiled": ",".join("5" * 17), "chunks": ",".join("5" * 17)}
+NAMES = {"tiled": "matmul", "chunks": "delta"}
 
 
 def replacing(old, new):
@@ -80,29 +86,33 @@ def test_instruments_run_the_wrong_kernel_and_find_it(machine):
     [
         ("rows", SUBTRACT, "llama", []),
         ("matmul", SUBTRACT, "llama", []),
+        ("tiled", SWAP_HALVES, "llama", []),
+        ("merge", FUSED_TO_PRODUCT, "llama", []),
         ("sample", replacing(r"\bdiv\.rn\.f32", "mul.rn.f32"), "llama", []),
         ("experts", FUSED_TO_PRODUCT, "qwen3-moe", ["--quantize", "q4_0"]),
-        ("expand", SWAP_HALVES, "qwen3-moe", ["--quantize", "q4_0"]),
+        ("expand", SWAP_HALVES, "qwen3-moe", ["--quantize", "q4_0", "--context", 300]),
         ("group", STORE_ONES, "qwen3-moe", ["--quantize", "q4_0"]),
         ("conv", SUBTRACT, "qwen4", []),
         ("delta", FUSED_TO_PRODUCT, "qwen4", []),
+        ("chunks", SWAP_HALVES, "qwen4", []),
         ("choose", FUSED_TO_PRODUCT, "qwen4", []),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_fault_in_any_kind_of_kernel_is_named(machine, compiled, kernel, edit, model, flags):
-    reply = {"model": FIXTURES / model, "prompt": LONG_PROMPT if kernel in ("expand", "group") else "5"}
+    reply = {"model": FIXTURES / model, "prompt": PROMPTS.get(kernel, "5")}
     # Compiled where later tests find it too.
     compiled.reply("--no-self-check", *flags, execute=0, **reply).succeeds()
     shutil.copytree(compiled.home, machine.home, dirs_exist_ok=True)
     machine.plant(MARKS[kernel], edit)
-    machine.reply("--device", "cuda", *flags, **reply).fails(f"`{kernel}` kernel", "is wrong")
+    machine.reply("--device", "cuda", *flags, **reply).fails(f"`{NAMES.get(kernel, kernel)}` kernel", "is wrong")
 
 
 def test_a_fault_that_shows_only_in_a_short_context_is_found(machine):
-    # Only attention that is not split divides its sums just before it stores them.
-    machine.plant(MARKS["attend"], replacing(r"div(\.rn\.f32[^;]+;\s+mov\.f32)", r"mul\1"))
-    machine.reply("--device", "cuda", prompt="5").fails("`attend` kernel", "is wrong")
+    # The merge ends early for a first row that has a single partial.
+    skip = "{ .reg .b64 t; .reg .b32 c; .reg .pred p; ld.param.u64 t, [run_param_0+8]; ld.global.u32 c, [t+4]; setp.eq.u32 p, c, 1; @p ret; }"
+    machine.plant(MARKS["merge"], replacing("griddepcontrol.wait;", rf"\g<0> {skip}"))
+    machine.reply("--device", "cuda", prompt="5").fails("`merge` kernel", "is wrong")
 
 
 def without_store(pattern, last=False):

@@ -1,0 +1,40 @@
+//! `hipc tune`. Which settings it keeps depends on the clock, so nothing here says which.
+
+use std::path::Path;
+
+use crate::support::{Scratch, fixture, gpu, hipc, hipc_caching_in};
+
+const PROGRAM: &str = r#"Program(version: 1, safetensors: (model_types: []), steps: [
+    Lookup(in: "token", out: "x", weight: "table", shape: "[30, 32]"), Linear(weight: "head", shape: "[30]"), Logits()])"#;
+
+#[test]
+fn it_tries_every_setting_and_later_runs_use_what_it_keeps() {
+    let scratch = Scratch::with(&[]);
+    let program = scratch.write("own.ron", PROGRAM);
+    let config = scratch.write("config.json", "{}");
+    let call = |command: &str, flags: &[&str]| {
+        hipc_caching_in(
+            scratch.root(),
+            &[&[command, &program, &config, "--random=bf16", "--device", gpu()], flags].concat(),
+        )
+    };
+    let diff = || call("diff", &["-n", "1", "--verbose"]);
+    let before = diff();
+    assert!(!before.stderr.contains("hipc tune"), "{}", before.stderr);
+
+    let report = call("tune", &["--depth", "1", "--prompt", "1", "--repeat", "1", "--json"]).json();
+    assert_eq!(report["batches"].as_array().unwrap().len(), 1);
+    for setting in report["settings"].as_object().unwrap().keys() {
+        assert!(report["tried"].as_array().unwrap().iter().any(|tried| tried["setting"] == **setting), "{setting}");
+    }
+    assert!(Path::new(report["file"].as_str().unwrap()).starts_with(scratch.path("hipc/tuning")));
+
+    let after = diff();
+    assert!(after.stderr.contains("using what `hipc tune` has found"), "{}", after.stderr);
+    assert_eq!(after.text(), before.text());
+}
+
+#[test]
+fn the_cpu_has_nothing_to_tune() {
+    hipc(&["tune", "auto", &fixture("llama"), "--device", "cpu"]).refuses(&["only a GPU has settings to tune"]);
+}
