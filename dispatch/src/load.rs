@@ -103,8 +103,10 @@ impl Loader<'_> {
         let Self { settings, weights, progress, .. } = *self;
         let Description { mut name, target, needs_exact, tuning, .. } = device.description();
         let compiler = self.compiler(target, needs_exact);
-        let kept_tuning = settings.tuning_cache.as_deref().zip(tuning);
-        let kept_tuning = kept_tuning.map(|(folder, tuning)| KeptTuning::new(folder, &name, tuning.card, &compiler));
+        let kept_tuning = match (&settings.tuning_cache, tuning) {
+            (Some(folder), Some(defaults)) => Some(KeptTuning::new(folder, &name, defaults.card, &compiler)),
+            _ => None,
+        };
         if let Some(tuning) = kept_tuning.as_ref().and_then(KeptTuning::get) {
             tracing::info!("using what `hipc tune` has found: {tuning:?}");
             device.tune(tuning);

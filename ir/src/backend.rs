@@ -67,8 +67,8 @@ pub struct Matmuls {
     pub epilogue_nodes: usize,
     /// Present if it can compute its own input.
     pub prologues: Option<Prologues>,
-    /// Up to this many rows, it can run the row kernel after it as its sequel. 0 if it has no sequels.
-    pub sequel_rows: usize,
+    /// Present if it can run the row kernel after it.
+    pub sequels: Option<Sequels>,
     /// Past this many rows, a launch of its own first sorts the rows by expert. Absent if the matmul sorts them itself.
     pub groups_past_rows: Option<usize>,
     /// Present if it has a tiled kernel for more than [`Backend::few_rows`].
@@ -84,6 +84,17 @@ pub struct Prologues {
     pub rows: usize,
     /// The most elements of the input, for all rows together.
     pub elements: usize,
+}
+
+/// When a matmul runs the row kernel after it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sequels {
+    /// The most rows.
+    pub rows: usize,
+    /// The most elements of any value. One block runs a sequel, where a kernel of its own could have many.
+    pub elements: usize,
+    /// The most indices that it chooses, which need shared memory beside the matmul's own.
+    pub indices: usize,
 }
 
 /// A matmul in which a block shares each input among many channels.

@@ -69,9 +69,10 @@ pub(super) struct Cublas {
     handle: Handle,
     gemm_ex: GemmEx,
     destroy: Destroy,
+    set_workspace: Option<SetWorkspace>,
     /// Its version if it tells that, and its file.
     pub description: String,
-    /// Its scratch. Without that it allocates its own, which must not happen in a capture.
+    /// Its scratch, from its first product on. Without that it allocates its own, which must not happen in a capture.
     workspace: Option<CudaSlice<u8>>,
     stream: Arc<CudaStream>,
 }
@@ -120,8 +121,7 @@ impl Cublas {
         stream.context().bind_to_thread()?;
         let mut handle = null_mut();
         let mut number = 0;
-        // SAFETY: these are the functions' types, the caller keeps the library, and the handle keeps its stream and its
-        // workspace alive.
+        // SAFETY: these are the functions' types, the caller keeps the library, and the handle keeps its stream alive.
         let mut started = unsafe {
             let create: Create = library.function("cublasCreate_v2")?;
             let set_stream: SetStream = library.function("cublasSetStream_v2")?;
@@ -129,12 +129,10 @@ impl Cublas {
             let destroy = library.function("cublasDestroy_v2")?;
             check("cublasCreate", create(&mut handle))?;
             let description = library.path.display().to_string();
-            let mut started = Self { handle, gemm_ex, destroy, description, workspace: None, stream: stream.clone() };
+            let set_workspace = library.function("cublasSetWorkspace_v2").ok();
+            let started =
+                Self { handle, gemm_ex, destroy, set_workspace, description, workspace: None, stream: stream.clone() };
             check("cublasSetStream", set_stream(handle, stream.cu_stream()))?;
-            if let Ok(set_workspace) = library.function::<SetWorkspace>("cublasSetWorkspace_v2") {
-                let workspace = started.workspace.insert(stream.alloc_zeros(WORKSPACE_BYTES)?);
-                check("cublasSetWorkspace", set_workspace(handle, workspace.device_ptr(stream).0, WORKSPACE_BYTES))?;
-            }
             let Ok(get_version) = library.function::<GetVersion>("cublasGetVersion_v2") else { return Ok(started) };
             check("cublasGetVersion", get_version(handle, &mut number))?;
             started
@@ -149,14 +147,23 @@ impl Cublas {
     }
 
     pub fn can_be_captured(&self) -> bool {
-        self.workspace.is_some()
+        self.set_workspace.is_some()
+    }
+
+    fn give_workspace(&mut self) -> Result<()> {
+        let (None, Some(set_workspace)) = (&self.workspace, self.set_workspace) else { return Ok(()) };
+        let workspace = self.workspace.insert(self.stream.alloc_zeros(WORKSPACE_BYTES)?);
+        let address = workspace.device_ptr(&self.stream).0;
+        // SAFETY: the handle is live, and the workspace outlives it.
+        check("cublasSetWorkspace", unsafe { set_workspace(self.handle, address, WORKSPACE_BYTES) })
     }
 
     /// cuBLAS is column-major, so it computes the transpose: the weights times the rows.
     ///
     /// # Safety
     /// The three buffers are this GPU's, and have the product's sizes.
-    pub unsafe fn multiply(&self, gemm: &Gemm) -> Result<()> {
+    pub unsafe fn multiply(&mut self, gemm: &Gemm) -> Result<()> {
+        self.give_workspace()?;
         let outputs = gemm.outputs as c_int;
         let rows = gemm.rows as c_int;
         let columns = gemm.columns as c_int;

@@ -72,13 +72,13 @@ impl Cuda {
     ///
     /// # Safety
     /// As for [`Device::launch`], with a table that has this header.
-    unsafe fn submit(&self, launch: &Bound, header: Header) -> Result<()> {
+    unsafe fn submit(&mut self, launch: &Bound, header: Header) -> Result<()> {
         // SAFETY: the caller vouches for the launch.
         unsafe {
             match own(&*launch.module) {
                 Compiled::Function(function, geometry) => self.start(function, geometry, launch),
                 Compiled::Library(kernel) => {
-                    let blas = self.blas.as_ref().ok_or_else(|| Error::Device("this tape needs cuBLAS".into()))?;
+                    let blas = self.blas.as_mut().ok_or_else(|| Error::Device("this tape needs cuBLAS".into()))?;
                     let gemm = Gemm::of(kernel, &launch.args, header).filter(|gemm| gemm.rows > 0);
                     gemm.map_or(Ok(()), |gemm| blas.multiply(&gemm))
                 }

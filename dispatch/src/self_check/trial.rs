@@ -62,8 +62,8 @@ pub(super) fn few_rows(compiler: &Compiler) -> usize {
     compiler.backend().few_rows.unwrap_or(usize::MAX)
 }
 
-/// The past of a tape's long sequence. With fewer KV heads, attention has more splits, and a block takes a second chunk only
-/// at a depth that is costly to try. One row's tape goes that deep for all.
+/// The past of a tape's long sequence. With few KV heads, attention has so many splits that a block takes a second chunk
+/// only at a depth that is costly to try. The few-row tapes all have the same loop, so only that of one row goes so deep.
 fn deepest(compiler: &Compiler, key: Key) -> usize {
     match compiler.backend().attention.splits {
         Some(splits) if key.rows == 1 => DEEP.max(splits.most * splits.keys + SPLIT),

@@ -35,7 +35,14 @@ pub struct Tuned {
     pub tuned_seconds: Vec<f64>,
 }
 
-/// The tunings that a search tries, beside the defaults.
+/// What a search tries its tunings on.
+pub trait Trials {
+    /// Whether the two give any of the timed launches another kernel or another grid.
+    fn differ(&self, first: Tuning, second: Tuning) -> bool;
+    fn time(&mut self, tuning: Tuning) -> Result<Timing>;
+}
+
+/// The tunings that a search looks at, beside the defaults.
 pub fn candidates() -> usize {
     Knob::ALL.iter().map(|knob| knob.values.len() - 1).sum()
 }
@@ -56,45 +63,62 @@ fn turned_knobs(tuning: Tuning, defaults: Tuning) -> String {
     if words.is_empty() { "a second run of the defaults".into() } else { words.join(", ") }
 }
 
-/// Keeps a value only if it wins twice, since a card's clock drifts as it warms. `on_tried` is told of each value.
-/// It fails if any tuning changes a bit.
-pub fn search(
+/// A search that is under way.
+struct Search<'a> {
+    trials: &'a mut dyn Trials,
     defaults: Tuning,
-    mut time: impl FnMut(Tuning) -> Result<Timing>,
-    mut on_tried: impl FnMut(&Tried),
-) -> Result<Tuned> {
-    let Timing { seconds: mut best_seconds, bits } = time(defaults)?;
-    let mut seconds_of = |tuning: Tuning| {
-        let timing = time(tuning)?;
-        if timing.bits != bits {
-            let turned = turned_knobs(tuning, defaults);
+    /// What the defaults have given.
+    bits: String,
+    best: Tuning,
+    best_seconds: Vec<f64>,
+}
+
+impl Search<'_> {
+    fn seconds_of(&mut self, tuning: Tuning) -> Result<Vec<f64>> {
+        let timing = self.trials.time(tuning)?;
+        if timing.bits != self.bits {
+            let turned = turned_knobs(tuning, self.defaults);
             return Err(Error::Device(format!("{turned} gives other logits, so a kernel or the GPU is at fault")));
         }
         Ok(timing.seconds)
-    };
+    }
 
-    let mut best = defaults;
+    /// Keeps the value only if it wins twice, since a card's clock drifts as it warms. A value that changes no timed launch
+    /// could win only by chance, and is not tried.
+    fn try_value(&mut self, knob: Knob, value: usize) -> Result<Option<Tried>> {
+        let candidate = knob.turn(self.best, value).expect("the value is the knob's own");
+        if !self.trials.differ(candidate, self.best) {
+            return Ok(None);
+        }
+        let first_ratios = ratios(&self.seconds_of(candidate)?, &self.best_seconds);
+        if !is_better(&first_ratios) {
+            return Ok(Some(Tried { knob, value, ratios: first_ratios, is_kept: false }));
+        }
+        self.best_seconds = self.seconds_of(self.best)?;
+        let seconds = self.seconds_of(candidate)?;
+        let ratios = ratios(&seconds, &self.best_seconds);
+        let is_kept = is_better(&ratios);
+        if is_kept {
+            self.best = candidate;
+            self.best_seconds = seconds;
+        }
+        Ok(Some(Tried { knob, value, ratios, is_kept }))
+    }
+}
+
+/// `progress` is called after each of the [`candidates`]. It fails if any tuning changes a bit.
+pub fn search(defaults: Tuning, trials: &mut dyn Trials, mut progress: impl FnMut()) -> Result<Tuned> {
+    let Timing { seconds, bits } = trials.time(defaults)?;
+    let mut search = Search { trials, defaults, bits, best: defaults, best_seconds: seconds };
     let mut tried = Vec::new();
     for knob in Knob::ALL {
         for &value in knob.values.iter().filter(|&&value| value != knob.of(defaults)) {
-            let candidate = knob.turn(best, value).expect("the value is the knob's own");
-            let mut found =
-                Tried { knob, value, ratios: ratios(&seconds_of(candidate)?, &best_seconds), is_kept: false };
-            if is_better(&found.ratios) {
-                best_seconds = seconds_of(best)?;
-                let seconds = seconds_of(candidate)?;
-                found.ratios = ratios(&seconds, &best_seconds);
-                found.is_kept = is_better(&found.ratios);
-                if found.is_kept {
-                    best = candidate;
-                    best_seconds = seconds;
-                }
-            }
-            on_tried(&found);
-            tried.push(found);
+            tried.extend(search.try_value(knob, value)?);
+            progress();
         }
     }
-    let default_seconds = seconds_of(defaults)?;
-    let tuned_seconds = if best == defaults { default_seconds.clone() } else { seconds_of(best)? };
-    Ok(Tuned { tuning: best, tried, default_seconds, tuned_seconds })
+    let tuning = search.best;
+    let default_seconds = search.seconds_of(defaults)?;
+    let tuned_seconds = if tuning == defaults { default_seconds.clone() } else { search.seconds_of(tuning)? };
+    Ok(Tuned { tuning, tried, default_seconds, tuned_seconds })
 }

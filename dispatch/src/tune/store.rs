@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use hipc_ir::TensorId;
+use hipc_ir::lower::Options;
 use hipc_ir::tape::{Matrix, digest};
 use hipc_kernels::cuda::{Card, Knob, Tuning};
 use serde::{Deserialize, Serialize};
@@ -30,11 +31,14 @@ pub(crate) struct KeptTuning {
 }
 
 impl KeptTuning {
-    /// `device` names the card. Models with the same matrices and caches share a tuning, as fine-tunes of one model do.
+    /// `device` names the card. Models with the same matrices share a tuning, as fine-tunes of one model do, with any
+    /// drafter. Flags that change the tapes have tunings of their own.
     pub fn new(folder: &Path, device: &str, card: Card, compiler: &Compiler) -> Self {
-        let tensors = compiler.graph.tensors.iter().enumerate();
-        let matrices = Vec::from_iter(tensors.map(|(id, tensor)| Matrix::of(tensor, compiler.format(TensorId(id)))));
-        let model = (matrices, &compiler.graph.caches, compiler.options.kv);
+        let graph = &compiler.graph;
+        let matrix = |id: TensorId| Matrix::of(&graph.tensors[id], compiler.format(id));
+        let matrices = Vec::from_iter((0..graph.target_tensors()).map(TensorId).map(matrix));
+        let Options { exact, kv, placement, .. } = compiler.options;
+        let model = (matrices, exact, kv, placement.main_layers, placement.host_experts);
         Self { folder: folder.to_owned(), name: digest(&(device, card.multiprocessors, model)), card }
     }
 

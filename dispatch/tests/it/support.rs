@@ -67,10 +67,16 @@ pub fn random_format(name: &str) -> Format {
 
 /// A published geometry with its widths and heads, but one layer of each kind, and few tokens and experts.
 pub fn cut_down(geometry: &str, format: &str) -> Model {
+    cut_down_with(geometry, format, |model, _| model)
+}
+
+/// `finish` may add a drafter from the same checkpoint.
+pub fn cut_down_with(geometry: &str, format: &str, finish: impl FnOnce(Model, &Checkpoint) -> Model) -> Model {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../tools/bench/geometries/{geometry}.json"));
     let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     config["layer_types"] = serde_json::json!([config["layer_types"][0], "full_attention"]);
     config["num_hidden_layers"] = 2.into();
+    config["mtp_num_hidden_layers"] = 1.into();
     for (key, value) in [("vocab_size", 2048), ("num_experts", 16), ("num_kv_shared_layers", 0)] {
         if let Some(own) = config.get_mut(key) {
             *own = value.into();
@@ -80,6 +86,7 @@ pub fn cut_down(geometry: &str, format: &str) -> Model {
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     let checkpoint = Checkpoint::open(&folder.path().join("config.json")).unwrap();
     let model = Model::bind(&programs::choose(&checkpoint, &[]).unwrap().1, &checkpoint).unwrap();
+    let model = finish(model, &checkpoint);
     Model { weights: Arc::new(Random::new(model.graph.clone(), random_format(format))), ..model }
 }
 

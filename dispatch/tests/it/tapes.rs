@@ -1,11 +1,12 @@
 //! What the built-in programs lower to.
 
+use hipc_arch::{Model, programs};
 use hipc_dispatch::{Compiler, Error, FEW_ROWS, Target};
 use hipc_ir::format::Format;
 use hipc_ir::lower::{Options, Placement};
-use hipc_ir::tape::{Key, Place};
+use hipc_ir::tape::{Key, Place, Work};
 
-use crate::support::{DRAFTERS, built_in, drafted, program};
+use crate::support::*;
 
 const SM_90: Target = Target::Cuda(90);
 
@@ -105,4 +106,33 @@ fn offsets_past_32_bits_are_planned_without_allocating() {
     let needed = compiler.footprint(1 << 24).unwrap();
     assert_eq!(needed.caches, (1 << 24) * 64 * 512 * 2 * 2);
     assert_eq!(needed.weights, 2 * 8960 * (2 * 262_144 + 4 * 64 * 512));
+}
+
+/// The order of a tiled matmul's sums follows from its parts. The head needs the last layer's queries for every row, and
+/// they must not join its keys and values.
+#[test]
+fn a_drafter_leaves_each_of_the_targets_matmuls_as_it_was() {
+    let matmuls = |model: &Model, key: Key| {
+        let tape = Compiler::new(model.graph.clone(), &*model.weights, SM_90, Options::default()).tape(key).unwrap();
+        let mut found = Vec::new();
+        for launch in &tape.launches {
+            let kernel = &tape.kernels[launch.kernel];
+            let Work::Matmul(matmul) = &kernel.work else { continue };
+            let weights =
+                Vec::from_iter(matmul.parts.iter().map(|part| tape.buffers[launch.args[part.weight.param]].place));
+            let splits = matmul.tiled.map(|tiled| tiled.split.map_or(1, |split| split.blocks));
+            found.push((weights, kernel.rows, splits));
+        }
+        found
+    };
+    let plain = cut_down("qwen35-27b", "q4_k");
+    let drafted = cut_down_with("qwen35-27b", "q4_k", |model, checkpoint| {
+        model.with_drafter(&programs::choose_head(checkpoint, &[]).unwrap().1, checkpoint).unwrap()
+    });
+    for key in [Key::serving(32, 1, false), Key::serving(32, 32, false), Key::serving(256, 128, false)] {
+        let with_drafter = matmuls(&drafted, key);
+        for matmul in matmuls(&plain, key) {
+            assert!(with_drafter.contains(&matmul), "{key:?}: {matmul:?}");
+        }
+    }
 }

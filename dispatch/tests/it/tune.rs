@@ -1,7 +1,7 @@
 //! A tuning changes no bit; the search keeps only what wins; and what it has kept serves later loads.
 
 use hipc_arch::Quantization;
-use hipc_dispatch::tune::{Timing, candidates, search};
+use hipc_dispatch::tune::{Timing, Trials, candidates, search};
 use hipc_dispatch::{Card, Knob, Settings, Thresholds, Tuning};
 
 use crate::support::*;
@@ -47,8 +47,33 @@ fn a_kept_tuning_serves_the_same_model_and_no_other() {
     assert_eq!(load("llama").tuning(), Some(defaults));
 }
 
-fn timing(seconds: [f64; 2]) -> hipc_dispatch::Result<Timing> {
-    Ok(Timing { seconds: seconds.into(), bits: "the same".into() })
+#[test]
+fn a_kept_tuning_serves_the_model_with_any_drafter() {
+    let folder = tempfile::tempdir().unwrap();
+    let settings = Settings { tuning_cache: Some(folder.path().to_owned()), ..settings(gpu(), 40) };
+    for (target, drafter) in DRAFTERS {
+        let alone = engine(&built_in(target), &settings);
+        let tuned = Tuning { card: alone.tuning().unwrap().card, ..least() };
+        alone.keep_tuning(tuned).unwrap();
+        assert_eq!(engine(&drafted(target, drafter), &settings).tuning(), Some(tuned), "{drafter}");
+    }
+}
+
+/// A card whose times are made up. Its timed launches take no notice of `tiled_warps`.
+struct MadeUp<F>(F);
+
+impl<F: FnMut(Tuning) -> Timing> Trials for MadeUp<F> {
+    fn differ(&self, first: Tuning, second: Tuning) -> bool {
+        Tuning { tiled_warps: second.tiled_warps, ..first } != second
+    }
+
+    fn time(&mut self, tuning: Tuning) -> hipc_dispatch::Result<Timing> {
+        Ok(self.0(tuning))
+    }
+}
+
+fn timing(seconds: [f64; 2]) -> Timing {
+    Timing { seconds: seconds.into(), bits: "the same".into() }
 }
 
 #[test]
@@ -64,9 +89,9 @@ fn the_search_keeps_what_is_faster_at_no_cost_elsewhere() {
         timing(seconds)
     };
     let mut told = 0;
-    let tuned = search(DEFAULTS, time, |_| told += 1).unwrap();
+    let tuned = search(DEFAULTS, &mut MadeUp(time), || told += 1).unwrap();
     assert_eq!(tuned.tuning, Tuning { matmul_blocks: 4, ..DEFAULTS });
-    assert_eq!(told, candidates());
+    assert_eq!([told, tuned.tried.len()], [candidates(), candidates() - 1]);
     assert!(tuned.tuned_seconds[0] < tuned.default_seconds[0]);
 }
 
@@ -77,12 +102,12 @@ fn a_card_that_only_warms_up_keeps_its_defaults() {
         runs += 1;
         timing([if runs == 1 { 2.0 } else { 1.0 }; 2])
     };
-    assert_eq!(search(DEFAULTS, time, |_| {}).unwrap().tuning, DEFAULTS);
+    assert_eq!(search(DEFAULTS, &mut MadeUp(time), || {}).unwrap().tuning, DEFAULTS);
 }
 
 #[test]
 fn a_setting_that_changes_a_bit_is_named() {
-    let time = |tuning: Tuning| Ok(Timing { seconds: vec![1.0], bits: (tuning.attention_depth == 8).to_string() });
-    let error = search(DEFAULTS, time, |_| {}).unwrap_err().to_string();
+    let time = |tuning: Tuning| Timing { seconds: vec![1.0], bits: (tuning.attention_depth == 8).to_string() };
+    let error = search(DEFAULTS, &mut MadeUp(time), || {}).unwrap_err().to_string();
     assert!(error.starts_with("attention-depth 8 gives other logits"), "{error}");
 }

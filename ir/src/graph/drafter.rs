@@ -40,6 +40,11 @@ impl Graph {
         self.drafter.as_ref().map_or(0, |drafter| drafter.first_tensor)
     }
 
+    /// The count of the target's tensors, which come first.
+    pub fn target_tensors(&self) -> usize {
+        self.drafter.as_ref().map_or(self.tensors.len(), |drafter| drafter.first_tensor)
+    }
+
     /// Whether a node is one of the drafter's own.
     pub(crate) fn is_drafters(&self, id: NodeId) -> bool {
         self.drafter.as_ref().is_some_and(|drafter| drafter.nodes.contains(&id.0))

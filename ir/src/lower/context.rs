@@ -1,6 +1,6 @@
 //! What every pass asks about a node: where it runs, on which rows, and in which types it reads and writes.
 
-use super::prune::{prune, taps};
+use super::prune::{needed_by_target, prune, taps};
 use super::{Lowering, Options};
 use crate::backend::Backend;
 use crate::format::Format;
@@ -34,6 +34,7 @@ pub(super) struct Context<'a> {
     pub scores: Scores,
     formats: &'a [Format],
     domains: Vec<Option<Domain>>,
+    needed_by_target: Vec<bool>,
     placed: Vec<DeviceId>,
 }
 
@@ -48,8 +49,9 @@ impl<'a> Context<'a> {
             scores.logits = graph.drafter.as_ref().and_then(|drafter| drafter.logits_apart).unwrap_or(scores.logits);
         }
         let domains = prune(graph, key, scores);
+        let needed_by_target = needed_by_target(graph, key, scores);
         let placed = options.placement.devices(graph, devices.len());
-        Self { graph, devices, options, key, scores, formats, domains, placed }
+        Self { graph, devices, options, key, scores, formats, domains, needed_by_target, placed }
     }
 
     pub fn class(&self, id: NodeId) -> Class {
@@ -65,6 +67,11 @@ impl<'a> Context<'a> {
             Runs::InRowKernel(_) => Class::Row,
             Runs::InMatmul(_) | Runs::Alone(_) => Class::Heavy,
         }
+    }
+
+    /// Whether a live node runs only for a drafter's sake.
+    pub fn is_for_drafter(&self, id: NodeId) -> bool {
+        self.key.draft || !self.needed_by_target[id.0]
     }
 
     pub fn heavy_nodes(&self) -> impl Iterator<Item = NodeId> {

@@ -1,4 +1,4 @@
-//! Merges matmuls that share an input, and moves row-wise work into them, as far as their back end can take it.
+//! Joins matmuls that share an input, and moves row-wise work into them, as far as their back end can take it.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -21,6 +21,9 @@ struct Common {
     /// Absent if the back end mixes formats.
     format: Option<Format>,
     uses_library: bool,
+    /// How a tiled matmul splits its columns depends on all its parts. A drafter must not change the target's bits, so its
+    /// own stay apart.
+    is_tiled_for_drafter: bool,
 }
 
 impl Common {
@@ -33,13 +36,14 @@ impl Common {
             experts: matrix.experts,
             format: (!context.backend(id).matmuls.mixes_formats).then_some(matrix.format),
             uses_library: context.uses_library(id),
+            is_tiled_for_drafter: !context.keeps_bits(id) && context.is_for_drafter(id),
         }
     }
 }
 
 /// One unit for all `Linear`s of one input, and one for each other heavy node. Each matrix keeps its own memory and order of
-/// sums, so merging changes no bit.
-pub(super) fn merge(context: &Context) -> Vec<Unit> {
+/// sums, so joining changes no bit, unless the matmul is tiled.
+pub(super) fn join(context: &Context) -> Vec<Unit> {
     let mut units = Vec::new();
     // The newest unit of each kind, which may have room for another part.
     let mut open = HashMap::<Common, usize>::new();
@@ -160,12 +164,13 @@ pub(super) fn sequels(context: &Context, units: Vec<Unit>) -> Vec<Unit> {
 fn is_sequel(context: &Context, products: &Products, rows: &Rows) -> bool {
     let graph = context.graph;
     let first = products.parts[0];
-    let is_small = context.rows(first) <= context.backend(first).matmuls.sequel_rows;
+    let Some(limits) = context.backend(first).matmuls.sequels else { return false };
     let has_experts = linear::Inputs::of(&graph[first].inputs).ids.is_some();
     let is_beside = rows.device == context.device(first) && rows.domain == context.domain(first);
-    let routes = rows.members.iter().any(|&id| graph[id].op.chooses_indices());
-    // One block runs it, where a kernel of its own could have many.
-    let most_elements = context.backend(first).matmuls.prologues.map_or(0, |prologues| prologues.elements);
-    let is_light = |&id: &NodeId| graph[id].len <= most_elements && !graph[id].op.writes_state();
-    is_small && !has_experts && products.sequel.is_none() && is_beside && routes && rows.members.iter().all(is_light)
+    let members = || rows.members.iter().map(|&id| &graph[id]);
+    let indices: usize = members().filter(|node| node.op.chooses_indices()).map(|node| node.len).sum();
+    let routes = (1..=limits.indices).contains(&indices);
+    let is_light = members().all(|node| node.len <= limits.elements && !node.op.writes_state());
+    let is_free = products.sequel.is_none() && !has_experts;
+    context.rows(first) <= limits.rows && is_free && is_beside && routes && is_light
 }

@@ -43,7 +43,7 @@ impl Lowering<'_> {
     pub fn tape(self, key: Key, build: Builder) -> Result<Verified, Faults> {
         let context = Context::prune_and_place(self, key);
         let earliest = schedule::earliest(&context);
-        let mut heavy = fuse::merge(&context);
+        let mut heavy = fuse::join(&context);
         fuse::epilogues(&context, &earliest, &mut heavy);
         let units = schedule::order(&context, &earliest, heavy);
         let units = fuse::prologues(&context, units);

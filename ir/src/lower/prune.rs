@@ -21,3 +21,9 @@ pub fn prune(graph: &Graph, key: Key, scores: Scores) -> Vec<Option<Domain>> {
     let domain = |id: NodeId| if for_all[id.0] { Some(Domain::All) } else { for_logits[id.0].then_some(logit_rows) };
     graph.ids().map(domain).collect()
 }
+
+/// For each node, whether a forward of the target would need it if there were no drafter.
+pub(super) fn needed_by_target(graph: &Graph, key: Key, scores: Scores) -> Vec<bool> {
+    let writes = graph.writes(false).filter(|&id| !graph.is_drafters(id));
+    graph.needed_by(writes.chain(taps(graph, key).iter().copied()).chain([scores.logits]))
+}

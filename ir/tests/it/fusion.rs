@@ -50,7 +50,7 @@ fn matrices_with_different_inputs_stay_apart() {
 }
 
 #[test]
-fn only_the_cpu_merges_across_formats() {
+fn only_the_cpu_joins_across_formats() {
     let graph = compile(BLOCK).unwrap();
     let format = |name: &str| if name.ends_with(".k") { Format::Float(Float::F16) } else { Format::BF16 };
     let formats: Vec<_> = graph.tensors.iter().map(|tensor| format(&tensor.name)).collect();
@@ -133,4 +133,18 @@ fn a_matmul_is_tiled_past_few_rows_with_a_sweep_for_the_rows_that_it_is_likely_t
     };
     assert_eq!([16, 32, 128, 256].map(|count| tiled_sweep(count, "router")), [None, Some(32), Some(64), None]);
     assert_eq!([16, 32, 256, 2048].map(|count| tiled_sweep(count, "up")), [None, Some(8), Some(16), Some(64)]);
+}
+
+/// They would need shared memory beside the matmul's own, and together might not fit.
+#[test]
+fn a_top_k_of_many_indices_is_no_sequel() {
+    let has_sequel = |count: usize| {
+        let text = format!(
+            r#"Program(version: 1, safetensors: (model_types: ["test"]), steps: [
+                Lookup(in: "token", out: "x", weight: "table", shape: "[8, 32]"), Linear(weight: "scores", shape: "[2, 256]"),
+                TopK(count: {count}, ids: "ids"), Logits(in: "flat(x)")])"#
+        );
+        matches!(launch(&text, SM_90, rows(1), "scores").0.work, Work::Matmul(Matmul { sequel: Some(_), .. }))
+    };
+    assert_eq!([128, 129].map(has_sequel), [true, false]);
 }

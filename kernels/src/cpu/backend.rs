@@ -23,7 +23,7 @@ pub(crate) fn backend(name: String) -> Backend {
             reads_early: false,
             epilogue_nodes: 0,
             prologues: None,
-            sequel_rows: 0,
+            sequels: None,
             groups_past_rows: None,
             tiles: None,
             library: None,

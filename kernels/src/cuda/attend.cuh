@@ -11,74 +11,102 @@
 //           shares out the keys for the scores and the columns for the result, and passes the scores round between.
 // Oracle    The reference executor.
 
-template <class S> struct Attend {
-  using C = typename S::Cache;
-  using Plan = AttentionPlan<S>;
-  using Stage = AttentionStage<S>;
-  static constexpr u32 SIDE = Stage::SIDE, STAGES = Stage::KEY_STAGES + Stage::VALUE_STAGES, SLOTS = 16 * WARPS / S::TEAM;
-  // A product with a stage has eight fragments, of eight keys or eight columns. A warp has so many of them.
-  static constexpr u32 FRAGMENTS = SIDE / 8, OWN = FRAGMENTS / S::TEAM;
-
-  const Args& args;
-  const Plan& plan;
-  const typename Plan::Item item;
-  Shared& shared = block_shared();
-  const u32 lane = thread_id() % 32, group = lane / 4, quad = lane % 4;
-  const u32 team = thread_id() / 32 / S::TEAM, first_fragment = thread_id() / 32 % S::TEAM * OWN;
-  const u32 head = block_x() / S::SLICES, first_query = block_x() % S::SLICES * S::SLICE;
+// The queries of one item, as this block has them. A slot is one query: a row of the tile, and a head of the slice.
+template <class S> struct Slots {
+  const typename AttentionPlan<S>::Item item;
   // A run's last tile has the most keys, and goes first.
   const u32 first_index = (item.run.tiles() - 1 - item.nth / item.splits) * S::TILE_ROWS, split = item.nth % item.splits;
   const u32 rows = lesser(item.run.length - first_index, u32(S::TILE_ROWS));
-  const typename Stage::Source source{args, row_of(0), head, plan.keys_of(row_of(0), row_of(SLOTS - 1))};
-  const bool has_queries = team * 16 < rows * S::SLICE;
+  const u32 kv_head = block_x() / S::SLICES, first_query = block_x() % S::SLICES * S::SLICE;
+
+  // Spare slots repeat the last row and head.
+  DEVICE bool is_spare(u32 slot) const { return slot / S::SLICE >= rows || first_query + slot % S::SLICE >= S::GROUP; }
+  DEVICE u32 index_of(u32 slot) const { return first_index + lesser(slot / S::SLICE, rows - 1); }
+  DEVICE u32 row_of(u32 slot) const { return item.run.row(index_of(slot)); }
+  DEVICE u32 head_of(u32 slot) const { return kv_head * S::GROUP + lesser(first_query + slot % S::SLICE, S::GROUP - 1); }
+};
+
+template <class S> struct Attend {
+  using C = typename S::Cache;
+  using Plan = AttentionPlan<S>;
+  // A stage as it is copied, and as it is multiplied.
+  using Copied = AttentionStage<S, S::CODES>;
+  using Stage = AttentionStage<S, false>;
+  static constexpr u32 SIDE = Stage::SIDE, STAGES = Stage::KEY_STAGES + Stage::VALUE_STAGES, SLOTS = 16 * WARPS / S::TEAM;
+  // A product with a stage has eight fragments, of eight keys or eight columns. A warp has so many of them.
+  static constexpr u32 FRAGMENTS = SIDE / 8, OWN = FRAGMENTS / S::TEAM, STRIPS = C::KEY_PITCH / STRIP;
+
+  const Args& args;
+  Shared& shared = block_shared();
+  const u32 lane = thread_id() % 32, group = lane / 4, quad = lane % 4;
+  const u32 team = thread_id() / 32 / S::TEAM, member = thread_id() / 32 % S::TEAM, first_fragment = member * OWN;
+  const typename Copied::Source source;
+  // The keys from one of this split's chunks to its next.
+  const u32 stride;
 
   // The ring's stage that is read next, and the one that is filled next.
   u32 reading = 0, filling = 0;
+  typename Copied::Chunk fetched{};
   // A lane has two of its team's slots: `group`, and the one eight further on. `total` is of the lane's own keys.
   Keys seen[2];
   float largest[2] = {-3e38f, -3e38f}, total[2] = {}, sums[Stage::VALUE_STAGES][OWN][4] = {};
 
-  DEVICE Attend(const Args& args, const Plan& plan, typename Plan::Item item) : args(args), plan(plan), item(item) {}
+  DEVICE Attend(const Args& args, const Plan& plan, const Slots<S>& slots)
+      : args(args), source{args, slots.row_of(0), slots.kv_head, plan.keys_of(slots.row_of(0), slots.row_of(SLOTS - 1))},
+        stride(slots.item.splits * SIDE), seen{plan.keys_of(slots.row_of(own_slot(0))), plan.keys_of(slots.row_of(own_slot(1)))} {}
 
-  // A slot is one query: a row of the tile, and a head of the slice. Spare slots repeat the last row and head.
-  DEVICE u32 index_of(u32 slot) const { return first_index + lesser(slot / S::SLICE, rows - 1); }
-  DEVICE u32 row_of(u32 slot) const { return item.run.row(index_of(slot)); }
-  DEVICE u32 head_of(u32 slot) const { return head * S::GROUP + lesser(first_query + slot % S::SLICE, S::GROUP - 1); }
-  DEVICE bool is_spare(u32 slot) const { return slot / S::SLICE >= rows || first_query + slot % S::SLICE >= S::GROUP; }
   DEVICE u32 own_slot(u32 which) const { return team * 16 + group + which * 8; }
 
-  DEVICE void fetch_queries() const {
-    constexpr u32 PIECES = C::KEY_PITCH / 8;
-#pragma unroll 1
-    for (u32 at = thread_id(); at < divide_up(rows * S::SLICE, 16) * 16 * PIECES; at += THREADS) {
-      const u32 slot = at / PIECES, column = at % PIECES * 8;
-      const u64 query = u64(row_of(slot)) * (C::HEADS * S::GROUP) + head_of(slot);
-      copy16_async(&shared.queries[slot][column], S::queries(args) + query * S::PITCH + 2 * column);
+  // A lane's A operand for one half of a strip of a team's queries.
+  DEVICE uint4& queries_at(u32 of_team, u32 strip, u32 half) const {
+    return ((uint4*)shared.queries)[((of_team * STRIPS + strip) * 2 + half) * 32 + lane];
+  }
+
+  // A team lays its queries out as the tensor core takes them, so that each operand is then one load.
+  DEVICE void load_queries(const Slots<S>& slots) const {
+    auto query = [&](u32 slot) {
+      return (const uint4*)(S::queries(args) + (u64(slots.row_of(slot)) * S::QUERY_HEADS + slots.head_of(slot)) * S::PITCH) + quad;
+    };
+    const uint4 *const uppers = query(own_slot(0)), *const lowers = query(own_slot(1));
+#pragma unroll 8
+    for (u32 first = 0; first < STRIPS; first += S::TEAM) {
+      const u32 strip = lesser(first + member, STRIPS - 1);
+      const uint4 upper = uppers[4 * strip], lower = lowers[4 * strip];
+      if (first + member >= STRIPS) continue;
+      queries_at(team, strip, 0) = {upper.x, lower.x, upper.y, lower.y};
+      queries_at(team, strip, 1) = {upper.z, lower.z, upper.w, lower.w};
     }
   }
 
-  DEVICE static Stage take_turn(u32& place) {
-    const Stage stage{block_shared().ring + place};
+  DEVICE static Copied take_turn(u32& place) {
+    const Copied stage{block_shared().ring + place};
     place = place == (S::DEPTH - 1) * S::STAGE_BYTES ? 0 : place + S::STAGE_BYTES;
     return stage;
   }
 
   // Starts the copy of the nth stage, counted from the chunk at `base` on through the later ones of this split.
   DEVICE void fetch(u32 base, u32 nth) {
-    const u32 own_base = base + nth / STAGES * item.splits * SIDE;
-    const Stage stage = take_turn(filling);
-    if (own_base < source.keys.end) stage.fetch(source, own_base, nth % STAGES);
+    if (nth % STAGES == 0) fetched.move_to(source, base + nth / STAGES * stride);
+    const Copied stage = take_turn(filling);
+    if (fetched.base < source.keys.end) stage.fetch(source, fetched, nth % STAGES);
     commit_copies();
   }
 
   // Waits for a chunk's nth stage. Past the barrier, every warp is done with the stage before, so that is filled again.
   DEVICE Stage await(u32 base, u32 nth) {
-    const Stage stage = take_turn(reading);
+    const Copied stage = take_turn(reading);
     wait_for_copies<S::DEPTH - 2>();
     if (nth >= Stage::KEY_STAGES) stage.clear_unseen_values(source.keys, base);
     __syncthreads();
     fetch(base, nth + S::DEPTH - 1);
-    return stage;
+    if constexpr (S::CODES) {
+      const Stage wide{shared.ring + S::DEPTH * S::STAGE_BYTES};
+      stage.widen(wide, nth < Stage::KEY_STAGES);
+      __syncthreads();
+      return wide;
+    } else {
+      return stage;
+    }
   }
 
   // The key of a column of a fragment of scores. This order leaves each lane with eight consecutive keys of each strip,
@@ -87,13 +115,14 @@ template <class S> struct Attend {
 
   DEVICE void score(Stage stage, u32 nth, float (&dots)[OWN][4]) const {
 #pragma unroll
-    for (u32 strip = 0; strip < SIDE && nth * SIDE + strip < C::KEY_PITCH; strip += STRIP) {
-      const u32 column = strip + quad * 8;
-      const uint4 upper = *(const uint4*)&shared.queries[own_slot(0)][nth * SIDE + column];
-      const uint4 lower = *(const uint4*)&shared.queries[own_slot(1)][nth * SIDE + column];
+    for (u32 strip = 0; strip < SIDE / STRIP && nth * SIDE + strip * STRIP < C::KEY_PITCH; strip++) {
+      const uint4 first = queries_at(team, nth * SIDE / STRIP + strip, 0), second = queries_at(team, nth * SIDE / STRIP + strip, 1);
 #pragma unroll
-      for (u32 own = 0; own < OWN; own++)
-        mma_strip(dots[own], upper, lower, stage.template eight<true>(key_of(first_fragment + own, group), column));
+      for (u32 own = 0; own < OWN; own++) {
+        const uint4 keys = stage.eight(key_of(first_fragment, group), key_of(own, 0), strip);
+        mma(dots[own], first.x, first.y, first.z, first.w, keys.x, keys.y);
+        mma(dots[own], second.x, second.y, second.z, second.w, keys.z, keys.w);
+      }
     }
   }
 
@@ -101,11 +130,12 @@ template <class S> struct Attend {
 
   // Takes a chunk into one slot's softmax, in powers of two. Gives the weights as bf16, two for each fragment.
   DEVICE void weigh(u32 base, u32 which, const float (&dots)[FRAGMENTS][4], u32 (&weights)[FRAGMENTS]) {
+    // A key before the first one that is seen wraps round, to far past the last.
+    const u32 first_key = base + key_of(0, 2 * quad) - seen[which].begin, keys = seen[which].end - seen[which].begin;
     float scores[FRAGMENTS][2], best = largest[which];
 #pragma unroll
     for (u32 i = 0; i < 2 * FRAGMENTS; i++) {
-      const u32 key = base + key_of(i / 2, 2 * quad + i % 2);
-      const bool is_seen = key >= seen[which].begin && key < seen[which].end;
+      const bool is_seen = first_key + key_of(i / 2, i % 2) < keys;
       scores[i / 2][i % 2] = is_seen ? dots[i / 2][2 * which + i % 2] * S::scale(args) : -infinity();
       // A NaN is passed over here, and comes back as a weight.
       best = fmaxf(best, scores[i / 2][i % 2]);
@@ -131,7 +161,7 @@ template <class S> struct Attend {
       auto four = [&](const u32* all) { return uint4{all[4 * strip], all[4 * strip + 1], all[4 * strip + 2], all[4 * strip + 3]}; };
 #pragma unroll
       for (u32 own = 0; own < OWN; own++) {
-        const uint4 values = stage.template eight<false>((first_fragment + own) * 8 + group, strip * STRIP + quad * 8);
+        const uint4 values = stage.eight(first_fragment * 8 + group, own * 8, strip);
         mma_strip(sums[nth][own], four(weights[0]), four(weights[1]), values);
       }
     }
@@ -140,10 +170,7 @@ template <class S> struct Attend {
   DEVICE void take_chunk(u32 base) {
     float own_dots[OWN][4] = {};
 #pragma unroll
-    for (u32 nth = 0; nth < Stage::KEY_STAGES; nth++) {
-      const Stage stage = await(base, nth);
-      if (has_queries) score(stage, nth, own_dots);
-    }
+    for (u32 nth = 0; nth < Stage::KEY_STAGES; nth++) score(await(base, nth), nth, own_dots);
 #pragma unroll
     for (u32 own = 0; S::TEAM > 1 && own < OWN; own++) passed_round(first_fragment + own) = to_float4(own_dots[own]);
 
@@ -151,7 +178,6 @@ template <class S> struct Attend {
 #pragma unroll
     for (u32 nth = 0; nth < Stage::VALUE_STAGES; nth++) {
       const Stage stage = await(base, Stage::KEY_STAGES + nth);
-      if (!has_queries) continue;
       if (nth == 0) {
         float dots[FRAGMENTS][4];
 #pragma unroll
@@ -165,20 +191,21 @@ template <class S> struct Attend {
   }
 
   // A row's partials are in the order of its own chunks, wherever its tile's keys begin.
-  DEVICE void store(u32 which) const {
+  DEVICE void store(const Slots<S>& slots, u32 which) const {
+    const auto& item = slots.item;
     const u32 slot = own_slot(which);
     float whole = total[which] + across(total[which], 1);
     whole += across(whole, 2);
-    if (is_spare(slot)) return;
-    const u32 first_partial = item.first_partial + index_of(slot) * item.splits;
+    if (slots.is_spare(slot)) return;
+    const u32 first_partial = item.first_partial + slots.index_of(slot) * item.splits;
     const u32 count = lesser(Plan::chunks(seen[which]), item.splits);
     const bool leads = first_fragment == 0 && quad == 0;
-    if (leads && split == 0 && head_of(slot) == 0) ((uint2*)S::partials(args))[row_of(slot)] = {first_partial, count};
+    if (leads && slots.split == 0 && slots.head_of(slot) == 0) ((uint2*)S::partials(args))[slots.row_of(slot)] = {first_partial, count};
 
     const u32 skipped = (Plan::first_chunk(seen[which]) - Plan::first_chunk(source.keys)) % item.splits;
-    const u32 nth = (split + item.splits - skipped) % item.splits;
+    const u32 nth = (slots.split + item.splits - skipped) % item.splits;
     if (nth >= count) return;
-    float* const out = partial_at<S>(args, first_partial + nth, head_of(slot));
+    float* const out = partial_at<S>(args, first_partial + nth, slots.head_of(slot));
     if (leads) *(float2*)(out + S::LARGEST_AT) = {largest[which], whole};
 #pragma unroll
     for (u32 i = 0; i < Stage::VALUE_STAGES * OWN; i++) {
@@ -188,19 +215,23 @@ template <class S> struct Attend {
     }
   }
 
-  DEVICE void run() {
-    if (split > 0 && split >= Plan::chunks(source.keys)) return;
-    const u32 first_base = (Plan::first_chunk(source.keys) + split) * SIDE;
-    fetch_queries();
+  DEVICE void run(const Slots<S>& slots) {
+    if (slots.split > 0 && slots.split >= Plan::chunks(source.keys)) return;
+    const u32 first_base = (Plan::first_chunk(source.keys) + slots.split) * SIDE;
 #pragma unroll
     for (u32 nth = 0; nth + 1 < S::DEPTH; nth++) fetch(first_base, nth);
-    seen[0] = plan.keys_of(row_of(own_slot(0)));
-    seen[1] = plan.keys_of(row_of(own_slot(1)));
+    load_queries(slots);
+    // The sums need every register, so the item waits in shared memory until they are stored.
+    static_assert(sizeof(slots.item) <= sizeof(shared.item));
+    auto& parked = *(typename Plan::Item*)shared.item;
+    if (thread_id() == 0) parked = slots.item;
 #pragma unroll 1
-    for (u32 base = first_base; base < source.keys.end; base += item.splits * SIDE) take_chunk(base);
+    for (u32 base = first_base; base < source.keys.end; base += stride) take_chunk(base);
     wait_for_copies<0>();
-    store(0);
-    store(1);
+    __syncthreads();
+    const Slots<S> unparked{parked};
+    store(unparked, 0);
+    store(unparked, 1);
     __syncthreads();
   }
 };
@@ -211,6 +242,7 @@ template <class S> DEVICE void attend(const Args& args) {
   for (u32 nth = block_y();; nth += S::GRID) {
     const auto item = plan.item_at(nth);
     if (item.run.length == 0) return;
-    Attend<S>(args, plan, item).run();
+    const Slots<S> slots{item};
+    Attend<S>(args, plan, slots).run(slots);
   }
 }

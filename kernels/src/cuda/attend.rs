@@ -51,19 +51,21 @@ impl Tiling {
     /// All of a block's shared memory but its ring.
     fn shared(&self, cache: CacheShape) -> Shared {
         let passed_round = if self.team > 1 { self.slots * ATTENTION_KEYS } else { 1 };
-        // This pitch spreads the rows that a warp reads together over the banks.
-        Shared::default().field(Element::U16, "queries", &[self.slots, cache.padded_key_width() | 32]).field(
-            Element::F32,
-            "scores",
-            &[passed_round],
-        )
+        let queries = self.slots * cache.padded_key_width();
+        Shared::default()
+            .field(Element::U16, "queries", &[queries])
+            .field(Element::F32, "scores", &[passed_round])
+            .field(Element::U32, "item", &[8])
     }
 }
 
 /// The stages in shared memory through which keys and values stream.
 struct Ring {
+    /// Whether it has an 8-bit cache's codes. One more stage, of bf16, then follows it.
+    holds_codes: bool,
     stage_bytes: usize,
     depth: usize,
+    bytes: usize,
 }
 
 impl Ring {
@@ -76,8 +78,9 @@ impl Ring {
             Some(_) => 2,
             None => tuning.attention_depth * 2 * elements / stage_bytes,
         };
-        let depth = tuning.card.stages(other_bytes, stage_bytes, LEAST_DEPTH).min(wanted).max(2);
-        Self { stage_bytes, depth }
+        let widened_bytes = if holds_codes { 2 * elements } else { 0 };
+        let depth = tuning.card.stages(other_bytes + widened_bytes, stage_bytes, LEAST_DEPTH).min(wanted).max(2);
+        Self { holds_codes, stage_bytes, depth, bytes: depth * stage_bytes + widened_bytes }
     }
 }
 
@@ -90,7 +93,7 @@ pub(super) fn code(kernel: &Kernel, attend: &Attend, tuning: &Tuning) -> KernelC
     let group = queries.vectors / cache.heads;
     let tiling = Tiling::new(kernel, attend, cache, group);
     let shared = tiling.shared(cache);
-    let Ring { stage_bytes, depth } = Ring::new(attend, cache, shared.bytes(), tuning);
+    let ring = Ring::new(attend, cache, shared.bytes(), tuning);
     let Tiling { team, slice, slices, rows, .. } = tiling;
 
     let head_blocks = cache.heads * slices;
@@ -108,7 +111,7 @@ pub(super) fn code(kernel: &Kernel, attend: &Attend, tuning: &Tuning) -> KernelC
         .numbers(&[("TEAM", team), ("SLICE", slice), ("SLICES", slices), ("TILE_ROWS", rows)])
         .numbers(&[("KEEPS_BITS", keeps_bits.into()), ("SPLITS", layout.most), ("ITEMS", items)])
         .numbers(&[("SPARE", layout.room - layout.rows), ("GRID", blocks)])
-        .numbers(&[("DEPTH", depth), ("STAGE_BYTES", stage_bytes)])
+        .numbers(&[("CODES", ring.holds_codes.into()), ("DEPTH", ring.depth), ("STAGE_BYTES", ring.stage_bytes)])
         .numbers(&[("WINDOW", attend.window.unwrap_or(u32::MAX as usize)), ("AHEAD", attend.ahead.into())])
         .numbers(&[("LIST", attend.only.map_or(0, |only| kernel.ty(only).width))])
         .getter("float scale", float(attend.scale.get() * LOG2_E))
@@ -120,7 +123,7 @@ pub(super) fn code(kernel: &Kernel, attend: &Attend, tuning: &Tuning) -> KernelC
         [PARTIALS, include_str!("attend_plan.cuh"), include_str!("attend_stage.cuh"), include_str!("attend.cuh")];
     KernelCode {
         text: [&headers.concat(), &spec, &entry("attend<Spec>(args);")].map(String::as_str).concat(),
-        shared: shared.field(Element::U8, "ring", &[depth * stage_bytes]),
+        shared: shared.field(Element::U8, "ring", &[ring.bytes]),
         grid: [head_blocks, blocks, 1],
         threads: 32 * WARPS,
     }

@@ -1,15 +1,15 @@
 // One stage of attention's ring in shared memory: a chunk's 64 keys by 64 columns, or 64 columns of its 64 values.
 //
-// Layout    64 lines of 64 elements, as the cache has them. The 16-byte pieces of a line are swapped about, so that the
-//           lanes of a warp read different banks. An 8-bit stage ends with its scales, as [strip][key].
+// Layout    64 lines of 64 elements, as the cache has them. In bf16, the halves of every other line are swapped, so that the
+//           lanes of a warp read different banks. A stage of 8-bit codes ends with its scales, as [strip][key], and the
+//           block widens it to bf16 before any product.
 // Chosen    A list's keys lie apart, so they are gathered with plain loads, and staged as bf16.
 
-template <class S> struct AttentionStage {
+template <class S, bool CODES> struct AttentionStage {
   using C = typename S::Cache;
   static constexpr u32 SIDE = S::CHUNK, KEY_STAGES = divide_up(C::KEY_PITCH, SIDE), VALUE_STAGES = divide_up(C::VALUE_PITCH, SIDE);
-  static constexpr bool CODES = C::Q8 && !S::LIST;
   static constexpr u32 ELEMENT_BYTES = CODES ? 1 : 2, LINE_BYTES = SIDE * ELEMENT_BYTES, SCALES_AT = SIDE * LINE_BYTES;
-  // Each thread copies the same piece of several lines.
+  // Each thread copies the same 16-byte piece of several lines.
   static constexpr u32 PIECE = 16 / ELEMENT_BYTES, PIECES = SIDE / PIECE, LINES_AT_ONCE = THREADS / PIECES;
 
   // Whose keys and values are staged.
@@ -27,39 +27,56 @@ template <class S> struct AttentionStage {
     DEVICE const u8* page(u32 position) const { return cache_page<C>(args, S::cache(args), pages, position, head); }
   };
 
+  // The keys from `base` on. With pages of 32, the two strips of a chunk lie in two.
+  struct Chunk {
+    u32 base;
+    const u8 *early_page, *late_page;
+
+    DEVICE void move_to(const Source& source, u32 first_key) {
+      base = first_key;
+      if (S::LIST || base >= source.keys.end) return;
+      early_page = source.page(source.position(base));
+      late_page = C::PAGE >= SIDE ? early_page : source.page(source.position(base + STRIP));
+    }
+    DEVICE const u8* page_of(u32 key) const { return key < STRIP ? early_page : late_page; }
+    DEVICE u32 slot_of(u32 key) const { return (C::PAGE > SIDE ? base % C::PAGE : 0) + key % C::PAGE; }
+  };
+
   u8* const bytes;
 
-  DEVICE u8* piece_at(u32 line, u32 piece) const {
-    const u32 swap = CODES ? (line / 2 ^ line / 8) % 2 * 2 : line % 2 * 4;
-    return bytes + line * LINE_BYTES + (piece ^ swap) * 16;
+  // The line is the thread's own plus an even constant. Kept apart, the constant costs no instruction.
+  DEVICE u8* piece_at(u32 own_line, u32 more_lines, u32 piece) const {
+    const u32 swap = CODES ? 0 : own_line % 2 * (PIECES / 2);
+    return bytes + (own_line * LINE_BYTES + (piece ^ swap) * 16) + more_lines * LINE_BYTES;
   }
   DEVICE u16* scale_at(u32 strip, u32 key) const { return (u16*)(bytes + SCALES_AT) + strip * SIDE + key; }
+  DEVICE static u32 copied_line() { return thread_id() / PIECES % LINES_AT_ONCE; }
+  DEVICE static u32 copied_piece() { return thread_id() % PIECES; }
 
-  // Starts to fill it with the nth stage of the chunk whose first key is `base`. The keys' stages come first.
-  DEVICE void fetch(const Source& source, u32 base, u32 nth) const {
+  // Starts to fill it with a chunk's nth stage. The keys' stages come first.
+  DEVICE void fetch(const Source& source, const Chunk& chunk, u32 nth) const {
     const bool of_keys = nth < KEY_STAGES;
     // As in cache.cuh, columns are counted through the key and on through the value.
     const u32 first_column = of_keys ? nth * SIDE : C::KEY_PITCH + (nth - KEY_STAGES) * SIDE;
     const u32 columns = lesser(C::KEY_PITCH + (of_keys ? 0 : C::VALUE_PITCH) - first_column, u32(SIDE));
-    const u8* const early_page = S::LIST ? nullptr : source.page(source.position(base));
-    const u8* const late_page = S::LIST || C::PAGE >= SIDE ? early_page : source.page(source.position(base + STRIP));
-    auto page_of = [&](u32 key) { return key < STRIP ? early_page : late_page; };
-    auto slot_of = [&](u32 key) { return base % C::PAGE + key % C::PAGE; };
-
-    const u32 piece = thread_id() % PIECES;
+    const u32 line = copied_line(), along = copied_piece() * PIECE;
 #pragma unroll
-    for (u32 first_line = 0; first_line < SIDE; first_line += LINES_AT_ONCE) {
-      const u32 line = first_line + thread_id() / PIECES % LINES_AT_ONCE;
-      const u32 key = of_keys ? line : piece * PIECE, column = of_keys ? piece * PIECE : line;
-      if (column >= columns) continue;
+    for (u32 more = 0; more < SIDE; more += LINES_AT_ONCE) {
+      if ((of_keys ? along : more) >= columns) break;
+      u8* const to = piece_at(line, more, copied_piece());
       if constexpr (S::LIST > 0) {
-        *(uint4*)piece_at(line, piece) = gather(source, base + key, first_column + column, of_keys);
+        const u32 key = of_keys ? line + more : along, column = of_keys ? along : line + more;
+        *(uint4*)to = gather(source, chunk.base + key, first_column + column, of_keys);
+      } else if (of_keys) {
+        const u8* const own = chunk.page_of(more) + (chunk.slot_of(line) * C::KEY_PITCH + along) * ELEMENT_BYTES;
+        copy16_async(to, own + cache_place<C>(more % C::PAGE, first_column) * ELEMENT_BYTES);
       } else {
-        copy16_async(piece_at(line, piece), page_of(key) + cache_place<C>(slot_of(key), first_column + column) * ELEMENT_BYTES);
+        const u8* const own = chunk.page_of(along) + (line * C::PAGE + chunk.slot_of(along)) * ELEMENT_BYTES;
+        copy16_async(to, own + cache_place<C>(0, first_column + more) * ELEMENT_BYTES);
       }
     }
     if (const u32 strip = thread_id() / 8, key = thread_id() % 8 * 8; CODES && strip * STRIP < columns)
-      copy16_async(scale_at(strip, key), cache_scale<C>(page_of(key), slot_of(key), first_column + strip * STRIP));
+      copy16_async(scale_at(strip, key), cache_scale<C>(chunk.page_of(key), chunk.slot_of(key), first_column + strip * STRIP));
   }
 
   // Eight columns of a chosen key, or one column of eight chosen values.
@@ -77,23 +94,32 @@ template <class S> struct AttentionStage {
   // in the pieces that it has copied, or their scales.
   DEVICE void clear_unseen_values(Keys keys, u32 base) const {
     if (base >= keys.begin && base + SIDE <= keys.end) return;
-    const u32 key = thread_id() % 8 * 8;
-    auto is_seen = [&](u32 nth) { return base + key + nth >= keys.begin && base + key + nth < keys.end; };
-    auto mask = [&](u32 nth) { return (is_seen(nth) ? 0xffffu : 0) | (is_seen(nth + 1) ? 0xffff0000u : 0); };
-    auto clear = [&](uint4& eight) { eight = {eight.x & mask(0), eight.y & mask(2), eight.z & mask(4), eight.w & mask(6)}; };
-    if constexpr (CODES) {
-      if (thread_id() < 8 * SIDE / STRIP) clear(*(uint4*)scale_at(thread_id() / 8, key));
-    } else {
+    const u32 first_key = thread_id() % 8 * 8;
 #pragma unroll 1
-      for (u32 line = thread_id() / PIECES; line < SIDE; line += LINES_AT_ONCE) clear(*(uint4*)piece_at(line, key / 8));
+    for (u32 nth = 0; nth < 8; nth++) {
+      if (base + first_key + nth >= keys.begin && base + first_key + nth < keys.end) continue;
+      if constexpr (CODES) {
+        if (thread_id() < 8 * SIDE / STRIP) *scale_at(thread_id() / 8, first_key + nth) = 0;
+      } else {
+#pragma unroll
+        for (u32 more = 0; more < SIDE; more += LINES_AT_ONCE) ((u16*)piece_at(copied_line(), more, copied_piece()))[nth] = 0;
+      }
     }
   }
 
-  // Eight elements of a line as bf16, from the element `first` on.
-  template <bool OF_KEYS> DEVICE uint4 eight(u32 line, u32 first) const {
-    const u8* const from = piece_at(line, first / PIECE) + first % PIECE * ELEMENT_BYTES;
-    if constexpr (!CODES) return *(const uint4*)from;
-    else if constexpr (OF_KEYS) return scaled_eight(*(const uint2*)from, same_scale(*scale_at(first / STRIP, line)));
-    else return scaled_eight(*(const uint2*)from, *(const uint4*)scale_at(line / STRIP, first));
+  // Writes a stage of codes out as bf16.
+  DEVICE void widen(AttentionStage<S, false> wide, bool of_keys) const {
+    const u32 line = wide.copied_line(), along = wide.copied_piece() * 8;
+#pragma unroll
+    for (u32 more = 0; more < SIDE; more += wide.LINES_AT_ONCE) {
+      const uint2 codes = *(const uint2*)(piece_at(line, more, 0) + along);
+      const uint4 scales = of_keys ? same_scale(scale_at(along / STRIP, line)[more]) : *(const uint4*)scale_at(more / STRIP, along);
+      *(uint4*)wide.piece_at(line, more, wide.copied_piece()) = scaled_eight(codes, scales);
+    }
+  }
+
+  // A lane's eight elements of one strip of a line of bf16. The line is as for `piece_at`.
+  DEVICE uint4 eight(u32 own_line, u32 more_lines, u32 strip) const {
+    return *(const uint4*)piece_at(own_line, more_lines, strip * (STRIP / 8) + thread_id() % 4);
   }
 };

@@ -1,7 +1,7 @@
 //! An NVIDIA GPU, as the compiler sees it.
 
 use hipc_ir::backend::{
-    Attention, Backend, Blocks, Library, Matmuls, Prologues, RowKernels, Splits, Tiles, WideSampler,
+    Attention, Backend, Blocks, Library, Matmuls, Prologues, RowKernels, Sequels, Splits, Tiles, WideSampler,
 };
 
 use super::tuning::Card;
@@ -74,7 +74,7 @@ pub(crate) fn backend(name: String, capability: u32, thresholds: Thresholds) -> 
             epilogue_nodes: 48,
             // The input must fit in shared memory beside the weights.
             prologues: Some(Prologues { rows: FUSED_ROWS, elements: 12 << 10 }),
-            sequel_rows: FUSED_ROWS,
+            sequels: Some(Sequels { rows: FUSED_ROWS, elements: 12 << 10, indices: 256 }),
             groups_past_rows: Some(FUSED_ROWS),
             tiles: Some(Tiles {
                 sweeps: &[8, 16, 32, 64],

@@ -30,8 +30,9 @@ template <class C> DEVICE void cache_store(u8* page, u32 slot, u32 column, float
 
 // Two of four signed bytes, times their scales. A byte is 128 plus its low bits, less 128 or 256.
 DEVICE u32 scaled_pair(u32 codes, u32 pair, u32 scales) {
-  const u32 bytes = __byte_perm(codes, 0, pair ? 0x4342 : 0x4140);
-  return fma_bf16x2(fma_bf16x2(bytes & 0x007f007f | 0x43004300, 0x3f803f80, bytes & 0x00800080 | 0xc300c300), scales, 0x80008000);
+  const u32 select = pair ? 0x4342 : 0x4140;
+  const u32 lifted = __byte_perm(codes & 0x7f7f7f7f, 0x43434343, select), offsets = __byte_perm(codes & 0x80808080, 0xc3c3c3c3, select);
+  return fma_bf16x2(fma_bf16x2(lifted, 0x3f803f80, offsets), scales, 0x80008000);
 }
 
 // Eight signed bytes times eight scales, as bf16.

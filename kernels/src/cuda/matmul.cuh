@@ -3,7 +3,7 @@
 // Buffers   Inputs are bf16, padded with zeros to a strip. S::finish writes each product, through an epilogue if there is one.
 // Launch    x shares out the tiles; y is a sweep of rows, or a task of one expert. 256 threads.
 // Numerics  Each warp sums one of eight segments that follow from the columns and the format alone, and those are added in
-//           order. So a product has the same bits in any batch, grid or merge.
+//           order. So a product has the same bits in any batch or grid, and beside any other parts.
 // Shape     Each warp copies its segments through a ring in shared memory, which it fills before it waits for the
 //           previous launch: memory stays busy while the small launches between matmuls run.
 // Oracle    The reference executor.

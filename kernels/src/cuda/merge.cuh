@@ -29,7 +29,8 @@ template <class S> DEVICE void merge(const Args& args) {
   if (row >= row_count(args)) return;
   const u32 column = (nth % S::RUNS * LANES + lane % LANES) * 4;
   const uint2 place = ((const uint2*)S::partials(args))[row];
-  const u32 first = place.x, count = place.y;
+  // Whatever a faulty launch has left there, the self-check must see a wrong result and not a crash.
+  const u32 count = lesser(place.y, u32(S::MOST)), first = lesser(place.x, S::ROOM - count);
 
   float largest = -infinity();
 #pragma unroll 4

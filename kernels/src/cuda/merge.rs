@@ -19,13 +19,13 @@ pub(super) fn partials_spec(partials: Operand<Words>, layout: Partials) -> Const
 }
 
 pub(super) fn code(kernel: &Kernel, merge: &Merge) -> KernelCode {
-    let Partials { heads, width, .. } = merge.layout;
+    let Partials { heads, width, most, room, .. } = merge.layout;
     // Few rows have many partials each, and most of many rows have one.
     let ways = if merge.keeps_bits { 4 } else { 1 };
     let runs = width.div_ceil(4 * 32 / ways);
     let output = kernel.ty(merge.output);
     let spec = partials_spec(merge.partials, merge.layout)
-        .numbers(&[("WIDTH", width), ("WAYS", ways), ("RUNS", runs)])
+        .numbers(&[("WIDTH", width), ("WAYS", ways), ("RUNS", runs), ("MOST", most.min(room)), ("ROOM", room)])
         .numbers(&[("ROW_BYTES", output.row_bytes()), ("ROUNDS", (output.encoding == Encoding::Bf16).into())])
         .getter("u8* output", address(merge.output))
         .end();

@@ -43,6 +43,7 @@ pub enum Dialect {
 }
 
 /// A kernel's source, with the shape of its launch.
+#[derive(PartialEq, Eq)]
 pub struct Specialized {
     /// All but the dialect's header.
     body: String,

@@ -8,7 +8,7 @@ const PROGRAM: &str = r#"Program(version: 1, safetensors: (model_types: []), ste
     Lookup(in: "token", out: "x", weight: "table", shape: "[30, 32]"), Linear(weight: "head", shape: "[30]"), Logits()])"#;
 
 #[test]
-fn it_tries_every_setting_and_later_runs_use_what_it_keeps() {
+fn it_tries_the_settings_that_matter_and_later_runs_use_what_it_keeps() {
     let scratch = Scratch::with(&[]);
     let program = scratch.write("own.ron", PROGRAM);
     let config = scratch.write("config.json", "{}");
@@ -24,9 +24,9 @@ fn it_tries_every_setting_and_later_runs_use_what_it_keeps() {
 
     let report = call("tune", &["--depth", "1", "--prompt", "1", "--repeat", "1", "--json"]).json();
     assert_eq!(report["batches"].as_array().unwrap().len(), 1);
-    for setting in report["settings"].as_object().unwrap().keys() {
-        assert!(report["tried"].as_array().unwrap().iter().any(|tried| tried["setting"] == **setting), "{setting}");
-    }
+    // The model has no attention, and so few tiles that only the depth of the matmul's ring changes a kernel.
+    let tried = report["tried"].as_array().unwrap();
+    assert_eq!(Vec::from_iter(tried.iter().map(|tried| &tried["setting"])), ["matmul-depth"; 3]);
     assert!(Path::new(report["file"].as_str().unwrap()).starts_with(scratch.path("hipc/tuning")));
 
     let after = diff();
@@ -37,4 +37,12 @@ fn it_tries_every_setting_and_later_runs_use_what_it_keeps() {
 #[test]
 fn the_cpu_has_nothing_to_tune() {
     hipc(&["tune", "auto", &fixture("llama"), "--device", "cpu"]).refuses(&["only a GPU has settings to tune"]);
+}
+
+#[test]
+fn a_folder_that_cannot_be_written_is_named() {
+    let scratch = Scratch::with(&[]);
+    let file = scratch.write("cache", "");
+    let tune = ["tune", "auto", &fixture("llama"), "--device", gpu(), "--context", "8", "--depth", "6"];
+    hipc_caching_in(&file, &tune).refuses(&["cannot keep the tuning in", &file]);
 }

@@ -135,7 +135,7 @@ def store_further_too(ptx):
     ("kernel", "edit", "finding"),
     [
         ("sample", without_store(r"st\.global\.u32[^;]+;"), "does not post its tokens"),
-        ("attend", without_store(r"st\.global\.u32[^;]+;", last=True), "counters at zero"),
+        ("sample", replacing(r"(?s)(atom\.global\.add\.u32.*?)st\.global\.u32[^;]+;", r"\1"), "counters at zero"),
         ("matmul", store_further_too, "writes outside its buffers"),
     ],
     ids=["mailbox", "counters", "overrun"],

@@ -138,7 +138,8 @@ impl Matmul {
 
     fn verify_sequel(&self, check: &mut Check, sequel: &Sequel) -> Option<()> {
         let rows = check.kernel.rows;
-        check.supports(rows <= check.backend.matmuls.sequel_rows.min(self.sweep), "sequel for so many rows");
+        let most_rows = check.backend.matmuls.sequels.map_or(0, |sequels| sequels.rows);
+        check.supports(rows <= most_rows.min(self.sweep), "sequel for so many rows");
         check.require(self.routing.is_none(), format_args!("a sequel follows experts"));
         check.expect("counter", sequel.counter, Access::Scratch, Sequel::COUNTER);
         let mut stored = Vec::from_iter(self.parts.iter().filter_map(|part| part.output));

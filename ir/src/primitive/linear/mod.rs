@@ -1,4 +1,4 @@
-//! `Linear`: a vector times a matrix. The passes merge and fuse it, so it has several kernels: [`Matmul`] and the
+//! `Linear`: a vector times a matrix. The passes join and fuse it, so it has several kernels: [`Matmul`] and the
 //! [`Group`] that sorts its rows by expert, or a library's [`Gemm`] and the [`Expand`] that prepares its matrix.
 
 mod library;

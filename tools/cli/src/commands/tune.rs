@@ -19,13 +19,14 @@ const SHORT_TURN: usize = 2 * FEW_ROWS;
 
 /// The arguments of `hipc tune`.
 #[derive(clap::Args)]
+#[command(after_help = "It needs a GPU that can run the model, and never falls back to the CPU.")]
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
     /// Tokens in the cache before each timed batch [default: 4096, or half of a shorter context]
     #[arg(long, value_name = "N", value_parser = count(1..=limits::CONTEXT))]
     depth: Option<usize>,
-    /// Rows of the timed prefill, up to one batch [default: 2048, or half of a shorter context]
+    /// Rows of the timed prefill, up to one batch [default: 2048, or what a shorter context has left]
     #[arg(long, value_name = "N", value_parser = count(1..=limits::CONTEXT))]
     prompt: Option<usize>,
     /// Timed runs of each batch; the fastest counts
@@ -60,9 +61,11 @@ pub fn main(args: &Args) -> Result<()> {
     }
 
     let loaded = args.model.load(args.random.random)?;
-    let usual_context = loaded.context(args.device.context, 2, 2 * USUAL_DEPTH)?;
-    let depth = args.depth.unwrap_or(USUAL_DEPTH.min(usual_context / 2));
-    let prompt = args.prompt.unwrap_or(USUAL_PROMPT.min(usual_context / 2));
+    let room =
+        loaded.context(args.device.context, 2, args.depth.unwrap_or(0) + args.prompt.unwrap_or(0) + 2 * USUAL_DEPTH)?;
+    let left_by = |taken: usize| room.saturating_sub(taken).max(1);
+    let depth = args.depth.unwrap_or(USUAL_DEPTH.min(args.prompt.map_or(room / 2, left_by)));
+    let prompt = args.prompt.unwrap_or(USUAL_PROMPT.min(left_by(depth)));
     settings.context = loaded.context(args.device.context, depth + prompt, 0)?;
     let mut engine = loaded.engine(&settings)?;
     let tokens = loaded.random_tokens(depth + prompt);
@@ -72,8 +75,10 @@ pub fn main(args: &Args) -> Result<()> {
 }
 
 fn measure(args: &Args, engine: &mut Engine, past: &[u32], tokens: &[u32]) -> Result<Report> {
-    let card = engine.tuning().context("this device has no settings to tune")?.card;
-    let defaults = Tuning::default_for(card);
+    let current = engine.tuning().context("this device has no settings to tune")?;
+    // A folder that cannot be written must fail before the search, and not after it.
+    engine.keep_tuning(current)?;
+    let defaults = Tuning::default_for(current.card);
     let most_rows = tokens.len().min(engine.batch_rows());
     let batches = [("decode", 1), ("short turn", SHORT_TURN), ("prefill", most_rows)];
     let mut batches = Vec::from(batches.map(|(name, rows)| Batch { name, rows: rows.min(most_rows) }));
@@ -81,7 +86,7 @@ fn measure(args: &Args, engine: &mut Engine, past: &[u32], tokens: &[u32]) -> Re
 
     let mut stopwatch = Stopwatch::new(engine, past, tokens, &batches, args.repeat)?;
     let bar = settings_progress("tuning", tune::candidates());
-    let tuned = tune::search(defaults, |tuning| stopwatch.time(tuning), |_| bar.inc(1))?;
+    let tuned = tune::search(defaults, &mut stopwatch, || bar.inc(1))?;
     let file = engine.keep_tuning(tuned.tuning)?;
     Ok(Report { device: engine.name().to_owned(), depth: past.len(), batches, defaults, tuned, file })
 }

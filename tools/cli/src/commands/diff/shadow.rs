@@ -3,6 +3,7 @@
 use anyhow::Result;
 use hipc_dispatch::{Compared, DeviceKind, Engine, Settings, Want};
 use hipc_ir::graph::{Graph, Op};
+use hipc_ir::tape::Work;
 use hipc_runtime::Loaded;
 
 use super::Args;
@@ -32,7 +33,7 @@ pub(super) fn compare(args: &Args, loaded: &Loaded, tokens: &[u32], against: Dev
     let findings: Vec<_> = compared.iter().map(|found| finding(args, graph, found, has_tape)).collect();
     let mut notes = Vec::new();
     if has_tape && let Some(first) = findings.iter().position(Finding::is_wrong) {
-        notes.push(describe_launch(&engine, graph, &compared[first])?);
+        notes.extend(describe_launches(&engine, graph, &compared[first])?);
     }
     // Every launch ran on the same inputs in both executors, so no earlier node can be at fault.
     let suspects = Suspects { nodes: Vec::new(), notes };
@@ -52,8 +53,12 @@ fn finding(args: &Args, graph: &Graph, found: &Compared, has_tape: bool) -> Find
 }
 
 /// The launch that stored a value, as `hipc tape` prints it.
-fn describe_launch(engine: &Engine, graph: &Graph, found: &Compared) -> Result<String> {
+fn describe_launches(engine: &Engine, graph: &Graph, found: &Compared) -> Result<Vec<String>> {
     let tape = engine.compiler().tape(found.key)?;
-    let line = tape.line(graph, &tape.launches[found.launch]);
-    Ok(format!("launch {} of the tape for {} rows: {line}", found.launch, found.key.rows))
+    let describe = |at: usize| {
+        format!("launch {at} of the tape for {} rows: {}", found.key.rows, tape.line(graph, &tape.launches[at]))
+    };
+    // A merge stores the value, but the attention before it has done most of the work.
+    let is_merge = matches!(tape.kernels[tape.launches[found.launch].kernel].work, Work::Merge(_));
+    Ok((found.launch - usize::from(is_merge)..=found.launch).map(describe).collect())
 }
