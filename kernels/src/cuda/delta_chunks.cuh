@@ -44,6 +44,7 @@ template <class S> struct DeltaChunks {
   // One thread's part of a chunk's inputs. Rows past the chunk's end are zeros, which change nothing.
   struct Loaded {
     float4 queries[KEY_FOURS], keys[KEY_FOURS], values[VALUE_FOURS];
+    // These two are of the row that has the thread's own number.
     float beta, log_decay;
   };
 
@@ -61,7 +62,7 @@ template <class S> struct DeltaChunks {
   template <u32 WIDTH> DEVICE static float4 load_four(const float* from, u32 first) {
     if constexpr (K % 4 == 0 && V % 4 == 0) {
       if (first >= WIDTH) return {0, 0, 0, 0};
-      const float2 left = *(const float2*)(from + first), right = *(const float2*)(from + first + 2);
+      const float2 left = *(const float2*)(from + first), right = *((const float2*)(from + first) + 1);
       return {left.x, left.y, right.x, right.y};
     }
     auto one = [&](u32 nth) { return first + nth < WIDTH ? from[first + nth] : 0.0f; };
@@ -72,12 +73,16 @@ template <class S> struct DeltaChunks {
     from_float4(each, four);
 #pragma unroll
     for (u32 nth = 0; nth < 4; nth++)
-      if (first + nth < WIDTH) to[first + nth] = each[nth];
+      if (first + nth < WIDTH) (to + first)[nth] = each[nth];
   }
   DEVICE u32 own_element(u32 four) const { return (four * PARTS + part) * 4; }
 
   DEVICE Loaded load(u32 position) const {
     Loaded loaded{};
+    if (thread_id() < rows_from(position)) {
+      loaded.beta = *run.inputs(position + thread_id()).beta;
+      loaded.log_decay = *run.inputs(position + thread_id()).log_decay;
+    }
     if (own_row >= rows_from(position)) return loaded;
     const auto inputs = run.inputs(position + own_row);
 #pragma unroll
@@ -87,25 +92,30 @@ template <class S> struct DeltaChunks {
     }
 #pragma unroll
     for (u32 four = 0; four < VALUE_FOURS; four++) loaded.values[four] = load_four<V>(inputs.value, first_column + own_element(four));
-    loaded.beta = *inputs.beta;
-    loaded.log_decay = *inputs.log_decay;
     return loaded;
   }
 
   DEVICE void log(u32 position, const Loaded& loaded) const {
-    if (own_row >= rows_from(position) || !run.must_log(position + own_row)) return;
+    auto must_log = [&](u32 row) { return row < rows_from(position) && run.must_log(position + row); };
+    if (block_x() == 0 && must_log(thread_id())) {
+      run.log_entry(position + thread_id())[K + V] = loaded.beta;
+      run.log_entry(position + thread_id())[K + V + 1] = loaded.log_decay;
+    }
+    if (!must_log(own_row)) return;
     float* const entry = run.log_entry(position + own_row);
 #pragma unroll
     for (u32 four = 0; four < VALUE_FOURS; four++) store_four<V>(entry + K, first_column + own_element(four), loaded.values[four]);
     if (block_x() > 0) return;
 #pragma unroll
     for (u32 four = 0; four < KEY_FOURS; four++) store_four<K>(entry, own_element(four), loaded.keys[four]);
-    if (part == 0) entry[K + V] = loaded.beta, entry[K + V + 1] = loaded.log_decay;
   }
 
   // The B operands of a row's step, and those of the keys transposed, in which one element's rows are a column.
-  DEVICE static uint4& operand_at(u32* row, u32 step, u32 quad) { return ((uint4*)row)[4 * step + quad]; }
-  DEVICE u16* transposed_at(u32 element, u32 quad) const { return shared.transposed[element] + (quad ^ element / 4 % 4) * 8; }
+  DEVICE static uint4& operand_at(u32* row, u32 step, u32 quad) { return ((uint4*)row + quad)[4 * step]; }
+  // The element is the thread's own, plus a constant that leaves it in the same four of its step.
+  DEVICE u16* transposed_at(u32 own_element, u32 more, u32 quad) const {
+    return shared.transposed[own_element] + (quad ^ own_element / 4 % 4) * 8 + more * 2 * CHUNK;
+  }
 
   DEVICE void stage(const Loaded& loaded) const {
 #pragma unroll
@@ -114,27 +124,35 @@ template <class S> struct DeltaChunks {
       if (element >= 16 * STEPS) break;
       const float4 query = loaded.queries[four], key = loaded.keys[four];
       const Halves pairs[] = {{key.x, key.y}, {key.z, key.w}};
-      operand_at(shared.queries[own_row], 0, element / 4) = operand_of({query.x, query.y}, {query.z, query.w});
-      operand_at(shared.keys[own_row], 0, element / 4) = operand_of(pairs[0], pairs[1]);
+      operand_at(shared.queries[own_row], four * PARTS / 4, part) = operand_of({query.x, query.y}, {query.z, query.w});
+      operand_at(shared.keys[own_row], four * PARTS / 4, part) = operand_of(pairs[0], pairs[1]);
 #pragma unroll
       for (u32 nth = 0; nth < 4; nth++) {
-        u16* const to = transposed_at(element + nth, own_row % 8 / 2) + own_row / 8 * 2 + own_row % 2;
+        u16* const to = transposed_at(own_element(0), four * PARTS * 4 + nth, own_row % 8 / 2) + own_row / 8 * 2 + own_row % 2;
         to[0] = u16(pairs[nth / 2].high >> nth % 2 * 16);
         to[4] = u16(pairs[nth / 2].low >> nth % 2 * 16);
       }
     }
 #pragma unroll
     for (u32 four = 0; four < VALUE_FOURS; four++) *(float4*)&shared.values[own_row][own_element(four)] = loaded.values[four];
-    if (part == 0) shared.beta[own_row] = loaded.beta, shared.log_decay[own_row] = loaded.log_decay;
+    if (warp == 0) stage_decays(loaded);
   }
 
-  // Of the rows from `first` to `last`. A difference of running sums would lose a small decay that follows a huge one.
-  DEVICE float decay_over(u32 first, u32 last) const {
+  // Sums the log decays from each row to each later one. A difference of running sums would lose a small decay that follows
+  // a huge one. One warp runs it.
+  DEVICE void stage_decays(const Loaded& loaded) const {
+    const u32 first = thread_id();
+    if (first < CHUNK) shared.beta[first] = loaded.beta, shared.log_decay[first] = loaded.log_decay;
+    __syncwarp();
     float sum = 0;
 #pragma unroll
-    for (u32 row = 0; row < CHUNK; row++) sum += row >= first && row <= last ? shared.log_decay[row] : 0;
-    return expf(sum);
+    for (u32 last = 0; last < CHUNK; last++) {
+      if (last >= first) sum += shared.log_decay[last];
+      shared.decays[last][first] = sum;
+    }
   }
+  // Of the rows from `first` to `last`.
+  DEVICE float decay_over(u32 first, u32 last) const { return expf(shared.decays[last][first]); }
 
   // How each row of the chunk sees the earlier ones. Two warps take the keys' products, and two the queries'.
   DEVICE void relate() const {
@@ -194,7 +212,6 @@ template <class S> struct DeltaChunks {
         before.add_product(results[half], operand_at(shared.queries[8 * half + group], step, quad));
       }
     }
-    invert();
 
     float errors[2][4], changes[2][4] = {};
 #pragma unroll
@@ -221,7 +238,7 @@ template <class S> struct DeltaChunks {
       float(&sums)[4] = matrix[i / 2][i % 2];
 #pragma unroll
       for (u32 nth = 0; nth < 4; nth++) sums[nth] *= decay;
-      decayed.add_product(sums, *(const uint4*)transposed_at(element_of(i, group), quad));
+      decayed.add_product(sums, *(const uint4*)transposed_at(element_of(0, group), element_of(i, 0), quad));
     }
   }
 
@@ -230,11 +247,12 @@ template <class S> struct DeltaChunks {
 
   // Visits each of the lane's entries of the matrix, with its place in the state.
   template <class Visit> DEVICE void each_entry(Visit visit) {
+    float* const first = run.matrix + (element_of(0, 2 * quad) * V + first_column + column_of(0));
 #pragma unroll
     for (u32 i = 0; i < 8 * STEPS; i++) {
       const u32 element = element_of(i / 4, 2 * quad + i % 2), column = first_column + column_of(i % 4);
       const bool exists = (K % 16 == 0 || element < K) && (V % COLUMNS == 0 || column < V);
-      if (exists) visit(matrix[i / 8][i / 4 % 2][i % 4], run.matrix[element * V + column]);
+      if (exists) visit(matrix[i / 8][i / 4 % 2][i % 4], first[element_of(i / 4, i % 2) * V + i % 4 / 2 * 8]);
     }
   }
 
@@ -252,6 +270,7 @@ template <class S> struct DeltaChunks {
       __syncthreads();
       relate();
       __syncthreads();
+      invert();
       advance(position);
       __syncthreads();
       if (next == run.kept) each_entry([](float& own, float& kept) { kept = own; });

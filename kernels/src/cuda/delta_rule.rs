@@ -41,6 +41,7 @@ impl Form {
             .field(Element::F32, "values", &[chunk, columns + 4])
             .field(Element::F32, "beta", &[chunk])
             .field(Element::F32, "log_decay", &[chunk])
+            .field(Element::F32, "decays", &[chunk, 33])
             .field(Element::F32, "from_start", &[chunk])
             .field(Element::F32, "to_end", &[chunk])
             .field(Element::F32, "mix", &[chunk, square_pitch])

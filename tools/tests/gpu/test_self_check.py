@@ -115,12 +115,12 @@ def test_a_fault_that_shows_only_in_a_short_context_is_found(machine):
     machine.reply("--device", "cuda", prompt="5").fails("`merge` kernel", "is wrong")
 
 
-def without_store(pattern, last=False):
+def without_store(pattern):
     def edit(ptx):
         stores = list(re.finditer(pattern, ptx))
         if not stores:
             return ptx
-        store = stores[-1 if last else 0]
+        store = stores[0]
         return ptx[: store.start()] + ptx[store.end() :]
 
     return edit
@@ -135,7 +135,7 @@ def store_further_too(ptx):
     ("kernel", "edit", "finding"),
     [
         ("sample", without_store(r"st\.global\.u32[^;]+;"), "does not post its tokens"),
-        ("sample", replacing(r"(?s)(atom\.global\.add\.u32.*?)st\.global\.u32[^;]+;", r"\1"), "counters at zero"),
+        ("sample", replacing(r"(?s)(ld\.volatile.*?)st\.global\.u32[^;]+;", r"\1"), "counters at zero"),
         ("matmul", store_further_too, "writes outside its buffers"),
     ],
     ids=["mailbox", "counters", "overrun"],
