@@ -48,14 +48,14 @@ template <class S> struct Attend {
   u32 reading = 0, filling = 0;
   typename Copied::Chunk fetched{};
   // A lane has two of its team's slots: `group`, and the one eight further on. `total` is of the lane's own keys.
-  Keys seen[2];
   float largest[2] = {-3e38f, -3e38f}, total[2] = {}, sums[Stage::VALUE_STAGES][OWN][4] = {};
 
   DEVICE Attend(const Args& args, const Plan& plan, const Slots<S>& slots)
       : args(args), source{args, slots.row_of(0), slots.kv_head, plan.keys_of(slots.row_of(0), slots.row_of(SLOTS - 1))},
-        stride(slots.item.splits * SIDE), seen{plan.keys_of(slots.row_of(own_slot(0))), plan.keys_of(slots.row_of(own_slot(1)))} {}
+        stride(slots.item.splits * SIDE) {}
 
   DEVICE u32 own_slot(u32 which) const { return team * 16 + group + which * 8; }
+  DEVICE Keys seen(u32 which) const { return ((const Keys*)shared.seen)[own_slot(which)]; }
 
   // A lane's A operand for one half of a strip of a team's queries.
   DEVICE uint4& queries_at(u32 of_team, u32 strip, u32 half) const {
@@ -131,7 +131,7 @@ template <class S> struct Attend {
   // Takes a chunk into one slot's softmax, in powers of two. Gives the weights as bf16, two for each fragment.
   DEVICE void weigh(u32 base, u32 which, const float (&dots)[FRAGMENTS][4], u32 (&weights)[FRAGMENTS]) {
     // A key before the first one that is seen wraps round, to far past the last.
-    const u32 first_key = base + key_of(0, 2 * quad) - seen[which].begin, keys = seen[which].end - seen[which].begin;
+    const u32 first_key = base + key_of(0, 2 * quad) - seen(which).begin, keys = seen(which).end - seen(which).begin;
     float scores[FRAGMENTS][2], best = largest[which];
 #pragma unroll
     for (u32 i = 0; i < 2 * FRAGMENTS; i++) {
@@ -198,11 +198,11 @@ template <class S> struct Attend {
     whole += across(whole, 2);
     if (slots.is_spare(slot)) return;
     const u32 first_partial = item.first_partial + slots.index_of(slot) * item.splits;
-    const u32 count = lesser(Plan::chunks(seen[which]), item.splits);
+    const u32 count = lesser(Plan::chunks(seen(which)), item.splits);
     const bool leads = first_fragment == 0 && quad == 0;
     if (leads && slots.split == 0 && slots.head_of(slot) == 0) ((uint2*)S::partials(args))[slots.row_of(slot)] = {first_partial, count};
 
-    const u32 skipped = (Plan::first_chunk(seen[which]) - Plan::first_chunk(source.keys)) % item.splits;
+    const u32 skipped = (Plan::first_chunk(seen(which)) - Plan::first_chunk(source.keys)) % item.splits;
     const u32 nth = (slots.split + item.splits - skipped) % item.splits;
     if (nth >= count) return;
     float* const out = partial_at<S>(args, first_partial + nth, slots.head_of(slot));
@@ -215,16 +215,17 @@ template <class S> struct Attend {
     }
   }
 
-  DEVICE void run(const Slots<S>& slots) {
+  DEVICE void run(const Plan& plan, const Slots<S>& slots) {
     if (slots.split > 0 && slots.split >= Plan::chunks(source.keys)) return;
     const u32 first_base = (Plan::first_chunk(source.keys) + slots.split) * SIDE;
 #pragma unroll
     for (u32 nth = 0; nth + 1 < S::DEPTH; nth++) fetch(first_base, nth);
     load_queries(slots);
-    // The sums need every register, so the item waits in shared memory until they are stored.
+    // The sums need every register, so the item and each slot's keys wait in shared memory.
     static_assert(sizeof(slots.item) <= sizeof(shared.item));
     auto& parked = *(typename Plan::Item*)shared.item;
     if (thread_id() == 0) parked = slots.item;
+    if (thread_id() < SLOTS) ((Keys*)shared.seen)[thread_id()] = plan.keys_of(slots.row_of(thread_id()));
 #pragma unroll 1
     for (u32 base = first_base; base < source.keys.end; base += stride) take_chunk(base);
     wait_for_copies<0>();
@@ -243,6 +244,6 @@ template <class S> DEVICE void attend(const Args& args) {
     const auto item = plan.item_at(nth);
     if (item.run.length == 0) return;
     const Slots<S> slots{item};
-    Attend<S>(args, plan, slots).run(slots);
+    Attend<S>(args, plan, slots).run(plan, slots);
   }
 }

@@ -56,6 +56,7 @@ impl Tiling {
             .field(Element::U16, "queries", &[queries])
             .field(Element::F32, "scores", &[passed_round])
             .field(Element::U32, "item", &[8])
+            .field(Element::U32, "seen", &[self.slots, 2])
     }
 }
 

@@ -6,7 +6,7 @@
 // Every warp works all of this out for itself.
 
 // Keys from `begin` to before `end`. With a list of chosen keys, they are places in that list.
-struct Keys {
+struct alignas(8) Keys {
   u32 begin, end;
 };
 

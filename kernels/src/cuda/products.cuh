@@ -142,7 +142,9 @@ template <class F, u32 M, u32 N, bool ROUNDED> struct BlockProduct {
     constexpr bool LIFTED = F::BIAS && F::KIND == INTEGER && !F::WIDE && F::ZERO == 0;
     constexpr u32 HALVES = F::GROUP / 16;
     auto values = [](u32 four, u32 pair) { return LIFTED ? two_lifted(four, pair) : two_values<F>(four, pair); };
-#pragma unroll
+    // The compiler loads the inputs of all unrolled groups at once, and the registers have room for so many.
+    constexpr u32 UNROLLED = greater(8 * STRIP / (N * F::GROUP), 1u);
+#pragma unroll UNROLLED
     for (u32 nth = 0; nth < F::BLOCK_COLUMNS / F::GROUP; nth++) {
       uint2 v[HALVES][N];
       float offsets[N][4] = {};
