@@ -26,6 +26,18 @@ template <class S> struct Slots {
   DEVICE u32 head_of(u32 slot) const { return kv_head * S::GROUP + lesser(first_query + slot % S::SLICE, S::GROUP - 1); }
 };
 
+// The sums need every register, so what a block needs only after an item's keys waits in shared memory.
+template <class S> struct Parked {
+  typename AttentionPlan<S>::Item item;
+  // The block's next item, and its plan's quota.
+  u32 next, quota;
+
+  DEVICE static Parked& get() {
+    static_assert(sizeof(Parked) <= sizeof(Shared::parked));
+    return *(Parked*)block_shared().parked;
+  }
+};
+
 template <class S> struct Attend {
   using C = typename S::Cache;
   using Plan = AttentionPlan<S>;
@@ -150,6 +162,8 @@ template <class S> struct Attend {
       weights[fragment] = to_bf16x2(power_of_two(scores[fragment][0] - best), power_of_two(scores[fragment][1] - best));
       total[which] += from_bf16(weights[fragment]) + from_bf16(weights[fragment] >> 16);
     }
+    // At depth, few chunks have a new largest score.
+    if (shrink == 1) return;
 #pragma unroll
     for (u32 i = 0; i < Stage::VALUE_STAGES * OWN * 2; i++) sums[i / 2 / OWN][i / 2 % OWN][2 * which + i % 2] *= shrink;
   }
@@ -171,20 +185,25 @@ template <class S> struct Attend {
     float own_dots[OWN][4] = {};
 #pragma unroll
     for (u32 nth = 0; nth < Stage::KEY_STAGES; nth++) score(await(base, nth), nth, own_dots);
+
+    u32 weights[2][FRAGMENTS];
+    auto weigh_both = [&](const float (&dots)[FRAGMENTS][4]) {
+      weigh(base, 0, dots, weights[0]);
+      weigh(base, 1, dots, weights[1]);
+    };
+    if constexpr (S::TEAM == 1) weigh_both(own_dots);
 #pragma unroll
     for (u32 own = 0; S::TEAM > 1 && own < OWN; own++) passed_round(first_fragment + own) = to_float4(own_dots[own]);
 
-    u32 weights[2][FRAGMENTS];
 #pragma unroll
     for (u32 nth = 0; nth < Stage::VALUE_STAGES; nth++) {
       const Stage stage = await(base, Stage::KEY_STAGES + nth);
-      if (nth == 0) {
+      // Past that barrier, the whole team's scores are there.
+      if (S::TEAM > 1 && nth == 0) {
         float dots[FRAGMENTS][4];
 #pragma unroll
-        for (u32 fragment = 0; fragment < FRAGMENTS; fragment++)
-          from_float4(dots[fragment], S::TEAM > 1 ? passed_round(fragment) : to_float4(own_dots[fragment % OWN]));
-        weigh(base, 0, dots, weights[0]);
-        weigh(base, 1, dots, weights[1]);
+        for (u32 fragment = 0; fragment < FRAGMENTS; fragment++) from_float4(dots[fragment], passed_round(fragment));
+        weigh_both(dots);
       }
       add_values(stage, nth, weights);
     }
@@ -221,29 +240,29 @@ template <class S> struct Attend {
 #pragma unroll
     for (u32 nth = 0; nth + 1 < S::DEPTH; nth++) fetch(first_base, nth);
     load_queries(slots);
-    // The sums need every register, so the item and each slot's keys wait in shared memory.
-    static_assert(sizeof(slots.item) <= sizeof(shared.item));
-    auto& parked = *(typename Plan::Item*)shared.item;
-    if (thread_id() == 0) parked = slots.item;
     if (thread_id() < SLOTS) ((Keys*)shared.seen)[thread_id()] = plan.keys_of(slots.row_of(thread_id()));
 #pragma unroll 1
     for (u32 base = first_base; base < source.keys.end; base += stride) take_chunk(base);
     wait_for_copies<0>();
     __syncthreads();
-    const Slots<S> unparked{parked};
-    store(unparked, 0);
-    store(unparked, 1);
-    __syncthreads();
+    const Slots<S> again{Parked<S>::get().item};
+    store(again, 0);
+    store(again, 1);
   }
 };
 
 template <class S> DEVICE void attend(const Args& args) {
-  const AttentionPlan<S> plan(args);
+  u32 nth = block_y(), quota = AttentionPlan<S>{args}.find_quota();
 #pragma unroll 1
-  for (u32 nth = block_y();; nth += S::GRID) {
+  for (;;) {
+    const AttentionPlan<S> plan{args, quota};
     const auto item = plan.item_at(nth);
     if (item.run.length == 0) return;
+    if (thread_id() == 0) Parked<S>::get() = {item, nth + S::GRID, quota};
     const Slots<S> slots{item};
     Attend<S>(args, plan, slots).run(plan, slots);
+    __syncthreads();
+    nth = Parked<S>::get().next, quota = Parked<S>::get().quota;
+    __syncthreads();
   }
 }

@@ -10,7 +10,7 @@ use super::code::{KernelCode, address, entry};
 use super::constants::float;
 use super::merge::{PARTIALS, partials_spec};
 use super::shared::{Element, Shared};
-use super::tuning::Tuning;
+use super::tuning::{Card, Tuning};
 
 const WARPS: usize = 4;
 /// The queries of one tensor-core operand, which one team of warps serves.
@@ -19,6 +19,8 @@ const TEAM_SLOTS: usize = 16;
 const WARP_COLUMNS: usize = 256;
 /// Past few rows, keys are split until the launch has about this many items. The order of sums follows from it.
 const ITEMS: usize = 512;
+/// A stage of the ring has a chunk's keys, by as many columns.
+const STAGE_ELEMENTS: usize = ATTENTION_KEYS * ATTENTION_KEYS;
 /// With fewer stages, only one is on its way while another is read.
 const LEAST_DEPTH: usize = 3;
 
@@ -36,12 +38,17 @@ struct Tiling {
 
 impl Tiling {
     /// `group` is the heads of queries for each KV head.
-    fn new(kernel: &Kernel, attend: &Attend, cache: CacheShape, group: usize) -> Self {
+    fn new(kernel: &Kernel, attend: &Attend, cache: CacheShape, group: usize, card: Card) -> Self {
         let has_list = attend.only.is_some();
         // A small batch is mostly of sequences that decode, and so have few queries each.
         let has_few_queries = has_list || kernel.rows <= 2 * FEW_ROWS;
         let widest = cache.padded_key_width().max(cache.padded_value_width());
-        let team = if has_few_queries { WARPS } else { widest.div_ceil(WARP_COLUMNS).next_power_of_two().min(WARPS) };
+        // A block of four teams needs more shared memory than one of two. Alone on its multiprocessor, it would leave the
+        // tensor cores idle at each softmax and each barrier.
+        let least_bytes = 2 * (TEAM_SLOTS * WARPS * cache.padded_key_width() + LEAST_DEPTH * STAGE_ELEMENTS);
+        let least_team = if least_bytes < card.shared_bytes_for(2) { 1 } else { 2 };
+        let wide_team = widest.div_ceil(WARP_COLUMNS).next_power_of_two().clamp(least_team, WARPS);
+        let team = if has_few_queries { WARPS } else { wide_team };
         let slots = TEAM_SLOTS * WARPS / team;
         let slice = group.min(slots);
         let rows = if has_list { 1 } else { (slots / slice).min(kernel.rows) };
@@ -55,7 +62,7 @@ impl Tiling {
         Shared::default()
             .field(Element::U16, "queries", &[queries])
             .field(Element::F32, "scores", &[passed_round])
-            .field(Element::U32, "item", &[8])
+            .field(Element::U32, "parked", &[9])
             .field(Element::U32, "seen", &[self.slots, 2])
     }
 }
@@ -71,7 +78,7 @@ struct Ring {
 
 impl Ring {
     fn new(attend: &Attend, cache: CacheShape, other_bytes: usize, tuning: &Tuning) -> Self {
-        let elements = ATTENTION_KEYS * ATTENTION_KEYS;
+        let elements = STAGE_ELEMENTS;
         let holds_codes = cache.kv == Kv::Q8 && attend.only.is_none();
         let stage_bytes = if holds_codes { elements + 2 * elements / STRIP } else { 2 * elements };
         let wanted = match attend.only {
@@ -92,7 +99,7 @@ pub(super) fn code(kernel: &Kernel, attend: &Attend, tuning: &Tuning) -> KernelC
     let cache = kernel.ty(attend.cache);
     let queries = kernel.ty(attend.queries);
     let group = queries.vectors / cache.heads;
-    let tiling = Tiling::new(kernel, attend, cache, group);
+    let tiling = Tiling::new(kernel, attend, cache, group, tuning.card);
     let shared = tiling.shared(cache);
     let ring = Ring::new(attend, cache, shared.bytes(), tuning);
     let Tiling { team, slice, slices, rows, .. } = tiling;

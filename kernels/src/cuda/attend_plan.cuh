@@ -25,10 +25,9 @@ template <class S> struct AttentionPlan {
   };
 
   const Args& args;
+  // What `find_quota` has given.
+  const u32 quota = 1;
   const u32 lane = thread_id() % 32, rows = row_count(args), runs = S::ROWS == 1 ? 1 : header(args).runs;
-  const u32 quota = S::KEEPS_BITS ? 1 : find_quota();
-
-  DEVICE AttentionPlan(const Args& args) : args(args) {}
 
   DEVICE static u32 first_chunk(Keys keys) { return keys.begin / S::CHUNK; }
   DEVICE static u32 chunks(Keys keys) { return divide_up(keys.end, S::CHUNK) - first_chunk(keys); }
@@ -62,6 +61,7 @@ template <class S> struct AttentionPlan {
 
   // The second bound keeps the partials within their room.
   DEVICE u32 find_quota() const {
+    if (S::KEEPS_BITS) return 1;
     u32 tile_chunks = 0, row_chunks = 0;
     for (u32 nth = lane; nth < runs; nth += 32) {
       const Run run = run_at(nth);
@@ -73,7 +73,7 @@ template <class S> struct AttentionPlan {
     return greater(greater(for_the_card, for_the_room), 1u);
   }
 
-  DEVICE u32 splits_of(const Run& run) const { return lesser(greater(run.chunks / quota, 1u), u32(S::SPLITS)); }
+  DEVICE u32 splits_of(const Run& run) const { return lesser(greater(run.chunks / (S::KEEPS_BITS ? 1 : quota), 1u), u32(S::SPLITS)); }
 
   // Past the last item, it gives a run with no rows.
   DEVICE Item item_at(u32 nth) const {

@@ -27,19 +27,30 @@ template <class S, bool CODES> struct AttentionStage {
     DEVICE const u8* page(u32 position) const { return cache_page<C>(args, S::cache(args), pages, position, head); }
   };
 
-  // The keys from `base` on. With pages of 32, the two strips of a chunk lie in two.
+  DEVICE static u32 copied_line() { return thread_id() / PIECES % LINES_AT_ONCE; }
+  DEVICE static u32 copied_piece() { return thread_id() % PIECES; }
+
+  // The keys from `base` on, and the first piece that this thread copies of each part of them. Its other pieces are at
+  // constant distances, which cost neither an instruction nor a register.
   struct Chunk {
     u32 base;
-    const u8 *early_page, *late_page;
+    // With pages of 32, the two strips of a chunk lie in two pages.
+    const u8 *keys[SIDE / STRIP], *values;
+    const u16* scales;
 
     DEVICE void move_to(const Source& source, u32 first_key) {
       base = first_key;
       if (S::LIST || base >= source.keys.end) return;
-      early_page = source.page(source.position(base));
-      late_page = C::PAGE >= SIDE ? early_page : source.page(source.position(base + STRIP));
+      const u8* const early_page = source.page(source.position(base));
+      const u8* const late_page = C::PAGE >= SIDE ? early_page : source.page(source.position(base + STRIP));
+      auto page_of = [&](u32 key) { return key < STRIP ? early_page : late_page; };
+      auto slot_of = [&](u32 key) { return (C::PAGE > SIDE ? base % C::PAGE : 0) + key % C::PAGE; };
+      const u32 line = copied_line(), along = copied_piece() * PIECE, scaled = thread_id() % 8 * 8;
+      keys[0] = early_page + (slot_of(line) * C::KEY_PITCH + along) * ELEMENT_BYTES;
+      keys[1] = late_page + (slot_of(line) * C::KEY_PITCH + along) * ELEMENT_BYTES;
+      values = page_of(along) + (line * C::PAGE + slot_of(along)) * ELEMENT_BYTES;
+      if constexpr (CODES) scales = cache_scale<C>(page_of(scaled), slot_of(scaled), thread_id() / 8 * STRIP);
     }
-    DEVICE const u8* page_of(u32 key) const { return key < STRIP ? early_page : late_page; }
-    DEVICE u32 slot_of(u32 key) const { return (C::PAGE > SIDE ? base % C::PAGE : 0) + key % C::PAGE; }
   };
 
   u8* const bytes;
@@ -50,8 +61,6 @@ template <class S, bool CODES> struct AttentionStage {
     return bytes + (own_line * LINE_BYTES + (piece ^ swap) * 16) + more_lines * LINE_BYTES;
   }
   DEVICE u16* scale_at(u32 strip, u32 key) const { return (u16*)(bytes + SCALES_AT) + strip * SIDE + key; }
-  DEVICE static u32 copied_line() { return thread_id() / PIECES % LINES_AT_ONCE; }
-  DEVICE static u32 copied_piece() { return thread_id() % PIECES; }
 
   // Starts to fill it with a chunk's nth stage. The keys' stages come first.
   DEVICE void fetch(const Source& source, const Chunk& chunk, u32 nth) const {
@@ -68,15 +77,13 @@ template <class S, bool CODES> struct AttentionStage {
         const u32 key = of_keys ? line + more : along, column = of_keys ? along : line + more;
         *(uint4*)to = gather(source, chunk.base + key, first_column + column, of_keys);
       } else if (of_keys) {
-        const u8* const own = chunk.page_of(more) + (chunk.slot_of(line) * C::KEY_PITCH + along) * ELEMENT_BYTES;
-        copy16_async(to, own + cache_place<C>(more % C::PAGE, first_column) * ELEMENT_BYTES);
+        copy16_async(to, chunk.keys[more / C::PAGE] + cache_place<C>(more % C::PAGE, first_column) * ELEMENT_BYTES);
       } else {
-        const u8* const own = chunk.page_of(along) + (line * C::PAGE + chunk.slot_of(along)) * ELEMENT_BYTES;
-        copy16_async(to, own + cache_place<C>(0, first_column + more) * ELEMENT_BYTES);
+        copy16_async(to, chunk.values + cache_place<C>(0, first_column + more) * ELEMENT_BYTES);
       }
     }
-    if (const u32 strip = thread_id() / 8, key = thread_id() % 8 * 8; CODES && strip * STRIP < columns)
-      copy16_async(scale_at(strip, key), cache_scale<C>(chunk.page_of(key), chunk.slot_of(key), first_column + strip * STRIP));
+    if (const u32 strip = thread_id() / 8; CODES && strip * STRIP < columns)
+      copy16_async(scale_at(strip, thread_id() % 8 * 8), chunk.scales + first_column / STRIP * C::PAGE);
   }
 
   // Eight columns of a chosen key, or one column of eight chosen values.

@@ -13,7 +13,7 @@ const LEAST_SHARED_BYTES: usize = LEAST_BLOCKS.shared_bytes + RESERVED_BYTES;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Card {
     pub multiprocessors: usize,
-    /// Of each multiprocessor.
+    /// Of each multiprocessor. It follows from the target, and so, unlike the rest of a tuning, it may decide an order of sums.
     pub shared_bytes: usize,
 }
 
