@@ -13,17 +13,28 @@
 
 // The queries of one item, as this block has them. A slot is one query: a row of the tile, and a head of the slice.
 template <class S> struct Slots {
+  static constexpr u32 COUNT = 16 * WARPS / S::TEAM;
+
   const typename AttentionPlan<S>::Item item;
   // A run's last tile has the most keys, and goes first.
   const u32 first_index = (item.run.tiles() - 1 - item.nth / item.splits) * S::TILE_ROWS, split = item.nth % item.splits;
   const u32 rows = lesser(item.run.length - first_index, u32(S::TILE_ROWS));
-  const u32 kv_head = block_x() / S::SLICES, first_query = block_x() % S::SLICES * S::SLICE;
+
+  DEVICE static u32 kv_head() { return block_x() / S::SLICES; }
+  DEVICE static u32 place_in_group(u32 slot) { return block_x() % S::SLICES * S::SLICE + slot % S::SLICE; }
 
   // Spare slots repeat the last row and head.
-  DEVICE bool is_spare(u32 slot) const { return slot / S::SLICE >= rows || first_query + slot % S::SLICE >= S::GROUP; }
+  DEVICE bool is_spare(u32 slot) const { return slot / S::SLICE >= rows || place_in_group(slot) >= S::GROUP; }
   DEVICE u32 index_of(u32 slot) const { return first_index + lesser(slot / S::SLICE, rows - 1); }
   DEVICE u32 row_of(u32 slot) const { return item.run.row(index_of(slot)); }
-  DEVICE u32 head_of(u32 slot) const { return kv_head * S::GROUP + lesser(first_query + slot % S::SLICE, S::GROUP - 1); }
+  DEVICE static u32 head_of(u32 slot) { return block_shared().heads[slot]; }
+
+  // A slot's head is the same in every item. Left to the compiler, it would take a register from the sums throughout.
+  DEVICE static void list_heads() {
+    const u32 slot = thread_id();
+    if (slot < COUNT) block_shared().heads[slot] = kv_head() * S::GROUP + lesser(place_in_group(slot), S::GROUP - 1);
+    __syncthreads();
+  }
 };
 
 // The sums need every register, so what a block needs only after an item's keys waits in shared memory.
@@ -44,7 +55,7 @@ template <class S> struct Attend {
   // A stage as it is copied, and as it is multiplied.
   using Copied = AttentionStage<S, S::CODES>;
   using Stage = AttentionStage<S, false>;
-  static constexpr u32 SIDE = Stage::SIDE, STAGES = Stage::KEY_STAGES + Stage::VALUE_STAGES, SLOTS = 16 * WARPS / S::TEAM;
+  static constexpr u32 SIDE = Stage::SIDE, STAGES = Stage::KEY_STAGES + Stage::VALUE_STAGES, SLOTS = Slots<S>::COUNT;
   // A product with a stage has eight fragments, of eight keys or eight columns. A warp has so many of them.
   static constexpr u32 FRAGMENTS = SIDE / 8, OWN = FRAGMENTS / S::TEAM, STRIPS = C::KEY_PITCH / STRIP;
 
@@ -56,14 +67,14 @@ template <class S> struct Attend {
   // The keys from one of this split's chunks to its next.
   const u32 stride;
 
-  // The ring's stage that is read next, and the one that is filled next.
-  u32 reading = 0, filling = 0;
+  // Where the ring is filled next. Once it is full, the stage after that one is read next.
+  u32 filling = 0;
   typename Copied::Chunk fetched{};
   // A lane has two of its team's slots: `group`, and the one eight further on. `total` is of the lane's own keys.
   float largest[2] = {-3e38f, -3e38f}, total[2] = {}, sums[Stage::VALUE_STAGES][OWN][4] = {};
 
   DEVICE Attend(const Args& args, const Plan& plan, const Slots<S>& slots)
-      : args(args), source{args, slots.row_of(0), slots.kv_head, plan.keys_of(slots.row_of(0), slots.row_of(SLOTS - 1))},
+      : args(args), source{args, slots.row_of(0), slots.kv_head(), plan.keys_of(slots.row_of(0), slots.row_of(SLOTS - 1))},
         stride(slots.item.splits * SIDE) {}
 
   DEVICE u32 own_slot(u32 which) const { return team * 16 + group + which * 8; }
@@ -90,23 +101,20 @@ template <class S> struct Attend {
     }
   }
 
-  DEVICE static Copied take_turn(u32& place) {
-    const Copied stage{block_shared().ring + place};
-    place = place == (S::DEPTH - 1) * S::STAGE_BYTES ? 0 : place + S::STAGE_BYTES;
-    return stage;
-  }
+  DEVICE static u32 after(u32 place) { return place == (S::DEPTH - 1) * S::STAGE_BYTES ? 0 : place + S::STAGE_BYTES; }
 
   // Starts the copy of the nth stage, counted from the chunk at `base` on through the later ones of this split.
   DEVICE void fetch(u32 base, u32 nth) {
     if (nth % STAGES == 0) fetched.move_to(source, base + nth / STAGES * stride);
-    const Copied stage = take_turn(filling);
+    const Copied stage{shared.ring + filling};
+    filling = after(filling);
     if (fetched.base < source.keys.end) stage.fetch(source, fetched, nth % STAGES);
     commit_copies();
   }
 
   // Waits for a chunk's nth stage. Past the barrier, every warp is done with the stage before, so that is filled again.
   DEVICE Stage await(u32 base, u32 nth) {
-    const Copied stage = take_turn(reading);
+    const Copied stage{shared.ring + after(filling)};
     wait_for_copies<S::DEPTH - 2>();
     if (nth >= Stage::KEY_STAGES) stage.clear_unseen_values(source.keys, base);
     __syncthreads();
@@ -252,6 +260,7 @@ template <class S> struct Attend {
 };
 
 template <class S> DEVICE void attend(const Args& args) {
+  Slots<S>::list_heads();
   u32 nth = block_y(), quota = AttentionPlan<S>{args}.find_quota();
 #pragma unroll 1
   for (;;) {

@@ -63,6 +63,7 @@ impl Tiling {
             .field(Element::U16, "queries", &[queries])
             .field(Element::F32, "scores", &[passed_round])
             .field(Element::U32, "parked", &[9])
+            .field(Element::U32, "heads", &[self.slots])
             .field(Element::U32, "seen", &[self.slots, 2])
     }
 }

@@ -11,10 +11,11 @@ from .runner import Failed, Runner
 ROW_COUNTS = [1 << power for power in range(12)]
 # A tape gives logits for this many of its rows, or for all.
 LOGIT_BUCKETS = (1, 16, 128)
+KV_FORMATS = ("bf16", "q8")
 
 
-def resources(runner: Runner, row: Row, target: str, count: int, logit_rows: int) -> str:
-    tape = ["tape", *row.model(), "--target", target, "--rows", count, "--logit-rows", logit_rows]
+def resources(runner: Runner, row: Row, kv: str, target: str, count: int, logit_rows: int) -> str:
+    tape = ["tape", *row.model(), "--kv", kv, "--target", target, "--rows", count, "--logit-rows", logit_rows]
     # A model's tapes share most of their kernels.
     found = json.loads(runner.run(runner.args.hipc, *tape, "--compile", "--cached", "--json"))
     most = {key: max(kernel[key] for kernel in found["kernels"]) for key in ("registers", "shared_bytes", "spilled_bytes")}
@@ -27,7 +28,7 @@ def resources(runner: Runner, row: Row, target: str, count: int, logit_rows: int
 
 def compile_tapes(runner: Runner, rows: list[Row], targets: Sequence[str], counts: Sequence[int]) -> None:
     runner.write("\n## Compiled kernels\n")
-    for count, row, target in itertools.product(counts, rows, targets):
+    for count, row, kv, target in itertools.product(counts, rows, KV_FORMATS, targets):
         for logit_rows in sorted({min(bucket, count) for bucket in (*LOGIT_BUCKETS, count)}):
-            name = f"{row}, {target}, rows: {count}, with logits: {logit_rows}"
-            runner.step(name, partial(resources, runner, row, target, count, logit_rows))
+            name = f"{row}, {kv} cache, {target}, rows: {count}, with logits: {logit_rows}"
+            runner.step(name, partial(resources, runner, row, kv, target, count, logit_rows))
