@@ -265,3 +265,14 @@ pub(crate) fn stored_shape(names: &Names, catalog: &Catalog, name: &str) -> Opti
         None => Some(Vec::new()),
     }
 }
+
+/// What `differs(one, other)` gives a program: whether the file has both, with other values or other scales.
+pub(crate) fn differ(names: &Names, catalog: &Catalog, one: &str, other: &str) -> bool {
+    let part = |name: &str, suffix: &str| catalog.tensors.get(*names.files.get(&format!("{name}{suffix}"))?);
+    let is_stored = |name: &str| CODES.iter().any(|suffix| part(name, suffix).is_some());
+    let is_same = |suffix: &&str| match (part(one, suffix), part(other, suffix)) {
+        (Some(own), Some(its)) => own.equals(its),
+        (own, its) => own.is_none() && its.is_none(),
+    };
+    is_stored(one) && is_stored(other) && !CODES.iter().chain(&SIDES).all(is_same)
+}

@@ -1,10 +1,13 @@
 //! Where each tensor of a contract has its rows in a checkpoint, and reading them from there.
 
 use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
 
 use hipc_ir::TensorId;
 use hipc_ir::format::{Format, Row, Weights};
 
+use crate::file::Mapped;
 use crate::module::Module;
 
 /// Where one tensor's rows are.
@@ -63,6 +66,7 @@ pub(crate) struct Binding {
     pub bound: Vec<Bound>,
     /// The id of the first of these. A drafter's tensors are numbered after its target's.
     pub first: usize,
+    pub files: Vec<Arc<Mapped>>,
 }
 
 impl Binding {
@@ -84,6 +88,10 @@ impl Weights for Binding {
             out.codes.truncate(run.end);
             out.codes.drain(..run.start);
         }
+    }
+
+    fn changed_file(&self) -> Option<&Path> {
+        self.files.iter().find(|file| file.has_changed()).map(|file| file.path.as_path())
     }
 
     fn release(&self, tensor: TensorId, mut rows: Range<usize>) {

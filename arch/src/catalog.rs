@@ -65,6 +65,21 @@ impl Stored {
         self.file.release(at(part.start)..at(part.end));
     }
 
+    /// Whether another tensor has the same values. Tensors that are not floats must also have the same type.
+    pub fn equals(&self, other: &Stored) -> bool {
+        let same = match (self.element.float(), other.element.float()) {
+            _ if self.shape != other.shape => false,
+            (Some(own), Some(its)) if own != its => {
+                let mut elements = 0..self.shape.iter().product();
+                elements.all(|at| own.read(self.bytes(), at) == its.read(other.bytes(), at))
+            }
+            _ => self.element == other.element && self.bytes() == other.bytes(),
+        };
+        self.file.release(self.range.clone());
+        other.file.release(other.range.clone());
+        same
+    }
+
     pub fn columns(&self) -> usize {
         self.shape.last().copied().unwrap_or(1)
     }
@@ -88,6 +103,12 @@ pub(crate) struct Catalog {
 }
 
 impl Catalog {
+    /// Each file that has a tensor, once.
+    pub fn files(&self) -> Vec<Arc<Mapped>> {
+        let by_path = BTreeMap::from_iter(self.tensors.values().map(|tensor| (&tensor.file.path, &tensor.file)));
+        by_path.into_values().cloned().collect()
+    }
+
     /// Adds the tensors of one file. A name that is there already is a fault.
     pub fn add(&mut self, tensors: Vec<Stored>) {
         for tensor in tensors {

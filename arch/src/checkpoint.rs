@@ -6,12 +6,28 @@ use std::path::{Path, PathBuf};
 use hipc_ir::syntax::ContainerKind;
 use serde_json::{Map, Value};
 
+use crate::beside;
 use crate::catalog::Catalog;
 use crate::error::Error;
 use crate::file::read_json;
 use crate::gguf;
 use crate::safetensors;
 use crate::scheme::Scheme;
+
+/// The files that go with safetensors weights.
+pub const SIDE_FILES: [&str; 8] = [
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
+/// Where a multimodal config has its text model's keys, and where a program finds the keys that those replace.
+pub(crate) const TEXT_CONFIG: &str = "text_config";
+pub(crate) const OUTER_CONFIG: &str = "outer_config";
 
 /// A model's files, opened as far as their config and their headers.
 #[derive(Debug)]
@@ -29,10 +45,17 @@ pub struct Checkpoint {
     pub(crate) scheme: Scheme,
     /// Absent for a bare config.
     pub(crate) catalog: Option<Catalog>,
+    /// Whether the user named the folder, and left it to hipc to choose among its files.
+    is_whole_folder: bool,
 }
 
 fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}
+
+fn names_in(folder: &Path) -> Result<BTreeSet<String>, Error> {
+    let entries = std::fs::read_dir(folder).map_err(|error| Error::file(folder, format!("unreadable: {error}")))?;
+    Ok(entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
 }
 
 fn model_type(config: &Map<String, Value>) -> Option<String> {
@@ -44,9 +67,9 @@ impl Checkpoint {
     pub fn open(path: &Path) -> Result<Self, Error> {
         let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
         if path.is_dir() {
-            Self::in_folder(path)
-        } else if !path.exists() {
-            Err(Error::file(path, "absent"))
+            Ok(Self { is_whole_folder: true, ..Self::in_folder(path)? })
+        } else if let Err(error) = hipc_files::open(path) {
+            Err(Error::file(path, error))
         } else if has_extension(path, "gguf") {
             Self::from_gguf(path, parent)
         } else if has_extension(path, "safetensors") {
@@ -60,9 +83,7 @@ impl Checkpoint {
     }
 
     fn in_folder(folder: &Path) -> Result<Self, Error> {
-        let entries = std::fs::read_dir(folder).map_err(|error| Error::file(folder, format!("unreadable: {error}")))?;
-        let names: BTreeSet<_> =
-            entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+        let names = names_in(folder)?;
         let ggufs = gguf::list_models(names.iter().map(String::as_str));
         let has_config = names.contains("config.json");
         // Safetensors cannot be read without a config. If there is none, any that lie beside a GGUF file are no model.
@@ -88,6 +109,7 @@ impl Checkpoint {
             config: files.config,
             scheme: Scheme::Gguf,
             catalog: Some(files.catalog),
+            is_whole_folder: false,
         })
     }
 
@@ -95,9 +117,16 @@ impl Checkpoint {
     fn with_config(origin: &Path, folder: &Path, files: Option<safetensors::Files>) -> Result<Self, Error> {
         let mut config: Map<String, Value> = read_json(origin)?;
         // A multimodal config nests that of its text model, whose keys take the place of the outer ones.
-        let text = config.get("text_config").and_then(Value::as_object).cloned().unwrap_or_default();
+        let text = config.get(TEXT_CONFIG).and_then(Value::as_object).cloned().unwrap_or_default();
         let model_types = [&config, &text].into_iter().filter_map(model_type).collect();
+        if !text.is_empty() {
+            config.insert(OUTER_CONFIG.into(), config.clone().into());
+        }
         config.extend(text);
+        // They belong to the checkpoint, even where a command has no use for them.
+        for name in SIDE_FILES.into_iter().chain([safetensors::INDEX]) {
+            hipc_files::protect(&folder.join(name));
+        }
         let scheme = Scheme::declared(origin, folder, &config)?;
         let mlx = matches!(scheme, Scheme::Mlx(_)) || files.as_ref().is_some_and(|files| files.mlx);
         Ok(Self {
@@ -109,12 +138,25 @@ impl Checkpoint {
             config: Value::Object(config),
             scheme,
             catalog: files.map(|files| files.catalog),
+            is_whole_folder: false,
         })
     }
 
     /// What a message about its weights should name.
     pub fn path(&self) -> &Path {
         if self.kind == ContainerKind::Gguf || !self.has_weights() { &self.origin } else { &self.folder }
+    }
+
+    /// A warning that names the files of weights which lie beside the model's own, if there are any.
+    pub(crate) fn weights_left_aside(&self) -> Option<String> {
+        let read = self.catalog.as_ref()?.files();
+        let is_read = |name: &str| read.iter().any(|file| file.path.ends_with(name));
+        // A user who names one file has chosen among the models of its folder, but may still expect an adapter to apply.
+        let may_be_meant = |name: &str| beside::is_adapter(name) || (self.is_whole_folder && beside::is_weights(name));
+        let mut names = Vec::from_iter(names_in(&self.folder).ok()?);
+        names.retain(|name| may_be_meant(name) && !is_read(name));
+        names.retain(|name| !safetensors::holds_results(&self.folder.join(name)));
+        Some(format!("{}: {}", self.folder.display(), beside::warning(&names)?))
     }
 
     pub fn declares_quantization(&self) -> bool {

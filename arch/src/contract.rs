@@ -117,7 +117,7 @@ pub(crate) fn check(
         let bound: Vec<Bound> = bound.into_iter().flatten().collect();
         summary.formats = shares(&bound);
         summary.stored_names = bound.iter().map(stored_names).collect();
-        return Ok((Binding { bound, first: graph.first_own_tensor() }, summary));
+        return Ok((Binding { bound, first: graph.first_own_tensor(), files: catalog.files() }, summary));
     }
     let mut blocks = Vec::new();
     if !file_faults.is_empty() {

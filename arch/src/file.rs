@@ -1,10 +1,11 @@
-//! Opening files, with a message of its own for each way in which that can fail.
+//! Reading text files, and mapping those of weights.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::SystemTime;
 
 use memmap2::Mmap;
 
@@ -13,28 +14,12 @@ use crate::error::Error;
 /// Bytes in a config or an index.
 const LARGEST_JSON: u64 = 64 << 20;
 
-/// Opens a regular file, and gives its size in bytes. The type is checked first, because opening a pipe would block.
-fn open(path: &Path) -> Result<(File, u64), Error> {
-    let unreadable = |error: io::Error| Error::file(path, format!("unreadable: {error}"));
-    match fs::metadata(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound && path.is_symlink() => {
-            Err(Error::file(path, "absent: its link leads nowhere"))
-        }
-        Err(error) if error.kind() == ErrorKind::NotFound => Err(Error::file(path, "absent")),
-        Err(error) => Err(unreadable(error)),
-        Ok(found) if !found.is_file() => Err(Error::file(path, "not a regular file")),
-        Ok(found) => Ok((File::open(path).map_err(unreadable)?, found.len())),
-    }
-}
+/// The addresses of each file that is mapped.
+static MAPS: Mutex<Vec<(Range<usize>, PathBuf)>> = Mutex::new(Vec::new());
 
 /// A regular UTF-8 file's text, without a byte-order mark.
 pub fn read_text(path: &Path, most_bytes: u64) -> Result<String, Error> {
-    let (file, bytes) = open(path)?;
-    if bytes > most_bytes {
-        return Err(Error::file(path, format!("{bytes} bytes are more than the limit of {most_bytes}")));
-    }
-    let text = io::read_to_string(file).map_err(|error| Error::file(path, error))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    hipc_files::read_text(path, most_bytes).map_err(|error| Error::file(path, error))
 }
 
 pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T, Error> {
@@ -42,20 +27,62 @@ pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T
     serde_json::from_str(&text).map_err(|error| Error::file(path, error))
 }
 
+/// Shows the file of weights that is mapped at an address, if one is. It neither waits nor allocates, so the handler of
+/// a bus error may call it.
+pub fn with_file_at(address: usize, show: impl FnOnce(&Path)) {
+    let Ok(maps) = MAPS.try_lock() else { return };
+    if let Some((_, path)) = maps.iter().find(|(addresses, _)| addresses.contains(&address)) {
+        show(path);
+    }
+}
+
+/// What changes when a file is written to. A new name, a new mode or a new file under its name changes neither.
+#[derive(Debug, PartialEq)]
+struct Stamp {
+    bytes: u64,
+    modified: SystemTime,
+}
+
+impl Stamp {
+    fn of(file: &File) -> io::Result<Self> {
+        let found = file.metadata()?;
+        Ok(Self { bytes: found.len(), modified: found.modified()? })
+    }
+}
+
 /// A file that is mapped into memory, read-only.
 #[derive(Debug)]
 pub(crate) struct Mapped {
     pub path: PathBuf,
     pub bytes: Mmap,
+    file: File,
+    /// From before it was mapped.
+    stamp: Stamp,
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        let start = self.bytes.as_ptr().addr();
+        MAPS.lock().unwrap_or_else(PoisonError::into_inner).retain(|(addresses, _)| addresses.start != start);
+    }
 }
 
 impl Mapped {
     pub fn open(path: &Path) -> Result<Arc<Self>, Error> {
-        let (file, _) = open(path)?;
-        // SAFETY: the map is only read. As with any mapped file, another process must not change it while we run.
-        let mapped = unsafe { Mmap::map(&file) };
-        let bytes = mapped.map_err(|error| Error::file(path, format!("unreadable: {error}")))?;
-        Ok(Arc::new(Self { path: path.to_owned(), bytes }))
+        let unreadable = |error| Error::file(path, format!("unreadable: {error}"));
+        let file = hipc_files::open(path).map_err(|error| Error::file(path, error))?;
+        let stamp = Stamp::of(&file).map_err(unreadable)?;
+        // SAFETY: the map is only read, as plain bytes. If another process writes to the file, what was computed from
+        // it is thrown away: see `has_changed`.
+        let bytes = unsafe { Mmap::map(&file) }.map_err(unreadable)?;
+        let start = bytes.as_ptr().addr();
+        MAPS.lock().unwrap_or_else(PoisonError::into_inner).push((start..start + bytes.len(), path.to_owned()));
+        Ok(Arc::new(Self { path: path.to_owned(), bytes, file, stamp }))
+    }
+
+    /// Whether the file has been written to since it was mapped.
+    pub fn has_changed(&self) -> bool {
+        Stamp::of(&self.file).ok().as_ref() != Some(&self.stamp)
     }
 
     /// Drops pages from this process. They come back from the file if they are read again.

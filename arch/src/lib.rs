@@ -13,9 +13,11 @@
 //! | `scheme` | The quantization that a config declares |
 //! | `safetensors` | The reader of safetensors files |
 //! | `gguf` | The reader of GGUF files |
+//! | `beside` | Weights that lie beside a model's own |
 //! | `checkpoint` | What a path holds: a config and a catalog |
 //! | `programs` | Finding programs |
 //! | `names` | Tensor names, between a file's spelling and a program's |
+//! | `keys` | The config's keys that a program does not read |
 //! | `module` | A weight with its scales, and reading its rows |
 //! | `binding` | Where each tensor of a contract has its rows |
 //! | `bind` | Finding those places |
@@ -26,6 +28,7 @@
 //! | `quantize` | Quantizing a model's matrices as they are read |
 //! | `survey` | How much of a checkpoint a program explains |
 
+pub mod beside;
 mod bind;
 mod binding;
 mod blocks;
@@ -35,6 +38,7 @@ mod contract;
 mod error;
 mod file;
 mod gguf;
+mod keys;
 mod model;
 mod module;
 pub mod names;
@@ -47,10 +51,10 @@ mod scheme;
 mod survey;
 
 pub use blocks::{BLOCK_TYPES, BlockType};
-pub use checkpoint::Checkpoint;
+pub use checkpoint::{Checkpoint, SIDE_FILES};
 pub use contract::{FormatShare, Summary};
 pub use error::Error;
-pub use file::read_text;
+pub use file::{read_text, with_file_at};
 pub use gguf::list_models as list_gguf_models;
 pub use model::Model;
 pub use quantize::Quantization;

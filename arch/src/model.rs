@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use hipc_ir::TensorId;
@@ -17,6 +18,7 @@ use crate::catalog::Catalog;
 use crate::checkpoint::Checkpoint;
 use crate::contract::{self, Summary};
 use crate::error::Error;
+use crate::keys::Unread;
 use crate::names::Names;
 use crate::random::Random;
 
@@ -45,6 +47,14 @@ impl Model {
         Ok(Model { weights: Arc::new(joined), ..drafter })
     }
 
+    /// What the checkpoint has and the model leaves aside: keys of its config, and weights in other files. `program`
+    /// and `checkpoint` are those that were bound last.
+    pub fn warnings(&self, program: &Program, checkpoint: &Checkpoint) -> Vec<String> {
+        let container = &program.containers[&checkpoint.kind];
+        let keys = Unread::new(container, checkpoint, &self.graph.keys_read).warning();
+        keys.into_iter().chain(checkpoint.weights_left_aside()).collect()
+    }
+
     /// Binds a model or, given its `target`, a drafter.
     fn bind_after(target: Option<&Graph>, program: &Program, checkpoint: &Checkpoint) -> Result<Model, Error> {
         let Some(container) = program.containers.get(&checkpoint.kind) else {
@@ -53,12 +63,16 @@ impl Model {
         let catalog = checkpoint.catalog.as_ref();
         let names = Names::new(&container.rules, catalog);
         let graph = Arc::new(expand_for(target, program, container, checkpoint, &names)?);
+        let is_head = program.role() == Role::Head;
+        // A head shares its target's config, whose keys the target has answered for.
+        if !is_head {
+            Unread::new(container, checkpoint, &graph.keys_read).refuse()?;
+        }
         let Some(catalog) = catalog else {
             let format = Format::Float(declared_float(checkpoint));
             let weights = Arc::new(Random::new(graph.clone(), format));
             return Ok(Model { weights, graph, summary: None });
         };
-        let is_head = program.role() == Role::Head;
         if is_head {
             require_head(&graph, checkpoint, catalog, &names)?;
         }
@@ -116,6 +130,10 @@ impl Weights for Joined {
     fn release(&self, tensor: TensorId, rows: Range<usize>) {
         self.part(tensor).release(tensor, rows);
     }
+
+    fn changed_file(&self) -> Option<&Path> {
+        self.target.changed_file().or_else(|| self.drafter.changed_file())
+    }
 }
 
 /// Expands a program with a checkpoint's config and stored shapes. A drafter is linked to its `target`.
@@ -135,8 +153,9 @@ pub(crate) fn expand_for(
         }
         shape
     };
+    let differ = |one: &str, other: &str| catalog.is_some_and(|catalog| bind::differ(names, catalog, one, other));
     let origin = checkpoint.origin.to_string_lossy();
-    let facts = Facts { config: &checkpoint.config, origin: &origin, stored: &stored };
+    let facts = Facts { config: &checkpoint.config, origin: &origin, stored: &stored, differ: &differ };
     let expanded = match target {
         Some(target) => link(target, program, container, &facts),
         None => expand(program, container, &facts),

@@ -49,7 +49,7 @@ fn library(program: &str, user: &str, name: &str) -> Result<File, String> {
     if !user.starts_with(BUILT_IN) {
         for neighbour in [user, program] {
             let path = Path::new(neighbour).with_file_name(name);
-            if path.exists() {
+            if hipc_files::is_present(&path) {
                 let path = path.canonicalize().map_err(|error| error.to_string())?;
                 return on_disk(&path).map_err(|error| error.to_string());
             }
@@ -76,7 +76,7 @@ fn find(name: &str) -> Result<File, Error> {
         return Ok(file);
     }
     let path = Path::new(name);
-    if path.exists() {
+    if hipc_files::is_present(path) {
         return on_disk(path);
     }
     if let Some(file) = built_in(name) {

@@ -1,6 +1,7 @@
 //! Quantizes floating-point matrices as they are read, with the rounding of GGML's own quantizer.
 
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use half::f16;
@@ -91,5 +92,9 @@ impl Weights for Quantizer {
 
     fn release(&self, tensor: TensorId, rows: Range<usize>) {
         self.source.release(tensor, rows);
+    }
+
+    fn changed_file(&self) -> Option<&Path> {
+        self.source.changed_file()
     }
 }

@@ -10,7 +10,7 @@ use crate::error::Error;
 use crate::file::{Mapped, read_json};
 
 const SINGLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
 /// Bytes at the start of a file that give its header's length.
 const LENGTH_BYTES: usize = 8;
 
@@ -68,7 +68,7 @@ pub(crate) fn in_folder(folder: &Path, names: &BTreeSet<String>) -> Result<Optio
 
 /// A file, or all the shards if it is one of them.
 pub(crate) fn around(path: &Path, folder: &Path) -> Result<Files, Error> {
-    if folder.join(INDEX).exists() {
+    if hipc_files::is_present(&folder.join(INDEX)) {
         let index = Index::read(folder)?;
         if index.weight_map.values().any(|shard| path.ends_with(shard)) {
             return Files::indexed(folder, &index);
@@ -152,9 +152,6 @@ impl Files {
 
 /// Why a file with these `bytes` could not be read, in words that say what to do where that is known.
 fn explain(bytes: &[u8], error: SafeTensorError) -> String {
-    if bytes.starts_with(b"version https://git-lfs") {
-        return "this is a Git LFS pointer, not the weights: run `git lfs pull`".into();
-    }
     let size = bytes.len();
     if matches!(error, SafeTensorError::HeaderTooSmall | SafeTensorError::InvalidHeaderLength) {
         return format!("cut short inside its header, at {size} bytes");
@@ -173,4 +170,15 @@ fn promised_size(bytes: &[u8]) -> Option<usize> {
     let header = rest.get(..length)?;
     let metadata: safetensors::tensor::Metadata = serde_json::from_slice(header).ok()?;
     metadata.data_len().checked_add(LENGTH_BYTES + length)
+}
+
+/// Whether a file holds the results of a run, such as logits or Hessians, and not weights.
+pub(crate) fn holds_results(path: &Path) -> bool {
+    let Ok(file) = std::fs::File::open(path) else { return false };
+    // SAFETY: the map is only read, as plain bytes, and nothing but a warning depends on them.
+    let Ok(bytes) = (unsafe { memmap2::Mmap::map(&file) }) else { return false };
+    let Ok((_, header)) = SafeTensors::read_metadata(&bytes) else { return false };
+    let writer = header.metadata().as_ref().and_then(|notes| notes.get("format"));
+    let is_ours = writer.is_some_and(|writer| writer.starts_with("hipc-"));
+    is_ours || header.info("tokens").is_some() || header.info("logits").is_some()
 }

@@ -30,7 +30,7 @@ impl Scheme {
     /// config's file, for messages.
     pub fn declared(origin: &Path, folder: &Path, config: &Map<String, Value>) -> Result<Self, Error> {
         let side = folder.join("hf_quant_config.json");
-        let side_table: Value = if side.exists() { read_json(&side)? } else { Value::Null };
+        let side_table: Value = if hipc_files::is_present(&side) { read_json(&side)? } else { Value::Null };
         let side_algorithm = &side_table["quantization"]["quant_algo"];
         let table = |key| config.get(key).and_then(Value::as_object);
         let Some(declared) = table("quantization").or(table("quantization_config")) else {

@@ -1,34 +1,18 @@
 //! How much of a checkpoint a program explains, for choosing where a new program should start.
 
+use std::collections::BTreeSet;
+
 use hipc_ir::graph::Graph;
-use hipc_ir::syntax::{Container, ContainerKind, Program, Role};
-use serde_json::Value;
+use hipc_ir::syntax::{Program, Role};
 
 use crate::bind::Binder;
 use crate::checkpoint::Checkpoint;
 use crate::contract::is_optional;
 use crate::error::Error;
+use crate::keys::Unread;
 use crate::model;
-use crate::names::{Names, has_prefix};
+use crate::names::Names;
 use crate::programs;
-
-/// Config keys that have no effect on a forward.
-const BOOKKEEPING: [&str; 12] = [
-    "architectures",
-    "model_type",
-    "dtype",
-    "torch_dtype",
-    "transformers_version",
-    "use_cache",
-    "initializer_range",
-    "auto_map",
-    "_name_or_path",
-    "quantization",
-    "pretraining_tp",
-    "output_router_logits",
-];
-/// The endings of more such keys.
-const BOOKKEEPING_ENDINGS: [&str; 6] = ["_token_id", "_token_index", "dropout", "_pdrop", "_config", "_loss_coef"];
 
 /// What one built-in program leaves unexplained in a checkpoint.
 #[derive(Debug, Default)]
@@ -73,7 +57,7 @@ impl Survey {
         }
         let container = program.containers.get(&checkpoint.kind)?;
         let listed = checkpoint.model_types.first().is_some_and(|found| container.model_types.contains(found));
-        let keys = unmentioned_keys(container, checkpoint);
+        let keys = Unread::new(container, checkpoint, &BTreeSet::new()).outside_mentioned_tables(container);
         let mut survey = Survey { program: name, listed, keys, ..Survey::default() };
         let names = Names::new(&container.rules, checkpoint.catalog.as_ref());
         match model::expand_for(None, program, container, checkpoint, &names) {
@@ -99,40 +83,4 @@ impl Survey {
             }
         }
     }
-}
-
-/// The config's keys that may matter and that the container never mentions, each with the start of its value.
-fn unmentioned_keys(container: &Container, checkpoint: &Checkpoint) -> Vec<String> {
-    let paths = container.keys();
-    let mut keys = Vec::new();
-    for (key, value) in leaves(&checkpoint.config, checkpoint.kind == ContainerKind::Gguf) {
-        // To mention a table is to mention its entries, and the other way round.
-        let mentioned = paths.iter().any(|path| has_prefix(&key, path) || has_prefix(path, &key));
-        if mentioned || is_bookkeeping(&key) || value.is_null() {
-            continue;
-        }
-        let shown: String = value.to_string().chars().take(80).collect();
-        keys.push(format!("{key} = {shown}"));
-    }
-    keys
-}
-
-fn is_bookkeeping(key: &str) -> bool {
-    BOOKKEEPING.contains(&key) || BOOKKEEPING_ENDINGS.iter().any(|ending| key.ends_with(ending))
-}
-
-/// A config's entries. With `nested`, a table's entries stand in its place, under dotted keys.
-fn leaves(config: &Value, nested: bool) -> Vec<(String, &Value)> {
-    let Some(table) = config.as_object() else { return Vec::new() };
-    let mut entries = Vec::new();
-    for (key, value) in table {
-        if nested && value.is_object() {
-            for (inner, leaf) in leaves(value, true) {
-                entries.push((format!("{key}.{inner}"), leaf));
-            }
-        } else {
-            entries.push((key.clone(), value));
-        }
-    }
-    entries
 }

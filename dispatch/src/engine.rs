@@ -57,12 +57,21 @@ pub struct Engine {
     /// Tokens below this can be fed.
     token_limit: usize,
     ngrams: Ngrams,
+    weights: Arc<dyn Weights>,
     /// The layout of the last batch.
     pub(crate) batch: Batch,
     /// Whether the last batch kept the residual after each layer.
     tapped: bool,
     /// The samples of the last batch's wanted rows.
     sampled: Vec<u32>,
+}
+
+/// Some weights are read from their files for as long as the model runs, so a batch is checked before and after.
+fn unchanged(weights: &dyn Weights) -> Result<()> {
+    match weights.changed_file() {
+        Some(path) => Err(Error::Changed(path.to_owned())),
+        None => Ok(()),
+    }
 }
 
 impl Engine {
@@ -76,6 +85,7 @@ impl Engine {
         settings.check()?;
         let Resident { executor, compiler, state, name, kept_tuning } =
             Loader { graph: &graph, weights: &weights, settings, progress }.load()?;
+        unchanged(&*weights)?;
         Ok(Engine {
             executor,
             compiler,
@@ -83,7 +93,8 @@ impl Engine {
             kept_tuning,
             state,
             token_limit: graph.token_limit(),
-            ngrams: Ngrams::new(&graph, weights),
+            ngrams: Ngrams::new(&graph, weights.clone()),
+            weights,
             batch: Batch::default(),
             tapped: false,
             sampled: Vec::new(),
@@ -308,6 +319,7 @@ impl Engine {
         if !self.batch.has_room(&self.state) {
             return Ok(None);
         }
+        unchanged(&*self.weights)?;
         self.executor.prepare(&self.batch.keys)?;
         let chain = if matches!(probe, Probe::None) { self.prepare_chain()? } else { None };
 
@@ -319,7 +331,9 @@ impl Engine {
         }
         self.finish_batch(orders);
         self.tapped = hidden;
-        Ok(Some(started.elapsed()))
+        let took = started.elapsed();
+        unchanged(&*self.weights)?;
+        Ok(Some(took))
     }
 
     /// Has the executor capture the planned forwards as a *chain*, which runs with no help from the host. Gives where each

@@ -54,6 +54,8 @@ pub enum Error {
     Memory { needed: Footprint, room: String },
     #[error("a logit at position {0} is not finite: a weight is damaged, or the program overflows")]
     NotFinite(usize),
+    #[error("{}: it has been written to since the model was loaded; load the model again", .0.display())]
+    Changed(std::path::PathBuf),
     /// The machine has no NVIDIA GPU at all, as far as hipc can tell.
     #[error(
         "no NVIDIA driver (libcuda) was found: install NVIDIA's driver, 545 or later, and NVRTC (`pip install nvidia-cuda-nvrtc`, or the CUDA toolkit), or use `--device cpu`"

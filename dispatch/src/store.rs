@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
+use hipc_files::Temporary;
 use sha2::{Digest, Sha256};
 use tempfile::{NamedTempFile, TempDir};
 
@@ -20,7 +21,7 @@ pub(crate) struct Store {
     /// Only the first write that fails gives a warning.
     warned: Once,
     /// Stands in where no folder was given, or it cannot be written.
-    temporary: Option<TempDir>,
+    temporary: Option<Temporary<TempDir>>,
 }
 
 /// What an entry's file must end with.
@@ -31,7 +32,7 @@ fn seal(name: &str, bytes: &[u8]) -> [u8; SEAL_BYTES] {
 /// Makes the folder if it is absent, and tries whether a file can be written in it.
 fn make_writable(folder: &Path) -> io::Result<()> {
     std::fs::create_dir_all(folder)?;
-    NamedTempFile::new_in(folder)?;
+    Temporary::new(|| NamedTempFile::new_in(folder))?;
     Ok(())
 }
 
@@ -47,7 +48,7 @@ impl Store {
             }
         }
         let failed = |error| Error::Device(format!("{}: {error}", std::env::temp_dir().display()));
-        let temporary = TempDir::new().map_err(failed)?;
+        let temporary = Temporary::new(TempDir::new).map_err(failed)?;
         Ok(Self { folder: temporary.path().to_owned(), contents, warned: Once::new(), temporary: Some(temporary) })
     }
 
@@ -83,10 +84,10 @@ impl Store {
 
     /// Writes a sealed entry to a temporary file in `folder`, and then gives that its name.
     pub fn write(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let mut file = NamedTempFile::new_in(folder)?;
+        let mut file = Temporary::new(|| NamedTempFile::new_in(folder))?;
         file.write_all(bytes)?;
         file.write_all(&seal(name, bytes))?;
-        file.persist(folder.join(name))?;
+        file.finish(|file| file.persist(folder.join(name)))?;
         Ok(())
     }
 }

@@ -22,9 +22,11 @@ pub(crate) enum Builtin {
     Weight,
     Integers,
     Stored,
+    Differs,
+    Len,
 }
 
-const NAMED: [(&str, Builtin); 16] = [
+const NAMED: [(&str, Builtin); 18] = [
     ("min", Builtin::Binary(Binary::Min)),
     ("max", Builtin::Binary(Binary::Max)),
     ("sum", Builtin::Fold(Binary::Add)),
@@ -41,6 +43,8 @@ const NAMED: [(&str, Builtin); 16] = [
     ("weight", Builtin::Weight),
     ("integers", Builtin::Integers),
     ("stored", Builtin::Stored),
+    ("differs", Builtin::Differs),
+    ("len", Builtin::Len),
 ];
 
 /// The functions of the first release. A program's own definition replaces one of these even inside the built-in
@@ -69,8 +73,14 @@ impl Builtin {
 
     pub fn arity(self) -> RangeInclusive<usize> {
         match self {
-            Self::Unary(_) | Self::Softmax | Self::Flat | Self::Shape | Self::Range | Self::Stored => 1..=1,
-            Self::Binary(_) | Self::Primes | Self::Reshape | Self::At | Self::Weight | Self::Integers => 2..=2,
+            Self::Unary(_) | Self::Softmax | Self::Flat | Self::Shape | Self::Range | Self::Stored | Self::Len => 1..=1,
+            Self::Binary(_)
+            | Self::Primes
+            | Self::Reshape
+            | Self::At
+            | Self::Weight
+            | Self::Integers
+            | Self::Differs => 2..=2,
             Self::Fold(_) => 1..=2,
             Self::Concat | Self::First => 1..=64,
         }

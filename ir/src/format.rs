@@ -244,6 +244,11 @@ pub trait Weights: Send + Sync {
     /// Says that these rows will not be read again soon, so that their memory can be given back.
     fn release(&self, _tensor: TensorId, _rows: Range<usize>) {}
 
+    /// A file that has been written to since it was opened, so that its rows can no longer be trusted.
+    fn changed_file(&self) -> Option<&std::path::Path> {
+        None
+    }
+
     fn dequantize(&self, tensor: TensorId, row: usize, scratch: &mut Row, out: &mut [f32]) {
         self.read(tensor, row, scratch);
         self.format(tensor).dequantize(scratch, out);

@@ -127,6 +127,26 @@ impl Value {
         }
     }
 
+    /// A list's items, or a table's entries. `none` has no items.
+    pub fn len(&self) -> Option<usize> {
+        match self {
+            Value::None(_) => Some(0),
+            Value::List(items) => Some(items.len()),
+            Value::Table(_, entries) => Some(entries.len()),
+            _ => None,
+        }
+    }
+
+    /// Whether a list has an item, or a table a key, be its value null. `none` has nothing.
+    pub fn contains(&self, wanted: &Value) -> Option<bool> {
+        match (self, wanted) {
+            (Value::List(items), _) => Some(items.iter().any(|item| item.equals(wanted))),
+            (Value::Table(_, entries), Value::Text(key)) => Some(entries.contains_key(&**key)),
+            (Value::None(_), Value::Text(_)) => Some(false),
+            _ => None,
+        }
+    }
+
     pub fn is_none(&self) -> bool {
         matches!(self, Value::None(_))
     }

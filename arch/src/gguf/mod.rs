@@ -138,7 +138,25 @@ fn config(keys: &Map<String, Value>, architecture: &str) -> Value {
             *entry = value.clone();
         }
     }
+    if let Some(rope) = config.get_mut("rope").and_then(Value::as_object_mut) {
+        spell_out_scaling(rope);
+    }
     config
+}
+
+/// Gives the table `rope` the `scaling` that the format's rules imply. `scale_linear` is the older name of its factor,
+/// a factor of 0 stands for none, and a factor with no type is linear.
+fn spell_out_scaling(rope: &mut Map<String, Value>) {
+    let older = rope.shift_remove("scale_linear");
+    if older.is_some() {
+        rope.entry("scaling").or_insert(Value::Object(Map::new()));
+    }
+    let Some(scaling) = rope.get_mut("scaling").and_then(Value::as_object_mut) else { return };
+    let Some(factor) = scaling.get("factor").cloned().or(older) else { return };
+    let factor = if factor.as_f64() == Some(0.0) { 1.into() } else { factor };
+    let implied = if factor.as_f64() == Some(1.0) { "none" } else { "linear" };
+    scaling.entry("type").or_insert(implied.into());
+    scaling.insert("factor".into(), factor);
 }
 
 /// The entry at a dotted path, with the tables on the way made as needed. There is none below a value that is no table.

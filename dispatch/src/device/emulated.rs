@@ -3,6 +3,7 @@
 use std::process;
 
 use half::bf16;
+use hipc_files::Temporary;
 use hipc_ir::table::{Header, Table};
 use hipc_ir::tape::Kernel;
 use hipc_kernels::Target;
@@ -63,9 +64,11 @@ pub(super) fn compiler_version() -> Result<String> {
 fn shared_library(source: &str) -> Result<Vec<u8>> {
     let failed =
         |error: std::io::Error| Error::Device(format!("cannot compile in {}: {error}", std::env::temp_dir().display()));
-    let folder = tempfile::tempdir().map_err(failed)?;
+    let folder = Temporary::new(tempfile::tempdir).map_err(failed)?;
     std::fs::write(folder.path().join("kernel.cpp"), source).map_err(failed)?;
-    compiler(|command| command.current_dir(&folder).args(FLAGS.split(' ')).args(["kernel.cpp", "-o", "kernel.so"]))?;
+    compiler(|command| {
+        command.current_dir(folder.path()).args(FLAGS.split(' ')).args(["kernel.cpp", "-o", "kernel.so"])
+    })?;
     std::fs::read(folder.path().join("kernel.so")).map_err(failed)
 }
 
@@ -149,8 +152,8 @@ impl Device for Emulated {
                 return Err("that is more shared memory than some GPUs have".into());
             }
             // The loader takes only a file, and keeps its contents when it is deleted.
-            let file = tempfile::NamedTempFile::new_in(self.cache.folder())?;
-            std::fs::write(&file, binary)?;
+            let file = Temporary::new(|| tempfile::NamedTempFile::new_in(self.cache.folder()))?;
+            std::fs::write(file.path(), binary)?;
             // SAFETY: we compiled the file from our own source, which has no initializers and defines this function.
             unsafe {
                 let library = Library::new(file.path())?;

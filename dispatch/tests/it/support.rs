@@ -109,7 +109,7 @@ pub fn program(steps: &str, format: Format) -> Model {
     );
     let program = programs::parse("test.ron", &text).unwrap();
     let config = serde_json::json!({});
-    let facts = Facts { config: &config, origin: "config.json", stored: &|_| None };
+    let facts = Facts::of_config(&config, "config.json");
     let graph = Arc::new(expand(&program, &program.containers[&ContainerKind::Safetensors], &facts).unwrap());
     Model { weights: Arc::new(Random::new(graph.clone(), format)), graph, summary: None }
 }

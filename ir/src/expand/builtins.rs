@@ -18,6 +18,8 @@ impl<'a> Expander<'a> {
                 for arg in args {
                     if found.is_none() {
                         found = self.eval(arg)?;
+                    } else {
+                        self.pass_over(arg);
                     }
                 }
                 Ok(found)
@@ -30,6 +32,16 @@ impl<'a> Expander<'a> {
                 let name = self.typed(&args[0], "a tensor's name", Value::as_text)?;
                 let shape = (self.facts.stored)(&format!("{}{name}", self.frame.scope));
                 Ok(shape.map_or(Value::NONE, |shape| Value::shape(&shape)))
+            }
+            Builtin::Differs => {
+                let one = self.typed(&args[0], "a tensor's name", Value::as_text)?;
+                let other = self.typed(&args[1], "a tensor's name", Value::as_text)?;
+                let scope = &self.frame.scope;
+                Ok(Value::Bool((self.facts.differ)(&format!("{scope}{one}"), &format!("{scope}{other}"))))
+            }
+            Builtin::Len => {
+                let count = self.typed(&args[0], "a list, a table of the config or none", Value::len)?;
+                Ok(Value::Int(count as i64))
             }
             Builtin::Weight => {
                 let name = self.typed(&args[0], "a tensor's name", Value::as_text)?;

@@ -59,7 +59,11 @@ impl<'a> Expander<'a> {
                 let list = Value::List(self.all(items)?.into());
                 self.bounded(expr, list)?
             }
-            ExprKind::Field(table, key) => self.typed(table, "a table of the config", |table| table.key(key))?,
+            ExprKind::Field(table, key) => {
+                let is_table = |value: &Value| value.key(key).map(|_| value.clone());
+                let table = self.typed(table, "a table of the config", is_table)?;
+                self.read_key(&table, key)
+            }
             ExprKind::Index(inner, subscripts) => self.subscripted(expr, inner, subscripts)?,
             ExprKind::Call(name, args) => self.function(expr, name, args)?,
             ExprKind::Not(inner) => Value::Bool(!self.truth(inner)?),
@@ -70,6 +74,25 @@ impl<'a> Expander<'a> {
             ExprKind::Infix(infix, sides) => self.infix(expr, *infix, sides)?,
             ExprKind::Choice(parts) => self.choice(expr, parts)?,
         })
+    }
+
+    /// A table's entry, which then counts as read.
+    fn read_key(&mut self, table: &Value, key: &str) -> Value {
+        if let Value::Table(path, _) = table {
+            let path = if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") };
+            self.graph.keys_read.insert(path);
+        }
+        table.key(key).unwrap_or(Value::NONE)
+    }
+
+    /// Counts the key that an expression names as read, and evaluates nothing. A program that prefers another spelling
+    /// of a key has still taken this one into account.
+    pub(super) fn pass_over(&mut self, expr: &Expr) {
+        if let ExprKind::Field(table, key) = &expr.kind
+            && let Some(table) = self.peek(table)
+        {
+            self.read_key(&table, key);
+        }
     }
 
     fn bounded(&mut self, expr: &Expr, value: Value) -> Outcome<Value> {
@@ -116,10 +139,10 @@ impl<'a> Expander<'a> {
         let b = b?;
         let has_array = matches!(a, Value::Array(_)) || matches!(b, Value::Array(_));
         match (infix, &b) {
-            (Infix::In | Infix::NotIn, Value::List(items)) => {
-                Ok(Value::Bool(items.iter().any(|item| item.equals(&a)) == (infix == Infix::In)))
-            }
-            (Infix::In | Infix::NotIn, _) => Err(self.fail_about(right, format!("expected a list, found {b}"))),
+            (Infix::In | Infix::NotIn, _) => match b.contains(&a) {
+                Some(has) => Ok(Value::Bool(has == (infix == Infix::In))),
+                None => Err(self.fail_about(right, format!("expected a list, found {b}"))),
+            },
             (Infix::Equal | Infix::NotEqual, _) if !has_array || a.is_none() || b.is_none() => {
                 Ok(Value::Bool(a.equals(&b) == (infix == Infix::Equal)))
             }
@@ -193,9 +216,9 @@ impl<'a> Expander<'a> {
                 Ok(Value::List(items[self.range(expr, from, to, items.len())?].into()))
             }
             (table @ (Value::Table(..) | Value::None(_)), [Subscript::At(key)]) => {
-                let written =
-                    |key: &Value| table.key(&key.as_text().or(key.as_int().map(|number| number.to_string()))?);
-                self.typed(key, "text or a whole number", written)
+                let written = |key: &Value| key.as_text().or(key.as_int().map(|number| number.to_string()));
+                let key = self.typed(key, "text or a whole number", written)?;
+                Ok(self.read_key(&table, &key))
             }
             (value, _) => Err(self.fail_about(expr, format!("{value} cannot be indexed like this"))),
         }

@@ -34,6 +34,15 @@ pub struct Facts<'a> {
     pub origin: &'a str,
     /// The shape in the file of the tensor with this name in the program.
     pub stored: &'a dyn Fn(&str) -> Option<Vec<usize>>,
+    /// Whether the file has both of these tensors, with values that are not the same.
+    pub differ: &'a dyn Fn(&str, &str) -> bool,
+}
+
+impl<'a> Facts<'a> {
+    /// Those of a config that has no weights.
+    pub fn of_config(config: &'a serde_json::Value, origin: &'a str) -> Self {
+        Self { config, origin, stored: &|_| None, differ: &|_, _| false }
+    }
 }
 
 pub fn expand<'a>(program: &'a Program, container: &'a Container, facts: &'a Facts) -> Result<Graph, Report> {
@@ -104,6 +113,7 @@ struct Expander<'a> {
 impl<'a> Expander<'a> {
     /// `graph` is empty, or a target's.
     fn new(program: &'a Program, container: &'a Container, facts: &'a Facts<'a>, mut graph: Graph) -> Self {
+        graph.keys_read.clear();
         let moved = program.sources.put_before(&mut graph.sources);
         graph.sites.iter_mut().for_each(|site| site.span.file += moved);
         graph.sites.push(Site {

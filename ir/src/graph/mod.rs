@@ -54,6 +54,8 @@ pub struct Graph {
     pub tensors: Vec<Tensor>,
     /// Tensors that a checkpoint may hold or leave out.
     pub unused: Vec<String>,
+    /// The dotted paths of the config's keys that expansion has read. With a drafter, they are the drafter's.
+    pub keys_read: BTreeSet<String>,
     pub caches: Vec<Cache>,
     pub states: Vec<State>,
     pub ngrams: Vec<Ngram>,

@@ -39,6 +39,8 @@ impl fmt::Display for ContainerKind {
 pub struct Container {
     pub model_types: Vec<String>,
     pub rules: Vec<Rule>,
+    /// Patterns for the config's keys that the program knows to be harmless.
+    pub ignore: Vec<String>,
     pub(crate) span: Span,
     pub(crate) types_span: Span,
     pub(crate) config: Vec<(Word, Expr)>,
@@ -87,7 +89,7 @@ pub enum Rule {
 impl Reader<'_> {
     /// `base` gives the fields and config entries that the container leaves out.
     pub(super) fn container(&mut self, tree: &Tree, base: Option<Container>) -> Option<Container> {
-        let optional = ["model_types", "config", "require", "tensors"];
+        let optional = ["model_types", "config", "require", "ignore", "tensors"];
         let required = if base.is_some() { &[][..] } else { &["model_types"] };
         let fields = self.fields(tree, required, &optional)?;
         let mut container = Container { span: tree.span.first_byte(), ..base.unwrap_or_default() };
@@ -105,6 +107,9 @@ impl Reader<'_> {
         }
         if let Some(require) = fields.get("require") {
             container.require = self.expressions(require);
+        }
+        if let Some(patterns) = fields.get("ignore") {
+            container.ignore = self.texts(patterns);
         }
         if let Some(rules) = fields.get("tensors") {
             container.rules = self.rules(rules);

@@ -1,23 +1,43 @@
 //! Prompts from files and from stdin.
 
-use std::io::Read;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+/// The name that stands for stdin.
+pub const STDIN: &str = "-";
 /// Far more than any context holds.
 const LARGEST_PROMPT: u64 = 64 << 20;
 
 /// A file's text, or stdin's, without what editors add: a byte-order mark, carriage returns and a final newline.
-pub fn read_prompt(path: Option<&Path>) -> Result<String> {
-    let name = path.map_or("stdin".into(), |path| path.display().to_string());
-    let source: Box<dyn Read> = match path {
-        Some(path) => Box::new(std::fs::File::open(path).with_context(|| name.clone())?),
-        None => Box::new(std::io::stdin()),
+pub fn read_prompt(path: &Path) -> Result<String> {
+    let is_stdin = path == Path::new(STDIN);
+    let name = if is_stdin { "stdin".into() } else { path.display().to_string() };
+    let source: Box<dyn Read> = if is_stdin {
+        Box::new(io::stdin())
+    } else {
+        Box::new(hipc_files::open_stream(path).with_context(|| name.clone())?)
     };
-    let text = std::io::read_to_string(source.take(LARGEST_PROMPT + 1)).with_context(|| name.clone())?;
+    let text = io::read_to_string(source.take(LARGEST_PROMPT + 1)).with_context(|| name.clone())?;
     ensure!(text.len() as u64 <= LARGEST_PROMPT, "{name}: a prompt has at most {LARGEST_PROMPT} bytes");
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     ensure!(!text.trim().is_empty(), "{name}: the prompt is empty");
     Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
+}
+
+/// Whether text waits on stdin, in a pipe or a file. This neither waits for any nor takes any.
+pub fn has_piped_text() -> bool {
+    let stdin = io::stdin();
+    let Ok(found) = stdin.as_fd().try_clone_to_owned().and_then(|own| std::fs::File::from(own).metadata()) else {
+        return false;
+    };
+    let can_hold_text = found.is_file() || found.file_type().is_fifo() || found.file_type().is_socket();
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one `int`, and is given a place for one.
+    let answered = unsafe { libc::ioctl(libc::STDIN_FILENO, libc::FIONREAD, &mut bytes) } == 0;
+    let was_read_by_name = hipc_files::is_input(Path::new("/dev/stdin"));
+    can_hold_text && answered && bytes > 0 && !was_read_by_name
 }

@@ -6,6 +6,7 @@ mod args;
 mod commands;
 mod input;
 mod output;
+mod signals;
 mod tally;
 
 use std::io::{ErrorKind, Write};
@@ -63,6 +64,17 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
+impl Command {
+    /// A server finishes its requests when it is interrupted.
+    fn handles_interrupts(&self) -> bool {
+        match self {
+            #[cfg(feature = "server")]
+            Self::Serve(_) => true,
+            _ => false,
+        }
+    }
+}
+
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "hipc", &mut script);
@@ -78,6 +90,10 @@ pub fn main() -> ExitCode {
         .with_target(false)
         .without_time();
     tracing_subscriber::registry().with(log).with(ours).init();
+    signals::explain_bus_errors();
+    if !cli.command.handles_interrupts() {
+        signals::clean_up_when_interrupted();
+    }
     let result = match cli.command {
         Command::Run(args) => commands::run::main(&args),
         #[cfg(feature = "server")]

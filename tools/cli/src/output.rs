@@ -1,11 +1,12 @@
 //! Results, files and progress.
 
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use hipc_dispatch::{Portion, Stage};
+use hipc_files::Temporary;
 use hipc_runtime::{Activity, Progress};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -20,24 +21,31 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
     Ok(print(serde_json::to_string(value)? + "\n")?)
 }
 
+/// The file that writing to a path replaces or makes. A link stays a link, and what it leads to is replaced.
+pub fn destination(path: &Path) -> PathBuf {
+    let absolute = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let in_real_folder = || Some(absolute.parent()?.canonicalize().ok()?.join(absolute.file_name()?));
+    path.canonicalize().ok().or_else(in_real_folder).unwrap_or(absolute)
+}
+
 /// A file that appears whole or not at all. It is opened early, so that a bad path fails before the work does.
 pub struct OutputFile<'a> {
     path: &'a Path,
-    target: std::path::PathBuf,
-    draft: tempfile::NamedTempFile,
+    target: PathBuf,
+    draft: Temporary<tempfile::NamedTempFile>,
 }
 
 impl<'a> OutputFile<'a> {
     pub fn create(path: &'a Path) -> Result<Self> {
         anyhow::ensure!(!path.exists() || path.is_file(), "{}: not a regular file", path.display());
+        refuse_input(path)?;
         let mut builder = tempfile::Builder::new();
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        // A link stays a link, and what it leads to is replaced.
-        let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let target = destination(path);
         let folder = target.parent().filter(|folder| folder.is_dir());
         let folder = folder.with_context(|| format!("cannot write {}: its folder does not exist", path.display()))?;
-        let draft = builder.tempfile_in(folder).map_err(|error| io::Error::from(error.kind()));
+        let draft = Temporary::new(|| builder.tempfile_in(folder)).map_err(|error| io::Error::from(error.kind()));
         Ok(Self { path, target, draft: draft.with_context(|| format!("cannot write {}", path.display()))? })
     }
 
@@ -46,12 +54,16 @@ impl<'a> OutputFile<'a> {
     }
 
     pub fn finish(self) -> Result<()> {
-        self.draft
-            .persist(&self.target)
-            .map(drop)
-            .map_err(|error| error.error)
-            .with_context(|| format!("cannot write {}", self.path.display()))
+        // Some inputs are opened only after the output.
+        refuse_input(self.path)?;
+        let kept = self.draft.finish(|draft| draft.persist(&self.target).map_err(|error| error.error));
+        kept.map(drop).with_context(|| format!("cannot write {}", self.path.display()))
     }
+}
+
+fn refuse_input(path: &Path) -> Result<()> {
+    anyhow::ensure!(!hipc_files::is_input(path), "cannot write {}: it is an input of this command", path.display());
+    Ok(())
 }
 
 /// A bar on stderr, if that is a terminal. It is cleared when dropped.

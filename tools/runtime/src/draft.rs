@@ -6,7 +6,7 @@ use hipc_dispatch::{Capacity, Scheduler, Settings, Speculation, look_back};
 use hipc_ir::limits::TENTATIVE;
 use hipc_ir::syntax::{Program, Role};
 
-use crate::load::Loaded;
+use crate::load::{Loaded, warn_of_unread};
 use crate::text::Text;
 
 /// Two tokenizers that give this text the same ids are taken to be the same.
@@ -52,6 +52,9 @@ impl Draft {
             "{source}: there is a config, but no weights"
         );
         let mut model = target.model.with_drafter(&program, checkpoint)?;
+        if own.is_some() && program.role() != Role::Head {
+            warn_of_unread(&model, &program, checkpoint);
+        }
         if let Some(format) = self.quantize {
             ensure!(format.apply(&mut model), "{source}: it has no floating-point matrix for --draft-quantize");
         }

@@ -56,6 +56,7 @@ impl Loader {
             None => programs::choose(&checkpoint, &self.program_folders)?,
         };
         let mut model = Model::bind(&definition, &checkpoint)?;
+        warn_of_unread(&model, &definition, &checkpoint);
         if let Some(format) = self.quantize {
             ensure!(
                 format.apply(&mut model),
@@ -76,6 +77,13 @@ impl Loader {
         if let Some(progress) = &self.progress {
             progress(activity, portion);
         }
+    }
+}
+
+/// Warns of the keys and files of a checkpoint that its model does not read.
+pub(crate) fn warn_of_unread(model: &Model, program: &Program, checkpoint: &Checkpoint) {
+    for warning in model.warnings(program, checkpoint) {
+        hipc_dispatch::warn(format_args!("{warning}"));
     }
 }
 
@@ -123,10 +131,20 @@ impl Loaded {
         (0..count).map(|_| random.u32(..limit)).collect()
     }
 
+    /// The positions that not even `--context` can go past.
+    fn position_limit(&self) -> usize {
+        self.model.graph.position_limit().unwrap_or(limits::CONTEXT)
+    }
+
+    /// The positions that the model was made for.
+    pub fn own_context(&self) -> usize {
+        self.model.graph.context.unwrap_or(usize::MAX).min(self.position_limit())
+    }
+
     /// The context to make room for: `asked`, or else `needed` and as much of `spare` as the model allows.
     pub fn context(&self, asked: Option<usize>, needed: usize, spare: usize) -> Result<usize> {
-        let hard = self.model.graph.position_limit().unwrap_or(limits::CONTEXT);
-        let own = self.model.graph.context.unwrap_or(hard).min(hard);
+        let hard = self.position_limit();
+        let own = self.own_context();
         match asked {
             Some(asked) if asked > hard => bail!(
                 "{}: --context {asked} is past the model's table of {hard} positions",

@@ -18,10 +18,14 @@ impl Text {
     }
 
     pub fn tokenizer_of(checkpoint: &Checkpoint) -> Result<Option<Tokenizer>> {
-        Ok(match checkpoint.kind {
+        let tokenizer = match checkpoint.kind {
             ContainerKind::Gguf => Tokenizer::from_gguf(&checkpoint.origin.to_string_lossy(), &checkpoint.keys)?,
             ContainerKind::Safetensors | ContainerKind::Mlx => Tokenizer::from_folder(&checkpoint.folder)?,
-        })
+        };
+        for guess in tokenizer.iter().flat_map(Tokenizer::guesses) {
+            hipc_dispatch::warn(format_args!("{guess}"));
+        }
+        Ok(tokenizer)
     }
 
     pub fn defaults_of(checkpoint: &Checkpoint) -> Result<Defaults> {

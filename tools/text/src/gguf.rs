@@ -17,6 +17,7 @@ use crate::{Error, Tokenizer};
 const MODEL: &str = "tokenizer.ggml.model";
 const PRE: &str = "tokenizer.ggml.pre";
 const TOKENS: &str = "tokenizer.ggml.tokens";
+const TYPES: &str = "tokenizer.ggml.token_type";
 const MERGES: &str = "tokenizer.ggml.merges";
 
 // Values of `tokenizer.ggml.token_type`.
@@ -39,8 +40,7 @@ impl Tokenizer {
             return Ok(None);
         }
         let kind = kind(keys)?;
-        let types: Vec<i32> =
-            per_token(keys, "tokenizer.ggml.token_type", tokens.len())?.unwrap_or_else(|| vec![NORMAL; tokens.len()]);
+        let types: Vec<i32> = per_token(keys, TYPES, tokens.len())?.unwrap_or_else(|| vec![NORMAL; tokens.len()]);
         let special = special_tokens(keys, &tokens)?;
         let bos = token_id(keys, "bos", tokens.len())?;
         let vocab = vocabulary(&tokens, &types);
@@ -66,8 +66,27 @@ impl Tokenizer {
             Some(bos) if wants_bos => vec![bos],
             _ => Vec::new(),
         };
-        Ok(Some(Self::new(origin.to_owned(), inner, opening, always_bos, template, stop_tokens)))
+        let mut tokenizer = Self::new(origin.to_owned(), inner, opening, always_bos, template, stop_tokens);
+        tokenizer.guesses = guesses(keys, kind)?;
+        Ok(Some(tokenizer))
     }
+}
+
+/// The rules that the file does not give, and that could be other than those which are taken for them.
+fn guesses(keys: Keys<'_>, kind: &Kind) -> Result<Vec<Error>, Error> {
+    let mut guesses = Vec::new();
+    let has_split_rule = !kind.pre.is_empty();
+    if has_split_rule && matches!(keys.get(PRE)?, None | Some("default")) {
+        let guess = &kind.pre[0];
+        let cause = format!(
+            "names no pre-tokenizer, so `{guess}` is guessed and text may get wrong ids; convert the model again"
+        );
+        guesses.push(keys.error(PRE, cause));
+    }
+    if !keys.map.contains_key(TYPES) {
+        guesses.push(keys.error(TYPES, "is missing, so only the first and the stop tokens are taken to be special"));
+    }
+    Ok(guesses)
 }
 
 /// The row of `kinds.json` that the file names. A guessed split pattern gives plausible but wrong ids, so an unknown

@@ -24,6 +24,7 @@ pub struct Tokenizer {
     markers: Shield,
     /// See [`Tokenizer::with_limit`].
     limit: usize,
+    pub(crate) guesses: Vec<Error>,
 }
 
 /// The tokens that a reply follows.
@@ -61,7 +62,24 @@ impl Tokenizer {
         let dialect = Dialect::recognize(source, &inner);
         let special = shield(&inner, "");
         let markers = shield(&inner, source);
-        Self { origin, inner, opening, open_chats, template, stop_tokens, dialect, special, markers, limit: usize::MAX }
+        Self {
+            origin,
+            inner,
+            opening,
+            open_chats,
+            template,
+            stop_tokens,
+            dialect,
+            special,
+            markers,
+            limit: usize::MAX,
+            guesses: Vec::new(),
+        }
+    }
+
+    /// The rules that its files leave open, which the user should be warned of.
+    pub fn guesses(&self) -> &[Error] {
+        &self.guesses
     }
 
     /// Makes a text far longer than `tokens` an [error](Error::is_too_long), found without encoding all of it.
@@ -132,7 +150,7 @@ impl Tokenizer {
         while cut < text.len() {
             let start = &text[..text.floor_char_boundary(cut)];
             if encode(start)?.len() > self.limit + SLACK {
-                let cause = format!("the prompt has more than {} tokens", self.limit);
+                let cause = format!("the prompt has more than {} tokens, and so is past the context", self.limit);
                 return Err(Error { too_long: true, ..Error::new(&self.origin, cause) });
             }
             cut *= 2;

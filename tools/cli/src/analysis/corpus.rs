@@ -1,10 +1,9 @@
 //! A text of any length, as windows of tokens. Only one piece of it is in memory at a time.
 
-use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use hipc_dispatch::Settings;
 use hipc_ir::limits;
 use hipc_runtime::{Loaded, Text};
@@ -169,8 +168,7 @@ fn continues_a_character(byte: u8) -> bool {
 /// Shows a file's text piece by piece, without a byte-order mark or carriage returns, for as long as `visit` gives true.
 fn pieces(path: &Path, mut visit: impl FnMut(&str) -> Result<bool>) -> Result<()> {
     let name = || path.display().to_string();
-    ensure!(path.metadata().with_context(name)?.is_file(), "{}: not a regular file", name());
-    let file = File::open(path).with_context(name)?;
+    let file = hipc_files::open(path).with_context(name)?;
     let mut bytes = Vec::new();
     let mut offset = 0;
     loop {

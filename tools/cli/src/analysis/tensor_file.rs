@@ -32,8 +32,7 @@ impl Reader {
 
     /// A file starts with 8 bytes that give its header's length, and then has the header as JSON.
     fn read_header(path: &Path) -> Result<Self> {
-        ensure!(path.metadata()?.is_file(), "not a regular file");
-        let mut file = File::open(path)?;
+        let mut file = hipc_files::open(path)?;
         let size = file.metadata()?.len();
         let mut prefix = [0; 8];
         let length = match file.read_exact(&mut prefix) {

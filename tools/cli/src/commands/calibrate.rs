@@ -17,7 +17,7 @@ use crate::analysis::hessians::{self, Input, Sum};
 use crate::analysis::imatrix;
 use crate::analysis::tensor_file::{self, Entry};
 use crate::args::{DeviceArgs, ModelArgs, count};
-use crate::output::{OutputFile, print, print_json, token_progress};
+use crate::output::{OutputFile, destination, print, print_json, token_progress};
 
 const FORMAT: &str = "hipc-calibration";
 const VERSION: u32 = 1;
@@ -90,7 +90,10 @@ struct Coverage<'a> {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    ensure!(args.out != args.imatrix, "--out and --imatrix must be different files");
+    ensure!(
+        args.out.as_deref().map(destination) != args.imatrix.as_deref().map(destination),
+        "--out and --imatrix must be different files"
+    );
     let loaded = args.model.load(None)?;
     let corpus = Corpus::open(&args.corpus, &loaded, &args.device)?;
     ensure!(corpus.tokens > 0, "{}: it has no tokens", corpus.name);

@@ -1,7 +1,7 @@
 //! `hipc run`: one reply, or a chat on a terminal.
 
 use std::io::{self, BufRead, IsTerminal};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::args::sampling::SamplingArgs;
 use crate::args::{DeviceArgs, DraftArgs, ModelArgs, SelfCheckArgs, TokenList};
-use crate::input::read_prompt;
+use crate::input::{STDIN, has_piped_text, read_prompt};
 use crate::output::{print, print_json};
 use crate::tally::Tally;
 
@@ -22,13 +22,13 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
     /// The prompt. Without one it is read from stdin, or on a terminal a chat starts
-    #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// Read the prompt from a file
-    #[arg(short = 'f', long, value_name = "FILE", group = "input")]
+    /// Read the prompt from a file, or from stdin if that is `-`. With -p, the file's text follows that text
+    #[arg(short = 'f', long, value_name = "FILE")]
     prompt_file: Option<PathBuf>,
     /// The prompt as token ids, such as 1,2,3. No tokenizer is needed
-    #[arg(long, value_name = "IDS", group = "input", allow_hyphen_values = true)]
+    #[arg(long, value_name = "IDS", conflicts_with_all = ["prompt", "prompt_file"], allow_hyphen_values = true)]
     tokens: Option<TokenList>,
     /// Skip the chat template
     #[arg(long)]
@@ -80,6 +80,10 @@ pub fn main(args: &Args) -> Result<()> {
         }
         found => found?,
     };
+    // A chat forgets its oldest turns to make room, so it needs the length of any prompt.
+    let is_chat = args.reads_stdin_unasked() && io::stdin().is_terminal() && !args.json;
+    let limit = if is_chat { usize::MAX } else { args.device.context.unwrap_or(loaded.own_context()) };
+    let tokenizer = tokenizer.map(|tokenizer| tokenizer.with_limit(limit));
     let no_tokenizer =
         || format!("{}: it has no tokenizer, which text needs; --tokens works without one", args.model.weights);
     ensure!(args.stop.is_empty() || tokenizer.is_some(), no_tokenizer());
@@ -90,12 +94,42 @@ pub fn main(args: &Args) -> Result<()> {
     }
     let tokenizer = text.tokenizer.as_ref().with_context(no_tokenizer)?;
     let mut conversation = Conversation::new(tokenizer, args.raw, args.system.as_deref())?;
-    match (&args.prompt, &args.prompt_file) {
-        (Some(text), _) => conversation.add("user", text),
-        (None, None) if io::stdin().is_terminal() && !args.json => return runner.chat(conversation),
-        (None, file) => conversation.add("user", &read_prompt(file.as_deref())?),
+    if is_chat {
+        return runner.chat(conversation);
     }
+    conversation.add("user", &args.prompt_text()?);
     runner.once(&conversation.tokens()?, started)
+}
+
+impl Args {
+    /// Whether no flag gives a prompt.
+    fn reads_stdin_unasked(&self) -> bool {
+        self.prompt.is_none() && self.prompt_file.is_none() && self.tokens.is_none()
+    }
+
+    fn prompt_text(&self) -> Result<String> {
+        match (&self.prompt, &self.prompt_file) {
+            (Some(text), None) => Ok(text.clone()),
+            (Some(text), Some(file)) => Ok(format!("{text}\n\n{}", read_prompt(file)?)),
+            (None, Some(file)) => read_prompt(file),
+            (None, None) => read_prompt(Path::new(STDIN)),
+        }
+    }
+}
+
+/// Warns once of text on stdin. Stdin has none left if it has been read for the prompt.
+#[derive(Default)]
+struct PipedText {
+    has_warned: bool,
+}
+
+impl PipedText {
+    fn warn_if_unread(&mut self) {
+        if !self.has_warned && has_piped_text() {
+            tracing::warn!("the text on stdin is not read; `-p TEXT -f -` joins it to the prompt");
+            self.has_warned = true;
+        }
+    }
 }
 
 /// Tokens a second, if there were any.
@@ -129,7 +163,11 @@ impl Runner<'_> {
         let mut runtime =
             self.start(Purpose::OneReply { prompt_tokens: prompt.len(), new_tokens: self.new_tokens() })?;
         let load = started.elapsed();
+        // What writes to the pipe may be slower than the load, so it is asked about again after the reply.
+        let mut piped = PipedText::default();
+        piped.warn_if_unread();
         let reply = self.reply(&mut runtime, Prompt { tokens: prompt.to_vec(), settled: 0 })?;
+        piped.warn_if_unread();
         if self.args.json {
             return print_json(&self.report(runtime.engine(), prompt, &reply, load)?);
         }

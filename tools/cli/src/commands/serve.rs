@@ -76,7 +76,7 @@ fn api_key(args: &Args) -> Result<Option<String>> {
         (Some(key), _) => ("--api-key".into(), key.clone()),
         (None, Some(path)) => {
             let name = path.display().to_string();
-            (name.clone(), std::fs::read_to_string(path).context(name)?)
+            (name.clone(), hipc_files::open_stream(path).and_then(std::io::read_to_string).context(name)?)
         }
         (None, None) => return Ok(None),
     };

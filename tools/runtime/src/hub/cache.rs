@@ -105,7 +105,13 @@ impl Cache {
         ensure!(is_inside && is_digest(commit), "the Hub lists it outside the cache");
         let link = self.snapshot(commit).join(path);
         // Users edit a config in place, so a file that is there is kept, whatever its length.
-        if link.exists() {
+        if let Ok(found) = link.metadata() {
+            if found.len() != file.bytes {
+                let link = link.display();
+                hipc_dispatch::warn(format_args!(
+                    "{link} is not as the Hub has it. If you did not edit it, delete it and what it links to"
+                ));
+            }
             return Ok(());
         }
         // The Hub hides the ids of a gated repository.

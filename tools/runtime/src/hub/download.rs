@@ -5,6 +5,7 @@ use std::io::{self, Read, Seek, Write};
 
 use anyhow::{Result, bail, ensure};
 use hipc_dispatch::Portion;
+use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 use super::client::{Client, Fault, MOST_TRIES, Part, RemoteFile, back_off};
@@ -12,18 +13,57 @@ use super::client::{Client, Fault, MOST_TRIES, Part, RemoteFile, back_off};
 /// The most that one request asks for. The Hub serves its largest files only in ranges.
 const RANGE_BYTES: u64 = 1 << 30;
 
+/// The digest that gives a file's contents their id on the Hub, as far as it has been fed.
+enum Checksum {
+    /// Of a large file's bytes.
+    Sha256(Sha256),
+    /// Git's, of a short header and the bytes.
+    Blob(Sha1),
+}
+
+impl Checksum {
+    fn start(remote: &RemoteFile) -> Self {
+        // Git's own ids are as long as a SHA-1.
+        if remote.is_large || remote.blob.len() != 2 * Sha1::output_size() {
+            return Self::Sha256(Sha256::new());
+        }
+        Self::Blob(Sha1::new_with_prefix(format!("blob {}\0", remote.bytes)))
+    }
+
+    fn input(&mut self) -> &mut dyn Write {
+        match self {
+            Self::Sha256(digest) => digest,
+            Self::Blob(digest) => digest,
+        }
+    }
+
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Sha256(_) => "SHA-256",
+            Self::Blob(_) => "git id",
+        }
+    }
+
+    fn hex(&self) -> String {
+        match self {
+            Self::Sha256(digest) => format!("{:x}", digest.clone().finalize()),
+            Self::Blob(digest) => format!("{:x}", digest.clone().finalize()),
+        }
+    }
+}
+
 /// A file that is being filled, with a digest of all that it has.
 struct Filling<'a> {
     remote: &'a RemoteFile,
     file: &'a mut File,
     bytes: u64,
-    digest: Sha256,
+    digest: Checksum,
 }
 
 impl Filling<'_> {
     fn empty(&mut self) -> io::Result<()> {
         self.bytes = 0;
-        self.digest.reset();
+        self.digest = Checksum::start(self.remote);
         self.file.set_len(0)?;
         self.file.rewind()
     }
@@ -46,7 +86,7 @@ impl Filling<'_> {
                 return Ok(Some(Fault::Passing("the answer is longer than the file that the Hub lists".into())));
             }
             self.file.write_all(arrived)?;
-            self.digest.update(arrived);
+            self.digest.input().write_all(arrived)?;
             self.bytes += arrived.len() as u64;
             show(Portion { done: self.bytes, total });
         }
@@ -58,7 +98,7 @@ impl Filling<'_> {
         let mut furthest = self.bytes;
         let mut vain_tries = 0;
         while self.bytes < total {
-            // Only a digest could show that two parts do not belong together, so a small file comes in one.
+            // A small file comes in one part, so a wrong answer that was cut short spoils no later try.
             if !self.remote.is_large {
                 self.empty()?;
             }
@@ -85,7 +125,7 @@ impl Filling<'_> {
 
     /// Empties a whole file whose digest is wrong, and says whether it was right.
     fn keep_if_right(&mut self) -> io::Result<bool> {
-        let is_right = !self.remote.is_large || format!("{:x}", self.digest.clone().finalize()) == self.remote.blob;
+        let is_right = self.digest.hex().eq_ignore_ascii_case(&self.remote.blob);
         if !is_right {
             self.empty()?;
         }
@@ -101,8 +141,8 @@ pub(super) fn complete(
     file: &mut File,
     show: &dyn Fn(Portion),
 ) -> Result<()> {
-    let mut digest = Sha256::new();
-    let left = io::copy(file, &mut digest)?;
+    let mut digest = Checksum::start(remote);
+    let left = io::copy(file, digest.input())?;
     let mut filling = Filling { remote, file, bytes: left, digest };
     if remote.is_large && (1..=remote.bytes).contains(&left) {
         filling.fill(client, commit, show)?;
@@ -112,6 +152,7 @@ pub(super) fn complete(
     }
     filling.empty()?;
     filling.fill(client, commit, show)?;
-    ensure!(filling.keep_if_right()?, "its bytes do not have the SHA-256 that the Hub lists, so they were dropped");
+    let checksum = filling.digest.name();
+    ensure!(filling.keep_if_right()?, "its bytes do not have the {checksum} that the Hub lists, so they were dropped");
     Ok(())
 }

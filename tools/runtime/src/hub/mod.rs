@@ -15,6 +15,7 @@ use anyhow::{Context, Result, bail};
 use cache::Cache;
 pub use cache::folder as cache_folder;
 use client::{Client, Fault, Listing, MOST_TRIES};
+use hipc_arch::beside;
 use hipc_dispatch::Portion;
 pub(crate) use select::Id;
 
@@ -79,6 +80,10 @@ fn download_snapshot(
         fetched.with_context(|| format!("cannot download {}", file.path))?;
     }
     cache.set_newest(&commit)?;
+    let is_left = |name: &String| !selection.files.contains(&name.as_str()) && beside::is_adapter(name);
+    if let Some(warning) = beside::warning(&Vec::from_iter(names.iter().filter(|name| is_left(name)).cloned())) {
+        hipc_dispatch::warn(format_args!("{}/{}: {warning}", id.owner, id.name));
+    }
     Ok(selection.path_in(cache.snapshot(&commit)))
 }
 

@@ -3,20 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use hipc_arch::list_gguf_models;
+use hipc_arch::{SIDE_FILES, list_gguf_models};
 
 const INDEX: &str = "model.safetensors.index.json";
-/// What goes with safetensors weights.
-const SIDE_FILES: [&str; 8] = [
-    "config.json",
-    "generation_config.json",
-    "hf_quant_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-];
 
 /// `owner/name`, or `owner/name:choice` for one of a repository's GGUF files.
 #[derive(Debug, PartialEq)]

@@ -78,7 +78,7 @@ pub(super) fn main(args: &Args, loaded: &Loaded, sampling: &Sampling) -> Result<
 fn prompts(args: &Args, tokenizer: &Tokenizer) -> Result<Vec<Prompt>> {
     let mut texts: Vec<(String, String)> = Vec::new();
     for path in &args.prompt_file {
-        texts.push((path.display().to_string(), read_prompt(Some(path))?));
+        texts.push((path.display().to_string(), read_prompt(path)?));
     }
     if texts.is_empty() {
         for (name, text) in NAMES.into_iter().zip(include_str!("prompts.txt").split("----")) {
