@@ -1,0 +1,1 @@
+"""How planted_faults.py reads programs, and the mistakes that it makes in them."""
