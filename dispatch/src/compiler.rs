@@ -26,8 +26,9 @@ pub struct Compiler {
 
 impl Compiler {
     pub fn new(graph: Arc<Graph>, weights: &dyn Weights, target: Target, options: Options) -> Self {
-        let formats = (0..graph.tensors.len()).map(|tensor| weights.format(TensorId(tensor))).collect();
-        let options = Options { placement: options.placement.for_graph(&graph), ..options };
+        let formats: Vec<_> = (0..graph.tensors.len()).map(|tensor| weights.format(TensorId(tensor))).collect();
+        let options =
+            Options { placement: options.placement.for_graph(&graph), ..options.for_weights(&graph, &formats) };
         Self { graph, target, options, thresholds: Thresholds::default(), formats }
     }
 

@@ -2,7 +2,10 @@
 //!
 //! Each rounding adds an independent error of its dtype's unit, so several add as squares.
 
-use hipc_ir::format::{Code, Float, Format};
+use hipc_ir::NodeId;
+use hipc_ir::format::{Code, Float, Format, Weights};
+use hipc_ir::graph::{Graph, Op};
+use hipc_ir::lower::Options;
 use hipc_ir::tape::{Encoding, Kernel, Kv, RowType};
 use hipc_kernels::codec;
 
@@ -12,26 +15,44 @@ use crate::Seen;
 pub const F32: f64 = 1e-5;
 /// The root mean square of rounding to 8 bits.
 pub const BF16: f64 = 0.0017;
+/// The same for 11 bits.
+pub const F16: f64 = BF16 / 8.0;
 /// The same for 32 normal values that share one int8 scale.
 pub const INT8: f64 = 0.0054;
 
 pub fn of_encoding(encoding: Encoding) -> f64 {
     match encoding {
-        Encoding::F32 | Encoding::U32 => F32,
+        Encoding::F32 | Encoding::Bf16x2 | Encoding::U32 => F32,
+        Encoding::F16 => F16,
         Encoding::Bf16 => BF16,
         Encoding::Int8 => INT8,
     }
 }
 
 pub fn cache_encoding(kv: Kv) -> Encoding {
-    if kv == Kv::Q8 { Encoding::Int8 } else { Encoding::Bf16 }
+    match kv {
+        Kv::F32 => Encoding::F32,
+        Kv::F16 => Encoding::F16,
+        Kv::Bf16 => Encoding::Bf16,
+        Kv::Q8 => Encoding::Int8,
+    }
+}
+
+/// The encoding to which the CPU's tape rounds a node's first input, if it does. A GPU has bf16 in place of int8.
+pub fn input_encoding(graph: &Graph, weights: &dyn Weights, options: &Options, id: NodeId) -> Option<Encoding> {
+    match graph[id].op {
+        Op::Linear(matrix) if weights.format(matrix).is_wide() => None,
+        Op::Linear(matrix) if weights.format(matrix).is_integer() => Some(Encoding::Int8),
+        Op::Attend(node) if options.cache_shape(graph, node.cache).kv.is_wide() => None,
+        ref op => op.rounds_input().then_some(Encoding::Bf16),
+    }
 }
 
 /// Of storing normal weights in a format.
 pub fn of_format(format: Format) -> f64 {
     match format {
         Format::Float(Float::F32) => 0.0,
-        Format::Float(Float::F16) => BF16 / 8.0,
+        Format::Float(Float::F16) => F16,
         Format::Float(Float::Bf16) => BF16,
         Format::Quantized(format) if format.code == Code::E4M3 => BF16 * 16.0,
         Format::Quantized(format) => 1.5 / f64::from(1 << format.code.bits()),

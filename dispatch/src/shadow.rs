@@ -149,7 +149,7 @@ impl Findings {
 /// Two tapes differ in what they fuse and in how they round a matmul's input. This is the noise that comes of that.
 fn noise_between_tapes(compiler: &Compiler) -> f64 {
     let has_integers = (0..compiler.graph.tensors.len()).any(|tensor| compiler.format(TensorId(tensor)).is_integer());
-    if has_integers || compiler.options.kv == Kv::Q8 { noise::INT8 } else { noise::BF16 }
+    if has_integers || compiler.options.kv == Some(Kv::Q8) { noise::INT8 } else { noise::BF16 }
 }
 
 /// Runs a batch, and shows `visit` what its launches store. A value that is not finite is a finding here, and no reason to

@@ -1,6 +1,7 @@
 //! What the compiler knows of a kind of device. A back end describes itself in these types, and the passes and the
 //! verifier read nothing else, so this crate holds no vendor's rule.
 
+use crate::types::Encoding;
 use serde::Serialize;
 
 use crate::id::{DeviceId, indexes};
@@ -19,6 +20,8 @@ pub struct Backend {
     /// Past this many rows it has faster kernels, whose bits depend on the row count. Absent if no
     /// kernel's bits depend on it.
     pub few_rows: Option<usize>,
+    /// How it takes the inputs of a wide matrix, and the queries of a wide cache.
+    pub wide_inputs: Encoding,
     pub row_kernels: RowKernels,
     pub matmuls: Matmuls,
     pub attention: Attention,
@@ -56,8 +59,8 @@ pub struct Matmuls {
     pub parts: usize,
     /// Whether those may have different formats.
     pub mixes_formats: bool,
-    /// Whether integer codes are multiplied by int8 inputs, which its row kernels can then store. Otherwise every input
-    /// is bf16.
+    /// Whether integer codes are multiplied by int8 inputs, which its row kernels can then store. Otherwise they
+    /// take bf16.
     pub int8_inputs: bool,
     /// The counts of vectors that one sweep over the weights can serve, in rising order. Empty if any count will do.
     pub sweeps: &'static [usize],
@@ -82,7 +85,7 @@ pub struct Matmuls {
 pub struct Prologues {
     /// The most rows.
     pub rows: usize,
-    /// The most elements of the input, for all rows together.
+    /// The most elements of the input, for all rows together. One of a wide matrix counts twice.
     pub elements: usize,
 }
 
@@ -104,7 +107,7 @@ pub struct Sequels {
 pub struct Tiles {
     /// As in [`Matmuls::sweeps`].
     pub sweeps: &'static [usize],
-    /// In a sweep of more vectors than this, weights are first rounded to bf16.
+    /// In a sweep of more vectors than this, quantized weights are first rounded to bf16.
     pub rounds_past: usize,
     /// The channels of one block.
     pub channels: usize,
@@ -115,7 +118,7 @@ pub struct Tiles {
     pub most_splits: usize,
 }
 
-/// A library of bf16 products. A matrix in any other format is expanded to bf16 for it.
+/// A library of bf16 products. A quantized matrix is expanded to bf16 for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Library {
     /// A matrix that is bf16 already goes to it past this many rows.

@@ -149,6 +149,11 @@ impl Quantized {
 impl Format {
     pub const BF16: Self = Self::Float(Float::Bf16);
 
+    /// Whether it is a float with more bits than bf16, whose products therefore take inputs with more bits too.
+    pub fn is_wide(self) -> bool {
+        matches!(self, Self::Float(Float::F16 | Float::F32))
+    }
+
     /// Whether the codes are small integers, which the CPU multiplies by int8 activations.
     pub fn is_integer(self) -> bool {
         matches!(self, Self::Quantized(quantized) if quantized.code != Code::E4M3)

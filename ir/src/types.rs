@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::contract::Tensor;
-use crate::format::Format;
+use crate::format::{Float, Format};
 use crate::id::{CacheId, StateId, indexes};
 use crate::table::{Row, Table};
 
@@ -15,10 +15,14 @@ pub const STRIP: usize = 32;
 /// whole. An offset is -128 times the sum of those values, which undoes the shift of a weight to an unsigned byte.
 pub const INT8_BLOCK_BYTES: usize = STRIP + 16;
 
-/// How the numbers of a row are stored.
+/// How the numbers of a row are stored, from the most exact to the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub enum Encoding {
     F32,
+    /// The sum of two bf16, which keeps 16 bits. Each [`STRIP`] has its larger terms, and then its smaller ones.
+    Bf16x2,
+    /// Only caches have this.
+    F16,
     Bf16,
     Int8,
     U32,
@@ -57,7 +61,8 @@ impl RowType {
         match self.encoding {
             Encoding::F32 | Encoding::U32 => 4 * self.width,
             // Rows a multiple of 1 KiB apart would compete for the same few cache sets.
-            Encoding::Bf16 => 2 * STRIP * (strips + usize::from(strips.is_multiple_of(16))),
+            Encoding::Bf16 | Encoding::F16 => 2 * STRIP * (strips + usize::from(strips.is_multiple_of(16))),
+            Encoding::Bf16x2 => 4 * STRIP * (strips + usize::from(strips.is_multiple_of(8))),
             Encoding::Int8 => INT8_BLOCK_BYTES * strips,
         }
     }
@@ -123,12 +128,29 @@ pub struct Cache {
 indexes!(CacheId => Cache);
 
 /// How a cache keeps its keys and values.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Kv {
-    #[default]
     Bf16,
+    F16,
+    F32,
     /// A signed byte each, and a bf16 scale for every [`STRIP`] of a vector. What is read is their product, rounded to bf16.
     Q8,
+}
+
+impl Kv {
+    /// The float that attention reads from it.
+    pub fn float(self) -> Float {
+        match self {
+            Self::Bf16 | Self::Q8 => Float::Bf16,
+            Self::F16 => Float::F16,
+            Self::F32 => Float::F32,
+        }
+    }
+
+    /// Whether it has more bits than bf16. Attention then rounds neither its queries nor its weights to bf16.
+    pub fn is_wide(self) -> bool {
+        self.float() != Float::Bf16
+    }
 }
 
 /// A paged KV cache. Caches that keep the same window share a pool, and so a page table.
@@ -167,7 +189,7 @@ impl CacheShape {
     /// In 8 bits, the scales follow the elements, as `[strip][slot]`.
     pub fn head_bytes(&self) -> usize {
         let elements = self.head_elements();
-        if self.kv == Kv::Q8 { elements + 2 * elements / STRIP } else { 2 * elements }
+        if self.kv == Kv::Q8 { elements + 2 * elements / STRIP } else { self.kv.float().bytes() * elements }
     }
 
     pub fn page_bytes(&self) -> usize {
@@ -260,10 +282,15 @@ fn times(count: usize) -> String {
     if count == 1 { String::new() } else { format!("{count}x") }
 }
 
+impl fmt::Display for Encoding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
 impl fmt::Display for RowType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let encoding = format!("{:?}", self.encoding).to_lowercase();
-        write!(f, "{encoding}[{}{}]", times(self.vectors), self.width)
+        write!(f, "{}[{}{}]", self.encoding, times(self.vectors), self.width)
     }
 }
 
@@ -277,7 +304,12 @@ impl fmt::Display for Type {
             }
             Type::Expanded(Expanded { rows, columns }) => write!(f, "bf16[{rows}x{columns}]"),
             Type::Cache(cache) => {
-                let name = if cache.kv == Kv::Q8 { "kv8" } else { "kv" };
+                let name = match cache.kv {
+                    Kv::Bf16 => "kv",
+                    Kv::F16 => "kv_f16",
+                    Kv::F32 => "kv_f32",
+                    Kv::Q8 => "kv8",
+                };
                 write!(f, "{name}[{}({}+{})]", times(cache.heads), cache.key_width, cache.value_width)
             }
             Type::State(state) => write!(f, "f32[{}]", state.floats),

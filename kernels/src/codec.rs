@@ -12,6 +12,12 @@ pub fn decode(ty: RowType, row: &[u8]) -> Vec<f32> {
         Encoding::F32 => f32::from_bits(word(vector, 4 * at)),
         Encoding::U32 => word(vector, 4 * at) as f32,
         Encoding::Bf16 => from_bf16(u16::from_ne_bytes(vector.as_chunks().0[at])),
+        Encoding::F16 => half::f16::from_ne_bytes(vector.as_chunks().0[at]).to_f32(),
+        Encoding::Bf16x2 => {
+            let strip = &vector.as_chunks().0[at / STRIP * 2 * STRIP..];
+            let term = |nth: usize| from_bf16(u16::from_ne_bytes(strip[nth * STRIP + at % STRIP]));
+            term(0) + term(1)
+        }
         Encoding::Int8 => {
             let block = &vector[at / STRIP * INT8_BLOCK_BYTES..];
             f32::from(block[at % STRIP] as i8) * f32::from_bits(word(block, STRIP))

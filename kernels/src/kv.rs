@@ -1,8 +1,8 @@
 //! A page of a KV cache, as the host reads and writes it. `cuda/cache.cuh` does the same on a GPU.
 
+use half::f16;
 use hipc_ir::tape::{CacheShape, Kv, STRIP};
 
-use crate::cpu::attend::tiled;
 use crate::cpu::math::{from_bf16, to_bf16};
 use crate::layout::{Order, TILE};
 
@@ -28,6 +28,15 @@ pub fn round(vector: &mut [f32]) {
         let scale = scale(strip);
         strip.iter_mut().for_each(|value| *value = from_bf16(product(code(*value, scale), scale)));
     }
+}
+
+/// Where element `column` of `row` stands in tiles of `columns`. They are those of a matrix of the cache's floats, so
+/// bf16 has its columns in pairs.
+#[inline(always)]
+fn tiled(kv: Kv, row: usize, column: usize, columns: usize) -> usize {
+    let in_tile =
+        if kv.is_wide() { column * TILE + row % TILE } else { column / 2 * 2 * TILE + row % TILE * 2 + column % 2 };
+    row / TILE * TILE * columns + in_tile
 }
 
 /// One head's key or value, in one slot of a page.
@@ -58,18 +67,33 @@ impl<'a> Vector<'a> {
         if self.is_value { self.cache.value_width } else { self.cache.key_width }
     }
 
-    /// The byte of an element. Keys are a row for each slot, and values follow as a row for each element.
+    /// An element's place among those of its head. Keys are a row for each slot, and values follow as a row for each
+    /// element.
     #[inline(always)]
-    fn element(self, at: usize) -> usize {
+    fn place(self, at: usize) -> usize {
         let page = self.cache.page;
         let pitch = self.cache.padded_key_width();
         let in_matrix = |row: usize, column: usize, columns: usize| match self.order {
             Order::Rows => row * columns + column,
-            Order::Tiles => tiled(row, column, columns),
+            Order::Tiles => tiled(self.cache.kv, row, column, columns),
         };
-        let place =
-            if self.is_value { page * pitch + in_matrix(at, self.slot, page) } else { in_matrix(self.slot, at, pitch) };
-        self.head * self.cache.head_bytes() + if self.cache.kv == Kv::Q8 { place } else { 2 * place }
+        if self.is_value { page * pitch + in_matrix(at, self.slot, page) } else { in_matrix(self.slot, at, pitch) }
+    }
+
+    /// The byte of an element, where each has so many `bytes`.
+    #[inline(always)]
+    fn element(self, at: usize, bytes: usize) -> usize {
+        self.head * self.cache.head_bytes() + bytes * self.place(at)
+    }
+
+    /// The bytes of the upper half of an f32, and of its lower half. A GPU has all upper halves of a head first, as if they
+    /// were bf16.
+    #[inline(always)]
+    fn halves(self, at: usize) -> [usize; 2] {
+        match self.order {
+            Order::Rows => [self.element(at, 2), self.element(at, 2) + 2 * self.cache.head_elements()],
+            Order::Tiles => [self.element(at, 4) + 2, self.element(at, 4)],
+        }
     }
 
     /// The byte of its scale.
@@ -90,14 +114,26 @@ pub unsafe fn write(cache: &CacheShape, order: Order, page: *mut u8, slot: usize
         // SAFETY: these are the bytes of this slot's elements and scales.
         unsafe {
             let half = |at: usize, bits: u16| page.add(at).cast::<u16>().write_unaligned(bits);
-            if cache.kv == Kv::Bf16 {
-                own.iter().enumerate().for_each(|(at, &value)| half(vector.element(at), to_bf16(value)));
-                continue;
-            }
-            for (first, strip) in (0..).step_by(STRIP).zip(own.chunks(STRIP)) {
-                let scale = scale(strip);
-                half(vector.scale(first), scale);
-                (first..).zip(strip).for_each(|(at, &value)| *page.add(vector.element(at)) = code(value, scale) as u8);
+            let elements = own.iter().copied().enumerate();
+            match cache.kv {
+                Kv::Bf16 => elements.for_each(|(at, value)| half(vector.element(at, 2), to_bf16(value))),
+                Kv::F16 => {
+                    elements.for_each(|(at, value)| half(vector.element(at, 2), f16::from_f32_const(value).to_bits()))
+                }
+                Kv::F32 => elements.for_each(|(at, value)| {
+                    let [upper, lower] = vector.halves(at);
+                    half(upper, (value.to_bits() >> 16) as u16);
+                    half(lower, value.to_bits() as u16);
+                }),
+                Kv::Q8 => {
+                    for (first, strip) in (0..).step_by(STRIP).zip(own.chunks(STRIP)) {
+                        let scale = scale(strip);
+                        half(vector.scale(first), scale);
+                        for (at, &value) in (first..).zip(strip) {
+                            *page.add(vector.element(at, 1)) = code(value, scale) as u8;
+                        }
+                    }
+                }
             }
         }
     }
@@ -106,13 +142,16 @@ pub unsafe fn write(cache: &CacheShape, order: Order, page: *mut u8, slot: usize
 /// A slot's keys, and then its values.
 pub fn read(cache: &CacheShape, order: Order, page: &[u8], slot: usize) -> Vec<f32> {
     let half = |at: usize| u16::from_ne_bytes([page[at], page[at + 1]]);
-    let bits = move |vector: Vector, at: usize| match cache.kv {
-        Kv::Bf16 => half(vector.element(at)),
-        Kv::Q8 => product(page[vector.element(at)] as i8, half(vector.scale(at))),
+    let value = move |vector: Vector, at: usize| match cache.kv {
+        Kv::Bf16 => from_bf16(half(vector.element(at, 2))),
+        Kv::F16 => f16::from_bits(half(vector.element(at, 2))).to_f32(),
+        Kv::F32 => {
+            let [upper, lower] = vector.halves(at).map(|byte| u32::from(half(byte)));
+            f32::from_bits(upper << 16 | lower)
+        }
+        Kv::Q8 => from_bf16(product(page[vector.element(at, 1)] as i8, half(vector.scale(at)))),
     };
-    Vector::all(cache, order, slot)
-        .flat_map(|vector| (0..vector.width()).map(move |at| from_bf16(bits(vector, at))))
-        .collect()
+    Vector::all(cache, order, slot).flat_map(|vector| (0..vector.width()).map(move |at| value(vector, at))).collect()
 }
 
 /// Turns the first `slots`, a multiple of [`STRIP`], of one head of a CPU's 8-bit page into the tiles of a bf16 page.

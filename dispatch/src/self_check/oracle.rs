@@ -69,9 +69,14 @@ pub(super) struct Oracle {
     weights: Arc<dyn Weights>,
 }
 
-/// The same keys and values in the CPU's layout. What an 8-bit cache gives back is exact in bf16.
+/// The CPU's cache for the same keys and values. What an 8-bit cache gives back is exact in bf16.
+fn host_cache(cache: CacheShape) -> CacheShape {
+    if cache.kv == Kv::Q8 { CacheShape { kv: Kv::Bf16, ..cache } } else { cache }
+}
+
+/// The same keys and values in the CPU's layout.
 fn host_pages(cache: &CacheShape, order: Order, pages: &[u8], out: &mut [u8]) {
-    let host = CacheShape { kv: Kv::Bf16, ..*cache };
+    let host = host_cache(*cache);
     out.par_chunks_mut(host.page_bytes()).zip(pages.par_chunks(cache.page_bytes())).for_each(|(out, page)| {
         for slot in 0..cache.page {
             let both = kv::read(cache, order, page, slot);
@@ -138,8 +143,15 @@ impl Oracle {
         let argument = match (param.ty, param.access) {
             (Type::Rows(ty), Access::Write) if ty.encoding == Encoding::U32 => self.rows_to_write(ty, call.rows())?,
             (Type::Rows(ty), Access::Write) => self.rows_to_write(RowType::f32(ty.elements()), call.rows())?,
+            (Type::Rows(ty), access) if ty.encoding == Encoding::Bf16x2 => {
+                let floats = codec::decode_rows(ty, input).concat();
+                let ty = Type::Rows(RowType { encoding: Encoding::F32, ..ty });
+                let mut argument = self.allocate(Param { ty, access }, 4 * floats.len())?;
+                argument.bytes().copy_from_slice(bytemuck::cast_slice(&floats));
+                argument
+            }
             (Type::Cache(cache), access) => {
-                let host = CacheShape { kv: Kv::Bf16, ..cache };
+                let host = host_cache(cache);
                 let pages = input.len() / cache.page_bytes();
                 let mut argument = self.allocate(Param { ty: Type::Cache(host), access }, pages * host.page_bytes())?;
                 if access == Access::Read {
@@ -182,7 +194,8 @@ impl Oracle {
         let input = match &matmul.input {
             Input::Stored(input) => input.param,
             Input::Prologue { program, value } => {
-                let ty = RowType { encoding: Encoding::Bf16, vectors: 1, width: first.columns };
+                let encoding = if first.format.is_wide() { Encoding::F32 } else { Encoding::Bf16 };
+                let ty = RowType { encoding, vectors: 1, width: first.columns };
                 let mut program = program.clone();
                 program.stores.push(Store::Value { value: *value, to: Operand::new(arguments.len()) });
                 arguments.push(self.rows_to_write(ty, call.rows())?);

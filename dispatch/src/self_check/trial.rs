@@ -184,7 +184,9 @@ fn random_pages(cache: &CacheShape, bytes: usize, random: &mut Rng) -> Vec<u8> {
         let (codes, halves) = head.split_at_mut(if cache.kv == Kv::Q8 { cache.head_elements() } else { 0 });
         codes.fill_with(|| random.i8(-127..=127) as u8);
         let reach = if cache.kv == Kv::Q8 { 1.0 / 127.0 } else { 1.0 };
-        halves.as_chunks_mut().0.fill_with(|| to_bf16(uniform(random, reach)).to_ne_bytes());
+        // An f32 is filled as two bf16, of which one gives its size.
+        let round = |value| if cache.kv == Kv::F16 { half::f16::from_f32(value).to_bits() } else { to_bf16(value) };
+        halves.as_chunks_mut().0.fill_with(|| round(uniform(random, reach)).to_ne_bytes());
     }
     pages
 }

@@ -96,7 +96,13 @@ impl Case {
         let thresholds = Thresholds::default();
         let settings = Settings { sequences: 40, cache_tokens: Some(8192), lowering, thresholds, ..usual };
         let engine = engine(&Self::model(heads, attending), &settings);
-        Self { heads, engine, kv: lowering.kv, sequences: Vec::new(), random: fastrand::Rng::with_seed(1) }
+        Self {
+            heads,
+            engine,
+            kv: lowering.kv.unwrap_or(Kv::Bf16),
+            sequences: Vec::new(),
+            random: fastrand::Rng::with_seed(1),
+        }
     }
 
     /// Opens a sequence for each length of a past.
@@ -163,8 +169,9 @@ impl Case {
         self.engine.run_batch(&batch, false).unwrap();
         let found = self.engine.logits().unwrap();
         let worst = errors(&found, &expected.concat(), expected.len())[expected.len() - 1];
-        // The softmax's weights are rounded to bf16.
-        assert!(worst < 3e-3, "{:?}, {feeds:?}: {worst}", self.heads);
+        // The softmax's weights are rounded to bf16, or to the sum of two.
+        let limit = if self.kv.is_wide() { 2e-5 } else { 3e-3 };
+        assert!(worst < limit, "{:?}, {feeds:?}: {worst}", self.heads);
         found
     }
 }
@@ -190,7 +197,9 @@ fn the_widest_and_the_most_shared_heads_agree_with_f64() {
 fn published_geometries_attend_as_f64_does() {
     for heads in PUBLISHED {
         check_wanted_rows(heads, Options::default());
-        check_wanted_rows(heads, Options { kv: Kv::Q8, ..Options::default() });
+        for kv in [Kv::Q8, Kv::F16] {
+            check_wanted_rows(heads, Options { kv: Some(kv), ..Options::default() });
+        }
     }
 }
 
@@ -198,7 +207,14 @@ fn published_geometries_attend_as_f64_does() {
 fn odd_heads_agree_with_f64_on_any_page_and_in_eight_bits() {
     let pages = [(32, Kv::Q8), (128, Kv::Bf16), (64, Kv::Q8)];
     for (heads, (page, kv)) in ODD.into_iter().zip(pages) {
-        check_wanted_rows(heads, Options { page, kv, ..Options::default() });
+        check_wanted_rows(heads, Options { page, kv: Some(kv), ..Options::default() });
+    }
+}
+
+#[test]
+fn odd_heads_agree_with_f64_in_a_wide_cache() {
+    for (heads, (page, kv)) in ODD.into_iter().zip([(32, Kv::F32), (128, Kv::F16)]) {
+        check_wanted_rows(heads, Options { page, kv: Some(kv), ..Options::default() });
     }
 }
 
@@ -239,9 +255,9 @@ fn rows_that_share_a_tile_get_the_bits_that_they_get_alone() {
 fn values_that_a_row_does_not_see_may_be_anything() {
     let heads = Heads { queries: 2, keys: 1, width: 32, window: None };
     let model = plant(Case::model(heads, Attending::Wanted), "v", |token, _| if token == 0 { f32::NAN } else { 1.0 });
-    for kv in [Kv::Bf16, Kv::Q8] {
+    for kv in [Kv::Bf16, Kv::F16, Kv::F32, Kv::Q8] {
         let mut settings = settings(gpu(), 16);
-        settings.lowering.kv = kv;
+        settings.lowering.kv = Some(kv);
         let mut engine = engine(&model, &settings);
         let spoiling = engine.open(Sampling::GREEDY).unwrap();
         engine.run_batch(&[Feed { sequence: &spoiling, tokens: &[0; 16], want: Want::Nothing }], false).unwrap();

@@ -59,9 +59,9 @@ fn the_kernels_give_the_bits_of_their_version() {
         let mut model = program(STEPS, format);
         model.weights = Arc::new(Random::everywhere(model.graph.clone(), format));
         let prompt = Vec::from_iter((0..40).map(|at| at * 37 % 96));
-        for kv in [Kv::Bf16, Kv::Q8] {
+        for kv in [Kv::Bf16, Kv::F16, Kv::F32, Kv::Q8] {
             let mut settings = settings(DeviceKind::Cpu, 64);
-            settings.lowering.kv = kv;
+            settings.lowering.kv = Some(kv);
             // The one set that every processor has.
             settings.isa = Isa::available().into_iter().find(|isa| isa.name() == "portable").unwrap();
             let mut engine = engine(&model, &settings);

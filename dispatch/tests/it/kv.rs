@@ -8,7 +8,7 @@ use crate::support::*;
 
 fn q8(device: DeviceKind, context: usize) -> Settings {
     let mut settings = settings(device, context);
-    settings.lowering.kv = Kv::Q8;
+    settings.lowering.kv = Some(Kv::Q8);
     settings
 }
 

@@ -9,6 +9,7 @@ mod kv;
 mod mixed;
 mod numerics;
 mod offload;
+mod precision;
 mod rows;
 mod sampling;
 mod scheduler;

@@ -87,8 +87,17 @@ fn drafters_pass() {
 }
 
 #[test]
+fn wide_weights_and_caches_pass() {
+    for (format, kv) in [("f16", Kv::F16), ("f32", Kv::F32)] {
+        let mut model = built_in("qwen3-moe");
+        model.weights = std::sync::Arc::new(hipc_arch::Random::new(model.graph.clone(), random_format(format)));
+        passes(format, &model, 4, 0, |settings| settings.lowering.kv = Some(kv));
+    }
+}
+
+#[test]
 fn an_eight_bit_cache_and_a_split_model_pass() {
-    passes("q8", &built_in("llama"), 4, 0, |settings| settings.lowering.kv = Kv::Q8);
+    passes("q8", &built_in("llama"), 4, 0, |settings| settings.lowering.kv = Some(Kv::Q8));
     let experts = Placement { host_experts: true, ..Placement::default() };
     passes("host experts", &built_in("qwen3-moe"), 4, 0, |settings| settings.lowering.placement = experts);
     let two_layers = Placement { main_layers: Some(2), ..Placement::default() };
@@ -170,7 +179,7 @@ fn an_infinite_or_huge_weight_leaves_no_verdict_against_the_gpu() {
                 let model = plant(built_in("llama"), tensor, one_value);
                 let verdicts = tempfile::tempdir().unwrap();
                 let mut settings = checking(1, 0, verdicts.path());
-                settings.lowering.kv = kv;
+                settings.lowering.kv = Some(kv);
                 if let Err(error) = load(&model, &settings, || {}).0 {
                     panic!("{damage} in {tensor}, with a {kv:?} cache: {error}");
                 }

@@ -9,7 +9,7 @@ use crate::id::{DeviceId, NodeId, TensorId};
 use crate::primitive::linear;
 use crate::primitive::logits::Scores;
 use crate::primitive::lowering::{Read, Runs};
-use crate::tape::{Domain, Key, Matrix, RowType};
+use crate::tape::{CacheShape, Domain, Key, Matrix, RowType};
 
 /// How a node comes to be computed in one tape.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,6 +33,7 @@ pub(super) struct Context<'a> {
     pub key: Key,
     pub scores: Scores,
     formats: &'a [Format],
+    caches: Vec<CacheShape>,
     domains: Vec<Option<Domain>>,
     needed_by_target: Vec<bool>,
     placed: Vec<DeviceId>,
@@ -51,7 +52,8 @@ impl<'a> Context<'a> {
         let domains = prune(graph, key, scores);
         let needed_by_target = needed_by_target(graph, key, scores);
         let placed = options.placement.devices(graph, devices.len());
-        Self { graph, devices, options, key, scores, formats, domains, needed_by_target, placed }
+        let caches = options.cache_shapes(graph);
+        Self { graph, devices, options, key, scores, formats, caches, domains, needed_by_target, placed }
     }
 
     pub fn class(&self, id: NodeId) -> Class {
@@ -136,7 +138,7 @@ impl<'a> Context<'a> {
     /// The inputs of a heavy node, in the types in which it reads them.
     pub fn reads(&self, id: NodeId) -> Vec<Read> {
         if let Runs::Alone(node) = self.graph[id].op.runs() {
-            return node.reads(&self.unrounded_inputs(id));
+            return node.reads(&self.unrounded_inputs(id), self.backend(id), &self.caches);
         }
         let linear::Inputs { input, ids } = self.linear_reads(id);
         [input].into_iter().chain(ids).collect()
@@ -180,6 +182,7 @@ impl<'a> Context<'a> {
             self.rows(id) > library.expands_past_rows && rows * columns <= library.most_expanded
         };
         let has_experts = linear::Inputs::of(&self.graph[id].inputs).ids.is_some();
-        !has_experts && !self.keeps_bits(id) && pays
+        // The library would round a wide matrix and its input to bf16.
+        !has_experts && !self.keeps_bits(id) && !format.is_wide() && pays
     }
 }

@@ -133,7 +133,9 @@ fn is_prologue(context: &Context, rows: &Rows, products: &Products) -> bool {
     let first = products.parts[0];
     let Some(limits) = context.backend(first).matmuls.prologues else { return false };
     let linear::Inputs { input, ids: None } = linear::Inputs::of(&graph[first].inputs) else { return false };
-    let is_small = context.rows(first) <= limits.rows && context.rows(first) * graph[input].len <= limits.elements;
+    let terms = if context.matrix(context.weight(first)).format.is_wide() { 2 } else { 1 };
+    let elements = context.rows(first) * graph[input].len * terms;
+    let is_small = context.rows(first) <= limits.rows && elements <= limits.elements;
     let is_beside = rows.device == context.device(first) && rows.domain == context.domain(first);
     let feeds = rows.members.contains(&input) && rows.copies.is_empty();
     let is_light = |&id: &NodeId| {

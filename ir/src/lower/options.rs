@@ -1,6 +1,9 @@
 //! The choices of a lowering that are the user's, and not a back end's.
 
+use std::collections::BTreeSet;
+
 use super::Placement;
+use crate::format::Format;
 use crate::graph::{Cache, Graph, Op};
 use crate::id::CacheId;
 use crate::tape::{CacheShape, Kv};
@@ -10,7 +13,8 @@ use crate::tape::{CacheShape, Kv};
 pub struct Options {
     /// Keeps a back end to its few-row kernels at any row count, so that a row's bits never depend on the others.
     pub exact: bool,
-    pub kv: Kv,
+    /// Without it, what suits the weights: see [`Options::for_weights`].
+    pub kv: Option<Kv>,
     /// Positions in a cache page: a power of two, at least 32.
     pub page: usize,
     /// Whether a dead buffer's memory serves a later one.
@@ -21,11 +25,31 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { exact: false, kv: Kv::Bf16, page: 64, reuse_buffers: true, placement: Placement::default() }
+        Self { exact: false, kv: None, page: 64, reuse_buffers: true, placement: Placement::default() }
     }
 }
 
 impl Options {
+    /// Settles the caches' format. Unless one was asked for, it is f16 for a model that multiplies mostly F16 or F32 weights,
+    /// and otherwise bf16. A drafter has no say, since it must not change its target's bits.
+    pub fn for_weights(self, graph: &Graph, formats: &[Format]) -> Self {
+        let matrices = graph.ids().filter_map(|id| match graph[id].op {
+            Op::Linear(matrix) if matrix.0 < graph.target_tensors() => Some(matrix),
+            _ => None,
+        });
+        let mut all = 0;
+        let mut wide = 0;
+        for matrix in BTreeSet::from_iter(matrices) {
+            let elements = graph.tensors[matrix].rows() * graph.tensors[matrix].columns();
+            all += elements;
+            if formats[matrix.0].is_wide() {
+                wide += elements;
+            }
+        }
+        let suited = if 2 * wide > all { Kv::F16 } else { Kv::Bf16 };
+        Self { kv: Some(self.kv.unwrap_or(suited)), ..self }
+    }
+
     pub fn cache_shapes(&self, graph: &Graph) -> Vec<CacheShape> {
         (0..graph.caches.len()).map(|cache| self.cache_shape(graph, CacheId(cache))).collect()
     }
@@ -34,9 +58,9 @@ impl Options {
         let Cache { heads, key_width, value_width, window } = graph.caches[id];
         let pools = graph.pools();
         let pool = pools.partition_point(|&other| other < window);
-        // Keys that choose other keys are few, and an error there changes what is seen.
+        // Keys that choose other keys are always bf16. They are few, and in 8 bits an error would change what is seen.
         let chooses = || graph.ids().any(|node| matches!(graph[node].op, Op::ChooseKeys(choice) if choice.cache == id));
-        let kv = if self.kv == Kv::Q8 && !chooses() { Kv::Q8 } else { Kv::Bf16 };
+        let kv = self.kv.filter(|&kv| kv == Kv::Bf16 || !chooses()).unwrap_or(Kv::Bf16);
         CacheShape { heads, key_width, value_width, window, page: self.page, pool, pools: pools.len(), kv }
     }
 }

@@ -122,9 +122,14 @@ fn expand(call: &mut dyn Expansion) -> Outcome<Array> {
     call.add(Op::Attend(node), inputs, vec![heads * value_width], 1)
 }
 
+/// How a back end takes the queries for a cache.
+fn query_encoding(cache: CacheShape, backend: &Backend) -> Encoding {
+    if cache.kv.is_wide() { backend.wide_inputs } else { Encoding::Bf16 }
+}
+
 impl Node {
-    fn rounded(&self, queries: Read) -> Read {
-        queries.rounded(Encoding::Bf16, self.key_width)
+    fn rounded(&self, queries: Read, cache: CacheShape, backend: &Backend) -> Read {
+        queries.rounded(query_encoding(cache, backend), self.key_width)
     }
 
     fn partials(&self, splits: Splits, launch: &dyn Emit) -> Partials {
@@ -142,9 +147,9 @@ impl Node {
 }
 
 impl OwnKernel for Node {
-    fn reads(&self, inputs: &[Read]) -> Vec<Read> {
+    fn reads(&self, inputs: &[Read], backend: &Backend, caches: &[CacheShape]) -> Vec<Read> {
         let Inputs { queries, only, .. } = Inputs::of(inputs);
-        [self.rounded(queries)].into_iter().chain(only).collect()
+        [self.rounded(queries, caches[self.cache.0], backend)].into_iter().chain(only).collect()
     }
 
     fn rounds_input(&self) -> bool {
@@ -157,7 +162,7 @@ impl OwnKernel for Node {
 
     fn emit(&self, inputs: &[Read], launch: &mut dyn Emit) -> Work {
         let inputs = Inputs::of(inputs);
-        let queries = launch.read(self.rounded(inputs.queries));
+        let queries = launch.read(self.rounded(inputs.queries, launch.cache_shape(self.cache), launch.backend()));
         let only = inputs.only.map(|only| launch.read(only));
         let cache = launch.cache(self.cache);
         let Self { scale, window, ahead, .. } = *self;
@@ -206,8 +211,9 @@ impl KernelKind for Attend {
         let cache = cache_write::paged(check, self.cache, Access::Read)?;
         let queries = check.operand("queries", self.queries, Access::Read)?;
         let heads = queries.vectors;
-        let is_key = queries.encoding == Encoding::Bf16 && queries.width == cache.key_width;
-        check.require(is_key, format_args!("`queries` is {queries}, not vectors of {} bf16", cache.key_width));
+        let encoding = query_encoding(cache, check.backend);
+        let is_key = queries.encoding == encoding && queries.width == cache.key_width;
+        check.require(is_key, format_args!("`queries` is {queries}, not vectors of {} {encoding}", cache.key_width));
         let is_grouped = heads.is_multiple_of(cache.heads);
         check.require(is_grouped, format_args!("{heads} heads of queries cannot share {} of keys", cache.heads));
         if let Some(kept) = cache.window {

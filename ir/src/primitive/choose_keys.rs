@@ -13,7 +13,7 @@ use super::{Op, Work, cache_write};
 use crate::backend::Backend;
 use crate::id::CacheId;
 use crate::limits;
-use crate::types::{Cache, CacheShape, Encoding, RowType};
+use crate::types::{Cache, CacheShape, Encoding, Kv, RowType};
 use crate::value::{Array, Outcome};
 
 pub(super) const PRIMITIVE: Primitive = Primitive {
@@ -92,7 +92,7 @@ impl Node {
 }
 
 impl OwnKernel for Node {
-    fn reads(&self, inputs: &[Read]) -> Vec<Read> {
+    fn reads(&self, inputs: &[Read], _: &Backend, _: &[CacheShape]) -> Vec<Read> {
         vec![self.queries(inputs)]
     }
 
@@ -132,6 +132,7 @@ impl KernelKind for ChooseKeys {
         let queries = check.operand("queries", self.queries, Access::Read)?;
         let is_key = queries.encoding == Encoding::Bf16 && queries.width == cache.key_width;
         check.require(is_key, format_args!("`queries` is {queries}, not vectors of {} bf16", cache.key_width));
+        check.require(cache.kv == Kv::Bf16, format_args!("the cache is not of bf16"));
         check.require(cache.heads == 1, format_args!("the cache has {} heads, not one", cache.heads));
         check.require(cache.window.is_none(), format_args!("the cache keeps only a window of its keys"));
         check.require(group > 0 && count > 0, format_args!("it chooses {count} groups of {group}"));

@@ -14,7 +14,7 @@ use super::{Op, Work};
 use crate::backend::Backend;
 use crate::limits;
 use crate::op::{Axis, View};
-use crate::types::{Constant, RowType};
+use crate::types::{CacheShape, Constant, RowType};
 use crate::value::{Array, Outcome, Value};
 
 pub(super) const PRIMITIVE: Primitive = Primitive {
@@ -80,7 +80,7 @@ fn expand(call: &mut dyn Expansion) -> Outcome<Array> {
 }
 
 impl OwnKernel for Node {
-    fn reads(&self, inputs: &[Read]) -> Vec<Read> {
+    fn reads(&self, inputs: &[Read], _: &Backend, _: &[CacheShape]) -> Vec<Read> {
         vec![Inputs::of(inputs).input]
     }
 

@@ -13,7 +13,7 @@ use super::{Op, Work};
 use crate::backend::Backend;
 use crate::id::StateId;
 use crate::limits::{self, TENTATIVE};
-use crate::types::{RowType, State};
+use crate::types::{CacheShape, RowType, State};
 use crate::value::{Array, Outcome};
 
 pub(super) const PRIMITIVE: Primitive = Primitive {
@@ -131,7 +131,7 @@ fn expand(call: &mut dyn Expansion) -> Outcome<Array> {
 }
 
 impl OwnKernel for Node {
-    fn reads(&self, inputs: &[Read]) -> Vec<Read> {
+    fn reads(&self, inputs: &[Read], _: &Backend, _: &[CacheShape]) -> Vec<Read> {
         inputs.to_vec()
     }
 

@@ -63,7 +63,7 @@ impl Read {
 /// A node that has a kernel of its own. Its methods are given the node's inputs, each with no rounding.
 pub(crate) trait OwnKernel {
     /// The inputs that the kernel reads as rows, in the types in which it reads them.
-    fn reads(&self, inputs: &[Read]) -> Vec<Read>;
+    fn reads(&self, inputs: &[Read], backend: &Backend, caches: &[CacheShape]) -> Vec<Read>;
 
     /// Whether [`Self::reads`] rounds the first input.
     fn rounds_input(&self) -> bool;

@@ -110,9 +110,9 @@ impl RowProgram {
             Store::Value { value, to } => {
                 let ty = check.operand("result", to, Access::Write)?;
                 let is_encodable = match ty.encoding {
-                    Encoding::F32 | Encoding::Bf16 => true,
+                    Encoding::F32 | Encoding::Bf16x2 | Encoding::Bf16 => true,
                     Encoding::Int8 => check.backend.matmuls.int8_inputs,
-                    Encoding::U32 => false,
+                    Encoding::F16 | Encoding::U32 => false,
                 };
                 check.supports(is_encodable, "way to store a value in that encoding");
                 let len = len(value);

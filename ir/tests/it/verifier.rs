@@ -277,7 +277,7 @@ fn early_read() {
 #[test]
 fn a_cache_has_the_pages_that_were_allocated_on_one_device_and_takes_every_row() {
     let graph = compile(BLOCK).unwrap();
-    for allocated in [Options { kv: Kv::Q8, ..Options::default() }, Options { page: 128, ..Options::default() }] {
+    for allocated in [Options { kv: Some(Kv::Q8), ..Options::default() }, Options { page: 128, ..Options::default() }] {
         let faults = verify(tape(&graph, SM_90, rows(4)), &graph, &all_bf16(&graph), allocated).unwrap_err().0;
         assert_among(&faults, Rule::Signature, "not what lies in its place");
     }

@@ -1,16 +1,17 @@
 //! Attention, one page of keys at a time, with a running softmax.
 //!
 //! Pages are aligned to absolute positions, and a key that a query does not see adds an exact zero, so a query's bits do
-//! not depend on the others in its tile. A page holds keys and values as bf16 tiles, which makes both products panels.
+//! not depend on the others in its tile. A page holds keys and values as tiles of floats, which makes both products panels.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
+use hipc_ir::format::Float;
 use hipc_ir::primitive::attend::{Attend, Output};
 use hipc_ir::table::Row;
 use hipc_ir::tape::{CacheShape, Kernel, Kv, STRIP};
 
-use super::floats::Pairs;
+use super::floats::{Columns, Pairs};
 use super::panel::Panel;
 use super::simd::{Simd, Vectorized};
 use super::softmax::Softmax;
@@ -19,12 +20,6 @@ use crate::layout::TILE;
 
 /// Queries that share one read of the keys.
 const TILE_QUERIES: usize = 96;
-
-/// Where element `column` of `row` stands in bf16 tiles of `columns`.
-#[inline(always)]
-pub(crate) fn tiled(row: usize, column: usize, columns: usize) -> usize {
-    row / TILE * TILE * columns + column / 2 * 2 * TILE + row % TILE * 2 + column % 2
-}
 
 /// # Safety
 /// As for [`super::Prepared::run`].
@@ -106,7 +101,7 @@ struct Task<'a> {
     scratch: &'a mut Scratch,
 }
 
-/// The keys and values of one head in one page, as bf16 tiles.
+/// The keys and values of one head in one page, as tiles of floats.
 #[derive(Clone, Copy)]
 struct Page {
     /// The values follow the keys.
@@ -143,10 +138,23 @@ impl Vectorized for Task<'_> {
 
 /// The stages of a task, in their order. Each unsafe one needs the promises of [`run`], and the stages before it.
 impl Task<'_> {
+    /// Whether the products take their vectors as bf16. Otherwise they take f32.
+    #[inline(always)]
+    fn takes_pairs(&self) -> bool {
+        self.call.isa.takes_pairs() && !self.cache.kv.is_wide()
+    }
+
+    /// Whether the queries are stored as bf16, and taken as f32.
+    #[inline(always)]
+    fn widens_queries(&self) -> bool {
+        !self.call.isa.takes_pairs() && !self.cache.kv.is_wide()
+    }
+
     /// Lists the queries, and makes room for their scores and sums.
     #[inline(always)]
     unsafe fn start(&mut self) {
         let Task { kernel, attend, call, cache, .. } = *self;
+        let widens_queries = self.widens_queries();
         let Scratch { queries, widened, scores, weights, sums, .. } = self.scratch;
         let ty = kernel.ty(attend.queries);
         queries.clear();
@@ -156,10 +164,10 @@ impl Task<'_> {
                 at: row * ty.vectors + query,
                 keys: keys.clone(),
                 row,
-                softmax: Softmax::EMPTY,
+                softmax: Softmax::empty(cache.kv),
             }));
         }
-        if !call.isa.takes_pairs() {
+        if widens_queries {
             let floats = ty.pitch() / 2;
             widened.resize(queries.len() * floats, 0.0);
             for (query, widened) in queries.iter().zip(widened.chunks_mut(floats)) {
@@ -206,18 +214,19 @@ impl Task<'_> {
     #[inline(always)]
     unsafe fn score(&mut self, page: Page) {
         let Task { kernel, attend, call, cache, .. } = *self;
+        let widens_queries = self.widens_queries();
         let Scratch { queries, widened, scores, active, inputs, outputs, .. } = self.scratch;
         let pitch = kernel.ty(attend.queries).pitch();
         let stored = call.address(attend.queries).cast_const();
         inputs.clear();
-        if call.isa.takes_pairs() {
-            inputs.extend(active.iter().map(|&at| stored.wrapping_add(queries[at].at * pitch)));
-        } else {
+        if widens_queries {
             inputs.extend(active.iter().map(|&at| widened[at * (pitch / 2)..].as_ptr().cast::<u8>()));
+        } else {
+            inputs.extend(active.iter().map(|&at| stored.wrapping_add(queries[at].at * pitch)));
         }
         pointers(outputs, active, scores.as_mut_ptr(), cache.page);
         let panel = Panel {
-            tile_bytes: 2 * TILE * cache.padded_key_width(),
+            tile_bytes: cache.kv.float().bytes() * TILE * cache.padded_key_width(),
             weights: page.keys,
             tiles: 0..page.slots / TILE,
             inputs,
@@ -226,13 +235,14 @@ impl Task<'_> {
             accumulate: false,
         };
         // SAFETY: the page has `slots` keys as tiles, and each query has a page of scores.
-        unsafe { call.isa.run((Pairs(cache.key_width.div_ceil(2)), &panel)) };
+        unsafe { multiply(call, cache.kv, cache.key_width, &panel) };
     }
 
     /// Takes the scores into each query's softmax, which turns them into weights and rescales the sums so far.
     #[inline(always)]
     unsafe fn weigh<S: Simd>(&mut self, page: Page) {
         let Task { kernel, attend, call, cache, .. } = *self;
+        let takes_pairs = self.takes_pairs();
         let Scratch { queries, scores, weights, sums, active, .. } = self.scratch;
         let Page { first_position, slots, .. } = page;
         let width = cache.padded_value_width();
@@ -249,7 +259,7 @@ impl Task<'_> {
             let sums = &mut sums[at * width..][..width];
             // SAFETY: `S` is present.
             unsafe { softmax.absorb::<S>(scores, attend.scale.get(), seen, only, sums) };
-            if call.isa.takes_pairs() {
+            if takes_pairs {
                 for (weight, score) in weights[at * cache.page..][..slots].iter_mut().zip(&*scores) {
                     *weight = (score.to_bits() >> 16) as u16;
                 }
@@ -261,18 +271,20 @@ impl Task<'_> {
     #[inline(always)]
     unsafe fn add_values(&mut self, page: Page) {
         let Task { call, cache, .. } = *self;
+        let takes_pairs = self.takes_pairs();
+        let element_bytes = cache.kv.float().bytes();
         let Scratch { scores, weights, sums, active, inputs, outputs, .. } = self.scratch;
         let width = cache.padded_value_width();
         inputs.clear();
-        if call.isa.takes_pairs() {
+        if takes_pairs {
             inputs.extend(active.iter().map(|&at| weights[at * cache.page..].as_ptr().cast::<u8>()));
         } else {
             inputs.extend(active.iter().map(|&at| scores[at * cache.page..].as_ptr().cast::<u8>()));
         }
         pointers(outputs, active, sums.as_mut_ptr(), width);
         let panel = Panel {
-            weights: page.keys.wrapping_add(2 * cache.page * cache.padded_key_width()),
-            tile_bytes: 2 * TILE * cache.page,
+            weights: page.keys.wrapping_add(element_bytes * cache.page * cache.padded_key_width()),
+            tile_bytes: element_bytes * TILE * cache.page,
             tiles: 0..width / TILE,
             inputs,
             outputs,
@@ -280,7 +292,7 @@ impl Task<'_> {
             accumulate: true,
         };
         // SAFETY: the values follow the keys as `width` rows of one page, and each query has `width` sums.
-        unsafe { call.isa.run((Pairs(page.slots / 2), &panel)) };
+        unsafe { multiply(call, cache.kv, page.slots, &panel) };
     }
 
     /// Stores each query's sums, divided by its softmax's total.
@@ -294,6 +306,19 @@ impl Task<'_> {
             let output = unsafe { call.floats_mut(whole, query.at * cache.value_width, cache.value_width) };
             let total = query.softmax.total();
             output.iter_mut().zip(sums).for_each(|(output, sum)| *output = sum / total);
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Panel`], with tiles of so many `columns` of the cache's floats.
+#[inline(always)]
+unsafe fn multiply(call: &Call, kv: Kv, columns: usize, panel: &Panel) {
+    // SAFETY: each product is the one for its float.
+    unsafe {
+        match kv.float() {
+            Float::Bf16 => call.isa.run((Pairs(columns.div_ceil(2)), panel)),
+            wide => call.isa.run((Columns(wide, columns), panel)),
         }
     }
 }

@@ -1,10 +1,11 @@
 //! The CPU, as the compiler sees it.
 
 use hipc_ir::backend::{Attention, Backend, Build, Matmuls, RowKernels};
+use hipc_ir::tape::Encoding;
 
 /// Stands for the kernels' arithmetic in the tape's hash. Raise it with any change that alters a bit of a result. The
 /// test `cpu_bits` in `dispatch` holds a digest of results for each version, and fails until you do.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// A launch costs next to nothing here, so a matmul fuses no row-wise work.
 pub(crate) fn backend(name: String) -> Backend {
@@ -14,6 +15,7 @@ pub(crate) fn backend(name: String) -> Backend {
         blocks: None,
         overlaps: false,
         few_rows: None,
+        wide_inputs: Encoding::F32,
         row_kernels: RowKernels { nodes: 96, loads: 256 },
         matmuls: Matmuls {
             parts: 4,

@@ -1,6 +1,6 @@
-//! Products of bf16 vectors with tiles of floats.
+//! Products of vectors with tiles of floats.
 //!
-//! The vectors come widened to f32, so that the innermost loop has only to load them. The exception is [`Pairs`] on an
+//! The vectors come as f32, so that the innermost loop has only to load them. The exception is [`Pairs`] on an
 //! instruction set that takes pairs.
 
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]

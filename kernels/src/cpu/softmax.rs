@@ -8,6 +8,8 @@
 use std::f32::consts::{LN_2, LOG2_E};
 use std::ops::Range;
 
+use hipc_ir::tape::Kv;
+
 use super::math::{self, ROUNDER};
 use super::simd::Simd;
 
@@ -17,12 +19,18 @@ pub(super) struct Softmax {
     least: f32,
     /// The weights so far, summed in lanes.
     totals: [f32; 16],
+    /// Whether each weight is rounded to bf16.
+    rounds: bool,
 }
 
 impl Softmax {
-    pub const EMPTY: Self = Self { least: f32::MAX, totals: [0.0; 16] };
+    /// One that has seen no key of a cache in this format.
+    #[inline(always)]
+    pub fn empty(kv: Kv) -> Self {
+        Self { least: f32::MAX, totals: [0.0; 16], rounds: !kv.is_wide() }
+    }
 
-    /// Turns a page's scores into weights that bf16 holds, and rescales `sums` if the least cost has fallen. The query
+    /// Turns a page's scores into weights, and rescales `sums` if the least cost has fallen. The query
     /// sees the keys in `seen`. If there is a sorted list of positions, with the page's first, it sees only those.
     ///
     /// # Safety
@@ -70,7 +78,8 @@ impl Softmax {
         for costs in scores.as_chunks_mut::<16>().0 {
             let exact = halved::<S>(S::fma(S::load_floats(costs.as_ptr()), one, S::splat_float(-least)));
             // A NaN has no low bits to carry: it is from bf16, or the processor's own.
-            let weights = S::high_half(S::add_int(S::to_bits(exact), S::splat(0x8000)));
+            let rounded = S::high_half(S::add_int(S::to_bits(exact), S::splat(0x8000)));
+            let weights = if self.rounds { rounded } else { exact };
             S::store(costs.as_mut_ptr(), weights);
             totals = S::fma(weights, one, totals);
         }

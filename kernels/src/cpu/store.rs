@@ -24,6 +24,7 @@ pub(crate) fn encode(ty: RowType, values: &[f32], row: &mut [u8]) {
                     .for_each(|(to, &value)| *to = math::to_bf16(value).to_ne_bytes());
                 padding.fill(0);
             }
+            Encoding::Bf16x2 | Encoding::F16 => encode_seldom(ty.encoding, values, vector),
             Encoding::Int8 => {
                 let (whole, rest) = values.as_chunks();
                 let blocks = vector.as_chunks_mut().0;
@@ -38,6 +39,24 @@ pub(crate) fn encode(ty: RowType, values: &[f32], row: &mut [u8]) {
                 }
             }
         }
+    }
+}
+
+/// The encodings that no kernel of the CPU reads. They are for a GPU beside it, or for the tools that look at a run.
+#[inline(never)]
+fn encode_seldom(encoding: Encoding, values: &[f32], vector: &mut [u8]) {
+    vector.fill(0);
+    let halves = vector.as_chunks_mut().0;
+    for (at, &value) in values.iter().enumerate() {
+        if encoding == Encoding::F16 {
+            halves[at] = half::f16::from_f32(value).to_ne_bytes();
+            continue;
+        }
+        let larger = math::to_bf16(value);
+        let smaller = math::to_bf16(value - math::from_bf16(larger));
+        let place = at / STRIP * 2 * STRIP + at % STRIP;
+        halves[place] = larger.to_ne_bytes();
+        halves[place + STRIP] = smaller.to_ne_bytes();
     }
 }
 

@@ -1,11 +1,13 @@
 // attend: softmax(scale * q . keys) . values, for one item of attend_plan.cuh at a time. merge.cuh ends the work.
 //
-// Buffers   Queries are bf16, padded to a strip. Every key comes from the paged cache, the forward's own too. The results
+// Buffers   Queries are padded to a strip. Every key comes from the paged cache, the forward's own too. The results
 //           are partials, as `Partials` in ir/src/primitive/merge.rs lays them out.
 // Launch    x is a KV head and a slice of its group; y shares out the items. 128 threads.
 // Numerics  A query's sums follow from its own keys and their splits. A key that it does not see adds an exact zero,
 //           so they do not depend on its tile, nor on the size of a team. But a value that is not finite spoils every
 //           row of a tile that has it, as it does on the CPU.
+// Wide      With a cache of f16 or f32, every operand is the sum of two bf16. Three products then stand for one: all but
+//           that of the two smaller terms.
 // Shape     Keys and values stream through a ring in shared memory, once for all of a tile's queries. Each 16 queries
 //           have a team of warps. A team of one keeps its scores in registers, as FlashAttention-2 does. A larger team
 //           shares out the keys for the scores and the columns for the result, and passes the scores round between.
@@ -58,6 +60,10 @@ template <class S> struct Attend {
   static constexpr u32 SIDE = Stage::SIDE, STAGES = Stage::KEY_STAGES + Stage::VALUE_STAGES, SLOTS = Slots<S>::COUNT;
   // A product with a stage has eight fragments, of eight keys or eight columns. A warp has so many of them.
   static constexpr u32 FRAGMENTS = SIDE / 8, OWN = FRAGMENTS / S::TEAM, STRIPS = C::KEY_PITCH / STRIP;
+  // The nth product has the left operand's term `n / 2`, and the right one's term `n % 2`.
+  static constexpr u32 TERMS = C::TERMS, PRODUCTS = 2 * TERMS - 1;
+  // A slot's weights in one chunk: two for each term and fragment.
+  using Weights = u32[TERMS][FRAGMENTS];
 
   const Args& args;
   Shared& shared = block_shared();
@@ -81,8 +87,8 @@ template <class S> struct Attend {
   DEVICE Keys seen(u32 which) const { return ((const Keys*)shared.seen)[own_slot(which)]; }
 
   // A lane's A operand for one half of a strip of a team's queries.
-  DEVICE uint4& queries_at(u32 of_team, u32 strip, u32 half) const {
-    return ((uint4*)shared.queries)[((of_team * STRIPS + strip) * 2 + half) * 32 + lane];
+  DEVICE uint4& queries_at(u32 strip, u32 term, u32 half) const {
+    return ((uint4*)shared.queries)[(((team * STRIPS + strip) * TERMS + term) * 2 + half) * 32 + lane];
   }
 
   // A team lays its queries out as the tensor core takes them, so that each operand is then one load.
@@ -94,10 +100,13 @@ template <class S> struct Attend {
 #pragma unroll 8
     for (u32 first = 0; first < STRIPS; first += S::TEAM) {
       const u32 strip = lesser(first + member, STRIPS - 1);
-      const uint4 upper = uppers[4 * strip], lower = lowers[4 * strip];
-      if (first + member >= STRIPS) continue;
-      queries_at(team, strip, 0) = {upper.x, lower.x, upper.y, lower.y};
-      queries_at(team, strip, 1) = {upper.z, lower.z, upper.w, lower.w};
+#pragma unroll
+      for (u32 term = 0; term < TERMS; term++) {
+        const uint4 upper = uppers[4 * (strip * TERMS + term)], lower = lowers[4 * (strip * TERMS + term)];
+        if (first + member >= STRIPS) continue;
+        queries_at(strip, term, 0) = {upper.x, lower.x, upper.y, lower.y};
+        queries_at(strip, term, 1) = {upper.z, lower.z, upper.w, lower.w};
+      }
     }
   }
 
@@ -136,20 +145,27 @@ template <class S> struct Attend {
   DEVICE void score(Stage stage, u32 nth, float (&dots)[OWN][4]) const {
 #pragma unroll
     for (u32 strip = 0; strip < SIDE / STRIP && nth * SIDE + strip * STRIP < C::KEY_PITCH; strip++) {
-      const uint4 first = queries_at(team, nth * SIDE / STRIP + strip, 0), second = queries_at(team, nth * SIDE / STRIP + strip, 1);
+      uint4 queries[TERMS][2];
+#pragma unroll
+      for (u32 i = 0; i < 2 * TERMS; i++) queries[i / 2][i % 2] = queries_at(nth * SIDE / STRIP + strip, i / 2, i % 2);
 #pragma unroll
       for (u32 own = 0; own < OWN; own++) {
-        const uint4 keys = stage.eight(key_of(first_fragment, group), key_of(own, 0), strip);
-        mma(dots[own], first.x, first.y, first.z, first.w, keys.x, keys.y);
-        mma(dots[own], second.x, second.y, second.z, second.w, keys.z, keys.w);
+        uint4 keys[TERMS];
+        stage.eight(key_of(first_fragment, group), key_of(own, 0), strip, keys);
+#pragma unroll
+        for (u32 n = 0; n < PRODUCTS; n++) {
+          const uint4 first = queries[n / 2][0], second = queries[n / 2][1];
+          mma(dots[own], first.x, first.y, first.z, first.w, keys[n % 2].x, keys[n % 2].y);
+          mma(dots[own], second.x, second.y, second.z, second.w, keys[n % 2].z, keys[n % 2].w);
+        }
       }
     }
   }
 
   DEVICE float4& passed_round(u32 fragment) const { return ((float4*)shared.scores)[(team * FRAGMENTS + fragment) * 32 + lane]; }
 
-  // Takes a chunk into one slot's softmax, in powers of two. Gives the weights as bf16, two for each fragment.
-  DEVICE void weigh(u32 base, u32 which, const float (&dots)[FRAGMENTS][4], u32 (&weights)[FRAGMENTS]) {
+  // Takes a chunk into one slot's softmax, in powers of two.
+  DEVICE void weigh(u32 base, u32 which, const float (&dots)[FRAGMENTS][4], Weights& weights) {
     // A key before the first one that is seen wraps round, to far past the last.
     const u32 first_key = base + key_of(0, 2 * quad) - seen(which).begin, keys = seen(which).end - seen(which).begin;
     float scores[FRAGMENTS][2], best = largest[which];
@@ -167,8 +183,13 @@ template <class S> struct Attend {
     total[which] *= shrink;
 #pragma unroll
     for (u32 fragment = 0; fragment < FRAGMENTS; fragment++) {
-      weights[fragment] = to_bf16x2(power_of_two(scores[fragment][0] - best), power_of_two(scores[fragment][1] - best));
-      total[which] += from_bf16(weights[fragment]) + from_bf16(weights[fragment] >> 16);
+      float first = power_of_two(scores[fragment][0] - best), second = power_of_two(scores[fragment][1] - best);
+#pragma unroll
+      for (u32 term = 0; term < TERMS; term++) {
+        const u32 two = weights[term][fragment] = to_bf16x2(first, second);
+        total[which] += from_bf16(two) + from_bf16(two >> 16);
+        first -= from_bf16(two), second -= from_bf16(two >> 16);
+      }
     }
     // At depth, few chunks have a new largest score.
     if (shrink == 1) return;
@@ -177,14 +198,16 @@ template <class S> struct Attend {
   }
 
   // Columns past the value's end are computed from stale memory, and never stored.
-  DEVICE void add_values(Stage stage, u32 nth, const u32 (&weights)[2][FRAGMENTS]) {
+  DEVICE void add_values(Stage stage, u32 nth, const Weights (&weights)[2]) {
 #pragma unroll
     for (u32 strip = 0; strip < SIDE / STRIP; strip++) {
       auto four = [&](const u32* all) { return uint4{all[4 * strip], all[4 * strip + 1], all[4 * strip + 2], all[4 * strip + 3]}; };
 #pragma unroll
       for (u32 own = 0; own < OWN; own++) {
-        const uint4 values = stage.eight(first_fragment * 8 + group, own * 8, strip);
-        mma_strip(sums[nth][own], four(weights[0]), four(weights[1]), values);
+        uint4 values[TERMS];
+        stage.eight(first_fragment * 8 + group, own * 8, strip, values);
+#pragma unroll
+        for (u32 n = 0; n < PRODUCTS; n++) mma_strip(sums[nth][own], four(weights[0][n / 2]), four(weights[1][n / 2]), values[n % 2]);
       }
     }
   }
@@ -194,7 +217,7 @@ template <class S> struct Attend {
 #pragma unroll
     for (u32 nth = 0; nth < Stage::KEY_STAGES; nth++) score(await(base, nth), nth, own_dots);
 
-    u32 weights[2][FRAGMENTS];
+    Weights weights[2];
     auto weigh_both = [&](const float (&dots)[FRAGMENTS][4]) {
       weigh(base, 0, dots, weights[0]);
       weigh(base, 1, dots, weights[1]);

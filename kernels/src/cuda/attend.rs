@@ -7,7 +7,7 @@ use hipc_ir::tape::{CacheShape, Kernel, Kv, STRIP};
 
 use super::backend::{ATTENTION_KEYS, FEW_ROWS, LEAST_BLOCKS};
 use super::code::{KernelCode, address, entry};
-use super::constants::float;
+use super::constants::{float, terms};
 use super::merge::{PARTIALS, partials_spec};
 use super::shared::{Element, Shared};
 use super::tuning::{Card, Tuning};
@@ -42,10 +42,13 @@ impl Tiling {
         let has_list = attend.only.is_some();
         // A small batch is mostly of sequences that decode, and so have few queries each.
         let has_few_queries = has_list || kernel.rows <= 2 * FEW_ROWS;
-        let widest = cache.padded_key_width().max(cache.padded_value_width());
+        // With two terms, a column takes twice the shared memory, and leaves fewer registers for sums.
+        let terms = terms(cache.kv.is_wide());
+        let widest = terms * cache.padded_key_width().max(cache.padded_value_width());
         // A block of four teams needs more shared memory than one of two. Alone on its multiprocessor, it would leave the
         // tensor cores idle at each softmax and each barrier.
-        let least_bytes = 2 * (TEAM_SLOTS * WARPS * cache.padded_key_width() + LEAST_DEPTH * STAGE_ELEMENTS);
+        let query_bytes = 2 * terms * TEAM_SLOTS * WARPS * cache.padded_key_width();
+        let least_bytes = query_bytes + LEAST_DEPTH * STAGE_ELEMENTS * cache.kv.float().bytes();
         let least_team = if least_bytes < card.shared_bytes_for(2) { 1 } else { 2 };
         let wide_team = widest.div_ceil(WARP_COLUMNS).next_power_of_two().clamp(least_team, WARPS);
         let team = if has_few_queries { WARPS } else { wide_team };
@@ -58,7 +61,7 @@ impl Tiling {
     /// All of a block's shared memory but its ring.
     fn shared(&self, cache: CacheShape) -> Shared {
         let passed_round = if self.team > 1 { self.slots * ATTENTION_KEYS } else { 1 };
-        let queries = self.slots * cache.padded_key_width();
+        let queries = self.slots * terms(cache.kv.is_wide()) * cache.padded_key_width();
         Shared::default()
             .field(Element::U16, "queries", &[queries])
             .field(Element::F32, "scores", &[passed_round])
@@ -81,7 +84,8 @@ impl Ring {
     fn new(attend: &Attend, cache: CacheShape, other_bytes: usize, tuning: &Tuning) -> Self {
         let elements = STAGE_ELEMENTS;
         let holds_codes = cache.kv == Kv::Q8 && attend.only.is_none();
-        let stage_bytes = if holds_codes { elements + 2 * elements / STRIP } else { 2 * elements };
+        let stage_bytes =
+            if holds_codes { elements + 2 * elements / STRIP } else { cache.kv.float().bytes() * elements };
         let wanted = match attend.only {
             // A list is gathered with plain loads, which a longer ring would not hide.
             Some(_) => 2,

@@ -2,13 +2,13 @@
 //
 // Layout    64 lines of 64 elements, as the cache has them. In bf16, the halves of every other line are swapped, so that the
 //           lanes of a warp read different banks. A stage of 8-bit codes ends with its scales, as [strip][key], and the
-//           block widens it to bf16 before any product.
-// Chosen    A list's keys lie apart, so they are gathered with plain loads, and staged as bf16.
+//           block widens it to bf16 before any product. A stage of f32 has both planes, each laid out as bf16 is.
+// Chosen    A list's keys lie apart, so they are gathered with plain loads. Codes are then staged as bf16.
 
 template <class S, bool CODES> struct AttentionStage {
   using C = typename S::Cache;
   static constexpr u32 SIDE = S::CHUNK, KEY_STAGES = divide_up(C::KEY_PITCH, SIDE), VALUE_STAGES = divide_up(C::VALUE_PITCH, SIDE);
-  static constexpr u32 ELEMENT_BYTES = CODES ? 1 : 2, LINE_BYTES = SIDE * ELEMENT_BYTES, SCALES_AT = SIDE * LINE_BYTES;
+  static constexpr u32 ELEMENT_BYTES = CODES ? 1 : 2, LINE_BYTES = SIDE * ELEMENT_BYTES, PLANE_BYTES = SIDE * LINE_BYTES, SCALES_AT = PLANE_BYTES;
   // Each thread copies the same 16-byte piece of several lines.
   static constexpr u32 PIECE = 16 / ELEMENT_BYTES, PIECES = SIDE / PIECE, LINES_AT_ONCE = THREADS / PIECES;
 
@@ -72,33 +72,37 @@ template <class S, bool CODES> struct AttentionStage {
 #pragma unroll
     for (u32 more = 0; more < SIDE; more += LINES_AT_ONCE) {
       if ((of_keys ? along : more) >= columns) break;
-      u8* const to = piece_at(line, more, copied_piece());
-      if constexpr (S::LIST > 0) {
-        const u32 key = of_keys ? line + more : along, column = of_keys ? along : line + more;
-        *(uint4*)to = gather(source, chunk.base + key, first_column + column, of_keys);
-      } else if (of_keys) {
-        copy16_async(to, chunk.keys[more / C::PAGE] + cache_place<C>(more % C::PAGE, first_column) * ELEMENT_BYTES);
-      } else {
-        copy16_async(to, chunk.values + cache_place<C>(0, first_column + more) * ELEMENT_BYTES);
+#pragma unroll
+      for (u32 plane = 0; plane < C::PLANES; plane++) {
+        u8* const to = piece_at(line, more, copied_piece()) + plane * PLANE_BYTES;
+        const u32 skipped = plane * cache_plane_bytes<C>();
+        if constexpr (S::LIST > 0) {
+          const u32 key = of_keys ? line + more : along, column = of_keys ? along : line + more;
+          *(uint4*)to = gather(source, chunk.base + key, first_column + column, of_keys, skipped);
+        } else if (of_keys) {
+          copy16_async(to, chunk.keys[more / C::PAGE] + skipped + cache_place<C>(more % C::PAGE, first_column) * ELEMENT_BYTES);
+        } else {
+          copy16_async(to, chunk.values + skipped + cache_place<C>(0, first_column + more) * ELEMENT_BYTES);
+        }
       }
     }
     if (const u32 strip = thread_id() / 8; CODES && strip * STRIP < columns)
       copy16_async(scale_at(strip, thread_id() % 8 * 8), chunk.scales + first_column / STRIP * C::PAGE);
   }
 
-  // Eight columns of a chosen key, or one column of eight chosen values.
-  DEVICE static uint4 gather(const Source& source, u32 key, u32 column, bool of_keys) {
+  // Eight columns of a chosen key, or one column of eight chosen values. Their plane starts `skipped` bytes into a page.
+  DEVICE static uint4 gather(const Source& source, u32 key, u32 column, bool of_keys, u32 skipped) {
     auto one = [&](u32 nth) {
       const u32 position = source.position(key + nth);
-      return cache_one<C>(source.page(position), position % C::PAGE, column);
+      return cache_one<C>(source.page(position) + skipped, position % C::PAGE, column);
     };
     if (!of_keys) return {one(0) | one(1) << 16, one(2) | one(3) << 16, one(4) | one(5) << 16, one(6) | one(7) << 16};
     const u32 position = source.position(key);
-    return cache_eight_of_key<C>(source.page(position), position % C::PAGE, column);
+    return cache_eight_of_key<C>(source.page(position) + skipped, position % C::PAGE, column);
   }
 
   // A value that is not seen may be anything, and a weight of 0 would not hide a NaN. So each thread clears such values
-  // in the pieces that it has copied, or their scales.
+  // in the pieces that it has copied, or their scales. An f32 whose upper half is zero is finite.
   DEVICE void clear_unseen_values(Keys keys, u32 base) const {
     if (base >= keys.begin && base + SIDE <= keys.end) return;
     const u32 first_key = thread_id() % 8 * 8;
@@ -125,8 +129,19 @@ template <class S, bool CODES> struct AttentionStage {
     }
   }
 
-  // A lane's eight elements of one strip of a line of bf16. The line is as for `piece_at`.
-  DEVICE uint4 eight(u32 own_line, u32 more_lines, u32 strip) const {
-    return *(const uint4*)piece_at(own_line, more_lines, strip * (STRIP / 8) + thread_id() % 4);
+  // A lane's eight elements of one strip of a line, as terms of bf16 that add up to them. The line is as for `piece_at`.
+  DEVICE void eight(u32 own_line, u32 more_lines, u32 strip, uint4 (&terms)[C::TERMS]) const {
+    const u8* const piece = piece_at(own_line, more_lines, strip * (STRIP / 8) + thread_id() % 4);
+    if constexpr (C::KIND == F32) {
+      const uint4 upper = *(const uint4*)piece, lower = *(const uint4*)(piece + PLANE_BYTES);
+      auto rest = [](u32 uppers, u32 lowers) {
+        const float first = __uint_as_float(uppers << 16 | (lowers & 0xffff)), second = __uint_as_float((uppers & 0xffff0000) | lowers >> 16);
+        return to_bf16x2(first - from_bf16(uppers), second - from_bf16(uppers >> 16));
+      };
+      terms[0] = upper;
+      terms[1] = {rest(upper.x, lower.x), rest(upper.y, lower.y), rest(upper.z, lower.z), rest(upper.w, lower.w)};
+    } else {
+      bf16_terms<C::KIND>(piece, 0, terms);
+    }
   }
 };

@@ -3,6 +3,7 @@
 use hipc_ir::backend::{
     Attention, Backend, Blocks, Library, Matmuls, Prologues, RowKernels, Sequels, Splits, Tiles, WideSampler,
 };
+use hipc_ir::tape::Encoding;
 
 use super::tuning::Card;
 
@@ -63,6 +64,8 @@ pub(crate) fn backend(name: String, capability: u32, thresholds: Thresholds) -> 
         // Programmatic dependent launch.
         overlaps: capability >= 90,
         few_rows: Some(FEW_ROWS),
+        // Every product is then one of bf16, which has the range of f32.
+        wide_inputs: Encoding::Bf16x2,
         row_kernels: RowKernels { nodes: 96, loads: 256 },
         matmuls: Matmuls {
             parts: 4,

@@ -1,7 +1,8 @@
 // Reads and writes a paged KV cache, as kv.rs does on the host. C has the cache's constants.
 //
 // Layout    One head's part of a page has keys as [slot][width], and then values as [width][slot]. With C::Q8 these are
-//           signed bytes, and bf16 scales follow as [strip][slot], the keys' strips first.
+//           signed bytes, and bf16 scales follow as [strip][slot], the keys' strips first. Of f32, the upper halves come in
+//           that order, and then the lower halves as a second plane.
 
 template <class C> DEVICE u8* cache_page(const Args& args, u8* cache, u32 pages, u32 position, u32 head) {
   const u64 page = args.table[pages + position / C::PAGE * C::POOLS + C::POOL];
@@ -12,6 +13,7 @@ template <class C> DEVICE u8* cache_page(const Args& args, u8* cache, u32 pages,
 template <class C> DEVICE u32 cache_place(u32 slot, u32 column) {
   return column < C::KEY_PITCH ? slot * C::KEY_PITCH + column : column * C::PAGE + slot;
 }
+template <class C> DEVICE constexpr u32 cache_plane_bytes() { return C::HEAD_BYTES / C::PLANES; }
 template <class C> DEVICE u16* cache_scale(const u8* page, u32 slot, u32 column) {
   return (u16*)(page + C::PAGE * (C::KEY_PITCH + C::VALUE_PITCH)) + column / STRIP * C::PAGE + slot;
 }
@@ -23,8 +25,11 @@ template <class C> DEVICE void cache_store(u8* page, u32 slot, u32 column, float
     const float code = scale ? floorf(value / from_bf16(scale) + 0.5f) : 0;
     page[cache_place<C>(slot, column)] = u8(int(lesser(greater(code, -127.0f), 127.0f)));
     if (column % STRIP == 0) *cache_scale<C>(page, slot, column) = scale;
+  } else if constexpr (C::KIND == F32) {
+    ((u16*)page)[cache_place<C>(slot, column)] = u16(__float_as_uint(value) >> 16);
+    ((u16*)(page + cache_plane_bytes<C>()))[cache_place<C>(slot, column)] = u16(__float_as_uint(value));
   } else {
-    ((u16*)page)[cache_place<C>(slot, column)] = to_bf16(value);
+    ((u16*)page)[cache_place<C>(slot, column)] = C::KIND == F16 ? to_f16(value) : to_bf16(value);
   }
 }
 
@@ -44,7 +49,7 @@ DEVICE uint4 same_scale(u32 scale) {
   return {two, two, two, two};
 }
 
-// As bf16: eight columns of a key, or one element of a key or a value.
+// Eight columns of a key, or one element of a key or a value, as one plane has them. Codes become bf16.
 template <class C> DEVICE uint4 cache_eight_of_key(const u8* page, u32 slot, u32 column) {
   const u32 place = slot * C::KEY_PITCH + column;
   if constexpr (C::Q8) return scaled_eight(*(const uint2*)(page + place), same_scale(*cache_scale<C>(page, slot, column)));

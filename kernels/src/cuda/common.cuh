@@ -16,6 +16,20 @@ DEVICE const Row& row_at(const Args& args, u32 row) { return ((const Row*)(&head
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 DEVICE u16 to_bf16(float value) { return u16(to_bf16x2(value, 0)); }
 DEVICE float from_bf16(u32 bits) { return __uint_as_float(bits << 16); }
+// Rounds to the nearest, ties to even. Adding 0.5 leaves a subnormal's bits at the bottom of a float.
+DEVICE u16 to_f16(float value) {
+  const u32 sign = __float_as_uint(value) >> 16 & 0x8000, size = __float_as_uint(value) & 0x7fffffff;
+  if (size >= 0x47800000) return u16(sign | (size > 0x7f800000 ? 0x7e00 : 0x7c00));
+  if (size < 0x38800000) return u16(sign | (__float_as_uint(__uint_as_float(size) + 0.5f) - 0x3f000000));
+  return u16(sign | (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13);
+}
+// Stores one element of a vector whose every element is the sum of two bf16, as `Encoding::Bf16x2` lays them out.
+DEVICE void store_two_terms(u16* vector, u32 at, float value) {
+  const u16 larger = to_bf16(value);
+  u16* const strip = vector + at / STRIP * 2 * STRIP;
+  strip[at % STRIP] = larger;
+  strip[STRIP + at % STRIP] = to_bf16(value - from_bf16(larger));
+}
 DEVICE float4 to_float4(const float (&four)[4]) { return {four[0], four[1], four[2], four[3]}; }
 DEVICE void from_float4(float (&four)[4], float4 from) { four[0] = from.x, four[1] = from.y, four[2] = from.z, four[3] = from.w; }
 

@@ -48,6 +48,15 @@ pub(super) fn of_param(at: usize, ty: Type) -> String {
     }
 }
 
+fn float_name(float: Float) -> String {
+    format!("{float:?}").to_uppercase()
+}
+
+/// The bf16 that add up to one input of a matrix or a cache.
+pub(super) fn terms(is_wide: bool) -> usize {
+    if is_wide { 2 } else { 1 }
+}
+
 fn of_cache(at: usize, cache: CacheShape) -> String {
     Constants::new(format!("Cache{at}"))
         .numbers(&[("HEADS", cache.heads), ("PAGE", cache.page), ("POOL", cache.pool), ("POOLS", cache.pools)])
@@ -58,14 +67,16 @@ fn of_cache(at: usize, cache: CacheShape) -> String {
             ("HEAD_BYTES", cache.head_bytes()),
             ("Q8", (cache.kv == Kv::Q8).into()),
         ])
+        .line(format!("static constexpr u32 KIND = {};", float_name(cache.kv.float())))
+        .numbers(&[("TERMS", terms(cache.kv.is_wide())), ("PLANES", cache.kv.float().bytes() / 2)])
         .end()
 }
 
 fn of_matrix(at: usize, matrix: Matrix) -> String {
     let layout = Layout::new(matrix, Order::Rows);
-    let float_name = |float: Float| format!("{float:?}").to_uppercase();
     let constants = Constants::new(format!("Matrix{at}")).numbers(&[
         ("COLUMNS", matrix.columns),
+        ("INPUT_TERMS", terms(matrix.format.is_wide())),
         ("BLOCKS", layout.blocks),
         ("BLOCK_COLUMNS", layout.block_columns),
         ("BLOCK_BYTES", layout.block_bytes),

@@ -1,4 +1,4 @@
-// expand: a matrix as row-major bf16, for cuBLAS.
+// expand: a quantized matrix as row-major bf16, for cuBLAS.
 //
 // Buffers   out: bf16 [ROWS, columns padded to a strip]. The padding is finite, and meets the input's zeros.
 // Launch    One warp for each tile and run of S::STRIPS strips. A lane has eight columns of two rows in each strip.
@@ -6,24 +6,15 @@
 
 template <class F> DEVICE void eight_of_two_rows(const u8* tile, u32 strip, uint4 (&rows)[2]) {
   const u32 group = thread_id() % 32 / 4, quad = thread_id() % 4;
-  if constexpr (F::KIND <= F32) {
-#pragma unroll
-    for (u32 which = 0; which < 2; which++) {
-      uint4 terms[1];
-      bf16_terms<F::KIND>(tile, ((2 * group + which) * F::BLOCKS + strip) * STRIP + quad * 8, terms);
-      rows[which] = terms[0];
-    }
-  } else {
-    constexpr u32 STRIPS = F::BLOCK_COLUMNS / STRIP;
-    const u8* const block = tile + F::BLOCKS_AT + strip / STRIPS * F::BLOCK_BYTES;
-    const u8* const codes = block + F::CODES_AT + strip % STRIPS * F::STRIP_BYTES;
-    Scaling<F> scaling(block, (strip % STRIPS * STRIP + quad * 8) / F::GROUP, group);
-    if constexpr (F::ROW_SCALE) scaling.times(((const float2*)tile)[group]);
-    const uint2 left = four_codes_of_two_rows<F>(codes, 2 * quad, group), right = four_codes_of_two_rows<F>(codes, 2 * quad + 1, group);
-    auto joined = [](uint2 first, uint2 second) { return uint4{first.x, first.y, second.x, second.y}; };
-    rows[0] = joined(scaling.four_weights(left.x, 0), scaling.four_weights(right.x, 0));
-    rows[1] = joined(scaling.four_weights(left.y, 1), scaling.four_weights(right.y, 1));
-  }
+  constexpr u32 STRIPS = F::BLOCK_COLUMNS / STRIP;
+  const u8* const block = tile + F::BLOCKS_AT + strip / STRIPS * F::BLOCK_BYTES;
+  const u8* const codes = block + F::CODES_AT + strip % STRIPS * F::STRIP_BYTES;
+  Scaling<F> scaling(block, (strip % STRIPS * STRIP + quad * 8) / F::GROUP, group);
+  if constexpr (F::ROW_SCALE) scaling.times(((const float2*)tile)[group]);
+  const uint2 left = four_codes_of_two_rows<F>(codes, 2 * quad, group), right = four_codes_of_two_rows<F>(codes, 2 * quad + 1, group);
+  auto joined = [](uint2 first, uint2 second) { return uint4{first.x, first.y, second.x, second.y}; };
+  rows[0] = joined(scaling.four_weights(left.x, 0), scaling.four_weights(right.x, 0));
+  rows[1] = joined(scaling.four_weights(left.y, 1), scaling.four_weights(right.y, 1));
 }
 
 template <class S> DEVICE void expand(const Args& args) {

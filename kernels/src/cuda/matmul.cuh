@@ -1,6 +1,7 @@
 // matmul: the products of up to S::SWEEP input vectors with one or more matrices, streamed once.
 //
-// Buffers   Inputs are bf16, padded with zeros to a strip. S::finish writes each product, through an epilogue if there is one.
+// Buffers   Inputs are bf16, or sums of two beside a wide matrix, padded with zeros to a strip.
+//           S::finish writes each product, through an epilogue if there is one.
 // Launch    x shares out the tiles; y is a sweep of rows, or a task of one expert. 256 threads.
 // Numerics  Each warp sums one of eight segments that follow from the columns and the format alone, and those are added in
 //           order. So a product has the same bits in any batch or grid, and beside any other parts.

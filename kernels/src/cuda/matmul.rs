@@ -1,7 +1,7 @@
 //! Specializes `matmul.cuh`: its geometry, and the row programs before it and after it.
 
 use hipc_ir::primitive::linear::{Input, Matmul, Sequel};
-use hipc_ir::tape::{Kernel, RowType};
+use hipc_ir::tape::{Encoding, Kernel, RowType};
 
 use super::code::{KernelCode, THREADS, WARPS, address};
 use super::products::{self, Products};
@@ -79,7 +79,10 @@ pub(super) fn code(kernel: &Kernel, matmul: &Matmul, tuning: &Tuning) -> KernelC
     let layout = products.layout;
     let input_type = match matmul.input {
         Input::Stored(input) => kernel.ty(input),
-        Input::Prologue { .. } => RowType::bf16(layout.matrix.columns),
+        Input::Prologue { .. } => {
+            let encoding = if layout.matrix.format.is_wide() { Encoding::Bf16x2 } else { Encoding::Bf16 };
+            RowType { encoding, vectors: 1, width: layout.matrix.columns }
+        }
     };
     // The most that a block has. A row may choose one expert twice.
     let vectors = match matmul.routing {

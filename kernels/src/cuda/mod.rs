@@ -96,10 +96,12 @@ fn preamble(kernel: &Kernel, threads: usize) -> String {
     let early = String::from_iter(are_matrices.iter().map(|is_matrix| format!("{is_matrix}, ")));
     _ = writeln!(code, "constexpr bool IS_CONSTANT[] = {{{early}}};");
     code += include_str!("common.cuh");
-    if are_matrices.contains(&true) {
+    let has_cache = kernel.params.iter().any(|param| matches!(param.ty, Type::Cache(_)));
+    // A cache's floats are read as a matrix's are.
+    if are_matrices.contains(&true) || has_cache {
         code += include_str!("weights.cuh");
     }
-    if kernel.params.iter().any(|param| matches!(param.ty, Type::Cache(_))) {
+    if has_cache {
         code += include_str!("cache.cuh");
     }
     for (at, param) in kernel.params.iter().enumerate() {

@@ -84,8 +84,9 @@ template <class F, u32 M, u32 N, bool ROUNDED> struct BlockProduct {
   DEVICE static u32 group() { return thread_id() % 32 / 4; }
 
   // A lane has eight columns of rows `group` and `group + 8`. An f16 is the exact sum of two bf16, and an f32 of three.
+  // Their inputs are sums of two. The input's smaller term meets only the weight's largest, which leaves out less than it has lost.
   DEVICE void add_floats(float (&sums)[M][N][4]) const {
-    constexpr u32 TERMS = ROUNDED || F::KIND == BF16 ? 1 : F::KIND == F16 ? 2 : 3;
+    constexpr u32 TERMS = F::KIND == BF16 ? 1 : F::KIND == F16 ? 2 : 3;
     const u32 lane = thread_id() % 32;
     uint4 upper[M][TERMS], lower[M][TERMS];
 #pragma unroll
@@ -96,9 +97,15 @@ template <class F, u32 M, u32 N, bool ROUNDED> struct BlockProduct {
 #pragma unroll
     for (u32 n = 0; n < N; n++) {
       if (n % 2 == 0 && n * 8 >= vectors) break;
-      const uint4 v = *(const uint4*)(x[n] + x_column + quad() * 8);
+      const u16* const strip = x[n] + F::INPUT_TERMS * x_column + quad() * 8;
+      const uint4 v = *(const uint4*)strip;
 #pragma unroll
       for (u32 i = 0; i < M * TERMS; i++) mma_strip(sums[i / TERMS][n], upper[i / TERMS][i % TERMS], lower[i / TERMS][i % TERMS], v);
+      if constexpr (F::INPUT_TERMS > 1) {
+        const uint4 smaller = *(const uint4*)(strip + STRIP);
+#pragma unroll
+        for (u32 m = 0; m < M; m++) mma_strip(sums[m][n], upper[m][0], lower[m][0], smaller);
+      }
     }
   }
 

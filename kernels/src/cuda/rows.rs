@@ -177,10 +177,15 @@ impl<'a> Generator<'a> {
                     "((u16*)({to} + u64(pair) * {}))[channel] = channel < {width} ? to_bf16({element}) : 0;",
                     ty.pitch()
                 ),
+                Encoding::Bf16x2 => writeln!(
+                    self.code,
+                    "store_two_terms((u16*)({to} + u64(pair) * {}), channel, channel < {width} ? {element} : 0.0f);",
+                    ty.pitch()
+                ),
                 _ => writeln!(
                     self.code,
                     "if (channel < {width}) ((float*){to})[u64(row) * {} + i] = {element};",
-                    ty.width
+                    ty.elements()
                 ),
             };
         }
@@ -272,10 +277,17 @@ impl<'a> Generator<'a> {
         let width = ty.width;
         let padded = ty.width.next_multiple_of(STRIP);
         self.each(ty.vectors * padded, |this| {
-            let index = this.define("u32", format!("i / {padded} * {width} + lesser(i % {padded}, {}u)", width - 1));
-let element = this.element(value, &index);
-let pitch = ty.pitch() / 2;
-            format!("((u16*)({row}))[i / {padded} * {pitch} + i % {padded}] = i % {padded} < {width} ? to_bf16({element}) : 0;")
+            let clamped = format!("i / {padded} * {width} + lesser(i % {padded}, {}u)", width - 1);
+            let index = this.define("u32", clamped);
+            let element = this.element(value, &index);
+            let vector = format!("(u16*)({row}) + i / {padded} * {}", ty.pitch() / 2);
+            let column = format!("i % {padded}");
+            match ty.encoding {
+                Encoding::Bf16x2 => {
+                    format!("store_two_terms({vector}, {column}, {column} < {width} ? {element} : 0.0f);")
+                }
+                _ => format!("({vector})[{column}] = {column} < {width} ? to_bf16({element}) : 0;"),
+            }
         });
     }
 

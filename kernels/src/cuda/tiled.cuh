@@ -34,8 +34,10 @@ template <class S> struct Tiled {
   // A stage has each warp's tiles, and then the inputs.
   static constexpr u32 TILE_BYTES = STAGE_BLOCKS * B::BLOCK_BYTES, INPUTS_AT = WARPS * M * TILE_BYTES;
   static_assert(S::STAGE_BYTES == INPUTS_AT + S::SWEEP * S::INPUT_BYTES);
+  // The bf16 of one input in a stage.
+  static constexpr u32 STAGE_TERMS = F::INPUT_TERMS * S::STAGE_COLUMNS;
   // So many lanes copy each tile, and so many threads each input.
-  static constexpr u32 TILE_LANES = 32 / M, INPUT_THREADS = S::STAGE_COLUMNS / 8, INPUTS_AT_ONCE = THREADS / INPUT_THREADS;
+  static constexpr u32 TILE_LANES = 32 / M, INPUT_THREADS = STAGE_TERMS / 8, INPUTS_AT_ONCE = THREADS / INPUT_THREADS;
   static constexpr u32 OWN_INPUTS = divide_up(S::SWEEP, INPUTS_AT_ONCE);
 
   const Args& args;
@@ -70,12 +72,12 @@ template <class S> struct Tiled {
 
   // Vectors past the task's own are left stale. Their sums are never stored.
   DEVICE void fetch_inputs(u32 stage, u32 place) const {
-    const u32 within = thread_id() % INPUT_THREADS * 8, column = stage * S::STAGE_COLUMNS + within;
-    if (stage >= end_stage || column >= divide_up(F::COLUMNS, STRIP) * STRIP) return;
+    const u32 within = thread_id() % INPUT_THREADS * 8, term = stage * STAGE_TERMS + within;
+    if (stage >= end_stage || term >= F::INPUT_TERMS * divide_up(F::COLUMNS, STRIP) * STRIP) return;
 #pragma unroll
     for (u32 own = 0; own < OWN_INPUTS; own++) {
       const u32 slot = own * INPUTS_AT_ONCE + thread_id() / INPUT_THREADS;
-      if (slot < task.pairs) copy16_async(ring + place + INPUTS_AT + slot * S::INPUT_BYTES + 2 * within, own_inputs[own] + 2 * column);
+      if (slot < task.pairs) copy16_async(ring + place + INPUTS_AT + slot * S::INPUT_BYTES + 2 * within, own_inputs[own] + 2 * term);
     }
   }
 

@@ -5,6 +5,7 @@ use hipc_ir::primitive::linear::{Input, Matmul, Tiled};
 use hipc_ir::tape::{Kernel, STRIP};
 
 use super::code::{KernelCode, address};
+use super::constants::terms;
 use super::products::{self, Products};
 use super::shared::{Element, Shared};
 use super::tuning::Tuning;
@@ -50,7 +51,7 @@ impl Stage {
     fn of(layout: Layout, block: Block, columns: usize) -> Self {
         // A lane reads 16 bytes of an input beside floats, and 8 beside codes. The padding spreads those over the banks.
         let padding = if layout.row_major { 64 } else { 32 };
-        let input_bytes = (2 * columns).next_multiple_of(128) + padding;
+        let input_bytes = (2 * terms(layout.matrix.format.is_wide()) * columns).next_multiple_of(128) + padding;
         let bytes = block.warps * block.tiles * staged_bytes(layout, columns) + block.sweep * input_bytes;
         Self { columns, input_bytes, bytes }
     }

@@ -75,20 +75,19 @@ impl Reference {
     }
 
     /// A probe sees a value again wherever a tape would round it, and may round it. This gives what it leaves.
-    fn probed_input(&self, id: NodeId, probe: &mut Probe) -> Option<Value> {
-        let graph = &self.graph;
-        let node = &graph[id];
-        if !matches!(probe, Probe::Values(_)) || !node.op.rounds_input() || graph[node.inputs[0]].constant {
+    fn probed_input(&self, id: NodeId, rows: usize, probe: &mut Probe) -> Option<Value> {
+        if !matches!(probe, Probe::Values(_)) {
             return None;
         }
-        let input = node.inputs[0];
-        let mut read = self.values[input.0].clone();
-        match node.op {
-            Op::Linear(tensor) if self.weights.format(tensor).is_integer() => {
-                show(probe, input, Encoding::Int8, graph.tensors[tensor].columns(), &mut read)
-            }
-            _ => show(probe, input, Encoding::Bf16, graph[input].len, &mut read),
-        }
+        let graph = &self.graph;
+        let encoding = noise::input_encoding(graph, &*self.weights, &self.options, id)?;
+        let input = graph[id].inputs[0];
+        let width = match graph[id].op {
+            Op::Linear(tensor) => graph.tensors[tensor].columns(),
+            _ => graph[input].len,
+        };
+        let mut read = Vec::from_iter((0..rows).map(|row| self.value(input, row).to_vec()));
+        show(probe, input, encoding, width, &mut read);
         Some(read)
     }
 
@@ -171,7 +170,7 @@ impl Executor for Reference {
         let live = prune(&graph, key, scores);
         self.values = vec![Value::new(); graph.node_count()];
         for id in graph.ids().filter(|id| live[id.0].is_some()) {
-            let first = self.probed_input(id, &mut probe);
+            let first = self.probed_input(id, table.header().rows as usize, &mut probe);
             let mut value = self.evaluate(id, table, first.as_ref());
             if let Op::CacheWrite(cache) = graph[id].op {
                 // Its readers take it from the cache, and so are given no elements.

@@ -105,7 +105,7 @@ impl Emitter<'_> {
             partials: self.fresh(extent.partials(blocks), context.domain(first), Access::Scratch),
             counters: self.counters(extent.counters()),
         });
-        Tiled { rounds_weights: sweep > tiles.rounds_past && matrices[0].format != Format::BF16, split }
+        Tiled { rounds_weights: sweep > tiles.rounds_past && matches!(matrices[0].format, Format::Quantized(_)), split }
     }
 
     fn epilogue(&mut self, products: &Products) -> RowProgram {

@@ -85,7 +85,11 @@ impl KernelKind for Expand {
 
     fn verify(&self, check: &mut Check) -> Option<()> {
         check.supports(check.backend.matmuls.library.is_some(), "library of products");
-        let Matrix { experts, rows, columns, .. } = check.operand("weight", self.weight, Access::Read)?;
+        let Matrix { format, experts, rows, columns } = check.operand("weight", self.weight, Access::Read)?;
+        check.require(
+            matches!(format, Format::Quantized(_)),
+            format_args!("`weight` is of {format}, which is not quantized"),
+        );
         check.require(experts == 1, format_args!("`weight` has {experts} experts"));
         check.expect("output", self.output, Access::Write, Expanded { rows, columns });
         Some(())

@@ -148,7 +148,7 @@ impl Matmul {
     }
 
     /// Gives the type of the vectors that it multiplies.
-    fn verify_input(&self, check: &mut Check) -> Option<RowType> {
+    fn verify_input(&self, check: &mut Check, first: Matrix) -> Option<RowType> {
         let (program, value) = match &self.input {
             Input::Stored(input) => return check.operand("input", *input, Access::Read),
             Input::Prologue { program, value } => (program, *value),
@@ -160,7 +160,7 @@ impl Matmul {
         program.verify_with(check, Given::default())?;
         let result = program.values.get(value);
         check.require(result.is_some(), format_args!("its prologue has no value {value}"));
-        Some(RowType::bf16(result?.len))
+        Some(RowType { encoding: input_encoding(first, check.backend), vectors: 1, width: result?.len })
     }
 
     fn verify_routing(&self, check: &mut Check, experts: usize) {
@@ -213,7 +213,7 @@ impl KernelKind for Matmul {
     fn verify(&self, check: &mut Check) -> Option<()> {
         check.require(!self.parts.is_empty(), format_args!("there is no matrix"));
         let first = check.operand("weight", self.parts.first()?.weight, Access::Read)?;
-        let input = self.verify_input(check)?;
+        let input = self.verify_input(check, first)?;
         let chosen = self.chosen();
         let serves_each = input.vectors == 1 || input.vectors == chosen;
         check.require(serves_each, format_args!("`input` is {input}, for {chosen} products of a row"));

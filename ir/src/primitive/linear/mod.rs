@@ -72,7 +72,13 @@ fn expand(call: &mut dyn Expansion) -> Outcome<Array> {
 
 /// How a back end takes the input of a product with this matrix.
 fn input_encoding(matrix: Matrix, backend: &Backend) -> Encoding {
-    if matrix.format.is_integer() && backend.matmuls.int8_inputs { Encoding::Int8 } else { Encoding::Bf16 }
+    if matrix.format.is_wide() {
+        backend.wide_inputs
+    } else if matrix.format.is_integer() && backend.matmuls.int8_inputs {
+        Encoding::Int8
+    } else {
+        Encoding::Bf16
+    }
 }
 
 /// A node's inputs, in the types in which its kernel reads them.

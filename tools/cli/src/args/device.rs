@@ -63,15 +63,17 @@ impl SelfCheckArgs {
     }
 }
 
+const CACHE_FORMATS: [(&str, Kv); 4] = [("bf16", Kv::Bf16), ("f16", Kv::F16), ("f32", Kv::F32), ("q8", Kv::Q8)];
+
 /// The flags that change a tape.
 #[derive(clap::Args)]
 pub struct LoweringArgs {
     /// On a GPU, give any number of rows the bits that one row gets
     #[arg(long)]
     exact: bool,
-    /// The format of the KV cache
-    #[arg(long, value_name = "FORMAT", default_value = "bf16", ignore_case = true, value_parser = one_of(&[("bf16", Kv::Bf16), ("q8", Kv::Q8)]))]
-    kv: Kv,
+    /// The format of the KV cache [default: f16 for F16 and F32 weights, otherwise bf16]
+    #[arg(long, value_name = "FORMAT", ignore_case = true, value_parser = one_of(&CACHE_FORMATS))]
+    kv: Option<Kv>,
     /// Keep the last N layers on the GPU, and run the others on the CPU [default: as many as fit]
     #[arg(long, value_name = "N")]
     gpu_layers: Option<usize>,

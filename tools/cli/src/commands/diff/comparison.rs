@@ -85,7 +85,7 @@ pub(super) fn format_of(loaded: &Loaded, node: NodeId) -> Option<Format> {
 /// The noise that a run's rounding adds at a node whose weights have this format.
 pub(super) fn rounding_noise(settings: &Settings, on_cpu: bool, op: &Op, format: Option<Format>) -> f64 {
     let writes_cache = matches!(op, Op::CacheWrite(_));
-    if writes_cache && settings.lowering.kv == Kv::Q8 {
+    if writes_cache && settings.lowering.kv == Some(Kv::Q8) {
         return noise::INT8;
     }
     let rounds = op.rounds_input() || writes_cache;
