@@ -112,3 +112,16 @@ pub fn round_like_a_tape(seen: Seen, int8_inputs: bool) {
         *row = codec::decode(ty, &codec::encode(ty, row));
     }
 }
+
+/// A value as an engine that computes in `float` might have it. A whole number may be an index, and is left alone.
+///
+/// Another engine's f32 differs from ours by the order of its sums, which a random error of a few last bits stands for.
+pub fn round_again(value: f32, float: Float, random: &mut fastrand::Rng) -> f32 {
+    const REACH: f32 = 4.0 * f32::EPSILON;
+    match float {
+        _ if value.fract() == 0.0 => value,
+        Float::Bf16 => half::bf16::from_f32(value).to_f32(),
+        Float::F16 => half::f16::from_f32(value).to_f32(),
+        Float::F32 => value + value * REACH * (2.0 * random.f32() - 1.0),
+    }
+}

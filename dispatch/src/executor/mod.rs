@@ -14,8 +14,8 @@ use hipc_ir::table::Table;
 use hipc_ir::tape::Key;
 use hipc_kernels::cuda::Tuning;
 pub(crate) use launching::Launching;
-pub use reference::lens;
 pub(crate) use reference::{Reference, dot};
+pub use reference::{delta_step, lens};
 pub(crate) use rig::Rig;
 pub(crate) use tapes::TapeExecutor;
 

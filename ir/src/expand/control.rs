@@ -1,6 +1,7 @@
 //! The primitives that steer expansion: `If`, `Layers`, `Experts` and `Unused`.
 
 use super::Expander;
+use crate::graph::Mixture;
 use crate::id::NodeId;
 use crate::limits;
 use crate::op::Binary;
@@ -10,7 +11,7 @@ use crate::primitive::signature::Primitive;
 use crate::primitive::{Op, RowOp};
 use crate::syntax::expr::Expr;
 use crate::syntax::{Argument, Call};
-use crate::value::{Array, Outcome, Reported, Value};
+use crate::value::{Array, Data, Outcome, Reported, Value};
 
 impl<'a> Expander<'a> {
     /// `at` is where a fault of the call as a whole is shown.
@@ -100,18 +101,25 @@ impl<'a> Expander<'a> {
         }
 
         let mut frame = self.frame.clone();
-        frame.choice = Some(Choice { ids: self.node(&ids), chosen, count });
-        frame.locals.insert("x", Ok(x.into()));
+        let ids = self.node(&ids);
+        frame.choice = Some(Choice { ids, chosen, count });
+        frame.locals.insert("x", Ok(x.clone().into()));
         let each = self.in_frame(frame, |this| {
             this.calls(call.steps("steps"));
             this.lookup("x", at.span)?.as_array().ok_or(Reported)
         })?;
 
-        let mix = Array::of_node(self.node(&mix), Vec::new(), chosen);
-        let weighted = self.elementwise(at, RowOp::Binary(Binary::Mul), &[each, mix])?;
+        let mix = self.node(&mix);
+        let operands = [each.clone(), Array::of_node(mix, Vec::new(), chosen)];
+        let weighted = self.elementwise(at, RowOp::Binary(Binary::Mul), &operands)?;
         let sum = RowOp::Reduce { fold: Binary::Add, count: chosen, inner: weighted.len() };
-        let input = self.node(&weighted);
-        self.emit(at.span, Op::Row(sum), vec![input], weighted.shape, 1)
+        let summed = self.node(&weighted);
+        let result = self.emit(at.span, Op::Row(sum), vec![summed], weighted.shape, 1)?;
+        if let [Data::Node(input), Data::Node(each), Data::Node(result)] = [x.data, each.data, result.data.clone()] {
+            let scope = self.frame.scope.trim_end_matches('.').to_owned();
+            self.graph.mixtures.push(Mixture { scope, input, ids, mix, each, result });
+        }
+        Ok(result)
     }
 
     fn unused(&mut self, call: &'a Call) -> Outcome<()> {

@@ -38,12 +38,25 @@ pub struct Site {
     pub caller: Option<SiteId>,
     pub layer: Option<usize>,
     /// Whether it is a call of `Experts`, or stands inside one.
-    pub(crate) in_experts: bool,
+    pub in_experts: bool,
     /// Whether an error leaves it out of the chain of calls, as it does the program itself, `If` and `Layers`.
     pub(crate) is_transparent: bool,
 }
 
 indexes!(SiteId => Site);
+
+/// One call of `Experts`, for the tools that compare its values with another run's.
+#[derive(Clone, Debug)]
+pub struct Mixture {
+    /// What the names of its tensors start with.
+    pub scope: String,
+    pub input: NodeId,
+    pub ids: NodeId,
+    pub mix: NodeId,
+    /// The chosen experts' results, side by side.
+    pub each: NodeId,
+    pub result: NodeId,
+}
 
 /// A program as it applies to one checkpoint: its nodes, with the tensors, caches and states that they use.
 #[derive(Clone, Debug, Default)]
@@ -59,6 +72,7 @@ pub struct Graph {
     pub caches: Vec<Cache>,
     pub states: Vec<State>,
     pub ngrams: Vec<Ngram>,
+    pub mixtures: Vec<Mixture>,
     pub sites: Vec<Site>,
     pub sources: Sources,
     /// The values that a run with taps keeps: the residual after each layer, unless [`Graph::tapping`] chose others.

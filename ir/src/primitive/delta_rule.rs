@@ -87,7 +87,7 @@ pub struct Inputs<T> {
 }
 
 impl<T: Copy> Inputs<T> {
-    const NAMES: [&str; 5] = ["queries", "keys", "values", "beta", "log_decay"];
+    pub const NAMES: [&str; 5] = ["queries", "keys", "values", "beta", "log_decay"];
 
     pub fn of(inputs: &[T]) -> Self {
         Self { queries: inputs[0], keys: inputs[1], values: inputs[2], beta: inputs[3], log_decay: inputs[4] }

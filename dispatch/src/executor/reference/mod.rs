@@ -19,6 +19,7 @@ use hipc_ir::{CacheId, NodeId};
 use hipc_kernels::cpu::sample::sample;
 use hipc_kernels::cuda::Tuning;
 use hipc_kernels::kv;
+pub use primitives::delta_step;
 pub(crate) use primitives::dot;
 use primitives::{At, Evaluation, Memory, Value};
 

@@ -232,28 +232,34 @@ fn delta_rule_up_to(node: delta_rule::Node, row: &Row, memory: &mut Memory) -> V
     let shortcut = memory.shortcuts.remove(&(node.state, row.sequence)).filter(|shortcut| shortcut.positions <= last);
     let Shortcut { positions: first, mut matrices } =
         shortcut.unwrap_or_else(|| Shortcut { positions: 0, matrices: vec![0.0; heads * key_width * value_width] });
+    let mut result = Vec::new();
+    for position in first..=last {
+        let inputs = Vec::from_iter(memory.inputs[&At::new(node.state, row, position)].iter().map(Vec::as_slice));
+        result = delta_step(node.matrices, &mut matrices, delta_rule::Inputs::of(&inputs));
+    }
+    memory.shortcuts.insert((node.state, row.sequence), Shortcut { positions: last + 1, matrices });
+    result
+}
+
+/// Takes one position's inputs into a delta rule's `matrices`, and gives its result there.
+pub fn delta_step(shape: Matrices, matrices: &mut [f32], inputs: delta_rule::Inputs<&[f32]>) -> Vec<f32> {
+    let Matrices { heads, key_width, value_width } = shape;
     let times = |vector: &[f32], matrix: &[f32]| {
         let column = |at: usize| matrix.chunks(value_width).zip(vector).map(|(line, by)| line[at] * by).sum::<f32>();
         Vec::from_iter((0..value_width).map(column))
     };
     let mut result = Vec::new();
-    for position in first..=last {
-        let inputs = &memory.inputs[&At::new(node.state, row, position)];
-        result.clear();
-        for (head, matrix) in matrices.chunks_mut(key_width * value_width).enumerate() {
-            let own =
-                Vec::from_iter(inputs.iter().map(|input| &input[head * input.len() / heads..][..input.len() / heads]));
-            let delta_rule::Inputs { queries: query, keys: key, values: value, beta, log_decay } =
-                delta_rule::Inputs::of(&own);
-            matrix.iter_mut().for_each(|element| *element *= log_decay[0].exp());
-            let change =
-                Vec::from_iter(value.iter().zip(times(key, matrix)).map(|(value, known)| beta[0] * (value - known)));
-            for (at, element) in matrix.iter_mut().enumerate() {
-                *element += key[at / value_width] * change[at % value_width];
-            }
-            result.extend(times(query, matrix));
+    for (head, matrix) in matrices.chunks_mut(key_width * value_width).enumerate() {
+        let own = inputs.all().map(|input| &input[head * input.len() / heads..][..input.len() / heads]);
+        let delta_rule::Inputs { queries: query, keys: key, values: value, beta, log_decay } =
+            delta_rule::Inputs::of(&own);
+        matrix.iter_mut().for_each(|element| *element *= log_decay[0].exp());
+        let change =
+            Vec::from_iter(value.iter().zip(times(key, matrix)).map(|(value, known)| beta[0] * (value - known)));
+        for (at, element) in matrix.iter_mut().enumerate() {
+            *element += key[at / value_width] * change[at % value_width];
         }
+        result.extend(times(query, matrix));
     }
-    memory.shortcuts.insert((node.state, row.sequence), Shortcut { positions: last + 1, matrices });
     result
 }

@@ -1,13 +1,15 @@
 //! Names for the values of a graph that another run of the same model would have too.
 //!
-//! `hidden.<i>` and `logits` are those of `hipc logits`. A linear or a norm is named by its weight, with `.input` for what
-//! it reads. An attention has `.queries`, `.keys` and `.values`, under the module that holds its query projection.
+//! `hidden.<i>` and `logits` are those of `hipc logits`. A linear, a norm or a convolution is named by its weight, with
+//! `.input` for what it reads. An attention has `.queries`, `.keys` and `.values`, under the module that holds its query
+//! projection, and a delta rule has `.beta`, `.log_decay` and `.state` too. A mixture is named by its scope, with `.input`,
+//! `.chosen`, `.mix` and `.each`.
 
 use hipc_ir::NodeId;
-use hipc_ir::graph::{Graph, Op};
+use hipc_ir::graph::{Graph, Mixture, Op};
 use hipc_ir::op::Binary;
-use hipc_ir::primitive::RowOp;
 use hipc_ir::primitive::rope::Rope;
+use hipc_ir::primitive::{RowOp, conv, delta_rule, linear};
 
 pub const LOGITS: &str = "logits";
 
@@ -16,15 +18,52 @@ pub const LOGITS: &str = "logits";
 pub struct Landmark {
     pub name: String,
     pub node: NodeId,
+    pub kind: Kind,
+}
+
+/// What a landmark's rows hold, which decides how they are compared.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Kind {
+    /// A residual or the logits. Every right program has these in the same form.
+    Outer,
+    /// A value on the way to one of those.
+    Inner,
+    /// The ids of a mixture's chosen experts, in rising order.
+    Chosen,
+    /// A part for each expert that the landmark of this name has, in that order.
+    ByExpert { chosen: String },
+    /// One row, with a delta rule's matrices after the last token. Its inputs are the landmarks of this module.
+    State { module: String },
+}
+
+impl Landmark {
+    pub fn inner(name: String, node: NodeId) -> Self {
+        Self { name, node, kind: Kind::Inner }
+    }
+
+    /// Its rows in a run over so many tokens.
+    pub fn rows(&self, tokens: usize) -> usize {
+        if matches!(self.kind, Kind::State { .. }) { 1 } else { tokens }
+    }
+
+    /// The elements of one row.
+    pub fn width(&self, graph: &Graph) -> usize {
+        match (&self.kind, &graph[self.node].op) {
+            (Kind::State { .. }, Op::DeltaRule(rule)) => {
+                rule.matrices.heads * rule.matrices.key_width * rule.matrices.value_width
+            }
+            _ => graph[self.node].len,
+        }
+    }
 }
 
 /// Each layer's residual, and the logits.
 pub fn layers(graph: &Graph) -> Vec<Landmark> {
     let mut found = Vec::new();
     for (layer, &node) in graph.hidden.iter().enumerate() {
-        found.push(Landmark { name: format!("hidden.{layer}"), node });
+        found.push(Landmark { name: format!("hidden.{layer}"), node, kind: Kind::Outer });
     }
-    found.push(Landmark { name: LOGITS.into(), node: graph.logits() });
+    found.push(Landmark { name: LOGITS.into(), node: graph.logits(), kind: Kind::Outer });
     found
 }
 
@@ -45,16 +84,20 @@ fn made_of(graph: &Graph, id: NodeId) -> Option<&str> {
     }
 }
 
-/// A linear or a norm, which a checkpoint knows by the name of its weight.
+/// A linear, a norm or a convolution, which a checkpoint knows by the name of its weight.
 struct Module<'a> {
     name: &'a str,
     input: NodeId,
 }
 
-/// The module whose result a node is: the product of a linear, or a norm times its gain.
+/// The module whose result a node is: the product of a linear, a convolution, or a norm times its gain.
 fn module(graph: &Graph, id: NodeId) -> Option<Module<'_>> {
     match (&graph[id].op, &graph[id].inputs[..]) {
-        (Op::Linear(tensor), &[input]) => Some(Module { name: &graph.tensors[*tensor].name, input }),
+        (Op::Linear(tensor), &[input, ..]) => Some(Module { name: &graph.tensors[*tensor].name, input }),
+        (Op::Conv(_), inputs) => {
+            let conv::Inputs { input, weights } = conv::Inputs::of(inputs);
+            Some(Module { name: made_of(graph, weights)?, input })
+        }
         (Op::Row(RowOp::Binary(Binary::Mul)), &[normed, gain])
             if matches!(graph[normed].op, Op::Row(RowOp::Norm(_))) =>
         {
@@ -91,49 +134,106 @@ fn since_linear(graph: &Graph, id: NodeId) -> impl Iterator<Item = NodeId> {
     )
 }
 
+/// All experts' values, if the node is those of the chosen ones, and otherwise the node itself.
+fn before_choice(graph: &Graph, id: NodeId) -> NodeId {
+    if matches!(graph[id].op, Op::Row(RowOp::Gather { .. })) { graph[id].inputs[0] } else { id }
+}
+
 /// The input and the output of the module that ends at a node. If the module has a bias, its output includes that.
 fn around_module(graph: &Graph, id: NodeId) -> Option<[Landmark; 2]> {
     let Module { name, input } = module(graph, id)?;
     let bias = format!("{name}.bias");
     let adds_bias = |user: &NodeId| {
         let operand = graph[*user].inputs.get(1);
-        operand.is_some_and(|&operand| made_of(graph, operand) == Some(bias.as_str()))
+        operand.is_some_and(|&operand| made_of(graph, before_choice(graph, operand)) == Some(bias.as_str()))
     };
     let output = graph.users(id).find(adds_bias).unwrap_or(id);
-    Some([Landmark { name: format!("{name}.input"), node: input }, Landmark { name: name.into(), node: output }])
+    Some([Landmark::inner(format!("{name}.input"), input), Landmark::inner(name.into(), output)])
+}
+
+/// The module that holds the linear from which a node comes.
+fn owner(graph: &Graph, id: NodeId) -> Option<&str> {
+    let projection = since_linear(graph, id).last()?;
+    Some(module(graph, projection)?.name.rsplit_once('.')?.0)
 }
 
 /// The queries, keys and values of an attention, if a linear with a name makes its queries.
 fn attention_inputs(graph: &Graph, attend: NodeId) -> Option<[Landmark; 3]> {
     let queries = graph[attend].inputs[0];
     let cache_write = &graph[graph[attend].inputs[1]];
-    let projection = since_linear(graph, queries).last()?;
-    let (owner, _) = module(graph, projection)?.name.rsplit_once('.')?;
+    let owner = owner(graph, queries)?;
     let parts = [("queries", queries), ("keys", cache_write.inputs[0]), ("values", cache_write.inputs[1])];
-    Some(parts.map(|(part, node)| Landmark { name: format!("{owner}.{part}"), node }))
+    Some(parts.map(|(part, node)| Landmark::inner(format!("{owner}.{part}"), node)))
 }
 
-/// Every landmark, in the order in which the program computes them. With `reordered`, those around a rotation of
-/// adjacent pairs are left out: a GGUF file has the same numbers there in another order.
+/// The names of a delta rule's inputs, under its module.
+pub fn delta_inputs(module: &str) -> [String; 5] {
+    delta_rule::Inputs::<NodeId>::NAMES.map(|part| format!("{module}.{part}"))
+}
+
+/// The inputs and the state of a delta rule, if a linear with a name makes one of its inputs.
+fn around_delta_rule(graph: &Graph, rule: NodeId) -> Option<Vec<Landmark>> {
+    let inputs = &graph[rule].inputs;
+    let module = inputs.iter().find_map(|&input| owner(graph, input))?;
+    let mut found =
+        Vec::from_iter(delta_inputs(module).into_iter().zip(inputs).map(|(name, &node)| Landmark::inner(name, node)));
+    found.push(Landmark { name: format!("{module}.state"), node: rule, kind: Kind::State { module: module.into() } });
+    Some(found)
+}
+
+/// A mixture's own values, and those around its experts' linears.
+fn around_mixture(graph: &Graph, mixture: &Mixture) -> Vec<Landmark> {
+    let name = |part: &str| format!("{}.{part}", mixture.scope);
+    let by_expert = |name: String, node: NodeId| {
+        let has_parts = graph[node].len.is_multiple_of(graph[mixture.ids].len);
+        has_parts.then(|| Landmark { name, node, kind: Kind::ByExpert { chosen: format!("{}.chosen", mixture.scope) } })
+    };
+    let mut found = vec![
+        Landmark::inner(name("input"), mixture.input),
+        Landmark { name: name("chosen"), node: mixture.ids, kind: Kind::Chosen },
+        Landmark::inner(mixture.scope.clone(), mixture.result),
+    ];
+    found.extend(by_expert(name("mix"), mixture.mix));
+    for id in graph.users(mixture.ids).filter(|&id| is_expert_linear(graph, id)) {
+        let Some([input, output]) = around_module(graph, id) else { continue };
+        found.extend(by_expert(output.name, output.node));
+        // Any other input is one vector for all experts.
+        if graph.recipe(input.node).into_iter().any(|earlier| earlier > mixture.ids && is_expert_linear(graph, earlier))
+        {
+            found.extend(by_expert(input.name, input.node));
+        }
+    }
+    found.extend(by_expert(name("each"), mixture.each));
+    found
+}
+
+fn is_expert_linear(graph: &Graph, id: NodeId) -> bool {
+    matches!(graph[id].op, Op::Linear(_)) && linear::Inputs::of(&graph[id].inputs).ids.is_some()
+}
+
+/// Every landmark, in the order in which the program computes them. Of two with one name, the first is kept. With
+/// `reordered`, those around a rotation of adjacent pairs are left out: a GGUF file has the same numbers there in another
+/// order.
 pub fn all(graph: &Graph, reordered: bool) -> Vec<Landmark> {
     let mut found = layers(graph);
     let live = graph.needed_by([graph.logits()]);
     let mut unordered = Vec::new();
-    for id in graph.ids().filter(|id| live[id.0] && !graph[*id].constant) {
-        if let Some(landmarks) = around_module(graph, id) {
-            found.extend(landmarks);
-        }
+    let is_outside_experts = |id: NodeId| !graph.sites[graph[id].site].in_experts;
+    for id in graph.ids().filter(|&id| live[id.0] && !graph[id].constant && is_outside_experts(id)) {
+        found.extend(around_module(graph, id).into_iter().flatten());
         match graph[id].op {
-            Op::Attend(_) => {
-                if let Some(landmarks) = attention_inputs(graph, id) {
-                    found.extend(landmarks);
-                }
-            }
+            Op::Attend(_) => found.extend(attention_inputs(graph, id).into_iter().flatten()),
+            Op::DeltaRule(_) => found.extend(around_delta_rule(graph, id).into_iter().flatten()),
             Op::Row(RowOp::Rope(Rope { adjacent: true, .. })) if reordered => unordered.extend(since_linear(graph, id)),
             _ => {}
         }
     }
+    for mixture in graph.mixtures.iter().filter(|mixture| live[mixture.result.0]) {
+        found.extend(around_mixture(graph, mixture));
+    }
     found.retain(|landmark| !unordered.contains(&landmark.node));
     found.sort_by_key(|landmark| landmark.node);
+    let mut names = std::collections::HashSet::new();
+    found.retain(|landmark| names.insert(landmark.name.clone()));
     found
 }

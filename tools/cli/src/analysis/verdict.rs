@@ -30,19 +30,42 @@ impl Finding {
 
 /// Where a wrong value's error may have been made.
 pub struct Suspects {
-    /// The nodes before it that were not compared themselves.
+    /// The likeliest node, which gets the caret.
+    pub blamed: NodeId,
+    /// The nodes before the value that have not been shown to be right.
     pub nodes: Vec<NodeId>,
     /// What else the report should say of the place.
     pub notes: Vec<String>,
 }
 
+/// The first value that is wrong, and where its error may have been made.
+pub struct Fault {
+    pub finding: Finding,
+    pub suspects: Suspects,
+}
+
+/// What a comparison comes to.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Agrees,
+    Differs,
+    /// No value is past its limit, but a fault could hide in the noise.
+    Inconclusive,
+}
+
 /// Whether two runs agree, with the first wrong value and each layer's worst.
 #[derive(Serialize)]
 pub struct Verdict {
-    pub agree: bool,
+    agree: bool,
+    outcome: Outcome,
     against: String,
     compared: usize,
+    /// The other run's values that were not compared, by its own names.
+    not_compared: Vec<String>,
     first: Option<First>,
+    /// Why it is inconclusive.
+    doubt: Option<String>,
     layers: Vec<Layer>,
     pub notes: Vec<String>,
 }
@@ -76,23 +99,42 @@ struct Layer {
 }
 
 impl Verdict {
-    /// `findings` are in the order of the run. `suspects` is asked about the first one that is wrong.
-    pub fn new(
-        graph: &Graph,
-        against: String,
-        findings: &[Finding],
-        suspects: impl FnOnce(&Finding) -> Suspects,
-    ) -> Self {
-        let wrong = findings.iter().find(|finding| finding.is_wrong());
-        let first = wrong.map(|finding| First::new(graph, &against, finding, suspects(finding)));
-        Self {
+    pub fn new(graph: &Graph, against: String, findings: &[Finding], fault: Option<Fault>) -> Self {
+        let first = fault.map(|fault| First::new(graph, &against, &fault.finding, fault.suspects));
+        let mut verdict = Self {
             agree: first.is_none(),
+            outcome: if first.is_none() { Outcome::Agrees } else { Outcome::Differs },
             against,
             compared: findings.len(),
+            not_compared: Vec::new(),
             first,
+            doubt: None,
             layers: worst_by_layer(graph, findings),
             notes: Vec::new(),
+        };
+        if findings.is_empty() {
+            verdict.doubt("no value was compared".into());
         }
+        verdict
+    }
+
+    pub fn outcome(&self) -> Outcome {
+        self.outcome
+    }
+
+    /// Turns an agreement into an inconclusive verdict, for this reason.
+    pub fn doubt(&mut self, reason: String) {
+        if self.outcome == Outcome::Agrees {
+            self.agree = false;
+            self.outcome = Outcome::Inconclusive;
+            self.doubt = Some(reason);
+        }
+    }
+
+    /// Says how many of the other run's values were compared, and names those that were left out.
+    pub fn set_coverage(&mut self, compared: usize, not_compared: Vec<String>) {
+        self.compared = compared;
+        self.not_compared = not_compared;
     }
 
     /// `by_layer` has one KL for each layer, and `last` is that of the logits themselves.
@@ -106,10 +148,21 @@ impl Verdict {
     }
 
     pub fn text(&self) -> String {
-        let mut text = match &self.first {
-            Some(first) => format!("{}\n", first.text),
-            None => format!("ok: all {} values agree with {}\n", self.compared, self.against),
+        let Self { against, compared, .. } = self;
+        let left_out = self.not_compared.len();
+        let mut text = match (&self.first, &self.doubt) {
+            (Some(first), _) => format!("{}\n", first.text),
+            (None, Some(doubt)) => format!("inconclusive against {against}: {doubt}\n"),
+            (None, None) if left_out == 0 => format!("ok: all {compared} values agree with {against}\n"),
+            (None, None) => format!("ok: all {compared} values that were compared agree with {against}\n"),
         };
+        if left_out > 0 {
+            let all = compared + left_out;
+            let names = in_brief(&self.not_compared);
+            text += &format!("note: {compared} of its {all} values were compared, and these were not: {names}\n");
+        } else if self.outcome != Outcome::Agrees {
+            text += &format!("note: all {compared} values were compared\n");
+        }
         for note in &self.notes {
             text += &format!("note: {note}\n");
         }
@@ -123,6 +176,20 @@ impl Verdict {
         }
         text
     }
+}
+
+/// Names for a message. Those that differ only in their numbers stand once, with `*` for each number and with a count.
+pub fn in_brief(names: &[String]) -> String {
+    let mut groups = BTreeMap::<String, Vec<&str>>::new();
+    for name in names {
+        let segments = name.split('.').map(|segment| if segment.parse::<usize>().is_ok() { "*" } else { segment });
+        groups.entry(Vec::from_iter(segments).join(".")).or_default().push(name);
+    }
+    let describe = |(pattern, names): (String, Vec<&str>)| match names[..] {
+        [only] => format!("`{}`", only.escape_debug()),
+        _ => format!("`{}` ({})", pattern.escape_debug(), names.len()),
+    };
+    Vec::from_iter(groups.into_iter().map(describe)).join(", ")
 }
 
 impl Layer {
@@ -189,7 +256,7 @@ fn suspected_steps(graph: &Graph, wrong: NodeId, mut suspects: Vec<NodeId>) -> V
 impl First {
     fn new(graph: &Graph, against: &str, finding: &Finding, suspects: Suspects) -> Self {
         let layer = graph.layer_of(finding.node);
-        let site = graph[finding.node].site;
+        let site = graph[suspects.blamed].site;
         let steps = suspected_steps(graph, finding.node, suspects.nodes);
         let place = match layer {
             Some(layer) => format!("layer {layer}"),

@@ -1,35 +1,49 @@
-//! Judges two traces: how much noise each landmark may have, and which landmark first has more.
-
-use std::collections::BTreeSet;
+//! Judges two traces: which landmark is the first to be wrong or, if none is, whether a fault could hide in the noise.
 
 use anyhow::Result;
-use hipc_dispatch::{DeviceKind, Settings, noise};
-use hipc_ir::format::Format;
-use hipc_ir::graph::{Graph, Op};
-use hipc_ir::tape::Kv;
-use hipc_ir::{NodeId, TensorId};
-use hipc_runtime::Loaded;
+use hipc_dispatch::noise;
+use hipc_ir::NodeId;
+use hipc_ir::format::Float;
+use hipc_ir::graph::Op;
 
-use super::Args;
-use crate::analysis::landmarks::Landmark;
-use crate::analysis::trace::{Rounding, Run, Trace, accumulated_noise};
-use crate::analysis::verdict::{Finding, Suspects, Verdict};
+use super::limits::{Errors, Limits, MEDIAN_MARGIN, accumulated_noise, format_of, rounding_noise};
+use super::{Args, blame, forms};
+use crate::analysis::landmarks::{Kind, Landmark};
+use crate::analysis::run::{Imitation, Run, Tapes};
+use crate::analysis::ties::Ties;
+use crate::analysis::trace::Trace;
+use crate::analysis::trail::Trail;
+use crate::analysis::verdict::{Fault, Finding, Verdict, in_brief};
 
-/// How many times the noise the median row may be off.
-const MEDIAN_MARGIN: f64 = 4.0;
-/// The same for the worst row.
-const WORST_MARGIN: f64 = 12.0;
-/// Rows this far apart have little in common, whatever the dtypes.
-const UNRELATED: f64 = 0.8;
+/// A residual or logits this far from the other run's prove nothing, even if rounding would explain it.
+const TOO_NOISY: f64 = 0.1;
+/// How near two of a router's scores must be for f32 to order them either way, and for fewer bits to.
+pub(super) const EXACT_TIE: f32 = 1e-4;
+const ROUNDED_TIE: f32 = 0.05;
+
+/// What is known of the other run's rounding.
+#[derive(Clone, Copy)]
+pub(super) enum Theirs<'a> {
+    /// It is ours, so the two runs must have equal bits.
+    Same,
+    /// It has every value in this float.
+    Float(Float),
+    /// It adds so much noise at each weight, matmul or attention.
+    Noise(&'a dyn Fn(NodeId) -> f64),
+}
 
 /// Our run, and what is known of the run that it is held against.
+#[derive(Clone)]
 pub(super) struct Comparison<'a> {
     pub args: &'a Args,
     pub ours: Run<'a>,
-    pub landmarks: Vec<Landmark>,
-    /// What the other run adds to the noise at each weight, matmul or attention, besides our device's rounding.
-    /// Without it, the two runs must have equal bits.
-    pub theirs: Option<&'a dyn Fn(NodeId) -> f64>,
+    pub landmarks: &'a [Landmark],
+    /// The other run's name.
+    pub against: &'a str,
+    pub theirs: Theirs<'a>,
+    /// Each of the other run's values by its own name, with the landmarks that stand for it.
+    pub their_values: &'a [(String, Vec<String>)],
+    pub trail: Option<Trail<'a>>,
 }
 
 /// A trace, and the one that it should match.
@@ -39,166 +53,183 @@ struct Traces<'a> {
     expected: &'a Trace,
 }
 
-/// The errors of one landmark's rows, in brief.
-#[derive(Default)]
-struct Errors {
-    median: f64,
-    worst: f64,
-    worst_position: usize,
+/// One landmark that both traces have.
+pub(super) struct Judged<'a> {
+    pub landmark: &'a Landmark,
+    pub limits: Limits,
+    pub finding: Finding,
+    /// The median row's error from rounding alone, if that was measured.
+    measured: Option<f64>,
 }
 
-/// The largest errors that agree, for a landmark's median row and for its worst.
-struct Limits {
-    median: f64,
-    worst: f64,
-}
-
-impl Traces<'_> {
-    /// Leaves the `excused` largest errors out of the worst, unless some error is not finite.
-    fn errors(self, landmark: &Landmark, rows: usize, excused: usize) -> Option<Errors> {
-        let errors = self.found.errors(self.expected, &landmark.name, rows)?;
-        let excused = if errors.iter().all(|error| error.is_finite()) { excused } else { 0 };
-        // Among equal errors the earliest position sorts last, so that is the one to be reported.
-        let mut positions: Vec<usize> = (0..errors.len()).collect();
-        positions.sort_by(|&a, &b| errors[a].total_cmp(&errors[b]).then(b.cmp(&a)));
-        let median_position = positions[positions.len() / 2];
-        let worst_position = positions[positions.len() - 1 - excused];
-        Some(Errors { median: errors[median_position], worst: errors[worst_position], worst_position })
-    }
-}
-
-/// The tensor that a node reads.
-pub(super) fn tensor_of(graph: &Graph, node: NodeId) -> Option<TensorId> {
-    match graph[node].op {
-        Op::Linear(tensor) | Op::Lookup(tensor) | Op::Tensor(tensor) => Some(tensor),
-        Op::Ngram(nth) => Some(graph.ngrams[nth].table),
-        _ => None,
-    }
-}
-
-/// The format of the tensor that a node reads.
-pub(super) fn format_of(loaded: &Loaded, node: NodeId) -> Option<Format> {
-    let tensor = tensor_of(&loaded.model.graph, node)?;
-    Some(loaded.model.weights.format(tensor))
-}
-
-/// The noise that a run's rounding adds at a node whose weights have this format.
-pub(super) fn rounding_noise(settings: &Settings, on_cpu: bool, op: &Op, format: Option<Format>) -> f64 {
-    let writes_cache = matches!(op, Op::CacheWrite(_));
-    if writes_cache && settings.lowering.kv == Some(Kv::Q8) {
-        return noise::INT8;
-    }
-    let rounds = op.rounds_input() || writes_cache;
-    if !rounds || settings.device == DeviceKind::Reference {
-        return 0.0;
-    }
-    if on_cpu && format.is_some_and(Format::is_integer) { noise::INT8 } else { noise::BF16 }
-}
-
-/// The nodes of its own layer that a wrong value depends on, back as far as the values that were compared.
-fn suspects(graph: &Graph, findings: &[Finding], wrong: NodeId) -> Suspects {
-    let compared: BTreeSet<_> = findings.iter().map(|finding| finding.node).collect();
-    let mut nodes = BTreeSet::new();
-    let mut open = graph[wrong].inputs.clone();
-    while let Some(id) = open.pop() {
-        if compared.contains(&id) || graph.layer_of(id) != graph.layer_of(wrong) {
-            continue;
-        }
-        if nodes.insert(id) {
-            open.extend(&graph[id].inputs);
+impl Theirs<'_> {
+    fn noise(self, node: NodeId) -> f64 {
+        match self {
+            Self::Same | Self::Float(Float::F32) => 0.0,
+            // Such a run rounds after every operation: about four times for each matmul.
+            Self::Float(Float::F16) => 2.0 * noise::F16,
+            Self::Float(Float::Bf16) => 2.0 * noise::BF16,
+            Self::Noise(noise) => noise(node),
         }
     }
-    Suspects { nodes: nodes.into_iter().collect(), notes: Vec::new() }
+
+    fn has_16_bits(self) -> bool {
+        matches!(self, Self::Float(Float::F16 | Float::Bf16))
+    }
 }
 
-impl Comparison<'_> {
-    pub(super) fn judge(&self, found: &Trace, expected: &Trace, against: String) -> Result<Verdict> {
+impl<'a> Comparison<'a> {
+    /// Whether neither run rounds to less than f32, or both round alike.
+    fn is_sharp(&self) -> bool {
+        match self.theirs {
+            Theirs::Same => true,
+            Theirs::Float(float) => float == Float::F32 && self.ours.is_exact(),
+            Theirs::Noise(_) => false,
+        }
+    }
+
+    /// Whether the limits follow from the noise, and not from a flag or from a promise of equal bits.
+    fn follows_noise(&self) -> bool {
+        self.args.tolerance.is_none() && !matches!(self.theirs, Theirs::Same)
+    }
+
+    /// Whether our run rounds, so that the reference could be held to narrower limits.
+    pub fn wants_second_look(&self) -> bool {
+        self.follows_noise() && !self.ours.is_exact()
+    }
+
+    pub fn judge(&self, found: &Trace, expected: &Trace) -> Result<Verdict> {
         let graph = &self.ours.loaded.model.graph;
         let traces = Traces { found, expected };
-        let mut findings = self.findings(traces, None);
-        // Some models amplify rounding far more than others. Before blaming one, see what rounding alone does to it.
-        let may_be_rounding = self.theirs.is_some()
-            && self.ours.settings.device != DeviceKind::Reference
-            && self.args.tolerance.is_none()
-            && findings.iter().any(Finding::is_wrong);
-        if may_be_rounding {
-            let rounding = if found.on_cpu { Rounding::Cpu } else { Rounding::Gpu };
-            let exact = self.reference(None)?;
-            let rounded = self.reference(Some(rounding))?;
-            findings = self.findings(traces, Some(Traces { found: &rounded, expected: &exact }));
+        let mut all = self.judge_each(traces, None);
+        // Some models amplify rounding far more than others. Before blaming one, see what rounding alone does to it. That
+        // is also the only way to tell whether the wide limits of a run in 16 bits hide anything.
+        let is_wrong = |judged: &Judged| judged.finding.is_wrong();
+        let measures = self.follows_noise() && (all.iter().any(is_wrong) || self.theirs.has_16_bits());
+        if measures {
+            let [rounded, exact] = self.with_and_without_rounding(traces)?;
+            all = self.judge_each(traces, Some(Traces { found: &rounded, expected: &exact }));
         }
-        let mut verdict = Verdict::new(graph, against, &findings, |wrong| suspects(graph, &findings, wrong.node));
-        if may_be_rounding {
-            verdict.notes.push("the noise is at least what rounding like this device did to the reference".into());
+
+        let only_in_form = forms::only_in_form(graph, &all, |judged| found.rows_beside(expected, judged.landmark));
+        let mut other_forms = Vec::new();
+        let mut findings = Vec::new();
+        for (judged, is_only_in_form) in all.iter().zip(only_in_form) {
+            if is_only_in_form {
+                other_forms.push(judged.landmark.name.clone());
+            } else {
+                findings.push(judged.finding.clone());
+            }
+        }
+        let mut verdict = Verdict::new(graph, self.against.into(), &findings, self.fault(&findings, expected)?);
+        self.set_coverage(&mut verdict, &all);
+        if let Some(doubt) = all.iter().find_map(|judged| self.doubt(judged)) {
+            verdict.doubt(doubt);
+        }
+        if !other_forms.is_empty() {
+            let names = in_brief(&other_forms);
+            verdict.notes.push(format!("these differ only in form, since what follows from them agrees: {names}"));
+        }
+        if measures {
+            verdict
+                .notes
+                .push("the noise is at least what rounding like that of the two runs did to the reference".into());
         }
         Ok(verdict)
     }
 
-    /// Our run again, on the reference executor.
-    fn reference(&self, rounding: Option<Rounding>) -> Result<Trace> {
-        let mut run = self.ours.clone();
-        run.settings.device = DeviceKind::Reference;
-        run.rounding = rounding;
-        run.record(&self.landmarks)
+    /// How the reference breaks a near tie: as the run that it stands for.
+    fn ties<'t>(&self, as_in: &'t Trace) -> Option<Ties<'t>> {
+        Some(Ties { as_in, within: if self.is_sharp() { EXACT_TIE } else { ROUNDED_TIE } })
+    }
+
+    /// Our run on the reference: with the rounding of both runs, and with none.
+    fn with_and_without_rounding(&self, traces: Traces) -> Result<[Trace; 2]> {
+        let tapes = if traces.found.on_cpu { Tapes::Cpu } else { Tapes::Gpu };
+        let tapes = (!self.ours.is_exact()).then_some(tapes);
+        let float = if let Theirs::Float(float) = self.theirs { float } else { Float::F32 };
+        let rounding = Imitation { tapes, float: Some(float), ties: self.ties(traces.found) };
+        let exactly = Imitation { ties: self.ties(traces.expected), ..Imitation::default() };
+        let rounded = self.ours.on_reference(rounding).record(self.landmarks)?;
+        let exact = self.ours.on_reference(exactly).record(self.landmarks)?;
+        Ok([rounded, exact])
     }
 
     /// For each node, the noise that the dtypes of both runs predict.
-    fn predicted_noise(&self, on_cpu: bool) -> Vec<f64> {
+    fn predicted_noise(&self, found: &Trace) -> Vec<f64> {
         let loaded = self.ours.loaded;
         let graph = &loaded.model.graph;
-        let Some(theirs) = self.theirs else { return vec![0.0; graph.node_count()] };
+        if matches!(self.theirs, Theirs::Same) {
+            return vec![0.0; graph.node_count()];
+        }
         accumulated_noise(graph, |node| {
-            let ours = rounding_noise(&self.ours.settings, on_cpu, &graph[node].op, format_of(loaded, node));
-            noise::together([ours, theirs(node)])
+            let ours = rounding_noise(self.ours.settings.device, found, &graph[node].op, format_of(loaded, node));
+            noise::together([ours, self.theirs.noise(node)])
         })
     }
 
-    /// One for each landmark that both traces have. `simulated` holds the reference with rounding against the
-    /// reference without. Where those two are further apart than was predicted, the limits widen.
-    fn findings(&self, traces: Traces, simulated: Option<Traces>) -> Vec<Finding> {
+    /// Whether `--ignore` names a landmark, by the program's name for it or by the other run's.
+    fn is_ignored(&self, landmark: &Landmark) -> bool {
+        let mut theirs = self.their_values.iter().filter(|(_, landmarks)| landmarks.contains(&landmark.name));
+        !self.args.ignore.is_empty()
+            && (self.args.ignores(&landmark.name) || theirs.any(|(name, _)| self.args.ignores(name)))
+    }
+
+    /// `simulated` holds the reference with rounding against the reference without. Where those two are further apart
+    /// than was predicted, the limits widen.
+    fn judge_each(&self, traces: Traces, simulated: Option<Traces>) -> Vec<Judged<'a>> {
         let graph = &self.ours.loaded.model.graph;
-        let rows = self.ours.rows();
-        let noises = self.predicted_noise(traces.found.on_cpu);
+        let noises = self.predicted_noise(traces.found);
         let is_router = |op: &Op| matches!(op, Op::ChooseKeys(_)) || matches!(op, Op::Row(op) if op.chooses_indices());
         let first_router = graph.ids().find(|&id| is_router(&graph[id].op));
-        let mut findings = Vec::new();
-        for landmark in &self.landmarks {
-            let predicted = noises[landmark.node.0];
+        let mut all = Vec::new();
+        for landmark in self.landmarks.iter().filter(|landmark| !self.is_ignored(landmark)) {
             // Rounding can tip a close choice of experts, which changes that row outright.
-            let follows_router = first_router.is_some_and(|router| router < landmark.node);
-            let excused = if predicted > noise::BF16 && follows_router { rows / 10 } else { 0 };
-            let Some(errors) = traces.errors(landmark, rows, excused) else { continue };
-            let from_rounding = simulated
-                .and_then(|simulated| simulated.errors(landmark, rows, excused))
-                .filter(|errors| errors.worst.is_finite())
-                .unwrap_or_default();
-            let noise = predicted.max(from_rounding.median);
-            findings.push(finding(landmark, &errors, noise, &self.limits(noise, from_rounding.worst)));
+            let may_tip = !self.is_sharp() && first_router.is_some_and(|router| router <= landmark.node);
+            let errors_in =
+                |traces: Traces| Some(Errors::new(traces.found.errors(traces.expected, landmark)?, may_tip));
+            let Some(errors) = errors_in(traces) else { continue };
+            let measured = simulated.and_then(errors_in).filter(|errors| errors.worst.error.is_finite());
+            let mut limits =
+                Limits::new(&landmark.kind, noises[landmark.node.0], measured.unwrap_or_default(), may_tip);
+            if let Some(tolerance) = self.args.tolerance.filter(|_| landmark.kind != Kind::Chosen || !may_tip) {
+                limits = Limits { median: tolerance.into(), worst: tolerance.into(), ..limits };
+            }
+            let finding = limits.finding(landmark, errors);
+            all.push(Judged { landmark, limits, finding, measured: measured.map(|errors| errors.median) });
         }
-        findings
+        all
     }
 
-    /// `worst_from_rounding` is the worst row's error that rounding alone was seen to make, or 0.
-    fn limits(&self, noise: f64, worst_from_rounding: f64) -> Limits {
-        match self.args.tolerance {
-            Some(tolerance) => Limits { median: f64::from(tolerance), worst: f64::from(tolerance) },
-            None => Limits {
-                median: (MEDIAN_MARGIN * noise).min(UNRELATED),
-                worst: (WORST_MARGIN * noise).max(MEDIAN_MARGIN * worst_from_rounding),
-            },
-        }
+    fn fault(&self, findings: &[Finding], expected: &Trace) -> Result<Option<Fault>> {
+        let Some(wrong) = findings.iter().find(|finding| finding.is_wrong()) else { return Ok(None) };
+        let exact = self.ours.on_reference(Imitation { ties: self.ties(expected), ..Imitation::default() });
+        let suspects = blame::suspects(&exact, self.trail, findings, wrong)?;
+        Ok(Some(Fault { finding: wrong.clone(), suspects }))
     }
-}
 
-/// Reports the median row, unless that agrees and the worst row does not.
-fn finding(landmark: &Landmark, errors: &Errors, noise: f64, limits: &Limits) -> Finding {
-    let node = landmark.node;
-    let what = format!("`{}`", landmark.name);
-    if errors.median > limits.median || errors.worst <= limits.worst {
-        let rows = "in the median row".to_owned();
-        Finding { node, what, error: errors.median, rows, noise, limit: limits.median }
-    } else {
-        let rows = format!("at position {}", errors.worst_position);
-        Finding { node, what, error: errors.worst, rows, noise, limit: limits.worst }
+    /// Why it proves nothing that a landmark is within its limit, if that is so.
+    fn doubt(&self, judged: &Judged) -> Option<String> {
+        let Finding { what, error, .. } = &judged.finding;
+        if judged.landmark.kind != Kind::Outer || !self.follows_noise() {
+            return None;
+        }
+        if *error > TOO_NOISY {
+            return Some(format!("{what} is off by {error:.1e}. Rounding may explain that, but so may a fault"));
+        }
+        let measured = judged.measured.filter(|_| self.theirs.has_16_bits())?;
+        let cause = format!(
+            "{what} is off by {error:.1e}, which 16 bits allow, but rounding moved the reference by {measured:.1e}"
+        );
+        (*error > MEDIAN_MARGIN * measured.max(self.theirs.noise(judged.landmark.node))).then_some(cause)
+    }
+
+    fn set_coverage(&self, verdict: &mut Verdict, all: &[Judged]) {
+        let judged =
+            std::collections::HashSet::<&str>::from_iter(all.iter().map(|judged| judged.landmark.name.as_str()));
+        let is_compared = |landmarks: &[String]| landmarks.iter().any(|name| judged.contains(name.as_str()));
+        let left_out = self.their_values.iter().filter(|(_, landmarks)| !is_compared(landmarks));
+        let left_out = Vec::from_iter(left_out.map(|(name, _)| name.clone()));
+        verdict.set_coverage(self.their_values.len() - left_out.len(), left_out);
     }
 }

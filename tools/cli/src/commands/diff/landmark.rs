@@ -4,21 +4,25 @@ use std::collections::HashMap;
 use std::ops::ControlFlow;
 
 use anyhow::{Result, ensure};
-use hipc_dispatch::FEW_ROWS;
-use hipc_dispatch::{Capacity, Overlap, Request, Sampling, Settings, lens, noise};
-use hipc_ir::format::Format;
+use hipc_dispatch::{Capacity, FEW_ROWS, Overlap, Request, Sampling, Settings, lens, noise};
+use hipc_ir::format::{Float, Format};
 use hipc_ir::graph::Graph;
 use hipc_ir::syntax::ContainerKind;
 use hipc_ir::{NodeId, TensorId};
 use hipc_runtime::{Draft, Loaded};
 
 use super::Args;
-use super::comparison::{Comparison, format_of, rounding_noise, tensor_of};
-use crate::analysis::landmarks::{self, LOGITS, Landmark};
+use super::comparison::{Comparison, EXACT_TIE, Theirs};
+use super::limits::{format_of, rounding_noise, tensor_of};
+use crate::analysis::dump::Dump;
+use crate::analysis::landmarks::{self, Kind, LOGITS, Landmark};
+use crate::analysis::run::{Imitation, Run};
 use crate::analysis::stats::Softmax;
 use crate::analysis::tensor_file::Reader;
-use crate::analysis::trace::{Run, Trace};
-use crate::analysis::verdict::Verdict;
+use crate::analysis::ties::Ties;
+use crate::analysis::trace::Trace;
+use crate::analysis::trail::Trail;
+use crate::analysis::verdict::{Outcome, Verdict};
 
 /// Tokens that `rows=R` generates after the prompt.
 const CONTINUATION: usize = 16;
@@ -36,11 +40,16 @@ struct Launching {
 /// The run that the flags describe.
 fn run<'a>(args: &Args, loaded: &'a Loaded, tokens: &'a [u32]) -> Result<Run<'a>> {
     let settings = args.settings(loaded, tokens.len())?;
-    Ok(Run { loaded, settings, batches: args.batches(tokens), rounding: None })
+    Ok(Run::new(loaded, settings, args.batches(tokens)))
 }
 
-fn all_landmarks(loaded: &Loaded) -> Vec<Landmark> {
+pub(super) fn all_landmarks(loaded: &Loaded) -> Vec<Landmark> {
     landmarks::all(&loaded.model.graph, loaded.checkpoint.kind == ContainerKind::Gguf)
+}
+
+/// The values of a run that has these landmarks, each of which stands for our own of that name.
+fn by_own_names(landmarks: &[Landmark]) -> Vec<(String, Vec<String>)> {
+    landmarks.iter().map(|landmark| (landmark.name.clone(), vec![landmark.name.clone()])).collect()
 }
 
 /// Captured graphs, against launches that are made one by one.
@@ -66,17 +75,18 @@ fn launched_otherwise(
     ways: [Launching; 2],
 ) -> Result<Verdict> {
     let usual = run(args, loaded, tokens)?;
-    let landmarks = landmarks::layers(&loaded.model.graph);
+    let landmarks = &landmarks::layers(&loaded.model.graph);
     let [ours, theirs] = ways.map(|way| {
         let mut changed = usual.clone();
         changed.settings.graphs = way.graphs;
         changed.settings.overlap = way.overlap;
         changed
     });
-    let found = ours.record(&landmarks)?;
-    let expected = theirs.record(&landmarks)?;
-    let comparison = Comparison { args, ours, landmarks, theirs: None };
-    let mut verdict = comparison.judge(&found, &expected, against.into())?;
+    let found = ours.record(landmarks)?;
+    let expected = theirs.record(landmarks)?;
+    let their_values = &by_own_names(landmarks);
+    let comparison = Comparison { args, ours, landmarks, against, theirs: Theirs::Same, their_values, trail: None };
+    let mut verdict = comparison.judge(&found, &expected)?;
     if !found.on_gpu {
         verdict.notes.push("this device has no graphs, so both runs launched directly".into());
     }
@@ -94,18 +104,20 @@ pub(super) fn rows(args: &Args, loaded: &Loaded, prompt: &[u32], rows: usize) ->
     let our_rows = args.rows.unwrap_or(2048);
     let [ours, theirs] = [our_rows, rows].map(|rows| {
         let batches = prompt.chunks(rows).chain(decoded.chunks(1)).collect();
-        Run { loaded, settings: settings.clone(), batches, rounding: None }
+        Run::new(loaded, settings.clone(), batches)
     });
-    let landmarks = all_landmarks(loaded);
-    let found = ours.record(&landmarks)?;
-    let expected = theirs.record(&landmarks)?;
+    let landmarks = &all_landmarks(loaded);
+    let found = ours.record(landmarks)?;
+    let expected = theirs.record(landmarks)?;
 
     // Only a GPU's kernels for many rows give other bits than those for one.
     let largest_batch = our_rows.max(rows).min(prompt.len());
     let same_bits = settings.lowering.exact || largest_batch <= FEW_ROWS || !found.on_gpu;
-    let their_noise: &dyn Fn(NodeId) -> f64 = &|_| noise::BF16;
-    let comparison = Comparison { args, ours, landmarks, theirs: if same_bits { None } else { Some(their_noise) } };
-    let mut verdict = comparison.judge(&found, &expected, format!("{rows} row(s) a step"))?;
+    let theirs = if same_bits { Theirs::Same } else { Theirs::Noise(&|_| noise::BF16) };
+    let against = &format!("{rows} row(s) a step");
+    let their_values = &by_own_names(landmarks);
+    let comparison = Comparison { args, ours, landmarks, against, theirs, their_values, trail: None };
+    let mut verdict = comparison.judge(&found, &expected)?;
 
     let predictions = found.values[LOGITS].chunks(loaded.model.graph.vocabulary()).skip(prompt.len() - 1);
     let chosen = predictions.map(|logits| Softmax::new(logits).best);
@@ -128,28 +140,62 @@ pub(super) fn model(args: &Args, loaded: &Loaded, tokens: &[u32], other: &Loaded
     let its = geometry(&other.model.graph);
     ensure!(own == its, "{} is another model: it has {its}, and this one {own}", args.against);
     let ours = run(args, loaded, tokens)?;
-    let landmarks = all_landmarks(loaded);
-    let found = ours.record(&landmarks)?;
-    let expected = run(args, other, tokens)?.record(&all_landmarks(other))?;
+    let landmarks = &all_landmarks(loaded);
+    let found = ours.record(landmarks)?;
+    let its_run = run(args, other, tokens)?;
+    let its_landmarks = &all_landmarks(other);
+    let expected = its_run.record(its_landmarks)?;
 
     let their_formats = formats_by_name(other);
-    let settings = ours.settings.clone();
-    let their_noise = |node: NodeId| {
-        let name = tensor_of(graph, node).map(|tensor| graph.tensors[tensor].name.as_str());
-        let their_format = name.and_then(|name| their_formats.get(name).copied());
-        let rounding = rounding_noise(&settings, expected.on_cpu, &graph[node].op, their_format);
-        match (format_of(loaded, node), their_format) {
-            // In two formats, each copy of a weight has an error of its own. In one format they have the same.
-            (Some(own), Some(its)) if own != its => {
-                noise::together([rounding, noise::of_format(own), noise::of_format(its)])
-            }
-            _ => rounding,
-        }
+    let their_format = |node: NodeId| their_formats.get(graph.tensors[tensor_of(graph, node)?].name.as_str()).copied();
+    // In two formats, each copy of a weight has an error of its own. In one format they have the same.
+    let storage_noise = |node: NodeId| match (format_of(loaded, node), their_format(node)) {
+        (Some(own), Some(its)) if own != its => noise::together([noise::of_format(own), noise::of_format(its)]),
+        _ => 0.0,
     };
-    let comparison = Comparison { args, ours, landmarks, theirs: Some(&their_noise) };
-    let mut verdict = comparison.judge(&found, &expected, args.against.clone())?;
+    let device = ours.settings.device;
+    let their_noise = |node: NodeId| {
+        noise::together([rounding_noise(device, &expected, &graph[node].op, their_format(node)), storage_noise(node)])
+    };
+    let has_same_formats = graph.ids().all(|node| storage_noise(node) == 0.0);
+    let theirs =
+        if has_same_formats && ours.is_exact() { Theirs::Float(Float::F32) } else { Theirs::Noise(&their_noise) };
+    let their_values = &by_own_names(its_landmarks);
+    let comparison = Comparison { args, ours, landmarks, against: &args.against, theirs, their_values, trail: None };
+
+    let mut verdict = comparison.judge(&found, &expected)?;
+    // Equal logits need no second look.
+    if has_same_formats && comparison.wants_second_look() && found.values[LOGITS] != expected.values[LOGITS] {
+        let exact = its_run.on_reference(Imitation::default()).record(its_landmarks)?;
+        verdict = second_look(&comparison, &exact, verdict)?;
+    }
     add_kls(&mut verdict, other, &found, &expected, tokens.len());
     Ok(verdict)
+}
+
+/// Our run, with near ties broken as the `expected` run broke them if it is on the reference.
+fn following<'a>(run: Run<'a>, expected: &'a Trace) -> Run<'a> {
+    let ties = Some(Ties { as_in: expected, within: EXACT_TIE });
+    Run { imitation: Imitation { ties, ..Imitation::default() }, ..run }
+}
+
+/// A device's rounding can hide a fault of the program, or blur its place. So the program is judged again on the
+/// reference, against a run that is `exact` too. `on_device` is the verdict so far.
+fn second_look(comparison: &Comparison, exact: &Trace, mut on_device: Verdict) -> Result<Verdict> {
+    let ours = following(comparison.ours.on_reference(Imitation::default()), exact);
+    let found = ours.record(comparison.landmarks)?;
+    let sharp = Comparison { ours, theirs: Theirs::Float(Float::F32), ..comparison.clone() };
+    let mut on_reference = sharp.judge(&found, exact)?;
+    if on_reference.outcome() != Outcome::Agrees {
+        on_reference.notes.push("these figures are from `reference`, which rounds less than this device".into());
+        return Ok(on_reference);
+    }
+    let next = match on_device.outcome() {
+        Outcome::Agrees => "",
+        Outcome::Differs | Outcome::Inconclusive => ": `--against reference` holds each of this device's kernels to it",
+    };
+    on_device.notes.push(format!("on `reference`, the program agrees to within the noise of f32{next}"));
+    Ok(on_device)
 }
 
 /// What two models must have in common to be compared, in words.
@@ -200,22 +246,38 @@ fn mean_kls(found: &[f32], expected: &[f32], vocabulary: usize, rows: usize) -> 
 }
 
 /// Against the values that some other run recorded.
-pub(super) fn dump(args: &Args, loaded: &Loaded, tokens: &[u32], dump: &Reader) -> Result<Verdict> {
+pub(super) fn dump(args: &Args, loaded: &Loaded, tokens: &[u32], file: &Reader) -> Result<Verdict> {
     let mut landmarks = all_landmarks(loaded);
-    let expected = Trace::read(dump, loaded, &landmarks, tokens.len())?;
-    landmarks.retain(|landmark| expected.values.contains_key(&landmark.name));
-    // A run in 16 bits rounds after every operation: about four times for each matmul.
-    let unit = 2.0 * noise::of_format(Format::Float(dump.float(LOGITS)?));
-    let their_noise = |_: NodeId| unit;
-    let ours = run(args, loaded, tokens)?;
-    let has_modules = landmarks.iter().any(|landmark| landmark.name.ends_with(".input"));
+    let dump = Dump::read(file, loaded, &landmarks, tokens.len())?;
+    let expected = &dump.trace;
+    // Each tap costs memory, so a dump of residuals gets no others.
+    let is_stored = |landmark: &Landmark| expected.values.contains_key(&landmark.name);
+    if !landmarks.iter().any(|landmark| landmark.kind != Kind::Outer && is_stored(landmark)) {
+        landmarks.retain(is_stored);
+    }
+    let float = file.float(LOGITS)?;
+    let ours = following(run(args, loaded, tokens)?, expected);
     let found = ours.record(&landmarks)?;
-    let comparison = Comparison { args, ours, landmarks, theirs: Some(&their_noise) };
-    let mut verdict = comparison.judge(&found, &expected, args.against.clone())?;
-    if verdict.agree {
+    let comparison = Comparison {
+        args,
+        ours,
+        landmarks: &landmarks,
+        against: &args.against,
+        theirs: Theirs::Float(float),
+        their_values: &Vec::from_iter(dump.values.clone()),
+        trail: Trail::of(file),
+    };
+    let mut verdict = comparison.judge(&found, expected)?;
+    if float == Float::F32 && comparison.wants_second_look() {
+        verdict = second_look(&comparison, expected, verdict)?;
+    }
+    if verdict.outcome() == Outcome::Agrees {
         return Ok(verdict);
     }
-    if !has_modules {
+    if float != Float::F32 {
+        verdict.notes.push("a dump in f32 would allow far narrower limits".into());
+    }
+    if !dump.has_modules() && verdict.outcome() == Outcome::Differs {
         verdict.notes.push("a dump with each module's values would narrow this down to one step".into());
     }
     if has_quantized_weights(loaded) {

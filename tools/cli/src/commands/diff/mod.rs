@@ -1,7 +1,10 @@
 //! `hipc diff`: whether two runs agree and, if not, where they first part.
 
+mod blame;
 mod comparison;
+mod forms;
 mod landmark;
+mod limits;
 mod shadow;
 
 use std::path::Path;
@@ -9,8 +12,10 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use hipc_dispatch::{DeviceKind, Settings};
 use hipc_runtime::{Conversation, Loaded, Text};
+use wildmatch::WildMatch;
 
 use crate::analysis::tensor_file::Reader;
+use crate::analysis::verdict::Outcome;
 use crate::args::{BindArgs, DEVICES, DeviceArgs, ModelArgs, RandomArgs, TokenList, between, count};
 use crate::output::{print, print_json};
 
@@ -39,6 +44,9 @@ pub struct Args {
     /// The largest relative error that agrees, in place of the limits that follow from the dtypes
     #[arg(long, value_name = "E", value_parser = between(0.0, 1e6))]
     tolerance: Option<f32>,
+    /// Leave out the values whose names match, such as '*.queries'; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    ignore: Vec<String>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -64,6 +72,10 @@ enum Against {
 }
 
 impl Args {
+    fn ignores(&self, name: &str) -> bool {
+        self.ignore.iter().any(|pattern| WildMatch::new(pattern).matches(name))
+    }
+
     fn against(&self) -> Result<Against> {
         let text = self.against.as_str();
         if let Some(&(_, device)) = DEVICES.iter().find(|(name, _)| *name == text) {
@@ -172,5 +184,5 @@ pub fn main(args: &Args) -> Result<()> {
         Against::Dump(dump) => landmark::dump(args, &loaded, &tokens, dump)?,
     };
     let printed = if args.json { print_json(&verdict) } else { print(verdict.text()).map_err(Into::into) };
-    super::concluded(verdict.agree, printed)
+    super::concluded(verdict.outcome() == Outcome::Agrees, printed)
 }

@@ -7,7 +7,8 @@ use hipc_ir::tape::Work;
 use hipc_runtime::Loaded;
 
 use super::Args;
-use crate::analysis::verdict::{Finding, Suspects, Verdict};
+use super::landmark::all_landmarks;
+use crate::analysis::verdict::{Fault, Finding, Suspects, Verdict};
 use crate::output::token_progress;
 
 /// How many times its noise a launch's worst row may be off.
@@ -26,18 +27,24 @@ pub(super) fn compare(args: &Args, loaded: &Loaded, tokens: &[u32], against: Dev
     let mut shadow = loaded.engine(&Settings { device: against, ..settings.clone() })?;
     let bar = token_progress("comparing", tokens.len());
     let progress = |rows: usize| bar.inc(rows as u64);
-    let compared = loaded.blame(hipc_dispatch::shadow(&mut engine, &mut shadow, &batches, &progress))?;
+    let mut compared = loaded.blame(hipc_dispatch::shadow(&mut engine, &mut shadow, &batches, &progress))?;
 
     let graph = &loaded.model.graph;
+    let mut ignored = all_landmarks(loaded);
+    ignored.retain(|landmark| args.ignores(&landmark.name));
+    compared.retain(|found| !ignored.iter().any(|landmark| landmark.node == found.node));
     let has_tape = settings.device != DeviceKind::Reference;
     let findings: Vec<_> = compared.iter().map(|found| finding(args, graph, found, has_tape)).collect();
-    let mut notes = Vec::new();
-    if has_tape && let Some(first) = findings.iter().position(Finding::is_wrong) {
-        notes.extend(describe_launches(&engine, graph, &compared[first])?);
+    let mut fault = None;
+    if let Some(first) = findings.iter().position(Finding::is_wrong) {
+        let notes = if has_tape { describe_launches(&engine, graph, &compared[first])? } else { Vec::new() };
+        // Every launch ran on the same inputs in both executors, so no earlier node can be at fault.
+        let suspects = Suspects { blamed: findings[first].node, nodes: Vec::new(), notes };
+        fault = Some(Fault { finding: findings[first].clone(), suspects });
     }
-    // Every launch ran on the same inputs in both executors, so no earlier node can be at fault.
-    let suspects = Suspects { nodes: Vec::new(), notes };
-    Ok(Verdict::new(graph, format!("`{}`", args.against), &findings, |_| suspects))
+    let mut verdict = Verdict::new(graph, format!("`{}`", args.against), &findings, fault);
+    verdict.set_coverage(findings.len(), ignored.into_iter().map(|landmark| landmark.name).collect());
+    Ok(verdict)
 }
 
 fn finding(args: &Args, graph: &Graph, found: &Compared, has_tape: bool) -> Finding {
