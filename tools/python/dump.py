@@ -71,8 +71,8 @@ def last_rows(value: torch.Tensor, length: int) -> list[torch.Tensor]:
         rows.append(value.reshape(length, -1)[-1])  # each token has several rows
     if not rows and value.dim() >= 3 and value.shape[0] == 1 and value.shape[1] > 1 and length % value.shape[1] == 0:
         rows.append(value[0, -1])  # tokens are pooled into groups, and the last one ends a group
-    if not rows and value.dim() == 1:
-        rows.append(value)  # all tokens share it, as they do what is computed from weights alone
+    if value.dim() == 1:
+        rows.append(value)  # all tokens may share it, as they do what is computed from weights alone
     return rows
 
 
