@@ -57,13 +57,17 @@ impl Survey {
         }
         let container = program.containers.get(&checkpoint.kind)?;
         let listed = checkpoint.model_types.first().is_some_and(|found| container.model_types.contains(found));
-        let keys = Unread::new(container, checkpoint, &BTreeSet::new()).outside_mentioned_tables(container);
-        let mut survey = Survey { program: name, listed, keys, ..Survey::default() };
+        let mut survey = Survey { program: name, listed, ..Survey::default() };
         let names = Names::new(&container.rules, checkpoint.catalog.as_ref());
+        let mut keys_read = BTreeSet::new();
         match model::expand_for(None, program, container, checkpoint, &names) {
-            Ok(graph) => survey.compare_tensors(&graph, checkpoint, &names),
+            Ok(graph) => {
+                survey.compare_tensors(&graph, checkpoint, &names);
+                keys_read = graph.keys_read;
+            }
             Err(report) => survey.refusal = Some(report.0),
         }
+        survey.keys = Unread::new(container, checkpoint, &keys_read).outside_mentioned_tables(container);
         Some(survey)
     }
 

@@ -54,6 +54,8 @@ pub struct Engine {
     name: String,
     kept_tuning: Option<KeptTuning>,
     pub(crate) state: State,
+    /// Whether it has as many sequences as memory allowed.
+    pub(crate) has_spare_sequences: bool,
     /// Tokens below this can be fed.
     token_limit: usize,
     ngrams: Ngrams,
@@ -92,6 +94,7 @@ impl Engine {
             name,
             kept_tuning,
             state,
+            has_spare_sequences: settings.spare_sequences,
             token_limit: graph.token_limit(),
             ngrams: Ngrams::new(&graph, weights.clone()),
             weights,

@@ -12,8 +12,13 @@ use hipc_kernels::Target;
 use hipc_kernels::layout::Layout;
 
 use crate::room::Room;
-use crate::state::{MOST_LAG, most_wanted};
+use crate::state::{MOST_LAG, most_wanted, region_words};
 use crate::{Compiler, Error, Result, Settings, size, warn};
+
+/// Spare sequences stop here, because every new prompt is compared with each.
+const MOST_SEQUENCES: usize = 4096;
+/// They take at most one part in so many of the memory that the model leaves.
+const SPARE_SHARE: u64 = 4;
 
 /// Bytes of a device's memory.
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +42,7 @@ impl fmt::Display for Footprint {
 }
 
 /// What one device holds.
+#[derive(Clone)]
 pub(crate) struct Share {
     pub target: Target,
     /// The CPU looks rows up in the checkpoint itself, so its tables are not among these.
@@ -73,6 +79,7 @@ impl Share {
 }
 
 /// A model with its placement and its cache sized, so that each device can hold its share.
+#[derive(Clone)]
 pub(crate) struct Fit {
     pub compiler: Compiler,
     /// One for each device.
@@ -81,7 +88,10 @@ pub(crate) struct Fit {
     /// No more than the cache holds.
     pub context: usize,
     pub pool_pages: Vec<usize>,
-    sequences: usize,
+    /// With the spare ones.
+    pub sequences: usize,
+    /// The pages of a pool that has no window.
+    cache_pages: usize,
     scratch: u64,
 }
 
@@ -105,23 +115,63 @@ impl Fit {
         let wanted = most_wanted(sequences, TENTATIVE);
         let mut largest = compiler.with_drafter(Key::serving(batch_rows, wanted.min(batch_rows), false)).into_iter();
         let scratch = largest.try_fold(0, |most, key| compiler.tape(key).map(|tape| tape.arena_bytes.max(most)))?;
-        let mut fit = Self { compiler, shares, batch_rows, context, pool_pages: Vec::new(), sequences, scratch };
+        let pool_pages = Vec::new();
+        let mut fit = Self { compiler, shares, batch_rows, context, pool_pages, sequences, cache_pages: 0, scratch };
         fit.size_cache(settings.cache_tokens.unwrap_or(usize::MAX));
         Ok(fit)
     }
 
-    /// A windowed pool holds each sequence's window and tentative rows, what a drafter has yet to see, and one batch's rows.
     fn size_cache(&mut self, tokens: usize) {
+        let page = self.compiler.options.page;
+        self.cache_pages = tokens.div_ceil(page).min(self.sequences * self.context.div_ceil(page));
+        self.context = self.context.min(self.cache_pages * page);
+        self.size_pools();
+    }
+
+    /// A windowed pool holds each sequence's window and tentative rows, what a drafter has yet to see, and one batch's rows.
+    fn size_pools(&mut self) {
         let graph = &self.compiler.graph;
         let page = self.compiler.options.page;
-        let all = tokens.div_ceil(page).min(self.sequences * self.context.div_ceil(page));
+        let all = self.cache_pages;
         let lags = graph.drafts() == Some(Drafts::Model);
         let beyond = TENTATIVE + if lags { MOST_LAG + TENTATIVE } else { 0 };
         // The first and the last page of a sequence may each be partly used.
         let of_a_sequence = |window: usize| (window + beyond).div_ceil(page) + 2;
         let windowed = |window: usize| self.sequences * of_a_sequence(window) + self.batch_rows.div_ceil(page);
         self.pool_pages = graph.pools().into_iter().map(|window| window.map_or(all, windowed).min(all)).collect();
-        self.context = self.context.min(all * page);
+    }
+
+    /// Adds sequences while each device has room for their states, their windows and their part of the row table. The
+    /// cache's other pages stay as many. `rooms` has one for each device.
+    fn add_spare_sequences(&mut self, rooms: &[Room]) {
+        let graph = &self.compiler.graph;
+        let page = self.compiler.options.page;
+        let table_bytes =
+            4 * region_words(graph.vocabulary(), self.context.div_ceil(page) * graph.pools().len()) as u64;
+        // A sequence that has no page has nothing to keep.
+        let most = if graph.caches.is_empty() {
+            MOST_SEQUENCES
+        } else {
+            MOST_SEQUENCES.min(self.sequences + self.cache_pages)
+        };
+        let mut trial = self.clone();
+        let mut fits_with = |sequences: usize| {
+            trial.sequences = sequences;
+            trial.size_pools();
+            rooms.iter().enumerate().all(|(device, room)| {
+                let before = self.footprint(DeviceId(device)).total();
+                let after =
+                    trial.footprint(DeviceId(device)).total() + table_bytes * (sequences - self.sequences) as u64;
+                after <= before + room.available.saturating_sub(before) / SPARE_SHARE
+            })
+        };
+        let counts = Vec::from_iter(self.sequences + 1..=most);
+        let spare = counts.partition_point(|&sequences| fits_with(sequences));
+        if spare > 0 {
+            self.sequences += spare;
+            self.size_pools();
+        }
+        tracing::info!("there is room for {spare} more saved prefixes");
     }
 
     fn footprint(&self, device: DeviceId) -> Footprint {
@@ -159,9 +209,14 @@ impl Fit {
                 search.with_the_hosts_help()?.ok_or_else(|| Error::Memory { needed: whole, room: room.to_string() })?;
         }
         fit.settle_in(DeviceId::MAIN, room, settings)?;
+        let mut rooms = vec![room.clone()];
         if fit.shares.len() > 1 {
             let host = DeviceId(fit.shares.len() - 1);
-            fit.settle_in(host, &room.beside(fit.footprint(DeviceId::MAIN).total()), settings)?;
+            rooms.push(room.beside(fit.footprint(DeviceId::MAIN).total()));
+            fit.settle_in(host, &rooms[host.0], settings)?;
+        }
+        if settings.spare_sequences {
+            fit.add_spare_sequences(&rooms);
         }
         if fit.compiler.options.placement != compiler.options.placement {
             let chosen = fit.compiler.placement();

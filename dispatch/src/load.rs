@@ -129,7 +129,7 @@ impl Loader<'_> {
         }
         let state = self.state(&fit);
         let table_words = state.words.table().0.len();
-        let size = StateSize { table_words, pool_pages: fit.pool_pages.clone(), sequences: settings.sequences };
+        let size = StateSize { table_words, pool_pages: fit.pool_pages.clone(), sequences: fit.sequences };
         executor.furnish(&fit.shares, &size)?;
         if !tapes.is_empty() {
             let started = Instant::now();
@@ -156,7 +156,7 @@ impl Loader<'_> {
         let shape = Shape {
             batch_rows: fit.batch_rows,
             context: fit.context,
-            sequences: self.settings.sequences,
+            sequences: fit.sequences,
             vocabulary: graph.vocabulary(),
             page: fit.compiler.options.page,
             fetched: graph.fetched(),

@@ -14,6 +14,7 @@ const GRAPH_FORWARDS: usize = 128;
 const MOST_GRAPH_BYTES: u64 = 256 << 20;
 
 /// The memory that a model may take.
+#[derive(Clone)]
 pub(crate) struct Room {
     pub name: String,
     /// The bytes that are free on the main device.

@@ -48,6 +48,9 @@ pub struct Settings {
     pub context: usize,
     /// Sequences that may be open at once.
     pub sequences: usize,
+    /// Whether more may be, as many as a part of the memory that is left over has room for. A scheduler keeps prefixes in
+    /// those.
+    pub spare_sequences: bool,
     /// Positions in the cache, for all sequences together. Without it, a full context for each, or as much as fits.
     pub cache_tokens: Option<usize>,
     /// The most bytes of a GPU's memory to use, if not all that is free.
@@ -80,6 +83,7 @@ impl Settings {
             overlap: Overlap::On,
             context,
             sequences: 1,
+            spare_sequences: false,
             cache_tokens: None,
             gpu_memory: None,
             batch_rows: None,

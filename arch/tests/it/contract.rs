@@ -48,7 +48,7 @@ fn tensors(gguf: bool, with_unused: bool) -> Vec<Tensor> {
 const CONFIG: &str = r#"{"model_type": "gemma4", "text_config": {
     "vocab_size": 10, "hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 4, "num_kv_shared_layers": 2,
     "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8, "global_head_dim": 16, "sliding_window": 4,
-    "rms_norm_eps": 1e-6, "hidden_activation": "gelu_pytorch_tanh",
+    "rms_norm_eps": 1e-6, "hidden_activation": "gelu_pytorch_tanh", "hidden_size_per_layer_input": 0,
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
     "rope_parameters": {"sliding_attention": {"rope_theta": 100}, "full_attention": {"rope_theta": 1000}}
 }}"#;

@@ -30,6 +30,78 @@ fn keys_keep_their_values() {
 }
 
 #[test]
+fn a_rope_factor_is_linear_under_either_name_unless_a_type_is_given() {
+    let cases = [
+        (json!({"tiny.rope.scale_linear": 4.0}), "'linear'", 4),
+        (json!({"tiny.rope.scaling.factor": 4.0}), "'linear'", 4),
+        (json!({"tiny.rope.scaling.factor": 2.0, "tiny.rope.scale_linear": 4.0}), "'linear'", 2),
+        (json!({"tiny.rope.scaling.factor": 4.0, "tiny.rope.scaling.type": "yarn"}), "'yarn'", 4),
+        (json!({"tiny.rope.scale_linear": 0.0}), "'none'", 1),
+    ];
+    for (scaling, kind, factor) in cases {
+        let mut keys = keys(2, 32);
+        keys.as_object_mut().unwrap().extend(scaling.as_object().unwrap().clone());
+        let folder = folder(&[("model.gguf", gguf(&keys, &[Tensor::zeros("w.weight", "Q8_0", &[2, 32])]))]);
+        let required =
+            format!(r#"gguf: (require: ["cfg.rope.scaling.type == {kind}", "cfg.rope.scaling.factor == {factor}"], "#);
+        bind(&MATRIX.replace("gguf: (", &required), folder.path()).unwrap();
+    }
+}
+
+#[test]
+fn an_unknown_key_is_warned_of_and_one_that_changes_the_mathematics_is_refused() {
+    let with = |key: &str| {
+        let mut keys = keys(2, 32);
+        keys[key] = 1.into();
+        keys["general.name"] = "Tiny".into();
+        folder(&[("model.gguf", gguf(&keys, &[Tensor::zeros("w.weight", "Q8_0", &[2, 32])]))])
+    };
+    let program = programs::parse("test.ron", MATRIX).unwrap();
+    for (key, shown) in [("tiny.sinks.count", "`sinks.count = 1`"), ("vendor.trick", "`vendor.trick = 1`")] {
+        let folder = with(key);
+        let checkpoint = Checkpoint::open(folder.path()).unwrap();
+        let warnings = Model::bind(&program, &checkpoint).unwrap().warnings(&program, &checkpoint);
+        assert!(warnings.len() == 1 && warnings[0].ends_with(&format!("no effect: {shown}")), "{warnings:?}");
+    }
+    refused(bind(MATRIX, with("vendor.hadamard.version").path()), &["model.gguf", "cannot honour", "hadamard"]);
+}
+
+#[test]
+fn built_in_programs_refuse_the_keys_whose_mathematics_they_lack() {
+    let extras = [
+        ("attention.clamp_kqv", json!(8.0)),
+        ("attention.causal", json!(false)),
+        ("attention.scale", json!(0.5)),
+        ("attention.sliding_window", json!(16)),
+        ("attention.max_alibi_bias", json!(8.0)),
+        ("final_logit_softcapping", json!(30.0)),
+        ("residual_scale", json!(0.25)),
+    ];
+    for architecture in ["llama", "qwen3"] {
+        let program = programs::load(architecture).unwrap();
+        for (extra, value) in &extras {
+            let mut keys = json!({"general.architecture": architecture});
+            let sizes = [
+                ("vocab_size", 2),
+                ("context_length", 64),
+                ("embedding_length", 32),
+                ("block_count", 1),
+                ("feed_forward_length", 32),
+                ("attention.head_count", 1),
+            ];
+            for (key, size) in sizes {
+                keys[format!("{architecture}.{key}")] = size.into();
+            }
+            keys[format!("{architecture}.attention.layer_norm_rms_epsilon")] = 1e-5.into();
+            keys[format!("{architecture}.{extra}")] = value.clone();
+            let embedding = Tensor::zeros("token_embd.weight", "Q8_0", &[2, 32]);
+            let folder = folder(&[("model.gguf", gguf(&keys, &[embedding]))]);
+            refused(Model::bind(&program, &Checkpoint::open(folder.path()).unwrap()), &[extra]);
+        }
+    }
+}
+
+#[test]
 fn a_file_cut_at_any_byte_is_refused_by_name() {
     let whole = sample();
     let folder = folder(&[]);

@@ -22,6 +22,11 @@ impl HostMemory {
     pub fn new(bytes: usize) -> Result<Self> {
         let mut map = MmapMut::map_anon(bytes.max(1))
             .map_err(|error| Error::Device(format!("cannot allocate {}: {error}", size(bytes as u64))))?;
+        // Requests are prepared in forked copies of the process, which must not pay for the model's page tables.
+        #[cfg(target_os = "linux")]
+        if let Err(error) = map.advise(memmap2::Advice::DontFork) {
+            tracing::debug!("forks will copy this memory: {error}");
+        }
         let address = map.as_mut_ptr() as Address;
         Ok(Self { map, address })
     }

@@ -15,7 +15,7 @@ use std::ops::ControlFlow;
 pub use guess::{Guess, Speculation, look_back};
 use job::Job;
 use pace::Pace;
-use prefixes::Prefixes;
+use prefixes::{MakesWay, Prefixes};
 pub use request::{Capacity, Constraint, Finish, Generated, Request, RequestId, Round, Stats, Token};
 use turns::Turn;
 
@@ -88,12 +88,17 @@ impl Scheduler {
         if capacity.running == 0 || capacity.sequences() > sequences {
             return Err(Error::Usage(format!("{capacity:?} does not fit {sequences} sequences")));
         }
+        let prefixes = if engine.has_spare_sequences {
+            Prefixes::new(sequences - capacity.running, MakesWay::LeastWorth)
+        } else {
+            Prefixes::new(capacity.prefixes, MakesWay::Oldest)
+        };
         Ok(Self {
             engine,
             capacity,
             speculation,
             pace: Pace::new(),
-            prefixes: Prefixes::new(capacity.prefixes),
+            prefixes,
             running: Vec::new(),
             waiting: VecDeque::new(),
             ended: Vec::new(),

@@ -27,11 +27,21 @@ struct Found {
     shared: usize,
 }
 
-/// The prefix cache: saved sequences, of which the least recently used goes first.
+/// Which prefix goes when there is no place for another, though there may be pages.
+#[derive(Clone, Copy)]
+pub(super) enum MakesWay {
+    /// The one that was used longest ago.
+    Oldest,
+    /// The one with the fewest tokens for its age, so that many short prompts do not displace a long one.
+    LeastWorth,
+}
+
+/// The prefix cache: saved sequences. When pages run short, the least recently used goes first.
 pub(super) struct Prefixes {
     /// The one that was used longest ago is first.
     saved: Vec<Sequence>,
     capacity: usize,
+    makes_way: MakesWay,
 }
 
 /// How many tokens two sequences have in common at their start.
@@ -40,8 +50,8 @@ fn shared(a: &[u32], b: &[u32]) -> usize {
 }
 
 impl Prefixes {
-    pub fn new(capacity: usize) -> Self {
-        Self { saved: Vec::new(), capacity }
+    pub fn new(capacity: usize, makes_way: MakesWay) -> Self {
+        Self { saved: Vec::new(), capacity, makes_way }
     }
 
     pub fn len(&self) -> usize {
@@ -77,9 +87,15 @@ impl Prefixes {
         for saved in covered {
             engine.close(saved);
         }
-        if self.saved.len() == self.capacity {
-            self.evict(engine);
+        if self.saved.len() < self.capacity {
+            return;
         }
+        let worth = |&at: &usize| engine.length(&self.saved[at]) as f64 / (self.saved.len() - at) as f64;
+        let leaving = match self.makes_way {
+            MakesWay::Oldest => 0,
+            MakesWay::LeastWorth => (0..self.saved.len()).min_by(|a, b| worth(a).total_cmp(&worth(b))).unwrap_or(0),
+        };
+        engine.close(self.saved.remove(leaving));
     }
 
     /// Takes over the sequence of a request that has ended.

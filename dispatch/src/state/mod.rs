@@ -12,6 +12,7 @@ pub(crate) use batch::{Batch, Keep, Order};
 use hipc_ir::graph::Drafts;
 use pool::Pool;
 use words::Words;
+pub(crate) use words::region_words;
 
 use crate::Sampling;
 

@@ -31,6 +31,11 @@ pub(super) struct Region {
     pub pages: usize,
 }
 
+/// The words of one sequence's region: two sets of tokens, a count for each token, and its page table.
+pub(crate) fn region_words(vocabulary: usize, page_words: usize) -> usize {
+    2 * vocabulary.div_ceil(32) + vocabulary.div_ceil(2) + page_words
+}
+
 impl Words {
     pub(super) fn new(shape: Shape, pools: usize) -> Self {
         let mut words = Self { all: Vec::new(), changed: Vec::new(), shape, pools };
@@ -70,7 +75,7 @@ impl Words {
         let set_words = vocabulary.div_ceil(32);
         let count_words = vocabulary.div_ceil(2);
         let page_words = context.div_ceil(page) * self.pools;
-        let seen = self.staging().end + sequence * (2 * set_words + count_words + page_words);
+        let seen = self.staging().end + sequence * region_words(vocabulary, page_words);
         let counts = seen + set_words;
         let banned = counts + count_words;
         let pages = banned + set_words;

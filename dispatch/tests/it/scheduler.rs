@@ -131,6 +131,28 @@ fn clients_come_to_share_a_system_prompt_that_nobody_marked() {
     }
 }
 
+/// A prefix with a state or a window needs a place of its own, and the cache has pages for 64 short ones.
+#[test]
+fn spare_sequences_keep_prefixes_for_as_long_as_there_are_pages() {
+    for config in ["llama", "gemma4-e", "qwen35"] {
+        let model = built_in(config);
+        let settings = Settings { spare_sequences: true, ..settings(DeviceKind::Cpu, 1024) };
+        let mut scheduler = scheduler(&model, &settings, Capacity { running: 1, prefixes: 1 }, Speculation::default());
+        let long = tokens(&model, 200, 1);
+        let mut cached = |prompt: Vec<u32>| generate(&mut scheduler, Request::new(prompt, Sampling::GREEDY, 1)).cached;
+        cached(long.clone());
+        for short in 0..40 {
+            cached(vec![short, 1, 2]);
+        }
+        assert_eq!(cached([&long[..], &[7]].concat()), 200, "{config}");
+        // Past the last page, the oldest make way.
+        for short in 0..90 {
+            cached(vec![short, 2, 1]);
+        }
+        assert!(cached([&long[..], &[8]].concat()) < 200, "{config}");
+    }
+}
+
 /// The most requests that ran at once, and the preemptions.
 fn crowd(scheduler: &mut Scheduler, prompts: impl Iterator<Item = Vec<u32>>) -> (usize, u64) {
     prompts.for_each(|prompt| _ = scheduler.submit(Request::new(prompt, Sampling::GREEDY, 20)).unwrap());

@@ -7,7 +7,7 @@ use crate::primitive::control::Control;
 use crate::primitive::signature::ParamType;
 use crate::syntax::expr::{Expr, ExprKind};
 use crate::syntax::{Argument, Call, Param, Step};
-use crate::value::{Array, Outcome, Reported, Value};
+use crate::value::{Array, Data, Outcome, Reported, Value};
 
 impl<'a> Expander<'a> {
     pub(super) fn calls(&mut self, calls: &'a [Call]) {
@@ -37,7 +37,14 @@ impl<'a> Expander<'a> {
     fn call(&mut self, call: &'a Call) -> Outcome<()> {
         self.enter_site(call);
         let result = match (call.primitive, self.program.step(call)) {
-            (Some(primitive), _) => self.primitive(call, primitive)?.map(Value::from),
+            (Some(primitive), _) => {
+                let site = self.site;
+                let result = self.primitive(call, primitive)?;
+                if let Some(Array { data: Data::Node(node), .. }) = result {
+                    self.graph.sites[site.0].gives = Some(node);
+                }
+                result.map(Value::from)
+            }
             (None, Some(step)) => Some(self.step(call, step)?),
             (None, None) => return Err(Reported),
         };
@@ -58,6 +65,7 @@ impl<'a> Expander<'a> {
             span: call.name.span,
             caller,
             layer: self.layer,
+            gives: None,
             in_experts: self.graph.sites[self.site].in_experts || call.control() == Some(Control::Experts),
             is_transparent: call.control().is_some_and(Control::is_transparent),
         });

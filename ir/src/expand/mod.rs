@@ -121,6 +121,7 @@ impl<'a> Expander<'a> {
             span: program.span,
             caller: None,
             layer: None,
+            gives: None,
             in_experts: false,
             is_transparent: true,
         });

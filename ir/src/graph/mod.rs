@@ -37,6 +37,8 @@ pub struct Site {
     pub span: Span,
     pub caller: Option<SiteId>,
     pub layer: Option<usize>,
+    /// A primitive's result. It is another call's node if this one computes nothing new.
+    pub gives: Option<NodeId>,
     /// Whether it is a call of `Experts`, or stands inside one.
     pub in_experts: bool,
     /// Whether an error leaves it out of the chain of calls, as it does the program itself, `If` and `Layers`.
@@ -151,7 +153,12 @@ impl Graph {
 
     /// The outermost call that led to a node: the step as the program itself names it.
     pub fn step_of(&self, id: NodeId) -> &Site {
-        self.chain(self[id].site).last().unwrap_or(&self.sites[self[id].site])
+        self.outermost(self[id].site)
+    }
+
+    /// The same for a call.
+    pub fn outermost(&self, site: SiteId) -> &Site {
+        self.chain(site).last().unwrap_or(&self.sites[site])
     }
 
     pub fn layer_of(&self, id: NodeId) -> Option<usize> {

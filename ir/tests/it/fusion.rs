@@ -52,7 +52,7 @@ fn matrices_with_different_inputs_stay_apart() {
 #[test]
 fn only_the_cpu_joins_across_formats() {
     let graph = compile(BLOCK).unwrap();
-    let format = |name: &str| if name.ends_with(".k") { Format::Float(Float::F16) } else { Format::BF16 };
+    let format = |name: &str| Format::Float(if name.ends_with(".k") { Float::F32 } else { Float::F16 });
     let formats: Vec<_> = graph.tensors.iter().map(|tensor| format(&tensor.name)).collect();
     let with_q = |target| reader(&graph, &tape_in(&graph, &formats, target, rows(1)), "layers.1.q").unwrap().1;
     assert_eq!(with_q(Target::Cpu), ["layers.1.q", "layers.1.k", "layers.1.v"]);

@@ -24,7 +24,7 @@ fn user_cache(name: &str) -> Option<PathBuf> {
 }
 
 /// What a user has said of how tokens are picked. Each field is as in [`Sampling`].
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct SamplingChoices {
     pub temperature: Option<f32>,
     pub top_k: Option<u32>,

@@ -18,6 +18,8 @@ const NAME_BYTES: usize = 128;
 const SCHEMA_BYTES: usize = 64 << 10;
 /// Objects and arrays inside each other in one schema.
 const SCHEMA_NESTING: usize = 48;
+/// JSON values in the schemas of all tools together, which stay in memory for as long as their request.
+const TOOL_VALUES: usize = 1 << 16;
 
 /// Who wrote a message.
 #[derive(Deserialize)]
@@ -139,24 +141,17 @@ impl ChatRequest {
         Ok(Self { chat, expected, forbidden })
     }
 
-    /// Renders the template and compiles the grammar.
+    /// Renders the template.
     pub fn input(self, model: &Model) -> Result<Input> {
         let Self { chat, expected, forbidden } = self;
         let prompt = model.tokenizer().encode_chat(&chat).map_err(|error| ApiError::text("messages", &error))?;
-        let grammar = match enforced_field(&expected) {
-            Some(field) => {
-                let compiled = model.grammar(&prompt, &expected);
-                Some(compiled.map_err(|error| ApiError::invalid(field, error.cause()))?)
-            }
-            None => None,
-        };
         let banned = if forbidden { model.tokenizer().call_marker() } else { None };
-        Ok(Input { prompt, expected, grammar, banned })
+        Ok(Input { prompt, expected, banned })
     }
 }
 
 /// The request's field that makes a grammar necessary, if one does. A grammar that does not compile is its fault.
-fn enforced_field(expected: &Expected) -> Option<&'static str> {
+pub fn enforced_field(expected: &Expected) -> Option<&'static str> {
     match expected.answer {
         Answer::Json(_) => Some("response_format"),
         Answer::Absent => Some("tools"),
@@ -271,6 +266,13 @@ fn tools(model: &Model, definitions: &[Value]) -> Result<Vec<Tool>> {
         let parameters = bounded(&format!("{place}.function.parameters"), schema)?;
         tools.push(Tool { name, parameters, strict: strict == Some(true) });
     }
+    let values: usize = tools.iter().map(|tool| count_values(&tool.parameters)).sum();
+    if values > TOOL_VALUES {
+        return Err(ApiError::invalid(
+            "tools",
+            format!("their schemas have {values} values, and the most is {TOOL_VALUES}"),
+        ));
+    }
     Ok(tools)
 }
 
@@ -343,5 +345,13 @@ fn nesting(value: &Value) -> usize {
         Value::Array(items) => 1 + items.iter().map(nesting).max().unwrap_or(0),
         Value::Object(fields) => 1 + fields.values().map(nesting).max().unwrap_or(0),
         _ => 0,
+    }
+}
+
+fn count_values(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(count_values).sum::<usize>(),
+        Value::Object(fields) => 1 + fields.values().map(count_values).sum::<usize>(),
+        _ => 1,
     }
 }

@@ -5,16 +5,17 @@ use std::fmt::Display;
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 /// Bytes of a message or a field's name, either of which may quote the request.
 const LONGEST: usize = 600;
 
 /// Why a request failed, as its client is told.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct ApiError {
-    status: StatusCode,
-    code: &'static str,
+    status: u16,
+    code: String,
     message: String,
     /// The request's field that is at fault, if one is.
     param: Option<String>,
@@ -25,7 +26,7 @@ pub type Result<T> = std::result::Result<T, ApiError>;
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
-        Self { status, code, message: shortened(message), param: None }
+        Self { status: status.as_u16(), code: code.into(), message: shortened(message), param: None }
     }
 
     /// A fault in the request's field `param`.
@@ -73,8 +74,12 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "generation_failed", cause)
     }
 
+    fn status(&self) -> StatusCode {
+        StatusCode::from_u16(self.status).expect("it was made from a status")
+    }
+
     pub fn body(&self) -> Value {
-        let kind = match self.status {
+        let kind = match self.status() {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
@@ -85,8 +90,8 @@ impl ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut response = (self.status, Json(self.body())).into_response();
-        let advice = match self.status {
+        let mut response = (self.status(), Json(self.body())).into_response();
+        let advice = match self.status() {
             StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, HeaderValue::from_static("1"))),
             StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
             _ => None,

@@ -4,12 +4,15 @@ use std::io::{self, Write};
 use std::net::ToSocketAddrs;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use axum::Router;
-use axum::serve::ListenerExt;
 use tokio::net::TcpSocket;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
+
+use super::connection::{Connection, Listener};
+use super::places::Places;
+use super::prepare;
 
 /// How long a stopping server that has nothing left to compute waits for clients to finish reading.
 const LINGER: Duration = Duration::from_secs(10);
@@ -29,11 +32,11 @@ impl Port {
     }
 
     /// Serves until SIGTERM or SIGINT, and then until the requests that were taken have ended, or a second signal.
-    pub(super) fn serve(self, router: Router, model: &str, is_idle: impl Fn() -> bool) -> Result<()> {
+    pub(super) fn serve(self, router: Router, model: &str, places: &Places) -> Result<()> {
         // There are few threads, because the engine needs the cores. Their stacks are large, because templates and
         // schemas recurse.
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        runtime.worker_threads(2).max_blocking_threads(4).thread_stack_size(16 << 20).enable_all();
+        runtime.worker_threads(2).max_blocking_threads(prepare::MOST_THREADS).thread_stack_size(16 << 20).enable_all();
         runtime.build()?.block_on(async {
             let mut terminate = signal(SignalKind::terminate())?;
             let mut interrupt = signal(SignalKind::interrupt())?;
@@ -43,8 +46,11 @@ impl Port {
             _ = writeln!(io::stderr(), "Serving {model} at http://{address}/v1");
 
             let (stop, stopped) = oneshot::channel::<()>();
-            let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
-            let serving = axum::serve(listener, router).with_graceful_shutdown(async move { _ = stopped.await });
+            let connections = places.connections.clone();
+            let listener = Listener::new(listener, connections.clone(), places.count);
+            tokio::spawn(async move { connections.close_the_unread().await });
+            let routes = router.into_make_service_with_connect_info::<Connection>();
+            let serving = axum::serve(listener, routes).with_graceful_shutdown(async move { _ = stopped.await });
             let serving = tokio::spawn(serving.into_future());
             signalled().await;
             // Dropping the sender wakes the receiver, which ends the taking of new connections.
@@ -52,11 +58,17 @@ impl Port {
             _ = writeln!(io::stderr(), "Finishing the requests that were taken. A second signal ends them.");
             tokio::select! {
                 served = serving => Ok(served??),
-                () = lingered(is_idle) => Ok(()),
-                () = signalled() => bail!("stopped before every request had ended"),
+                () = lingered(|| places.are_all_computed()) => Ok(()),
+                () = signalled() => stop_at_once(),
             }
         })
     }
+}
+
+/// Waits for no thread, since the reason for a second signal may be one that is stuck.
+fn stop_at_once() -> ! {
+    _ = writeln!(io::stderr(), "error: stopped before every request had ended");
+    std::process::exit(1)
 }
 
 /// A socket at the host's first address. An IPv6 host may be written in square brackets.

@@ -1,11 +1,13 @@
 //! Counters, in the text format of Prometheus.
 
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use hipc_dispatch::Stats;
+
+use super::locked;
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -124,8 +126,4 @@ impl Histogram {
 
 fn heading(name: &str, kind: &str, help: &str) -> String {
     format!("# HELP hipc_{name} {help}.\n# TYPE hipc_{name} {kind}\n")
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

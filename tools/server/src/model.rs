@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use hipc_dispatch::Engine;
 use hipc_runtime::Text;
-use hipc_text::{Expected, Grammar, Grammars, Prompt, Tokenizer};
+use hipc_text::{Grammars, Tokenizer};
 
 /// The served model, as the threads that check requests see it.
 pub struct Model {
@@ -37,8 +37,8 @@ impl Model {
         self.text.tokenizer.as_ref().expect("a server starts only with a tokenizer")
     }
 
-    pub(super) fn grammar(&self, prompt: &Prompt, expected: &Expected) -> Result<Grammar, hipc_text::Error> {
+    pub(super) fn grammars(&self) -> Result<&Grammars, hipc_text::Error> {
         let build = || Grammars::new(self.tokenizer(), self.vocabulary, &self.text.stop_tokens());
-        self.grammars.get_or_init(build).as_ref().map_err(Clone::clone)?.compile(self.tokenizer(), prompt, expected)
+        self.grammars.get_or_init(build).as_ref().map_err(Clone::clone)
     }
 }

@@ -1,14 +1,14 @@
 //! From a body to what the runtime is asked. The fields that only a chat has are in `chat.rs`.
 
 use axum::http::StatusCode;
-use hipc_dispatch::{Constraint, Sampling};
+use hipc_dispatch::Constraint;
 use hipc_runtime::{Ask, SamplingChoices};
-use hipc_text::{Expected, Grammar, Prompt};
-use serde::Deserialize;
+use hipc_text::{Expected, Prompt};
+use serde::{Deserialize, Serialize};
 use serde_json::{Number, Value, json};
 
 use super::Model;
-use super::chat::ChatRequest;
+use super::chat::{ChatRequest, enforced_field};
 use super::error::{ApiError, Result};
 use super::fields::{Fields, read};
 
@@ -23,7 +23,7 @@ const IGNORED: [&str; 7] =
     ["user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"];
 
 /// Which of the two routes that generate text a request came to.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Endpoint {
     Chat,
     Completion,
@@ -48,7 +48,7 @@ impl Endpoint {
 }
 
 /// How the client wants its reply.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Delivery {
     pub endpoint: Endpoint,
     pub stream: bool,
@@ -57,17 +57,35 @@ pub struct Delivery {
     pub logprobs: bool,
 }
 
-/// A request that has been checked and tokenized, and is ready for the scheduler.
-pub struct Prepared {
-    pub ask: Ask,
+/// A request that has been checked and tokenized. It is plain data, which can go from one process to another.
+#[derive(Serialize, Deserialize)]
+pub struct Checked {
+    pub prompt: Prompt,
+    pub expected: Expected,
     pub delivery: Delivery,
+    sampling: SamplingChoices,
+    /// As in [`Input`].
+    banned: Option<u32>,
+    max_tokens: usize,
+    ignore_eos: bool,
+    /// The alternatives of each token, if log-probabilities are wanted.
+    logprobs: Option<usize>,
+}
+
+impl Checked {
+    /// A seed that the request leaves open is drawn here: each forked process would draw the same one.
+    pub fn into_ask(self, model: &Model, constraint: Option<Box<dyn Constraint>>) -> Ask {
+        let Self { prompt, expected, max_tokens, logprobs, .. } = self;
+        let mut sampling = self.sampling.over(&model.text.defaults);
+        sampling.banned.extend(self.banned);
+        Ask { prompt, sampling, max_tokens, expected, ignores_stop_tokens: self.ignore_eos, logprobs, constraint }
+    }
 }
 
 /// What an endpoint's own fields come to.
 pub struct Input {
     pub prompt: Prompt,
     pub expected: Expected,
-    pub grammar: Option<Grammar>,
     /// A token that the reply must not have.
     pub banned: Option<u32>,
 }
@@ -80,7 +98,7 @@ struct StreamOptions {
 
 /// What the fields that both endpoints have come to.
 struct Common {
-    sampling: Sampling,
+    sampling: SamplingChoices,
     stops: Vec<String>,
     /// The most tokens in the reply.
     limit: Option<usize>,
@@ -97,7 +115,7 @@ impl Common {
         }
         fields.only("n", json!(1))?;
         fields.only("logit_bias", json!({}))?;
-        let sampling = sampling(model, fields)?;
+        let sampling = sampling(fields)?;
         let stops = stops(fields)?;
         let older_limit = fields.within("max_tokens", 1..=u32::MAX)?;
         let newer_limit = fields.within("max_completion_tokens", 1..=u32::MAX)?;
@@ -111,31 +129,27 @@ impl Common {
 }
 
 /// Checks every field before it does anything slow.
-pub fn prepare(model: &Model, endpoint: Endpoint, body: &[u8]) -> Result<Prepared> {
+pub fn check(model: &Model, endpoint: Endpoint, body: &[u8]) -> Result<Checked> {
     let mut fields = Fields::parse(body)?;
-    let Common { mut sampling, stops, limit, ignore_eos, stream, include_usage } = Common::take(model, &mut fields)?;
+    let Common { sampling, stops, limit, ignore_eos, stream, include_usage } = Common::take(model, &mut fields)?;
     let (input, logprobs) = match endpoint {
         Endpoint::Chat => chat_input(model, fields)?,
         Endpoint::Completion => completion_input(model, fields)?,
     };
     let room = room_for_reply(model, endpoint, &input.prompt)?;
-    if ignore_eos && input.grammar.is_some() {
+    if ignore_eos && enforced_field(&input.expected).is_some() {
         return Err(ApiError::invalid("ignore_eos", "constrained output has to end"));
     }
-    if let Some(token) = input.banned {
-        sampling.banned.push(token);
-    }
-    let ask = Ask {
+    Ok(Checked {
         prompt: input.prompt,
-        sampling,
-        max_tokens: limit.unwrap_or(endpoint.usual_limit()).min(room),
         expected: Expected { stops, ..input.expected },
-        ignores_stop_tokens: ignore_eos,
+        delivery: Delivery { endpoint, stream, usage: include_usage, logprobs: logprobs.is_some() },
+        sampling,
+        banned: input.banned,
+        max_tokens: limit.unwrap_or(endpoint.usual_limit()).min(room),
+        ignore_eos,
         logprobs,
-        constraint: input.grammar.map(|grammar| Box::new(Enforced(grammar)) as Box<dyn Constraint>),
-    };
-    let delivery = Delivery { endpoint, stream, usage: include_usage, logprobs: logprobs.is_some() };
-    Ok(Prepared { ask, delivery })
+    })
 }
 
 /// Reads the rest of a chat's fields. If log-probabilities are wanted, it also gives their number of alternatives.
@@ -160,7 +174,7 @@ fn completion_input(model: &Model, mut fields: Fields) -> Result<(Input, Option<
     let prompt = fields.require("prompt")?;
     fields.finish(&IGNORED)?;
     let prompt = Prompt::raw(raw_prompt(model, prompt)?);
-    let input = Input { prompt, expected: Expected::default(), grammar: None, banned: None };
+    let input = Input { prompt, expected: Expected::default(), banned: None };
     Ok((input, logprobs))
 }
 
@@ -187,10 +201,10 @@ pub fn known(model: &Model, id: &str) -> Result<()> {
     Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message))
 }
 
-fn sampling(model: &Model, fields: &mut Fields) -> Result<Sampling> {
+fn sampling(fields: &mut Fields) -> Result<SamplingChoices> {
     // Clients write -1 or 0 to keep every token.
     let top_k = fields.within("top_k", -1..=i32::MAX)?.map(|count| count.max(0).cast_unsigned());
-    let choices = SamplingChoices {
+    Ok(SamplingChoices {
         temperature: fields.within("temperature", 0.0..=2.0)?,
         top_k,
         top_p: fields.within("top_p", 0.0..=1.0)?,
@@ -199,8 +213,7 @@ fn sampling(model: &Model, fields: &mut Fields) -> Result<Sampling> {
         presence_penalty: fields.within("presence_penalty", -2.0..=2.0)?,
         frequency_penalty: fields.within("frequency_penalty", -2.0..=2.0)?,
         seed: seed(fields)?,
-    };
-    Ok(choices.over(&model.text.defaults))
+    })
 }
 
 /// A negative seed stands for the unsigned one with the same bits.
@@ -235,14 +248,5 @@ fn raw_prompt(model: &Model, prompt: Value) -> Result<Vec<u32>> {
             raw_prompt(model, prompts.swap_remove(0))
         }
         ids => read("prompt", ids),
-    }
-}
-
-/// A grammar, as a constraint that the scheduler can hold a reply to.
-struct Enforced(Grammar);
-
-impl Constraint for Enforced {
-    fn allowed(&mut self, reply: &[u32]) -> std::result::Result<Option<Vec<u32>>, String> {
-        self.0.allowed(reply).map(Some).map_err(|error| error.to_string())
     }
 }

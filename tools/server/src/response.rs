@@ -1,25 +1,27 @@
 //! Replies in OpenAI's shape. A whole reply is written as one chunk that has all the outputs, so the two cannot differ.
 
+use std::convert::Infallible;
+use std::iter::once;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use axum::Json;
+use axum::body::Body;
+use axum::http::header;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use hipc_dispatch::{Finish, Token};
+use hipc_dispatch::Finish;
 use hipc_text::{Call, Piece};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use super::Model;
 use super::error::{ApiError, Result};
+use super::logprobs::{Pieces, Scored};
+use super::places::Place;
 use super::request::{Delivery, Endpoint};
 use super::worker::{Event, Output, Usage};
-
-/// What OpenAI writes for a token that cannot be.
-const IMPOSSIBLE: f32 = -9999.0;
 
 /// Turns one request's events into its response.
 pub struct Writer {
@@ -30,7 +32,15 @@ pub struct Writer {
     /// Tool calls so far.
     calls: usize,
     /// Characters of the tokens so far.
-    offset: usize,
+    characters: usize,
+    /// It is kept until the reply's last part is written, since the events that wait for a slow client take memory.
+    place: Option<Arc<Place>>,
+}
+
+/// The one entry of `choices`. Its `logprobs` are null, and stand beside it if there are any.
+struct Choice {
+    entry: Value,
+    logprobs: Option<Pieces>,
 }
 
 /// The pieces of one output, sorted by kind.
@@ -43,9 +53,9 @@ struct Parts {
 }
 
 impl Writer {
-    pub fn new(model: Arc<Model>, delivery: Delivery) -> Self {
+    pub fn new(model: Arc<Model>, delivery: Delivery, place: Arc<Place>) -> Self {
         let id = unique(if delivery.endpoint == Endpoint::Chat { "chatcmpl-" } else { "cmpl-" });
-        Self { model, delivery, id, created: now(), calls: 0, offset: 0 }
+        Self { model, delivery, id, created: now(), calls: 0, characters: 0, place: Some(place) }
     }
 
     pub async fn respond(self, events: UnboundedReceiver<Event>) -> Result<Response> {
@@ -64,7 +74,8 @@ impl Writer {
                 Event::Finished(reason) => finish = Some(reason),
                 Event::Used(usage) => {
                     let choice = self.choice(all, finish);
-                    return Ok(Json(self.object(Some(choice), Some(usage))).into_response());
+                    let text = self.object(Some(choice), Some(usage));
+                    return Ok(([(header::CONTENT_TYPE, "application/json")], self.body(text)).into_response());
                 }
                 Event::Failed(error) => return Err(error),
             }
@@ -72,39 +83,59 @@ impl Writer {
         Err(ApiError::internal("the engine has stopped"))
     }
 
+    /// Log-probabilities are written as they are read, and the place is kept until the last of them.
+    fn body(mut self, text: Pieces) -> Body {
+        if !self.delivery.logprobs {
+            return Body::from(String::from_iter(text));
+        }
+        let mut text = text.peekable();
+        let next = move || {
+            let piece = text.next();
+            if text.peek().is_none() {
+                self.place.take();
+            }
+            piece.map(Ok::<_, Infallible>)
+        };
+        Body::from_stream(tokio_stream::iter(std::iter::from_fn(next)))
+    }
+
     fn stream(mut self, events: UnboundedReceiver<Event>) -> Response {
         let opening = self.opening_chunk();
         let chunks = UnboundedReceiverStream::new(events).filter_map(move |event| self.chunk(event));
-        let lines = tokio_stream::iter(opening).chain(chunks).map(|chunk| chunk.to_string());
+        let lines = tokio_stream::iter(opening).chain(chunks);
         let lines = lines.chain(tokio_stream::once("[DONE]".to_owned()));
-        let events = lines.map(|line| Ok::<_, std::convert::Infallible>(sse::Event::default().data(line)));
+        let events = lines.map(|line| Ok::<_, Infallible>(sse::Event::default().data(line)));
         Sse::new(events).keep_alive(KeepAlive::default()).into_response()
     }
 
     /// A chat's stream starts with a chunk that names the role. A completion's has no such chunk.
-    fn opening_chunk(&mut self) -> Option<Value> {
+    fn opening_chunk(&mut self) -> Option<String> {
         if self.delivery.endpoint != Endpoint::Chat {
             return None;
         }
         let mut choice = self.choice(Output::default(), None);
-        choice["delta"] = json!({ "role": "assistant", "content": "" });
-        Some(self.object(Some(choice), None))
+        choice.entry["delta"] = json!({ "role": "assistant", "content": "" });
+        Some(self.object(Some(choice), None).collect())
     }
 
     /// What a stream says of an event, if anything.
-    fn chunk(&mut self, event: Event) -> Option<Value> {
+    fn chunk(&mut self, event: Event) -> Option<String> {
+        // A client that has its answer must find its place free.
+        if !matches!(event, Event::Output(_)) {
+            self.place = None;
+        }
         let choice = match event {
             Event::Output(output) => self.choice(output, None),
             Event::Finished(reason) => self.choice(Output::default(), Some(reason)),
-            Event::Used(usage) if self.delivery.usage => return Some(self.object(None, Some(usage))),
+            Event::Used(usage) if self.delivery.usage => return Some(self.object(None, Some(usage)).collect()),
             Event::Used(_) => return None,
-            Event::Failed(error) => return Some(error.body()),
+            Event::Failed(error) => return Some(error.body().to_string()),
         };
-        Some(self.object(Some(choice), None))
+        Some(self.object(Some(choice), None).collect())
     }
 
     /// The outer object of a whole reply, or of one chunk.
-    fn object(&self, choice: Option<Value>, usage: Option<Usage>) -> Value {
+    fn object(&self, choice: Option<Choice>, usage: Option<Usage>) -> Pieces {
         let kind = match self.delivery.endpoint {
             Endpoint::Chat if self.delivery.stream => "chat.completion.chunk",
             Endpoint::Chat => "chat.completion",
@@ -118,18 +149,22 @@ impl Writer {
                 "prompt_tokens_details": { "cached_tokens": cached },
             })
         });
-        json!({
+        let object = json!({
             "id": self.id,
             "object": kind,
             "created": self.created,
             "model": self.model.id,
-            "choices": choice.as_slice(),
+            "choices": choice.as_ref().map(|choice| &choice.entry).as_slice(),
             "usage": usage,
-        })
+        });
+        let text = object.to_string();
+        let Some(logprobs) = choice.and_then(|choice| choice.logprobs) else { return Box::new(once(text)) };
+        // A string has its quotes escaped, so only the key itself is spelled like this.
+        let (before, after) = text.split_once("\"logprobs\":null").expect("a choice has that key");
+        Box::new(once(format!("{before}\"logprobs\":")).chain(logprobs).chain(once(after.to_owned())))
     }
 
-    /// The one entry of `choices`.
-    fn choice(&mut self, output: Output, finish: Option<Finish>) -> Value {
+    fn choice(&mut self, output: Output, finish: Option<Finish>) -> Choice {
         let parts = self.sort_pieces(output.pieces);
         let reason = finish.map(|finish| match finish {
             Finish::Length => "length",
@@ -138,14 +173,14 @@ impl Writer {
         });
         let is_empty_chunk = self.delivery.stream && output.tokens.is_empty();
         let has_logprobs = self.delivery.logprobs && !is_empty_chunk;
+        let scored = has_logprobs.then(|| Scored::new(self.model.clone(), output.tokens, &mut self.characters));
         if self.delivery.endpoint == Endpoint::Completion {
-            let logprobs = has_logprobs.then(|| self.completion_logprobs(&output.tokens));
-            return json!({ "index": 0, "text": parts.content, "logprobs": logprobs, "finish_reason": reason });
+            let entry = json!({ "index": 0, "text": parts.content, "logprobs": null, "finish_reason": reason });
+            return Choice { entry, logprobs: scored.map(Scored::of_a_completion) };
         }
         let key = if self.delivery.stream { "delta" } else { "message" };
-        let message = self.message(parts);
-        let logprobs = has_logprobs.then(|| self.chat_logprobs(&output.tokens));
-        json!({ "index": 0, key: message, "logprobs": logprobs, "finish_reason": reason })
+        let entry = json!({ "index": 0, key: self.message(parts), "logprobs": null, "finish_reason": reason });
+        Choice { entry, logprobs: scored.map(Scored::of_a_chat) }
     }
 
     fn sort_pieces(&mut self, pieces: Vec<Piece>) -> Parts {
@@ -192,49 +227,6 @@ impl Writer {
         }
         message
     }
-
-    fn chat_logprobs(&self, tokens: &[Token]) -> Value {
-        let entry = |id: u32, logprob: f32| {
-            let bytes = self.model.tokenizer().bytes(id);
-            json!({ "token": String::from_utf8_lossy(&bytes), "logprob": logprob.max(IMPOSSIBLE), "bytes": bytes })
-        };
-        let with_alternatives = |token: &Token| {
-            let mut own = entry(token.id, token.logprob.unwrap_or(IMPOSSIBLE));
-            own["top_logprobs"] = token.likeliest.iter().map(|&(id, logprob)| entry(id, logprob)).collect();
-            own
-        };
-        json!({ "content": tokens.iter().map(with_alternatives).collect::<Value>(), "refusal": null })
-    }
-
-    fn completion_logprobs(&mut self, tokens: &[Token]) -> Value {
-        // Tokens are the keys of an object here, so no two may have the same name. A token that holds only part of a
-        // character is therefore named by its bytes.
-        let name = |id: u32| {
-            String::from_utf8(self.model.tokenizer().bytes(id))
-                .unwrap_or_else(|error| format!("bytes:{}", error.as_bytes().escape_ascii()))
-        };
-        let mut names = vec![];
-        let mut logprobs = vec![];
-        let mut likeliest = vec![];
-        let mut offsets = vec![];
-        for token in tokens {
-            let mut top = Map::new();
-            for &(id, logprob) in &token.likeliest {
-                top.entry(name(id)).or_insert(logprob.max(IMPOSSIBLE).into());
-            }
-            names.push(name(token.id));
-            logprobs.push(token.logprob.unwrap_or(IMPOSSIBLE).max(IMPOSSIBLE));
-            likeliest.push(top);
-            offsets.push(self.offset);
-            self.offset += characters_begun(&self.model.tokenizer().bytes(token.id));
-        }
-        json!({ "tokens": names, "token_logprobs": logprobs, "top_logprobs": likeliest, "text_offset": offsets })
-    }
-}
-
-/// How many characters start in these bytes of UTF-8. Every character has one byte that does not continue another.
-fn characters_begun(bytes: &[u8]) -> usize {
-    bytes.iter().filter(|&&byte| byte >> 6 != 0b10).count()
 }
 
 /// Seconds since 1970.

@@ -8,10 +8,12 @@ use hipc_dispatch::{Finish, RequestId, Token};
 use hipc_runtime::{Ask, Ending, Failure, Replies};
 use hipc_text::Piece;
 use tokio::sync::mpsc::UnboundedSender;
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 
 use super::error::ApiError;
+use super::health::Health;
 use super::metrics::{Metrics, Outcome};
+use super::places::Unfinished;
 
 /// A request on its way from an HTTP thread to the runtime.
 pub struct Job {
@@ -25,7 +27,7 @@ pub struct Job {
 pub struct Client {
     /// Closing the other end cancels the request.
     pub events: UnboundedSender<Event>,
-    pub place: OwnedSemaphorePermit,
+    pub place: Unfinished,
     pub arrived: Instant,
 }
 
@@ -61,7 +63,7 @@ struct Active {
 }
 
 /// Returns when no job is left and none can come.
-pub fn run(mut replies: Replies, metrics: &Metrics, inbox: &Receiver<Job>) {
+pub fn run(mut replies: Replies, metrics: &Metrics, health: &Health, inbox: &Receiver<Job>) {
     let mut active = HashMap::<RequestId, Active>::new();
     loop {
         let awaited = if active.is_empty() { inbox.recv().ok() } else { None };
@@ -83,11 +85,13 @@ pub fn run(mut replies: Replies, metrics: &Metrics, inbox: &Receiver<Job>) {
         if active.is_empty() {
             continue;
         }
+        health.begin_batch();
         let ended = replies.advance(|id, output| {
             if let Some(request) = active.get_mut(&id) {
                 request.take(output, metrics);
             }
         });
+        health.end_batch(ended.iter().any(|(_, outcome)| is_fault_of_the_engine(outcome)));
         metrics.publish(replies.stats());
         for (id, outcome) in ended {
             if let Some(request) = active.remove(&id) {
@@ -95,6 +99,11 @@ pub fn run(mut replies: Replies, metrics: &Metrics, inbox: &Receiver<Job>) {
             }
         }
     }
+}
+
+/// Whether a request has failed as every other would have.
+fn is_fault_of_the_engine(outcome: &Result<Ending, Failure>) -> bool {
+    matches!(outcome, Err(Failure::Engine(hipc_dispatch::Error::Device(_))))
 }
 
 impl Active {

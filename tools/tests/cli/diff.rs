@@ -9,12 +9,12 @@ use crate::support::{Outcome, Scratch, fixture, gpu, header, hipc};
 
 const DEVICES: [&str; 2] = ["reference", "cpu"];
 
-fn diff(program: &str, weights: &str, against: &str, options: &[&str]) -> Outcome {
+pub fn diff(program: &str, weights: &str, against: &str, options: &[&str]) -> Outcome {
     let words: &[&str] = &["diff", program, weights, "--against", against];
     hipc(&[words, options].concat())
 }
 
-fn dump(name: &str) -> String {
+pub fn dump(name: &str) -> String {
     fixture(&format!("proof/{name}.safetensors"))
 }
 
@@ -95,7 +95,7 @@ fn a_window_off_by_one_is_named() {
     for (layer, change) in [(0, "+ 1"), (3, "- (1 if layer == 3 else 0)")] {
         let scratch = Scratch::with(&[]);
         let program = scratch.write("program.ron", hipc(&["programs", "gemma4"]).text());
-        scratch.replace("program.ron", "else cfg.sliding_window", &format!("else cfg.sliding_window {change}"));
+        scratch.replace("program.ron", "else span", &format!("else span {change}"));
         let weights = fixture("gemma4-e");
         let against = dump("gemma4-e");
         assert_blames(&program, &weights, &against, layer, "SandwichAttention", "self_attn.o_proj.input");
@@ -189,10 +189,11 @@ fn weights_are_no_distance_from_themselves() {
 }
 
 #[test]
-fn quantized_weights_agree_with_their_source() {
+fn eight_bits_agree_with_their_source_and_four_are_too_noisy_to_tell() {
     let weights = fixture("llama");
-    for format in ["q8_0", "q4_0"] {
-        let found = diff("auto", &weights, &weights, &["--device=cpu", "--quantize", format, "--json"]).json();
+    let quantized = |format| diff("auto", &weights, &weights, &["--device=cpu", "--quantize", format, "--json"]);
+    for (found, outcome) in [(quantized("q8_0").json(), "agrees"), (failed(&quantized("q4_0")), "inconclusive")] {
+        assert!(found["outcome"] == outcome && found["first"].is_null(), "{found}");
         assert!(found["layers"].as_array().unwrap().iter().all(|layer| layer["kl"].as_f64().unwrap() > 0.0), "{found}");
     }
 }

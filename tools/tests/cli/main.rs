@@ -16,6 +16,7 @@ mod generation;
 mod golden;
 #[cfg(feature = "hub")]
 mod hub;
+mod inputs;
 mod install;
 mod kernel_cache;
 mod library;
@@ -27,9 +28,15 @@ mod project;
 mod released;
 #[cfg(feature = "server")]
 mod serve;
+#[cfg(feature = "server")]
+mod serve_limits;
+#[cfg(feature = "server")]
+mod server;
 mod speculation;
 mod support;
 mod tape;
 mod tape_diff;
 mod text;
 mod tune;
+mod unread;
+mod verdict;

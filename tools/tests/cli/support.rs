@@ -63,7 +63,8 @@ pub fn hipc_with_only(variables: &[(&str, &str)], words: &[&str]) -> Outcome {
 fn finish(mut command: Command, words: &[&str], input: &[u8]) -> Outcome {
     command.args(words).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().unwrap();
-    child.stdin.take().unwrap().write_all(input).unwrap();
+    // A command that reads no input may have ended already.
+    _ = child.stdin.take().unwrap().write_all(input);
     let output = child.wait_with_output().unwrap();
     Outcome {
         line: format!("hipc {}", words.join(" ")),
@@ -97,6 +98,13 @@ impl Outcome {
     #[track_caller]
     pub fn prints(&self, parts: &[&str]) {
         self.holds(&self.text(), parts);
+    }
+
+    /// A success, with every one of `parts` on stderr.
+    #[track_caller]
+    pub fn warns(&self, parts: &[&str]) {
+        assert_eq!(self.code, Some(0), "{}\n{}", self.line, self.stderr);
+        self.holds(&self.stderr, parts);
     }
 
     /// A fault in the input: status 1, no result, and a message with every one of `parts`.
@@ -180,6 +188,12 @@ impl Scratch {
 pub fn header(bytes: &[u8]) -> (Value, usize) {
     let start = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
     (serde_json::from_slice(&bytes[8..start]).unwrap(), start)
+}
+
+/// A safetensors file with this header and data.
+pub fn tensor_file(header: &Value, data: &[u8]) -> Vec<u8> {
+    let text = header.to_string();
+    [&(text.len() as u64).to_le_bytes(), text.as_bytes(), data].concat()
 }
 
 pub fn workspace() -> &'static Path {

@@ -32,7 +32,7 @@ pub use reply::{Answer, Expected, Piece, Reply, Tool};
 pub use tokenizer::{Prompt, Tokenizer};
 
 /// A fault in a checkpoint's tokenizer, chat template or generation settings, or in what they are given.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[error("{origin}: {cause}")]
 pub struct Error {
     origin: String,

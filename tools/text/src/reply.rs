@@ -3,6 +3,7 @@
 //! Markers count only as tokens, never as text that spells them. The white space around a thought or a call belongs to
 //! the template, and is dropped.
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::dialect::{Calls, Dialect};
@@ -11,7 +12,7 @@ use crate::stream::Characters;
 use crate::{Call, Error, Prompt, Tokenizer, call};
 
 /// A function that the model may call.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tool {
     pub name: String,
     /// The JSON schema of its arguments.
@@ -21,7 +22,7 @@ pub struct Tool {
 }
 
 /// What a reply may say outside its thoughts and calls.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub enum Answer {
     #[default]
     Text,
@@ -32,7 +33,7 @@ pub enum Answer {
 }
 
 /// What a reply is made of. The default is plain text.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Expected {
     /// Whether thoughts are told from the answer.
     pub thoughts: bool,

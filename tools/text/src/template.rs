@@ -1,11 +1,13 @@
 //! Renders chat templates as Jinja2 does when transformers sets it up.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
+use hipc_confine::Limits;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, json};
 
 use crate::Error;
@@ -17,6 +19,17 @@ pub(crate) type SpecialTokens = BTreeMap<String, String>;
 
 /// Errors give a place as this name and a line number.
 const NAME: &str = "chat template";
+
+/// A template is a program, which may loop for hours or double a string until no memory is left.
+const LIMITS: Limits = Limits { cpu: Duration::from_secs(2), bytes: 512 << 20 };
+
+/// A chat, as its template writes it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Rendered {
+    pub text: String,
+    /// The bytes before the generation prompt, which starts where the text parts from the chat rendered without one.
+    pub history: usize,
+}
 
 /// A checkpoint's Jinja template, parsed and ready to render chats.
 pub(crate) struct ChatTemplate {
@@ -66,10 +79,30 @@ impl ChatTemplate {
             "messages": [{ "role": "user", "content": "a" }], "tools": null, "documents": null, "bos_token": PROBE,
         });
         let Some(variables) = chat.as_object() else { return false };
-        self.render(variables, true).is_ok_and(|text| text.starts_with(PROBE))
+        self.render(variables).is_ok_and(|rendered| rendered.text.starts_with(PROBE))
     }
 
-    pub fn render(&self, variables: &Map<String, serde_json::Value>, generation_prompt: bool) -> Result<String, Error> {
+    /// Writes a chat with its generation prompt, within the limits on time and memory.
+    pub fn render(&self, variables: &Map<String, serde_json::Value>) -> Result<Rendered, Error> {
+        let both_ways = || {
+            let text = self.render_once(variables, true)?;
+            let history = self.render_once(variables, false).unwrap_or_else(|_| text.clone());
+            let shared = text.bytes().zip(history.bytes()).take_while(|(a, b)| a == b).count();
+            Ok(Rendered { history: text.floor_char_boundary(shared), text })
+        };
+        match hipc_confine::run(LIMITS, &|| true, both_ways) {
+            Ok(done) => done.value,
+            Err(stopped) => {
+                Err(Error::new(&self.origin, format!("cannot render the chat: {}", LIMITS.explain(&stopped))))
+            }
+        }
+    }
+
+    fn render_once(
+        &self,
+        variables: &Map<String, serde_json::Value>,
+        generation_prompt: bool,
+    ) -> Result<String, Error> {
         let variables = variables.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value))));
         let variables = variables.chain([("add_generation_prompt", Value::from(generation_prompt))]);
         self.environment

@@ -2,7 +2,7 @@
 
 use crate::dialect::Dialect;
 use crate::shield::Shield;
-use crate::template::ChatTemplate;
+use crate::template::{ChatTemplate, Rendered};
 use crate::{Chat, Error};
 
 /// A checkpoint's vocabulary, chat template and special tokens.
@@ -28,7 +28,7 @@ pub struct Tokenizer {
 }
 
 /// The tokens that a reply follows.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Prompt {
     pub tokens: Vec<u32>,
     /// How many of them a later prompt is likely to start with: in a chat, all before the generation prompt.
@@ -90,7 +90,16 @@ impl Tokenizer {
     /// Encodes raw text with exactly the BOS that the model expects: never missing, and never doubled if the text
     /// starts with it. No EOS is added, since the model is to continue the text.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.encode_after(&self.opening, text, |text| Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec()))
+        self.encode_after(&self.opening, text, |text| self.plain_ids(text))
+    }
+
+    fn plain_ids(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec())
+    }
+
+    /// Refuses a text that is far past the limit, before anything else is done with it.
+    pub fn admit(&self, text: &str) -> Result<(), Error> {
+        self.refuse_if_huge(text, &|text| self.plain_ids(text))
     }
 
     /// Whether the checkpoint has a chat template, be it usable or not.
@@ -117,15 +126,11 @@ impl Tokenizer {
             None => return Err(Error::new(&self.origin, "the checkpoint has no chat template; give it raw text")),
         };
         let variables = chat.template_variables(&self.markers, &self.special);
-        let text = template.render(&variables, true)?;
+        let Rendered { text, history } = template.render(&variables)?;
         let encode = |text: &str| self.markers.encode(&self.inner, text);
         let opening: &[u32] = if self.open_chats { &self.opening } else { &[] };
         let tokens = self.encode_after(opening, &text, encode)?;
-
-        // The generation prompt starts where the text parts from the chat rendered without one.
-        let history = template.render(&variables, false).unwrap_or_else(|_| text.clone());
-        let shared = text.bytes().zip(history.bytes()).take_while(|(a, b)| a == b).count();
-        let tail = self.encode_after(&[], &text[text.floor_char_boundary(shared)..], encode)?;
+        let tail = self.encode_after(&[], &text[history..], encode)?;
         Ok(Prompt { settled: tokens.len().saturating_sub(tail.len()), tokens })
     }
 
@@ -141,23 +146,30 @@ impl Tokenizer {
         text: &str,
         encode: impl Fn(&str) -> tokenizers::Result<Vec<u32>>,
     ) -> Result<Vec<u32>, Error> {
+        self.refuse_if_huge(text, &encode)?;
+        let ids = encode(text).map_err(|error| self.unencodable(&error))?;
+        let rest = ids.strip_prefix(opening).unwrap_or(&ids);
+        Ok([opening, rest].concat())
+    }
+
+    /// Encodes ever longer starts of a text, until one is past the limit or the rest is short.
+    fn refuse_if_huge(&self, text: &str, encode: &dyn Fn(&str) -> tokenizers::Result<Vec<u32>>) -> Result<(), Error> {
         /// More than the tokens that cutting a text in the middle of a word can add.
         const SLACK: usize = 64;
-        let encode =
-            |text| encode(text).map_err(|error| Error::new(&self.origin, format!("cannot encode the prompt: {error}")));
-        // Ever longer starts of the text are tried first, so that a huge one is refused early.
         let mut cut = self.limit.saturating_mul(8);
         while cut < text.len() {
             let start = &text[..text.floor_char_boundary(cut)];
-            if encode(start)?.len() > self.limit + SLACK {
+            if encode(start).map_err(|error| self.unencodable(&error))?.len() > self.limit + SLACK {
                 let cause = format!("the prompt has more than {} tokens, and so is past the context", self.limit);
                 return Err(Error { too_long: true, ..Error::new(&self.origin, cause) });
             }
             cut *= 2;
         }
-        let ids = encode(text)?;
-        let rest = ids.strip_prefix(opening).unwrap_or(&ids);
-        Ok([opening, rest].concat())
+        Ok(())
+    }
+
+    fn unencodable(&self, cause: &tokenizers::Error) -> Error {
+        Error::new(&self.origin, format!("cannot encode the prompt: {cause}"))
     }
 }
 

@@ -319,6 +319,31 @@ mod grammars {
     }
 
     #[test]
+    fn the_bounds_of_a_typed_language_are_taken() {
+        let family = Family::new(QWEN3, "");
+        let cases = [
+            (
+                json!({ "type": "integer", "minimum": i64::MIN, "maximum": i64::MAX }),
+                "9223372036854775807",
+                "9223372036854775808",
+            ),
+            (json!({ "type": "integer", "minimum": i64::MIN }), "-9000000000000000000", "-9223372036854775809"),
+            (json!({ "type": "integer", "minimum": 0, "maximum": u64::MAX }), "42", "-1"),
+            (json!({ "type": ["integer", "null"], "exclusiveMinimum": i64::MIN, "maximum": i64::MAX }), "-42", "0.5"),
+            (json!({ "type": "number", "minimum": f64::MIN, "maximum": f64::MAX }), "-42.5", "true"),
+            (json!({ "type": "number", "minimum": 0, "maximum": f32::MAX }), "1234.5", "-1"),
+            (json!({ "type": "string", "maxLength": i32::MAX }), "\"fog\"", "1"),
+            (json!({ "type": "array", "items": { "type": "null" }, "maxItems": i32::MAX }), "[null]", "[1]"),
+        ];
+        for (bounded, right, wrong) in cases {
+            let schema = json!({ "type": "object", "properties": { "enum": bounded }, "required": ["enum"] });
+            let expected = Expected { answer: Answer::Json(schema), ..Expected::default() };
+            assert!(family.accepts(&format!("{{\"enum\":{right}}}"), &expected), "{bounded}");
+            assert!(!family.accepts(&format!("{{\"enum\":{wrong}}}"), &expected), "{bounded}");
+        }
+    }
+
+    #[test]
     fn json_follows_an_open_thought_with_bounded_white_space() {
         let schema = json!({ "type": "object", "properties": { "a": { "type": "integer" } }, "required": ["a"] });
         let expected = Expected { thoughts: true, answer: Answer::Json(schema), ..Expected::default() };

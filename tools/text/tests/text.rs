@@ -274,6 +274,34 @@ fn gguf_finds_stop_tokens_by_spelling() {
 }
 
 #[test]
+fn a_rule_that_a_gguf_file_leaves_open_is_a_guess() {
+    let guesses = |name: &str, change: &dyn Fn(&mut Map<String, Value>)| {
+        let mut keys = Fixture::new(name).gguf;
+        change(&mut keys);
+        Vec::from_iter(
+            Tokenizer::from_gguf("tiny.gguf", &keys).unwrap().unwrap().guesses().iter().map(ToString::to_string),
+        )
+    };
+    for name in KINDS {
+        assert_eq!(guesses(name, &|_| {}), Vec::<String>::new(), "{name}");
+    }
+    for key in ["tokenizer.ggml.pre", "tokenizer.ggml.token_type"] {
+        assert!(guesses("llama-bpe", &|keys| _ = keys.remove(key)).concat().contains(key), "{key}");
+    }
+    assert_eq!(guesses("llama-bpe", &|keys| keys["tokenizer.ggml.pre"] = "default".into()).len(), 1);
+}
+
+#[test]
+fn both_of_qwens_rules_compose_accents() {
+    for pre in ["qwen2", "qwen35"] {
+        let mut keys = Fixture::new("qwen2").gguf;
+        keys["tokenizer.ggml.pre"] = pre.into();
+        let tokenizer = Tokenizer::from_gguf("tiny.gguf", &keys).unwrap().unwrap();
+        assert_eq!(tokenizer.encode("cafe\u{301}").unwrap(), tokenizer.encode("caf\u{e9}").unwrap(), "{pre}");
+    }
+}
+
+#[test]
 fn a_checkpoint_may_have_no_tokenizer() {
     assert!(Tokenizer::from_folder(TempDir::new().unwrap().path()).unwrap().is_none());
     for keys in [json!({}), json!({ "tokenizer.ggml.model": "none", "tokenizer.ggml.tokens": ["a"] })] {

@@ -5,11 +5,11 @@
 //! projection, and a delta rule has `.beta`, `.log_decay` and `.state` too. A mixture is named by its scope, with `.input`,
 //! `.chosen`, `.mix` and `.each`.
 
-use hipc_ir::NodeId;
 use hipc_ir::graph::{Graph, Mixture, Op};
 use hipc_ir::op::Binary;
 use hipc_ir::primitive::rope::Rope;
 use hipc_ir::primitive::{RowOp, conv, delta_rule, linear};
+use hipc_ir::{NodeId, SiteId};
 
 pub const LOGITS: &str = "logits";
 
@@ -19,6 +19,8 @@ pub struct Landmark {
     pub name: String,
     pub node: NodeId,
     pub kind: Kind,
+    /// The call that reads it, if it is named as that call's input.
+    pub reader: Option<SiteId>,
 }
 
 /// What a landmark's rows hold, which decides how they are compared.
@@ -37,8 +39,12 @@ pub enum Kind {
 }
 
 impl Landmark {
-    pub fn inner(name: String, node: NodeId) -> Self {
-        Self { name, node, kind: Kind::Inner }
+    pub fn new(name: String, node: NodeId, kind: Kind) -> Self {
+        Self { name, node, kind, reader: None }
+    }
+
+    fn input(name: String, node: NodeId, reader: SiteId) -> Self {
+        Self { name, node, kind: Kind::Inner, reader: Some(reader) }
     }
 
     /// Its rows in a run over so many tokens.
@@ -61,9 +67,9 @@ impl Landmark {
 pub fn layers(graph: &Graph) -> Vec<Landmark> {
     let mut found = Vec::new();
     for (layer, &node) in graph.hidden.iter().enumerate() {
-        found.push(Landmark { name: format!("hidden.{layer}"), node, kind: Kind::Outer });
+        found.push(Landmark::new(format!("hidden.{layer}"), node, Kind::Outer));
     }
-    found.push(Landmark { name: LOGITS.into(), node: graph.logits(), kind: Kind::Outer });
+    found.push(Landmark::new(LOGITS.into(), graph.logits(), Kind::Outer));
     found
 }
 
@@ -148,7 +154,10 @@ fn around_module(graph: &Graph, id: NodeId) -> Option<[Landmark; 2]> {
         operand.is_some_and(|&operand| made_of(graph, before_choice(graph, operand)) == Some(bias.as_str()))
     };
     let output = graph.users(id).find(adds_bias).unwrap_or(id);
-    Some([Landmark::inner(format!("{name}.input"), input), Landmark::inner(name.into(), output)])
+    Some([
+        Landmark::input(format!("{name}.input"), input, graph[id].site),
+        Landmark::new(name.into(), output, Kind::Inner),
+    ])
 }
 
 /// The module that holds the linear from which a node comes.
@@ -162,8 +171,11 @@ fn attention_inputs(graph: &Graph, attend: NodeId) -> Option<[Landmark; 3]> {
     let queries = graph[attend].inputs[0];
     let cache_write = &graph[graph[attend].inputs[1]];
     let owner = owner(graph, queries)?;
-    let parts = [("queries", queries), ("keys", cache_write.inputs[0]), ("values", cache_write.inputs[1])];
-    Some(parts.map(|(part, node)| Landmark::inner(format!("{owner}.{part}"), node)))
+    Some([
+        Landmark::input(format!("{owner}.queries"), queries, graph[attend].site),
+        Landmark::input(format!("{owner}.keys"), cache_write.inputs[0], cache_write.site),
+        Landmark::input(format!("{owner}.values"), cache_write.inputs[1], cache_write.site),
+    ])
 }
 
 /// The names of a delta rule's inputs, under its module.
@@ -175,35 +187,37 @@ pub fn delta_inputs(module: &str) -> [String; 5] {
 fn around_delta_rule(graph: &Graph, rule: NodeId) -> Option<Vec<Landmark>> {
     let inputs = &graph[rule].inputs;
     let module = inputs.iter().find_map(|&input| owner(graph, input))?;
-    let mut found =
-        Vec::from_iter(delta_inputs(module).into_iter().zip(inputs).map(|(name, &node)| Landmark::inner(name, node)));
-    found.push(Landmark { name: format!("{module}.state"), node: rule, kind: Kind::State { module: module.into() } });
+    let named = delta_inputs(module).into_iter().zip(inputs);
+    let mut found = Vec::from_iter(named.map(|(name, &node)| Landmark::input(name, node, graph[rule].site)));
+    found.push(Landmark::new(format!("{module}.state"), rule, Kind::State { module: module.into() }));
     Some(found)
 }
 
 /// A mixture's own values, and those around its experts' linears.
 fn around_mixture(graph: &Graph, mixture: &Mixture) -> Vec<Landmark> {
     let name = |part: &str| format!("{}.{part}", mixture.scope);
-    let by_expert = |name: String, node: NodeId| {
-        let has_parts = graph[node].len.is_multiple_of(graph[mixture.ids].len);
-        has_parts.then(|| Landmark { name, node, kind: Kind::ByExpert { chosen: format!("{}.chosen", mixture.scope) } })
+    let call = graph[mixture.result].site;
+    let by_expert = |landmark: Landmark| {
+        let has_parts = graph[landmark.node].len.is_multiple_of(graph[mixture.ids].len);
+        has_parts.then(|| Landmark { kind: Kind::ByExpert { chosen: name("chosen") }, ..landmark })
     };
     let mut found = vec![
-        Landmark::inner(name("input"), mixture.input),
-        Landmark { name: name("chosen"), node: mixture.ids, kind: Kind::Chosen },
-        Landmark::inner(mixture.scope.clone(), mixture.result),
+        Landmark::input(name("input"), mixture.input, call),
+        Landmark::new(name("chosen"), mixture.ids, Kind::Chosen),
+        Landmark::new(mixture.scope.clone(), mixture.result, Kind::Inner),
     ];
-    found.extend(by_expert(name("mix"), mixture.mix));
-    for id in graph.users(mixture.ids).filter(|&id| is_expert_linear(graph, id)) {
+    found.extend(by_expert(Landmark::input(name("mix"), mixture.mix, call)));
+    let linears = Vec::from_iter(graph.users(mixture.ids).filter(|&id| is_expert_linear(graph, id)));
+    for &id in &linears {
         let Some([input, output]) = around_module(graph, id) else { continue };
-        found.extend(by_expert(output.name, output.node));
+        found.extend(by_expert(output));
         // Any other input is one vector for all experts.
-        if graph.recipe(input.node).into_iter().any(|earlier| earlier > mixture.ids && is_expert_linear(graph, earlier))
-        {
-            found.extend(by_expert(input.name, input.node));
+        let leading_to_it = graph.needed_by([input.node]);
+        if linears.iter().any(|earlier| leading_to_it[earlier.0]) {
+            found.extend(by_expert(input));
         }
     }
-    found.extend(by_expert(name("each"), mixture.each));
+    found.extend(by_expert(Landmark::new(name("each"), mixture.each, Kind::Inner)));
     found
 }
 

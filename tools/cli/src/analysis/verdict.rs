@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use hipc_ir::NodeId;
 use hipc_ir::diagnostic::Diagnostic;
 use hipc_ir::graph::Graph;
+use hipc_ir::{NodeId, SiteId};
 use serde::Serialize;
 
 /// One value, compared.
@@ -30,9 +30,9 @@ impl Finding {
 
 /// Where a wrong value's error may have been made.
 pub struct Suspects {
-    /// The likeliest node, which gets the caret.
-    pub blamed: NodeId,
-    /// The nodes before the value that have not been shown to be right.
+    /// The likeliest call, which gets the caret.
+    pub blamed: SiteId,
+    /// The nodes up to the value that have not been shown to be right.
     pub nodes: Vec<NodeId>,
     /// What else the report should say of the place.
     pub notes: Vec<String>,
@@ -237,15 +237,17 @@ fn worst_by_layer(graph: &Graph, findings: &[Finding]) -> Vec<Layer> {
     layers.into_values().collect()
 }
 
-/// The steps of the suspects that are computed in the wrong node's layer, and then its own step, each named once.
-fn suspected_steps(graph: &Graph, wrong: NodeId, mut suspects: Vec<NodeId>) -> Vec<String> {
-    let layer = graph.layer_of(wrong);
-    suspects.sort();
-    suspects.retain(|&id| graph.layer_of(id) == layer && !graph[id].constant && !graph[id].inputs.is_empty());
-    suspects.push(wrong);
+/// The steps of the blamed call and of the suspects that are computed in its layer, in order, each named once.
+fn suspected_steps(graph: &Graph, suspects: &Suspects) -> Vec<String> {
+    let layer = graph.sites[suspects.blamed].layer;
+    let is_computed_there =
+        |&&id: &&NodeId| graph.layer_of(id) == layer && !graph[id].constant && !graph[id].inputs.is_empty();
+    let mut sites = Vec::from_iter(suspects.nodes.iter().filter(is_computed_there).map(|&id| graph[id].site));
+    sites.push(suspects.blamed);
+    sites.sort();
     let mut steps: Vec<String> = Vec::new();
-    for id in suspects {
-        let step = &graph.step_of(id).step;
+    for site in sites {
+        let step = &graph.outermost(site).step;
         if !steps.contains(step) {
             steps.push(step.clone());
         }
@@ -255,12 +257,13 @@ fn suspected_steps(graph: &Graph, wrong: NodeId, mut suspects: Vec<NodeId>) -> V
 
 impl First {
     fn new(graph: &Graph, against: &str, finding: &Finding, suspects: Suspects) -> Self {
-        let layer = graph.layer_of(finding.node);
-        let site = graph[suspects.blamed].site;
-        let steps = suspected_steps(graph, finding.node, suspects.nodes);
+        let site = suspects.blamed;
+        let layer = graph.sites[site].layer;
+        let steps = suspected_steps(graph, &suspects);
+        let first_in_layers = graph.sites.iter().position(|site| site.layer.is_some());
         let place = match layer {
             Some(layer) => format!("layer {layer}"),
-            None if precedes_first_residual(graph, finding.node) => "before the layers".into(),
+            None if first_in_layers.is_some_and(|first| site.0 < first) => "before the layers".into(),
             None => "after the layers".into(),
         };
         let Finding { what, error, rows, noise, limit, .. } = finding;

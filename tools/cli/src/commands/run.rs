@@ -97,7 +97,9 @@ pub fn main(args: &Args) -> Result<()> {
     if is_chat {
         return runner.chat(conversation);
     }
-    conversation.add("user", &args.prompt_text()?);
+    let prompt = args.prompt_text()?;
+    tokenizer.admit(&prompt)?;
+    conversation.add("user", &prompt);
     runner.once(&conversation.tokens()?, started)
 }
 

@@ -6,6 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde_json::{Value, json};
+use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 pub const REPOSITORY: &str = "someone/tiny";
@@ -80,7 +81,8 @@ fn is_large(path: &str) -> bool {
 }
 
 fn entry(path: &str, bytes: &[u8]) -> Value {
-    let mut entry = json!({"type": "file", "path": path, "size": bytes.len(), "oid": sha256(bytes)[..40]});
+    let git_id = Sha1::new().chain_update(format!("blob {}\0", bytes.len())).chain_update(bytes).finalize();
+    let mut entry = json!({"type": "file", "path": path, "size": bytes.len(), "oid": format!("{git_id:x}")});
     if is_large(path) {
         entry["lfs"] = json!({"oid": sha256(bytes)});
     }

@@ -193,7 +193,8 @@ fn a_spoilt_part_of_an_earlier_run_is_fetched_again() {
 
 #[test]
 fn a_firewalls_page_is_never_kept_as_a_file() {
-    for length in [20, 100_000] {
+    let its_own = fs::read(fixture("llama/config.json")).unwrap().len();
+    for length in [20, its_own, 100_000] {
         let setting = Setting::new();
         setting.hub.state().blocking_page = Some(vec![b'<'; length]);
         setting.check().refuses(&["cannot download config.json"]);
@@ -201,6 +202,16 @@ fn a_firewalls_page_is_never_kept_as_a_file() {
         setting.check().json();
         setting.assert_has_whole("config.json");
     }
+}
+
+#[test]
+fn a_cached_file_that_is_not_the_hubs_and_an_adapter_that_is_left_there_are_warned_of() {
+    let setting = Setting::new();
+    assert_eq!(setting.check().stderr, "");
+    let config = fs::read_to_string(setting.in_snapshot("config.json")).unwrap();
+    fs::write(setting.in_snapshot("config.json"), config + "\n\n").unwrap();
+    setting.hub.state().files.insert("adapter_model.bin".into(), vec![0; 9]);
+    setting.check().warns(&["config.json is not as the Hub has it", "adapter_model.bin"]);
 }
 
 #[test]

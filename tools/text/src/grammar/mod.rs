@@ -1,6 +1,7 @@
 //! Holds a reply to a JSON schema or to tool calls, with llguidance.
 
 mod arguments;
+mod bounds;
 mod lark;
 
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
 use crate::dialect::Dialect;
-use crate::{Error, Expected, Prompt, Tokenizer};
+use crate::{Answer, Error, Expected, Prompt, Tokenizer};
 
 /// A vocabulary, indexed for grammars.
 pub struct Grammars(ParserFactory);
@@ -42,7 +43,14 @@ impl Grammars {
 
     /// The grammar of a reply to `prompt`. A schema that cannot be enforced, or that nothing fits, is an error.
     pub fn compile(&self, tokenizer: &Tokenizer, prompt: &Prompt, expected: &Expected) -> Result<Grammar, Error> {
-        let source = lark::reply(expected.dialect(tokenizer), prompt, expected).map_err(fault)?;
+        let mut expected = expected.clone();
+        if let Answer::Json(schema) = &mut expected.answer {
+            bounds::bring_within_reach(schema);
+        }
+        for tool in &mut expected.tools {
+            bounds::bring_within_reach(&mut tool.parameters);
+        }
+        let source = lark::reply(expected.dialect(tokenizer), prompt, &expected).map_err(fault)?;
         let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(source)));
         matcher.compute_mask_or_eos().map_err(fault)?;
         Ok(Grammar { matcher, consumed: 0 })

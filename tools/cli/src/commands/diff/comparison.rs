@@ -6,14 +6,15 @@ use hipc_ir::NodeId;
 use hipc_ir::format::Float;
 use hipc_ir::graph::Op;
 
+use super::blame::Evidence;
 use super::limits::{Errors, Limits, MEDIAN_MARGIN, accumulated_noise, format_of, rounding_noise};
-use super::{Args, blame, forms};
+use super::{Args, forms};
 use crate::analysis::landmarks::{Kind, Landmark};
 use crate::analysis::run::{Imitation, Run, Tapes};
 use crate::analysis::ties::Ties;
 use crate::analysis::trace::Trace;
 use crate::analysis::trail::Trail;
-use crate::analysis::verdict::{Fault, Finding, Verdict, in_brief};
+use crate::analysis::verdict::{Finding, Verdict, in_brief};
 
 /// A residual or logits this far from the other run's prove nothing, even if rounding would explain it.
 const TOO_NOISY: f64 = 0.1;
@@ -113,15 +114,18 @@ impl<'a> Comparison<'a> {
 
         let only_in_form = forms::only_in_form(graph, &all, |judged| found.rows_beside(expected, judged.landmark));
         let mut other_forms = Vec::new();
-        let mut findings = Vec::new();
+        let mut counted = Vec::new();
         for (judged, is_only_in_form) in all.iter().zip(only_in_form) {
             if is_only_in_form {
                 other_forms.push(judged.landmark.name.clone());
             } else {
-                findings.push(judged.finding.clone());
+                counted.push(judged);
             }
         }
-        let mut verdict = Verdict::new(graph, self.against.into(), &findings, self.fault(&findings, expected)?);
+        let run = self.ours.on_reference(Imitation { ties: self.ties(expected), ..Imitation::default() });
+        let fault = Evidence { run, found, expected, trail: self.trail, judged: &counted }.fault()?;
+        let findings = Vec::from_iter(counted.iter().map(|judged| judged.finding.clone()));
+        let mut verdict = Verdict::new(graph, self.against.into(), &findings, fault);
         self.set_coverage(&mut verdict, &all);
         if let Some(doubt) = all.iter().find_map(|judged| self.doubt(judged)) {
             verdict.doubt(doubt);
@@ -199,13 +203,6 @@ impl<'a> Comparison<'a> {
             all.push(Judged { landmark, limits, finding, measured: measured.map(|errors| errors.median) });
         }
         all
-    }
-
-    fn fault(&self, findings: &[Finding], expected: &Trace) -> Result<Option<Fault>> {
-        let Some(wrong) = findings.iter().find(|finding| finding.is_wrong()) else { return Ok(None) };
-        let exact = self.ours.on_reference(Imitation { ties: self.ties(expected), ..Imitation::default() });
-        let suspects = blame::suspects(&exact, self.trail, findings, wrong)?;
-        Ok(Some(Fault { finding: wrong.clone(), suspects }))
     }
 
     /// Why it proves nothing that a landmark is within its limit, if that is so.

@@ -16,6 +16,8 @@ use crate::analysis::trail::sorted;
 
 /// A difference has left no trace in a later value whose error is so many times smaller.
 const FADED: f64 = 100.0;
+/// The same for one of a known form. A small fault can look like a gain, and is then just as large in what follows.
+const FADED_IF_KNOWN: f64 = 4.0;
 /// With fewer rows, a factor for each column could fit anything.
 const LEAST_ROWS: usize = 4;
 
@@ -85,12 +87,12 @@ pub(super) fn only_in_form<'a>(
         if unexplained.iter().any(|next| next.is_wrong()) {
             continue;
         }
-        let has_faded = unexplained.iter().all(|next| FADED * next.error < judged.finding.error);
+        let has_faded = |times: f64| unexplained.iter().all(|next| times * next.error < judged.finding.error);
         let has_known_form = || {
             let rows = rows_of(judged).filter(|_| judged.landmark.kind != Kind::Chosen);
             rows.is_some_and(|rows| differs_by_order(&rows, judged.limits) || differs_by_gains(&rows, judged.limits))
         };
-        harmless[nth] = has_faded || has_known_form();
+        harmless[nth] = has_faded(FADED) || (has_faded(FADED_IF_KNOWN) && has_known_form());
     }
     harmless
 }

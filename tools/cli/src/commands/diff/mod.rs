@@ -171,10 +171,27 @@ impl Args {
     }
 }
 
+/// A misspelt `--ignore` would leave the user wondering why a value is still judged.
+fn warn_of_idle_patterns(args: &Args, loaded: &Loaded, against: &Against) {
+    if args.ignore.is_empty() {
+        return;
+    }
+    let mut names = Vec::from_iter(landmark::all_landmarks(loaded).into_iter().map(|landmark| landmark.name));
+    if let Against::Dump(dump) = against {
+        names.extend(dump.header.tensors().into_keys());
+    }
+    for pattern in &args.ignore {
+        if !names.iter().any(|name| WildMatch::new(pattern).matches(name)) {
+            tracing::warn!("--ignore {pattern} matches no value");
+        }
+    }
+}
+
 pub fn main(args: &Args) -> Result<()> {
     let loaded = args.model.load(args.random.random)?;
     let against = args.against()?;
     let tokens = args.tokens(&loaded, &against)?;
+    warn_of_idle_patterns(args, &loaded, &against);
     let verdict = match &against {
         Against::Executor(device) => shadow::compare(args, &loaded, &tokens, *device)?,
         Against::Direct => landmark::direct(args, &loaded, &tokens)?,

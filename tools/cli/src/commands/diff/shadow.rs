@@ -39,7 +39,7 @@ pub(super) fn compare(args: &Args, loaded: &Loaded, tokens: &[u32], against: Dev
     if let Some(first) = findings.iter().position(Finding::is_wrong) {
         let notes = if has_tape { describe_launches(&engine, graph, &compared[first])? } else { Vec::new() };
         // Every launch ran on the same inputs in both executors, so no earlier node can be at fault.
-        let suspects = Suspects { blamed: findings[first].node, nodes: Vec::new(), notes };
+        let suspects = Suspects { blamed: graph[findings[first].node].site, nodes: Vec::new(), notes };
         fault = Some(Fault { finding: findings[first].clone(), suspects });
     }
     let mut verdict = Verdict::new(graph, format!("`{}`", args.against), &findings, fault);
