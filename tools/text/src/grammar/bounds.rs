@@ -3,8 +3,8 @@
 
 use serde_json::Value;
 
-/// The largest f64 that fits an i64 with either sign.
-const FARTHEST: f64 = 9_223_372_036_854_774_784.0;
+/// The largest i64, cut to 15 digits so that any JSON parser reads it back exactly.
+const FARTHEST: f64 = 9.22337203685477e18;
 /// No reply has room for more characters or items than this, so such a limit says nothing.
 const OUT_OF_REACH: f64 = (1 << 24) as f64;
 /// Keywords whose own keys are names, and not keywords.

@@ -44,7 +44,11 @@ impl Evidence<'_> {
         let mut candidates = Vec::new();
         for &wrong in self.judged.iter().filter(|judged| judged.finding.is_wrong()).take(CANDIDATES) {
             let misplaced_by = if self.is_misplaced(wrong)? { misplacer(graph, wrong.landmark) } else { None };
-            candidates.push((wrong, misplaced_by));
+            // A new value that follows another is only its consequence.
+            let has_new_value = candidates.iter().any(|&(_, by): &(_, Option<SiteId>)| by.is_none());
+            if misplaced_by.is_some() || !has_new_value {
+                candidates.push((wrong, misplaced_by));
+            }
         }
         let call = |&(wrong, misplaced_by): &(&Judged, Option<SiteId>)| {
             misplaced_by.unwrap_or(graph[wrong.landmark.node].site)
