@@ -7,7 +7,7 @@ Each program runs on a tiny checkpoint, against a dump from transformers. Needs 
 
 A fault counts if `hipc check` accepts it and it changes the logits at all. It *moves* them if some row's relative error is above
 1e-3. The caret is right if the faulty call is the blamed primitive or a call that led to it. A call that was left out has no line
-to blame, so such a fault need only be found.
+to blame, so such a fault need only be found. It is also found if `diff` refuses the dump, because the logits have another width.
 
 Exits with 1 if a fault that moves the logits is missed, a right program does not agree, or under 9 in 10 carets are right.
 """
@@ -104,6 +104,8 @@ class Subject:
         """The outcome, and `file:line` of the blamed primitive and then of its callers."""
         done = self.run("diff", "--device", device, "--against", self.dump, "--json")
         report: dict[str, Any] = json.loads(done.stdout or "{}")
+        if "is of another model" in done.stderr:
+            return "differs", []
         if "agree" not in report:
             return f"fails: {done.stderr.strip()}", []
         outcome = report.get("outcome", "agrees" if report["agree"] else "differs")

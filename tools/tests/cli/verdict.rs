@@ -45,6 +45,8 @@ fn a_fault_in_a_mixture_gets_the_caret() {
         ("steps/basic.ron", "count: \"top\"", "count: \"top + 1\""),
         ("steps/basic.ron", "TopK(in: \"p\"", "TopK(in: \"-p\""),
         ("steps/basic.ron", "softmax(best) if", "sigmoid(best) if"),
+        ("steps/basic.ron", "softmax(best) if", "best if"),
+        ("steps/basic.ron", "if renormalize else", "if not renormalize else"),
         ("steps/basic.ron", "\"x * sigmoid(x)\"", "\"x * sigmoid(1.702 * x)\""),
         ("steps/basic.ron", "\"gate * up\"", "\"gate + up\""),
         ("steps/basic.ron", "\"gate * up\"", "\"gate\""),
@@ -61,6 +63,8 @@ fn a_right_value_in_the_wrong_place_is_blamed_on_the_call_that_took_it() {
         ("steps/prenorm.ron", "\"x + a\"", "\"a\""),
         ("steps/prenorm.ron", "values: \"v\"", "values: \"k\""),
         ("steps/prenorm.ron", "Rotary(in: \"k\"", "Rotary(in: \"v\""),
+        ("steps/prenorm.ron", "Rotary(in: \"k\"", "Rotary(in: \"x\""),
+        ("steps/basic.ron", "Activate(in: \"gate\"", "Activate(in: \"x\""),
     ];
     assert_caret_is_on("qwen3.ron", "qwen3-moe", &faults);
 }

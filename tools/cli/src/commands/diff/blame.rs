@@ -8,9 +8,9 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use hipc_ir::graph::{Graph, Op};
-use hipc_ir::primitive::RowOp;
 use hipc_ir::{NodeId, SiteId};
 
+use super::calls::{self, descendants, is_computed};
 use super::comparison::Judged;
 use crate::analysis::landmarks::{Kind, Landmark};
 use crate::analysis::run::Run;
@@ -43,7 +43,7 @@ impl Evidence<'_> {
         let graph = self.graph();
         let mut candidates = Vec::new();
         for &wrong in self.judged.iter().filter(|judged| judged.finding.is_wrong()).take(CANDIDATES) {
-            let misplaced_by = if self.is_misplaced(wrong)? { misplacer(graph, wrong.landmark) } else { None };
+            let misplaced_by = self.misplacer(wrong)?;
             // A new value that follows another is only its consequence.
             let has_new_value = candidates.iter().any(|&(_, by): &(_, Option<SiteId>)| by.is_none());
             if misplaced_by.is_some() || !has_new_value {
@@ -57,7 +57,8 @@ impl Evidence<'_> {
             None => return Ok(None),
             Some((wrong, None)) => (wrong, self.makers(wrong)?),
             Some((wrong, Some(blamed))) => {
-                let note = "the other run has this value too, but in another place: see what this call reads".into();
+                let note =
+                    "the other run has this value too, but in another place: see what this call reads and gives".into();
                 (wrong, Suspects { blamed, nodes: Vec::new(), notes: vec![note] })
             }
         };
@@ -70,19 +71,45 @@ impl Evidence<'_> {
         errors.last().is_some_and(|last| last.position + 1 == self.found.tokens && last.error > wrong.limits.median)
     }
 
-    fn is_misplaced(&self, wrong: &Judged) -> Result<bool> {
-        let Landmark { name, node, kind, .. } = wrong.landmark;
-        if matches!(kind, Kind::Chosen | Kind::State { .. }) {
-            return Ok(false);
+    /// The call that has put a right value in a landmark's place, if that is what has happened.
+    fn misplacer(&self, wrong: &Judged) -> Result<Option<SiteId>> {
+        let graph = self.graph();
+        let &Landmark { ref name, node, reader, .. } = wrong.landmark;
+        let Some(end) = calls::taken_at(graph, wrong.landmark) else { return Ok(None) };
+        let handed_on_by = calls::last_to_hand_on(graph, node, end);
+        if handed_on_by.is_some() && calls::is_chosen_scores(graph, node) {
+            return Ok(handed_on_by);
         }
-        let agrees_elsewhere =
-            self.judged.iter().any(|other| other.landmark.node == *node && !other.finding.is_wrong());
+        let agrees = |other: &&Judged| other.landmark.node == node && !other.finding.is_wrong();
         // An error near its limit is past one name's and within another's.
-        if agrees_elsewhere && wrong.finding.error > 2.0 * wrong.finding.limit {
-            return Ok(true);
-        }
+        let has_another_name = self.judged.iter().any(agrees) && wrong.finding.error > 2.0 * wrong.finding.limit;
         let last_row = self.found.row(name, self.found.tokens - 1).unwrap_or_default();
-        Ok(self.shows_at_the_end(wrong) && self.is_in_trail(*node, last_row, wrong.limits.median)?)
+        let is_in_trail = self.shows_at_the_end(wrong) && self.is_in_trail(node, last_row, wrong.limits.median)?;
+        if !has_another_name && !is_in_trail {
+            return Ok(None);
+        }
+        if let Some(call) = handed_on_by.or(self.stray_call(wrong, graph[node].site, end)?) {
+            return Ok(Some(call));
+        }
+        // An expression that gives the only value on offer has stopped short of the one that was due.
+        let is_expression = matches!(graph[node].op, Op::Row(_)) && !has_another_name;
+        let is_unfinished = is_expression && reader.is_some_and(|reader| calls::had_no_choice(graph, reader, node));
+        Ok(if is_unfinished { Some(graph[node].site) } else { reader })
+    }
+
+    /// The first call between two others whose result is wrong too, but does not lead to the wrong landmark. It was most
+    /// likely meant to, and has been given another value to work on.
+    fn stray_call(&self, wrong: &Judged, start: SiteId, end: SiteId) -> Result<Option<SiteId>> {
+        let graph = self.graph();
+        let leads_to_it = graph.needed_by([wrong.landmark.node]);
+        let results = calls::results_between(graph, start, end).map(|(_, result)| result);
+        // A call of `Experts` comes before those inside it, and gives its result after them.
+        let is_aside = |id: NodeId| !leads_to_it[id.0] && !graph.mixtures.iter().any(|mixture| mixture.result == id);
+        let aside = Vec::from_iter(results.filter(|&id| is_aside(id) && is_computed(graph, id)));
+        if aside.is_empty() || self.trail.is_none() || !self.shows_at_the_end(wrong) {
+            return Ok(None);
+        }
+        Ok(self.not_cleared(aside, wrong)?.first().map(|&id| graph[id].site))
     }
 
     fn is_in_trail(&self, node: NodeId, row: &[f32], limit: f64) -> Result<bool> {
@@ -116,7 +143,9 @@ impl Evidence<'_> {
             notes.push(format!("the dump has no value like this call's, which leads to {}", wrong.finding.what));
         }
         nodes.push(last);
-        let blamed = dropper_before(graph, first).unwrap_or(graph[first].site);
+        let end = graph[first].site;
+        let start = graph[first].inputs.iter().map(|&input| graph[input].site).min().unwrap_or(end);
+        let blamed = calls::dropper_before(graph, first).or(self.stray_call(wrong, start, end)?).unwrap_or(end);
         Ok(Suspects { blamed, nodes, notes })
     }
 
@@ -154,51 +183,4 @@ impl Evidence<'_> {
         let is_cleared = graph.needed_by(right);
         Ok(nodes.into_iter().filter(|id| !is_cleared[id.0]).collect())
     }
-}
-
-/// For each node, whether it is `from` or depends on it.
-fn descendants(graph: &Graph, from: NodeId) -> Vec<bool> {
-    let mut depends = vec![false; graph.node_count()];
-    for id in graph.ids() {
-        depends[id.0] = id == from || graph[id].inputs.iter().any(|input| depends[input.0]);
-    }
-    depends
-}
-
-/// Whether another engine may have a node's value as a result of its own. A selection is only another look at a value,
-/// and a constant counts only as the whole result of a call.
-fn is_computed(graph: &Graph, id: NodeId) -> bool {
-    let node = &graph[id];
-    let is_plain = match &node.op {
-        Op::Token | Op::Position | Op::Literal(_) | Op::CacheWrite(_) | Op::ChooseKeys(_) => false,
-        Op::Row(RowOp::View(_) | RowOp::Gather { .. }) => false,
-        Op::Row(op) => !op.chooses_indices(),
-        _ => true,
-    };
-    is_plain && node.len > 0 && (!node.constant || graph.sites[node.site].gives == Some(id))
-}
-
-/// The last call before `end` that gives a node which an earlier call has computed.
-fn last_to_hand_on(graph: &Graph, node: NodeId, end: SiteId) -> Option<SiteId> {
-    let mut later_calls = (graph[node].site.0 + 1..end.0).map(SiteId);
-    later_calls.rfind(|&call| graph.sites[call].gives == Some(node))
-}
-
-/// The call that has put a right value in a landmark's place, if one is known.
-fn misplacer(graph: &Graph, landmark: &Landmark) -> Option<SiteId> {
-    let layer = landmark.name.strip_prefix("hidden.").and_then(|layer| layer.parse::<usize>().ok());
-    let end_of_layer = layer.and_then(|layer| graph.sites.iter().rposition(|site| site.layer == Some(layer)));
-    let end = landmark.reader.or(end_of_layer.map(|last| SiteId(last + 1)))?;
-    last_to_hand_on(graph, landmark.node, end).or(landmark.reader)
-}
-
-/// A call that only hands one of a node's inputs on, just after another whose result nothing uses. It has most likely left
-/// that result out.
-fn dropper_before(graph: &Graph, id: NodeId) -> Option<SiteId> {
-    let live = graph.needed_by([graph.logits()]);
-    let handing_on = graph[id].inputs.iter().filter_map(|&input| last_to_hand_on(graph, input, graph[id].site));
-    let follows_waste = |call: &SiteId| {
-        graph.sites[..call.0].iter().rev().find_map(|site| site.gives).is_some_and(|node| !live[node.0])
-    };
-    handing_on.filter(follows_waste).max()
 }

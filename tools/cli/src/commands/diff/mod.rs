@@ -1,6 +1,7 @@
 //! `hipc diff`: whether two runs agree and, if not, where they first part.
 
 mod blame;
+mod calls;
 mod comparison;
 mod forms;
 mod landmark;
