@@ -21,6 +21,7 @@ class Row:
     geometry: str
     format: str
     on_h100: SpeedTarget | None = None
+    kv_formats: tuple[str, ...] = ("bf16", "q8")  # those with which it is searched for spills
 
     def __str__(self) -> str:
         return f"{Path(self.geometry).stem}, {self.format}"
@@ -32,6 +33,7 @@ class Row:
 ROWS = [
     Row("gemma4-e4b.json", "q4_0", SpeedTarget(decode=520, prefill=80_000)),
     Row("gemma4-e4b.json", "bf16"),
+    Row("gemma4-e4b.json", "f16", kv_formats=("f16", "f32")),
     Row("gemma4-12b.json", "q4_0", SpeedTarget(decode=320, prefill=21_000)),
     Row("gemma4-12b.json", "bf16"),
     Row("gemma4-26b-a4b.json", "q4_0", SpeedTarget(decode=550, prefill=45_000)),

@@ -11,7 +11,6 @@ from .runner import Failed, Runner
 ROW_COUNTS = [1 << power for power in range(12)]
 # A tape gives logits for this many of its rows, or for all.
 LOGIT_BUCKETS = (1, 16, 128)
-KV_FORMATS = ("bf16", "q8")
 
 
 def resources(runner: Runner, row: Row, kv: str, target: str, count: int, logit_rows: int) -> str:
@@ -28,7 +27,8 @@ def resources(runner: Runner, row: Row, kv: str, target: str, count: int, logit_
 
 def compile_tapes(runner: Runner, rows: list[Row], targets: Sequence[str], counts: Sequence[int]) -> None:
     runner.write("\n## Compiled kernels\n")
-    for count, row, kv, target in itertools.product(counts, rows, KV_FORMATS, targets):
+    models = [(row, kv) for row in rows for kv in row.kv_formats]
+    for count, (row, kv), target in itertools.product(counts, models, targets):
         for logit_rows in sorted({min(bucket, count) for bucket in (*LOGIT_BUCKETS, count)}):
             name = f"{row}, {kv} cache, {target}, rows: {count}, with logits: {logit_rows}"
             runner.step(name, partial(resources, runner, row, kv, target, count, logit_rows))
