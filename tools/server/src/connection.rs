@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, RawFd};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll, Waker};
@@ -12,12 +13,14 @@ use axum::serve::IncomingStream;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::locked;
+use super::{locked, socket};
 
 /// How long a client may read nothing of its reply.
 const UNREAD_TIME: Duration = Duration::from_secs(60);
 /// How long a client may keep the server waiting while another needs what it holds.
 const GRACE: Duration = Duration::from_secs(2);
+/// A body that has brought so many more bytes is no longer keeping the server waiting.
+const UPLOAD_STEP: usize = 16 << 10;
 /// Connections that may be open besides those of the requests that have a place.
 const IDLE_CONNECTIONS: usize = 512;
 /// How often a wait is looked at again.
@@ -31,16 +34,56 @@ pub struct Connection(Arc<Mutex<Watch>>);
 struct Watch {
     /// Since when it has had no request with a place. Absent while it has one.
     idle: Option<Instant>,
-    /// Since when the body of its request has been on its way.
-    uploading: Option<Instant>,
-    /// Since when nothing could be sent on it.
-    unread: Option<Instant>,
+    /// While a body is on its way: the bytes that have come since its last full step.
+    uploading: Option<Stall>,
+    /// While nothing more can be sent: the bytes that the client has yet to take.
+    unread: Option<Stall>,
+    /// It is open for as long as `is_closed` is false.
+    socket: RawFd,
     is_closed: bool,
     /// The task that serves it.
     task: Option<Waker>,
 }
 
+/// When a transfer last made progress, with a count of bytes by which the next is known.
+#[derive(Clone, Copy)]
+struct Stall {
+    since: Instant,
+    bytes: usize,
+}
+
+impl Stall {
+    fn from_now(bytes: usize) -> Self {
+        Self { since: Instant::now(), bytes }
+    }
+}
+
 impl Watch {
+    fn note_received(&mut self, bytes: usize) {
+        let Some(upload) = &mut self.uploading else { return };
+        upload.bytes += bytes;
+        if upload.bytes >= UPLOAD_STEP {
+            *upload = Stall::from_now(0);
+        }
+    }
+
+    /// The connection's task is not told of all that a client does. It can write again only when much of the system's
+    /// buffer is free, and it sees no close behind bytes that it has not asked for.
+    fn ask_the_system(&mut self) {
+        if self.is_closed {
+            return;
+        }
+        if let Some(unread) = &mut self.unread
+            && let Some(queued) = socket::queued_bytes(self.socket)
+            && queued < unread.bytes
+        {
+            *unread = Stall::from_now(queued);
+        }
+        if self.idle.is_none() && socket::has_peer_left(self.socket) {
+            self.close();
+        }
+    }
+
     /// Its task fails at its next read or write, and drops all that it has.
     fn close(&mut self) {
         self.is_closed = true;
@@ -54,7 +97,7 @@ impl Connection {
     }
 
     pub fn set_uploading(&self, is_uploading: bool) {
-        locked(&self.0).uploading = is_uploading.then(Instant::now);
+        locked(&self.0).uploading = is_uploading.then(|| Stall::from_now(0));
     }
 }
 
@@ -81,14 +124,19 @@ impl Connections {
 
     /// Closes a connection that holds a place and neither sends its body nor reads its reply. Says whether there was one.
     pub fn close_a_stalled_one(&self) -> bool {
-        self.close_longest(GRACE, |watch| watch.uploading.or(watch.unread).filter(|_| watch.idle.is_none()))
+        self.close_longest(GRACE, |watch| {
+            Some(watch.uploading.or(watch.unread).filter(|_| watch.idle.is_none())?.since)
+        })
     }
 
-    /// Runs for as long as the server does.
-    pub async fn close_the_unread(&self) {
+    /// Closes those whose clients have left, or have long read nothing. Runs for as long as the server does.
+    pub async fn close_the_abandoned(&self) {
         loop {
-            tokio::time::sleep(UNREAD_TIME / 60).await;
-            while self.close_longest(UNREAD_TIME, |watch| watch.unread) {}
+            tokio::time::sleep(TICK).await;
+            for watch in self.open() {
+                locked(&watch).ask_the_system();
+            }
+            while self.close_longest(UNREAD_TIME, |watch| Some(watch.unread?.since)) {}
         }
     }
 }
@@ -131,7 +179,14 @@ impl axum::serve::Listener for Listener {
             self.make_way().await;
         }
         _ = stream.set_nodelay(true);
-        let watch = Watch { idle: Some(Instant::now()), uploading: None, unread: None, is_closed: false, task: None };
+        let watch = Watch {
+            idle: Some(Instant::now()),
+            uploading: None,
+            unread: None,
+            socket: stream.as_raw_fd(),
+            is_closed: false,
+            task: None,
+        };
         let watch = Arc::new(Mutex::new(watch));
         locked(&self.connections.0).push(Arc::downgrade(&watch));
         (Watched { stream, connection: Connection(watch) }, address)
@@ -175,7 +230,10 @@ impl Watched {
 impl AsyncRead for Watched {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         self.check(context)?;
-        Pin::new(&mut self.stream).poll_read(context, buffer)
+        let before = buffer.filled().len();
+        let read = Pin::new(&mut self.stream).poll_read(context, buffer);
+        locked(&self.connection.0).note_received(buffer.filled().len() - before);
+        read
     }
 }
 
@@ -192,7 +250,7 @@ impl AsyncWrite for Watched {
         self.check(context)?;
         let written = Pin::new(&mut self.stream).poll_write_vectored(context, parts);
         let mut watch = locked(&self.connection.0);
-        watch.unread = written.is_pending().then(|| watch.unread.unwrap_or_else(Instant::now));
+        watch.unread = written.is_pending().then(|| watch.unread.unwrap_or(Stall::from_now(usize::MAX)));
         written
     }
 
@@ -201,6 +259,7 @@ impl AsyncWrite for Watched {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        self.check(context)?;
         Pin::new(&mut self.stream).poll_flush(context)
     }
 

@@ -8,6 +8,8 @@ use super::locked;
 /// A batch is stuck once it has taken this long, and also so many times as long as any that has ended.
 const STUCK_AFTER: Duration = Duration::from_secs(60);
 const TIMES_THE_LONGEST: u32 = 4;
+/// How long a failure counts. A router sends nothing to an unhealthy server, so no later batch may come to clear it.
+const FAILURE_LASTS: Duration = Duration::from_secs(60);
 
 /// What the engine's thread has last said of itself.
 #[derive(Default)]
@@ -19,8 +21,8 @@ struct Pulse {
     /// When the one that is running began.
     started: Option<Instant>,
     longest: Duration,
-    /// Whether the last one has failed as a whole.
-    has_failed: bool,
+    /// When the last one failed as a whole, if it did.
+    failed: Option<Instant>,
 }
 
 impl Pulse {
@@ -29,7 +31,8 @@ impl Pulse {
         if running > STUCK_AFTER.max(TIMES_THE_LONGEST * self.longest) {
             return Some(format!("a batch has been running for {} seconds", running.as_secs()));
         }
-        self.has_failed.then(|| "the last batch has failed; the server's log says why".into())
+        let has_failed = self.failed.is_some_and(|failed| now - failed < FAILURE_LASTS);
+        has_failed.then(|| "the last batch has failed; the server's log says why".into())
     }
 }
 
@@ -42,7 +45,7 @@ impl Health {
         let mut pulse = locked(&self.0);
         let took = pulse.started.take().map_or(Duration::ZERO, |started| started.elapsed());
         pulse.longest = pulse.longest.max(took);
-        pulse.has_failed = has_failed;
+        pulse.failed = has_failed.then(Instant::now);
     }
 
     /// Why a request that came now would get no tokens, if it would not.
@@ -59,7 +62,7 @@ mod tests {
     fn a_batch_is_stuck_after_a_minute_unless_others_have_been_slow_too() {
         let start = Instant::now();
         let is_stuck = |longest: u64, running: u64| {
-            let pulse = Pulse { started: Some(start), longest: Duration::from_secs(longest), has_failed: false };
+            let pulse = Pulse { started: Some(start), longest: Duration::from_secs(longest), failed: None };
             pulse.trouble(start + Duration::from_secs(running)).is_some()
         };
         assert_eq!(
@@ -67,5 +70,12 @@ mod tests {
             [false, true, false, true]
         );
         assert_eq!(Pulse::default().trouble(start + Duration::from_secs(9999)), None);
+    }
+
+    #[test]
+    fn a_failure_counts_for_a_minute() {
+        let start = Instant::now();
+        let pulse = Pulse { failed: Some(start), ..Pulse::default() };
+        assert_eq!([59, 61].map(|later| pulse.trouble(start + Duration::from_secs(later)).is_some()), [true, false]);
     }
 }

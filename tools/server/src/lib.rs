@@ -20,6 +20,7 @@ mod prepare;
 mod request;
 mod response;
 mod routes;
+mod socket;
 mod worker;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};

@@ -48,7 +48,7 @@ impl Port {
             let (stop, stopped) = oneshot::channel::<()>();
             let connections = places.connections.clone();
             let listener = Listener::new(listener, connections.clone(), places.count);
-            tokio::spawn(async move { connections.close_the_unread().await });
+            tokio::spawn(async move { connections.close_the_abandoned().await });
             let routes = router.into_make_service_with_connect_info::<Connection>();
             let serving = axum::serve(listener, routes).with_graceful_shutdown(async move { _ = stopped.await });
             let serving = tokio::spawn(serving.into_future());

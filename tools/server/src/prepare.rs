@@ -1,13 +1,13 @@
 //! Prepares requests within limits on CPU time and memory, and only for as long as their clients wait.
 //!
-//! Every request first gets a short turn. One that needs more starts again in a second lane, so that costly requests
-//! wait for each other and not in front of the cheap ones.
+//! There are two stages: the prompt, and any schema. Work first gets a short turn in its stage. If it needs more, it starts
+//! again in a second lane, so that cheap requests do not wait for the whole of costly ones.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Bytes;
-use hipc_confine::{Limits, Stopped};
+use hipc_confine::{Done, Limits, Stopped};
 use hipc_dispatch::Constraint;
 use hipc_runtime::Ask;
 use hipc_text::Grammar;
@@ -19,7 +19,7 @@ use super::error::{ApiError, Result};
 use super::places::Unfinished;
 use super::request::{self, Checked, Delivery, Endpoint};
 
-/// The CPU time of one request, and the part of it that its first turn may have.
+/// The CPU time of one request, and the part of it that a first turn may have.
 const CPU_TIME: Duration = Duration::from_secs(2);
 const SHORT_TURN: Duration = Duration::from_millis(150);
 /// That is enough for a prompt of so many tokens. A server with a longer context allows more, in proportion.
@@ -29,7 +29,8 @@ const BYTES: u64 = 256 << 20;
 const BYTES_FOR_A_TOKEN: u64 = 2 << 10;
 /// Requests that each lane prepares at once.
 const LANE_WIDTH: usize = 2;
-pub const MOST_THREADS: usize = 2 * LANE_WIDTH;
+/// For two lanes in each of two stages.
+pub const MOST_THREADS: usize = 4 * LANE_WIDTH;
 /// The engine waits for each mask of a constrained reply. So they too may take [`CPU_TIME`], and this for each token.
 const MASK_TIME: Duration = Duration::from_millis(10);
 
@@ -39,105 +40,123 @@ pub struct Prepared {
     pub delivery: Delivery,
 }
 
-/// The two lanes.
+/// The two stages, and what a request may use in both together.
 pub struct Preparer {
     model: Arc<Model>,
     limits: Limits,
+    prompts: Stage,
+    schemas: Stage,
+}
+
+/// The two lanes for one kind of work.
+struct Stage {
     short_lane: Arc<Semaphore>,
     long_lane: Arc<Semaphore>,
 }
 
-/// One try at one request.
-struct Turn {
-    model: Arc<Model>,
-    endpoint: Endpoint,
-    body: Bytes,
-    limits: Limits,
-    /// It leads nowhere once the client has left.
-    client: Weak<()>,
-}
+/// One try at some work, within these limits and for as long as the function says that it is wanted.
+trait Turn<T>: Fn(Limits, &dyn Fn() -> bool) -> Outcome<T> + Clone + Send + 'static {}
+
+impl<T, F: Fn(Limits, &dyn Fn() -> bool) -> Outcome<T> + Clone + Send + 'static> Turn<T> for F {}
+
+type Outcome<T> = std::result::Result<T, Failure>;
 
 /// Why a turn has given nothing.
 enum Failure {
     Refused(ApiError),
-    /// The work on this field was stopped.
-    Stopped(&'static str, Stopped),
+    Stopped(Stopped),
 }
 
 impl Preparer {
     pub fn new(model: Arc<Model>) -> Self {
         let cpu = CPU_TIME * model.context.div_ceil(USUAL_CONTEXT) as u32;
         let limits = Limits { cpu, bytes: BYTES + BYTES_FOR_A_TOKEN * model.context as u64 };
-        let lane = || Arc::new(Semaphore::new(LANE_WIDTH));
-        Self { model, limits, short_lane: lane(), long_lane: lane() }
+        Self { model, limits, prompts: Stage::new(), schemas: Stage::new() }
     }
 
     /// Dropping the future ends the work.
     pub async fn prepare(&self, endpoint: Endpoint, body: Bytes, place: &Unfinished) -> Result<Prepared> {
-        let client = Arc::new(());
-        let turn = |cpu: Duration| Turn {
-            model: self.model.clone(),
-            endpoint,
-            body: body.clone(),
-            limits: Limits { cpu, ..self.limits },
-            client: Arc::downgrade(&client),
+        let model = self.model.clone();
+        let check = move |limits: Limits, is_wanted: &dyn Fn() -> bool| {
+            hipc_confine::run(limits, is_wanted, || request::check(&model, endpoint, &body)).map_err(Failure::Stopped)
         };
-        let mut outcome = turn(SHORT_TURN).in_lane(&self.short_lane, place).await;
-        if let Err(Failure::Stopped(_, Stopped::Time)) = outcome {
-            outcome = turn(self.limits.cpu - SHORT_TURN).in_lane(&self.long_lane, place).await;
+        let done = self.prompts.run(self.limits, place, check).await;
+        let Done { value, cpu } = done.map_err(|failure| self.refusal(endpoint.prompt(), failure))?;
+        let checked = value?;
+
+        let mut constraint: Option<Box<dyn Constraint>> = None;
+        if let Some(field) = enforced_field(&checked.expected) {
+            let lost_turn = if cpu > SHORT_TURN { SHORT_TURN } else { Duration::ZERO };
+            let left = Limits { cpu: self.limits.cpu.saturating_sub(cpu + lost_turn), ..self.limits };
+            let compiled = self.schemas.run(left, place, self.compiler(&checked, field)).await;
+            let grammar = compiled.map_err(|failure| self.refusal(field, failure))?;
+            constraint = Some(Box::new(Enforced { grammar, spent: Duration::ZERO }));
         }
-        outcome.map_err(|failure| match failure {
+        Ok(Prepared { delivery: checked.delivery, ask: checked.into_ask(&self.model, constraint) })
+    }
+
+    /// A grammar cannot be sent from one process to another. So it is compiled within half of the time, and if that
+    /// succeeds, again in this process. `field` is blamed for a fault.
+    fn compiler(&self, checked: &Checked, field: &'static str) -> impl Turn<Grammar> + use<> {
+        let model = self.model.clone();
+        let prompt = checked.prompt.clone();
+        let expected = checked.expected.clone();
+        move |limits: Limits, is_wanted: &dyn Fn() -> bool| {
+            let invalid = |error: hipc_text::Error| Failure::Refused(ApiError::invalid(field, error.cause()));
+            let grammars = model.grammars().map_err(invalid)?;
+            let compile = || grammars.compile(model.tokenizer(), &prompt, &expected);
+            let half = Limits { cpu: limits.cpu / 2, ..limits };
+            let tried = hipc_confine::run(half, is_wanted, || compile().map(drop));
+            tried.map_err(Failure::Stopped)?.value.map_err(invalid)?;
+            compile().map_err(invalid)
+        }
+    }
+
+    fn refusal(&self, field: &str, failure: Failure) -> ApiError {
+        match failure {
             Failure::Refused(error) => error,
-            Failure::Stopped(field, stopped @ (Stopped::Time | Stopped::Memory)) => ApiError::field(
-                "request_too_costly",
-                field,
-                format!("cannot prepare it: {}", self.limits.explain(&stopped)),
-            ),
-            Failure::Stopped(_, stopped) => ApiError::internal(format!("cannot prepare the request: {stopped}")),
-        })
+            Failure::Stopped(stopped @ (Stopped::Time | Stopped::Memory)) => {
+                let cause = format!("cannot prepare it: {}", self.limits.explain(&stopped));
+                ApiError::field("request_too_costly", field, cause)
+            }
+            Failure::Stopped(stopped) => ApiError::internal(format!("cannot prepare the request: {stopped}")),
+        }
     }
 }
 
-impl Turn {
-    async fn in_lane(self, lane: &Arc<Semaphore>, place: &Unfinished) -> std::result::Result<Prepared, Failure> {
-        // The thread keeps both until it has ended, even if the client has left by then.
-        let held = (lane.clone().acquire_owned().await, place.clone());
-        let thread = tokio::task::spawn_blocking(move || {
-            let _held = held;
-            self.run()
-        });
-        thread.await.map_err(|error| Failure::Refused(ApiError::internal(error)))?
+impl Stage {
+    fn new() -> Self {
+        let lane = || Arc::new(Semaphore::new(LANE_WIDTH));
+        Self { short_lane: lane(), long_lane: lane() }
     }
 
-    fn is_wanted(&self) -> bool {
-        self.client.strong_count() > 0
+    async fn run<T: Send + 'static>(&self, limits: Limits, place: &Unfinished, turn: impl Turn<T>) -> Outcome<T> {
+        let short = Limits { cpu: SHORT_TURN.min(limits.cpu), ..limits };
+        match in_lane(&self.short_lane, short, place, turn.clone()).await {
+            Err(Failure::Stopped(Stopped::Time)) => {
+                in_lane(&self.long_lane, Limits { cpu: limits.cpu - short.cpu, ..limits }, place, turn).await
+            }
+            outcome => outcome,
+        }
     }
+}
 
-    fn run(&self) -> std::result::Result<Prepared, Failure> {
-        let Self { model, endpoint, body, limits, .. } = self;
-        let done = hipc_confine::run(*limits, &|| self.is_wanted(), || request::check(model, *endpoint, body));
-        let done = done.map_err(|stopped| Failure::Stopped(endpoint.prompt(), stopped))?;
-        let checked = done.value.map_err(Failure::Refused)?;
-        let grammar = match enforced_field(&checked.expected) {
-            Some(field) => Some(self.grammar(&checked, field, limits.cpu.saturating_sub(done.cpu))?),
-            None => None,
-        };
-        let constraint =
-            grammar.map(|grammar| Box::new(Enforced { grammar, spent: Duration::ZERO }) as Box<dyn Constraint>);
-        Ok(Prepared { delivery: checked.delivery, ask: checked.into_ask(model, constraint) })
-    }
-
-    /// A grammar cannot be sent from one process to another. So it is compiled within half of the time that is `left`, and
-    /// if that succeeds, again in this process. `field` is blamed for a fault.
-    fn grammar(&self, checked: &Checked, field: &'static str, left: Duration) -> std::result::Result<Grammar, Failure> {
-        let invalid = |error: hipc_text::Error| Failure::Refused(ApiError::invalid(field, error.cause()));
-        let grammars = self.model.grammars().map_err(invalid)?;
-        let compile = || grammars.compile(self.model.tokenizer(), &checked.prompt, &checked.expected);
-        let half = Limits { cpu: left / 2, ..self.limits };
-        let tried = hipc_confine::run(half, &|| self.is_wanted(), || compile().map(drop));
-        tried.map_err(|stopped| Failure::Stopped(field, stopped))?.value.map_err(invalid)?;
-        compile().map_err(invalid)
-    }
+async fn in_lane<T: Send + 'static>(
+    lane: &Arc<Semaphore>,
+    limits: Limits,
+    place: &Unfinished,
+    turn: impl Turn<T>,
+) -> Outcome<T> {
+    // The thread keeps both until it has ended, even if the client has left by then.
+    let held = (lane.clone().acquire_owned().await, place.clone());
+    // It goes with this future, when the client leaves.
+    let waiting = Arc::new(());
+    let client = Arc::downgrade(&waiting);
+    let thread = tokio::task::spawn_blocking(move || {
+        let _held = held;
+        turn(limits, &|| client.strong_count() > 0)
+    });
+    thread.await.map_err(|error| Failure::Refused(ApiError::internal(error)))?
 }
 
 /// A grammar, as a constraint that the scheduler can hold a reply to.

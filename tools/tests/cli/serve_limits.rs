@@ -1,7 +1,7 @@
 //! `hipc serve` under requests and clients that would stall it, fill its memory or reach it from a web page.
 
 use std::fs;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
@@ -81,6 +81,39 @@ fn a_reply_that_is_not_read_keeps_its_place_until_another_request_needs_it() {
         _ = unread.read_to_end(&mut received);
         assert!(!String::from_utf8_lossy(&received).contains("\"length\""), "the whole reply was kept");
     }
+}
+
+#[test]
+fn a_client_that_is_slow_but_steady_keeps_its_place() {
+    const STEP: Duration = Duration::from_millis(50);
+    let server = Server::start(model(), &["--parallel=1", "--queue=0", "--context=8192"]);
+    let long = json!({ "max_tokens": 8000, "ignore_eos": true, "logprobs": true, "top_logprobs": 20, "stream": true });
+    let body = chat(long).to_string() + &" ".repeat(1 << 20);
+    let mut slow = server.send(&format!("POST {CHAT}"), &format!("{JSON}Content-Length: {}\r\n", body.len()), "");
+    // Each half takes longer than a stalled client may hold a place that others ask for.
+    for part in body.as_bytes().chunks(16 << 10) {
+        slow.write_all(part).unwrap();
+        std::thread::sleep(STEP);
+        server.post(CHAT, &json!({}));
+    }
+    let mut received = Vec::new();
+    for _ in 0..100 {
+        (&slow).take(24 << 10).read_to_end(&mut received).unwrap();
+        std::thread::sleep(STEP);
+        server.post(CHAT, &json!({}));
+    }
+    slow.read_to_end(&mut received).unwrap();
+    assert!(String::from_utf8_lossy(&received).contains("[DONE]"));
+}
+
+#[test]
+fn a_client_that_leaves_is_noticed_behind_bytes_that_nothing_reads() {
+    let server = Server::endless(&[]);
+    let mut client = server.begin_endless(false);
+    server.await_metric("requests_running", 1);
+    client.write_all(b"\r\n").unwrap();
+    drop(client);
+    server.await_metric("requests_total{outcome=\"cancelled\"}", 1);
 }
 
 #[test]

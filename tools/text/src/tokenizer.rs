@@ -160,8 +160,8 @@ impl Tokenizer {
         while cut < text.len() {
             let start = &text[..text.floor_char_boundary(cut)];
             if encode(start).map_err(|error| self.unencodable(&error))?.len() > self.limit + SLACK {
-                let cause = format!("the prompt has more than {} tokens, and so is past the context", self.limit);
-                return Err(Error { too_long: true, ..Error::new(&self.origin, cause) });
+                let cause = format!("it has more than {} tokens, and so is past the context", self.limit);
+                return Err(Error { too_long: true, ..Error::new("the prompt", cause) });
             }
             cut *= 2;
         }
