@@ -150,7 +150,8 @@ impl Checkpoint {
     /// A warning that names the files of weights which lie beside the model's own, if there are any.
     pub(crate) fn weights_left_aside(&self) -> Option<String> {
         let read = self.catalog.as_ref()?.files();
-        let is_read = |name: &str| read.iter().any(|file| file.path.ends_with(name));
+        // The first part of a split GGUF file may have keys alone.
+        let is_read = |name: &str| self.origin.ends_with(name) || read.iter().any(|file| file.path.ends_with(name));
         // A user who names one file has chosen among the models of its folder, but may still expect an adapter to apply.
         let may_be_meant = |name: &str| beside::is_adapter(name) || (self.is_whole_folder && beside::is_weights(name));
         let mut names = Vec::from_iter(names_in(&self.folder).ok()?);

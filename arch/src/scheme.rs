@@ -37,6 +37,11 @@ impl Scheme {
             return if side_algorithm.is_null() { Ok(Scheme::None) } else { model_opt(&side, side_algorithm) };
         };
         let key = |key| declared.get(key).unwrap_or(&Value::Null);
+        if let Some(location) = transform_at_run_time(key("transform_config")) {
+            let cause =
+                format!("`transform_config` rotates values at {location} as the model runs, which hipc does not do");
+            return Err(Error::file(origin, cause));
+        }
         match key("quant_method").as_str() {
             None if declared.contains_key("bits") => Ok(Scheme::Mlx(declared.clone())),
             None | Some("modelopt" | "modelopt_fp4") => {
@@ -52,6 +57,13 @@ impl Scheme {
             Some(_) => Err(refuse(origin, "method", key("quant_method"))),
         }
     }
+}
+
+/// The place of one of compressed-tensors' transforms that has not been multiplied into the weights, if there is one.
+fn transform_at_run_time(transforms: &Value) -> Option<&Value> {
+    let groups = transforms["config_groups"].as_object()?.values();
+    let uses = groups.filter_map(|group| group["apply"].as_array()).flatten();
+    uses.map(|used| &used["location"]).find(|&location| location != "weight_input" && location != "weight_output")
 }
 
 /// The scheme for one of ModelOpt's algorithms.

@@ -38,7 +38,7 @@ impl Loader {
     /// The path of weights. A Hugging Face id is downloaded, unless there is such a path here.
     pub fn locate(&self, weights: &str) -> Result<PathBuf> {
         #[cfg(feature = "hub")]
-        if !Path::new(weights).exists()
+        if !hipc_files::is_present(Path::new(weights))
             && let Some(id) = crate::hub::Id::parse(weights)
         {
             let fetched = crate::hub::fetch(&id, &|activity, portion| self.report(activity, portion));

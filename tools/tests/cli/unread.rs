@@ -16,6 +16,24 @@ fn no_test_checkpoint_gets_a_warning() {
     for name in CASES {
         assert_eq!(check(&Case::open(name).weights).stderr, "", "{name}");
     }
+    assert_eq!(check(&fixture("gguf-llama-split-f16")).stderr, "");
+}
+
+#[test]
+fn a_rotation_is_refused_unless_it_is_in_the_weights() {
+    let with = |location: &str| {
+        let model = Scratch::with(&["ct-qwen3-moe"]);
+        let transforms =
+            json!({ "config_groups": { "u": { "type": "hadamard", "apply": [{ "location": location }] } } });
+        model.replace(
+            "config.json",
+            "\"quant_method\"",
+            &format!("\"transform_config\": {transforms}, \"quant_method\""),
+        );
+        check(model.root())
+    };
+    with("weight_output").prints(&["ok"]);
+    with("input").refuses(&["config.json", "transform_config", "input"]);
 }
 
 #[test]

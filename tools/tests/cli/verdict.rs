@@ -146,6 +146,19 @@ fn a_value_in_another_form_is_a_note() {
     }
 }
 
+#[test]
+fn a_value_is_in_another_form_only_if_a_residual_or_the_logits_show_that() {
+    let faults = [
+        (changed("steps/prenorm.ron", "\"x + a\"", "\"x + 2 * a\""), &["--ignore=hidden.*", "--ignore=logits"][..]),
+        (changed("llama.ron", "Norm(weight: \"norm\")", "Norm(weight: \"norm\", offset: 1)"), &["--ignore=logits"]),
+    ];
+    for (scratch, flags) in faults {
+        let outcome =
+            diff(&scratch.path("llama.ron"), &fixture("llama"), &dump("llama"), &[flags, &["--json"]].concat());
+        assert_eq!(failed(&outcome)["outcome"], "differs", "{flags:?}");
+    }
+}
+
 /// The llama dump, with other names for its values.
 fn renamed(rename: impl Fn(&str) -> String) -> Scratch {
     let bytes = fs::read(dump("llama")).unwrap();

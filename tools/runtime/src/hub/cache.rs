@@ -104,16 +104,21 @@ impl Cache {
         let is_inside = path.components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(is_inside && is_digest(commit), "the Hub lists it outside the cache");
         let link = self.snapshot(commit).join(path);
-        // Users edit a config in place, so a file that is there is kept, whatever its length.
-        if let Ok(found) = link.metadata() {
-            if found.len() != file.bytes {
-                let link = link.display();
-                hipc_dispatch::warn(format_args!(
-                    "{link} is not as the Hub has it. If you did not edit it, delete it and what it links to"
-                ));
-            }
-            return Ok(());
+        if !link.exists() {
+            self.link(&link, file, complete)?;
         }
+        // Users edit a config in place, so a file that is there is kept, whatever its length.
+        if link.metadata().is_ok_and(|found| found.len() != file.bytes) {
+            let link = link.display();
+            hipc_dispatch::warn(format_args!(
+                "{link} is not as the Hub has it. If you did not edit it, delete it and what it links to"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Makes a snapshot's link to a file's blob, and first the blob if there is none.
+    fn link(&self, link: &Path, file: &RemoteFile, complete: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
         // The Hub hides the ids of a gated repository.
         ensure!(is_digest(&file.blob), "it needs a token in HF_TOKEN and its licence accepted (the Hub hides its id)");
 
@@ -137,8 +142,9 @@ impl Cache {
         if link.exists() {
             return Ok(());
         }
-        let from_link = Path::new(&"../".repeat(path.components().count() + 1)).join("blobs").join(&file.blob);
-        make_link(&link, &from_link, &blob).with_context(|| format!("cannot write {}", link.display()))
+        let depth = Path::new(&file.path).components().count();
+        let from_link = Path::new(&"../".repeat(depth + 1)).join("blobs").join(&file.blob);
+        make_link(link, &from_link, &blob).with_context(|| format!("cannot write {}", link.display()))
     }
 }
 

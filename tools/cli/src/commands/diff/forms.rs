@@ -77,22 +77,25 @@ pub(super) fn only_in_form<'a>(
         compared.entry(judged.landmark.node).or_default().push(nth);
     }
     let mut harmless = vec![false; all.len()];
+    // Whether all is right from here to the next residual or the logits. It is unknown if none of those is compared.
+    let mut rest_agrees = None;
     for (nth, judged) in all.iter().enumerate().rev() {
-        if !judged.finding.is_wrong() || judged.landmark.kind == Kind::Outer {
+        if judged.landmark.kind == Kind::Outer {
+            rest_agrees = Some(!judged.finding.is_wrong());
             continue;
         }
+        let Some(is_rest_right) = rest_agrees.filter(|_| judged.finding.is_wrong()) else { continue };
         let later = next_compared(graph, &compared, judged.landmark.node);
         let later = later.iter().flat_map(|node| &compared[node]);
         let unexplained = Vec::from_iter(later.filter(|&&next| !harmless[next]).map(|&next| &all[next].finding));
-        if unexplained.iter().any(|next| next.is_wrong()) {
-            continue;
-        }
-        let has_faded = |times: f64| unexplained.iter().all(|next| times * next.error < judged.finding.error);
+        let has_faded =
+            |times: f64| unexplained.iter().all(|next| !next.is_wrong() && times * next.error < judged.finding.error);
         let has_known_form = || {
             let rows = rows_of(judged).filter(|_| judged.landmark.kind != Kind::Chosen);
             rows.is_some_and(|rows| differs_by_order(&rows, judged.limits) || differs_by_gains(&rows, judged.limits))
         };
-        harmless[nth] = has_faded(FADED) || (has_faded(FADED_IF_KNOWN) && has_known_form());
+        harmless[nth] = has_faded(FADED) || (is_rest_right && has_faded(FADED_IF_KNOWN) && has_known_form());
+        rest_agrees = Some(is_rest_right && harmless[nth]);
     }
     harmless
 }
