@@ -331,7 +331,7 @@ def is_in_checkpoint(out: Path, weights: str) -> bool:
     """Whether `out` is one of the checkpoint's files, by any path. An earlier dump in its folder is not."""
     if not out.exists() or is_dump(out):
         return False
-    folder = Path(weights) if Path(weights).is_dir() else Path(cached_file(weights, "config.json")).parent
+    folder = Path(weights) if Path(weights).is_dir() else Path(str(cached_file(weights, "config.json"))).parent
     return any(file.exists() and file.samefile(out) for file in folder.iterdir())
 
 
