@@ -167,8 +167,13 @@ def write(folder: Path, model: Any, case: Case) -> None:
 class Rounding(TorchFunctionMode):
     """Rounds matmul and attention inputs as a fast executor may. A small jitter makes each run round differently."""
 
+    def __init__(self, attention: dict[Any, list[int]]) -> None:
+        """`attention` has the functions by which the model attends, each with the places of its inputs."""
+        super().__init__()
+        self.rounded: dict[Any, list[int]] = {F.linear: [0], torch.addmm: [1], **attention}
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        rounded = {F.linear: [0], torch.addmm: [1], F.scaled_dot_product_attention: [0, 1, 2]}.get(func, [])
+        rounded = self.rounded.get(func, [])
         inputs = [(x * (1 + 1e-3 * torch.randn_like(x))).bfloat16().float() if i in rounded else x for i, x in enumerate(args)]
         return func(*inputs, **(kwargs or {}))
 
@@ -246,7 +251,7 @@ def limit(model: Any, tokens: torch.Tensor, exact: Tensors) -> str:
     """HEADROOM times the error of the median row and of the worst row, each the middle of five rounded runs."""
     runs = []
     for _ in range(5):
-        with Rounding():
+        with Rounding({F.scaled_dot_product_attention: [0, 1, 2]}):
             rounded = forward(model, tokens)
         errors = torch.stack([(rounded[name] - t).norm(dim=1) / t.norm(dim=1) for name, t in exact.items()])
         runs.append([errors.median(1).values.max(), errors.max()])
