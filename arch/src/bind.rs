@@ -6,7 +6,7 @@ use hipc_ir::format::Format;
 use hipc_ir::graph::{Graph, Tensor};
 use hipc_ir::syntax::Rule;
 
-use crate::binding::Bound;
+use crate::binding::{Bound, Elements};
 use crate::catalog::{Catalog, Stored};
 use crate::module::{CODES, IGNORED, Module, SIDES, Sides};
 use crate::names::{Names, replaced, with_wholes};
@@ -56,6 +56,8 @@ struct Source {
     name: String,
     /// The rows before those that are wanted.
     first: usize,
+    /// From each wanted row to the next.
+    step: usize,
     /// All its rows, for one expert.
     stride: usize,
 }
@@ -83,9 +85,10 @@ impl<'a> Binder<'a> {
 
     /// Finds where a tensor's rows are, or else every problem with it.
     pub fn bind(&mut self, tensor: &Tensor) -> Result<Bound, Vec<Problem>> {
+        let tensor = &tensor.as_stored();
         let experts = tensor.experts();
         let rows = tensor.rows() / experts;
-        let Source { name, first, stride } = self.source(tensor);
+        let Source { name, first, step, stride } = self.source(tensor);
         let cut = stride != extent(tensor);
         let expert_shape = &tensor.shape[usize::from(tensor.stacked)..];
         let vector = expert_shape.len() == 1;
@@ -96,15 +99,15 @@ impl<'a> Binder<'a> {
         };
         let modules = self.modules(tensor, &name, &shape)?;
         if vector && let Some(Format::Float(float)) = modules.first().map(|module| module.format) {
-            let bytes = first * float.bytes()..(first + tensor.columns()) * float.bytes();
-            return Ok(Bound { modules, rows, stride: 1, first: 0, experts, run: cut.then_some(bytes) });
+            let elements = cut.then_some(Elements { bytes: float.bytes(), first, step, count: tensor.columns() });
+            return Ok(Bound { modules, rows, stride: 1, first: 0, step: 1, experts, elements });
         }
         if vector && cut {
             let message = format!("`{}` is quantized, so it cannot be cut along its row", modules[0].codes.name);
             return Err(vec![Problem::Format(message)]);
         }
         let stride = if cut { stride } else { rows };
-        Ok(Bound { modules, rows, stride, first, experts, run: None })
+        Ok(Bound { modules, rows, stride, first, step, experts, elements: None })
     }
 
     /// The first that the file has: the tensor itself, or one that it is cut from. If the file has none of them, it is
@@ -120,21 +123,26 @@ impl<'a> Binder<'a> {
                 }
             }
         }
-        Source { name: tensor.name.clone(), first: 0, stride: extent(tensor) }
+        Source { name: tensor.name.clone(), first: 0, step: 1, stride: extent(tensor) }
     }
 
     /// The larger tensor that this one is taken from, if the rule is a `Cut` and the contract has all of its parts.
     fn whole(&self, rule: &Rule, tensor: &Tensor) -> Option<Source> {
-        let Rule::Cut { from, into } = rule else { return None };
+        let Rule::Cut { from, into, interleaved } = rule else { return None };
         let (at, name) =
             into.iter().enumerate().find_map(|(at, part)| Some((at, replaced(&tensor.name, part, from)?)))?;
         let mut sizes = Vec::new();
         for part in into {
             let part_name = replaced(&name, from, part)?;
             let part_tensor = self.contract.get(part_name.as_str())?;
-            sizes.push(extent(part_tensor));
+            sizes.push(extent(&part_tensor.as_stored()));
         }
-        Some(Source { name, first: sizes[..at].iter().sum(), stride: sizes.iter().sum() })
+        let stride = sizes.iter().sum();
+        if *interleaved {
+            let are_alike = sizes.iter().all(|&size| size == sizes[0]);
+            return are_alike.then_some(Source { name, first: at, step: sizes.len(), stride });
+        }
+        Some(Source { name, first: sizes[..at].iter().sum(), step: 1, stride })
     }
 
     /// The name of each expert, if the file has them one by one.
@@ -164,7 +172,12 @@ impl<'a> Binder<'a> {
             return self.expert_modules(&each, shape);
         }
         let expert_axis = &tensor.shape[..usize::from(tensor.stacked)];
-        let full_shape = [expert_axis, shape].concat();
+        let mut full_shape = [expert_axis, shape].concat();
+        // The blocks of a grouped matrix may lie one above another, with no axis of their own.
+        let has_no_axis = |stored: Vec<usize>| squeezed(&stored).len() < squeezed(&full_shape).len();
+        if tensor.blocks.is_some() && stored_shape(self.names, self.catalog, name).is_some_and(has_no_axis) {
+            full_shape = vec![full_shape.iter().rev().skip(1).product(), tensor.columns()];
+        }
         match self.module(name, &full_shape, tensor.integers) {
             Ok(module) => Ok(vec![module]),
             Err(problem) => Err(vec![problem]),
@@ -194,7 +207,11 @@ impl<'a> Binder<'a> {
         let columns = shape.last().copied().unwrap_or(1);
         let found = if integers { Module::integers(codes) } else { Module::new(self.scheme, codes, sides, columns) };
         let mut module = found.map_err(Problem::Format)?;
-        if self.is_transposed(name) {
+        let is_transposed = self.is_listed(name, |rule| if let Rule::Transpose(ends) = rule { ends } else { &[] });
+        if self.is_listed(name, |rule| if let Rule::Reshape(ends) = rule { ends } else { &[] }) {
+            module.reshape(shape, is_transposed);
+        }
+        if is_transposed {
             module = module.transposed().map_err(Problem::Format)?;
         }
         // Quantized groups run along the last axis, so that one must match even if its length is 1.
@@ -248,10 +265,10 @@ impl<'a> Binder<'a> {
         self.catalog.tensors.get(file).ok_or(Problem::Unchecked)
     }
 
-    /// Whether a `Transpose` lists the last segments of `name`.
-    fn is_transposed(&self, name: &str) -> bool {
+    /// Whether the last segments of `name` are among those that `endings` gives for some rule.
+    fn is_listed(&self, name: &str, endings: fn(&Rule) -> &[String]) -> bool {
         let ends_in = |end: &String| name.strip_suffix(end).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
-        self.names.rules.iter().any(|rule| matches!(rule, Rule::Transpose(ends) if ends.iter().any(ends_in)))
+        self.names.rules.iter().flat_map(endings).any(ends_in)
     }
 }
 

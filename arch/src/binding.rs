@@ -21,9 +21,21 @@ pub(crate) struct Bound {
     pub stride: usize,
     /// Where the tensor's rows start among those.
     pub first: usize,
+    /// From each of them to the next.
+    pub step: usize,
     pub experts: usize,
-    /// For a vector that is cut from a longer one, its bytes in the module's one row.
-    pub run: Option<Range<usize>>,
+    /// For a vector that is cut from a longer one, its part of the module's one row.
+    pub elements: Option<Elements>,
+}
+
+/// Evenly spaced elements of a row of floats.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Elements {
+    /// Of each one.
+    pub bytes: usize,
+    pub first: usize,
+    pub step: usize,
+    pub count: usize,
 }
 
 /// Where one row of a tensor is.
@@ -39,7 +51,7 @@ impl Bound {
     /// Finds a row, which is numbered through all of the tensor's experts.
     fn locate(&self, row: usize) -> Place<'_> {
         let expert = row / self.rows;
-        let within = self.first + row % self.rows;
+        let within = self.first + row % self.rows * self.step;
         match &self.modules[..] {
             [only] => Place { module: only, row: expert * self.stride + within, rows: self.experts * self.stride },
             each => Place { module: &each[expert], row: within, rows: self.stride },
@@ -48,8 +60,8 @@ impl Bound {
 
     /// The tensor's share of its modules' bytes.
     pub fn bytes(&self) -> usize {
-        match &self.run {
-            Some(run) => self.experts * run.len(),
+        match self.elements {
+            Some(elements) => self.experts * elements.count * elements.bytes,
             None => self.modules.iter().map(|module| module.bytes() / self.stride * self.rows).sum(),
         }
     }
@@ -84,9 +96,8 @@ impl Weights for Binding {
         let bound = self.of(tensor);
         let place = bound.locate(row);
         place.module.read(place.row, place.rows, out);
-        if let Some(run) = &bound.run {
-            out.codes.truncate(run.end);
-            out.codes.drain(..run.start);
+        if let Some(Elements { bytes, first, step, count }) = bound.elements {
+            out.codes = out.codes.chunks(bytes).skip(first).step_by(step).take(count).flatten().copied().collect();
         }
     }
 
@@ -101,7 +112,7 @@ impl Weights for Binding {
             let left_in_expert = bound.rows - rows.start % bound.rows;
             let count = rows.len().min(left_in_expert);
             let place = bound.locate(rows.start);
-            place.module.release(place.row..place.row + count, place.rows);
+            place.module.release(place.row..place.row + (count - 1) * bound.step + 1, place.rows);
             rows.start += count;
         }
     }

@@ -28,6 +28,13 @@ struct Known {
     harmless: Vec<String>,
     /// These change the mathematics. Each comes with what it does.
     refused: BTreeMap<String, String>,
+    /// Values of `model_type` for multimodal models that take any decoder, and change nothing of its work on text.
+    wrappers: Vec<String>,
+}
+
+/// Whether a checkpoint of this model type runs with the program of the type in its `text_config`.
+pub(crate) fn wraps_any_decoder(model_type: &str) -> bool {
+    KNOWN.wrappers.iter().any(|wrapper| wrapper == model_type)
 }
 
 /// A key whose value is no table, under its dotted path.
@@ -122,7 +129,7 @@ fn all_keys(checkpoint: &Checkpoint) -> Vec<Key<'_>> {
 fn add_leaves<'a>(keys: &mut Vec<Key<'a>>, path: String, value: &'a Value) {
     match value {
         Value::Null => {}
-        Value::Object(table) => {
+        Value::Object(table) if !table.contains_key("__float__") => {
             for (name, entry) in table {
                 add_leaves(keys, format!("{path}.{name}"), entry);
             }

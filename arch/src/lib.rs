@@ -49,6 +49,7 @@ mod random;
 mod safetensors;
 mod scheme;
 mod survey;
+mod transposed;
 
 pub use blocks::{BLOCK_TYPES, BlockType};
 pub use checkpoint::{Checkpoint, SIDE_FILES};

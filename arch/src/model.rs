@@ -21,6 +21,7 @@ use crate::error::Error;
 use crate::keys::Unread;
 use crate::names::Names;
 use crate::random::Random;
+use crate::transposed::Transposer;
 
 /// A program's graph, with the weights of its tensors.
 pub struct Model {
@@ -30,15 +31,32 @@ pub struct Model {
     pub summary: Option<Summary>,
 }
 
+/// What a program is expanded for.
+#[derive(Clone, Copy)]
+pub(crate) enum Use<'a> {
+    /// To run as a model, perhaps in a context that the user has asked for.
+    Alone {
+        context: Option<usize>,
+    },
+    Drafting {
+        target: &'a Graph,
+    },
+}
+
 impl Model {
     /// Expands the program and checks its contract, from headers alone.
     pub fn bind(program: &Program, checkpoint: &Checkpoint) -> Result<Model, Error> {
-        Self::bind_after(None, program, checkpoint)
+        Self::bind_for(None, program, checkpoint)
+    }
+
+    /// The same for a context that the user has asked for, by which a program may choose its frequencies.
+    pub fn bind_for(context: Option<usize>, program: &Program, checkpoint: &Checkpoint) -> Result<Model, Error> {
+        Self::bind_as(Use::Alone { context }, program, checkpoint)
     }
 
     /// This model with a drafter, which is bound as any model is. The summary is then the drafter's.
     pub fn with_drafter(&self, program: &Program, checkpoint: &Checkpoint) -> Result<Model, Error> {
-        let drafter = Self::bind_after(Some(&self.graph), program, checkpoint)?;
+        let drafter = Self::bind_as(Use::Drafting { target: &self.graph }, program, checkpoint)?;
         let joined = Joined {
             target: self.weights.clone(),
             drafter: drafter.weights,
@@ -55,14 +73,13 @@ impl Model {
         keys.into_iter().chain(checkpoint.weights_left_aside()).collect()
     }
 
-    /// Binds a model or, given its `target`, a drafter.
-    fn bind_after(target: Option<&Graph>, program: &Program, checkpoint: &Checkpoint) -> Result<Model, Error> {
+    fn bind_as(used: Use, program: &Program, checkpoint: &Checkpoint) -> Result<Model, Error> {
         let Some(container) = program.containers.get(&checkpoint.kind) else {
             return Err(Error::file(&checkpoint.origin, format!("the program has no `{}` container", checkpoint.kind)));
         };
         let catalog = checkpoint.catalog.as_ref();
         let names = Names::new(&container.rules, catalog);
-        let graph = Arc::new(expand_for(target, program, container, checkpoint, &names)?);
+        let graph = Arc::new(expand_for(used, program, container, checkpoint, &names)?);
         let is_head = program.role() == Role::Head;
         // A head shares its target's config, whose keys the target has answered for.
         if !is_head {
@@ -77,7 +94,8 @@ impl Model {
             require_head(&graph, checkpoint, catalog, &names)?;
         }
         let (binding, summary) = contract::check(&graph, checkpoint, catalog, &names, is_head)?;
-        Ok(Model { graph, weights: Arc::new(binding), summary: Some(summary) })
+        let weights = Arc::new(Transposer::new(Arc::new(binding), graph.clone()));
+        Ok(Model { graph, weights, summary: Some(summary) })
     }
 }
 
@@ -136,9 +154,9 @@ impl Weights for Joined {
     }
 }
 
-/// Expands a program with a checkpoint's config and stored shapes. A drafter is linked to its `target`.
+/// Expands a program with a checkpoint's config and stored shapes.
 pub(crate) fn expand_for(
-    target: Option<&Graph>,
+    used: Use,
     program: &Program,
     container: &Container,
     checkpoint: &Checkpoint,
@@ -155,10 +173,10 @@ pub(crate) fn expand_for(
     };
     let differ = |one: &str, other: &str| catalog.is_some_and(|catalog| bind::differ(names, catalog, one, other));
     let origin = checkpoint.origin.to_string_lossy();
-    let facts = Facts { config: &checkpoint.config, origin: &origin, stored: &stored, differ: &differ };
-    let expanded = match target {
-        Some(target) => link(target, program, container, &facts),
-        None => expand(program, container, &facts),
+    let facts = Facts { config: &checkpoint.config, origin: &origin, context: None, stored: &stored, differ: &differ };
+    let expanded = match used {
+        Use::Drafting { target } => link(target, program, container, &facts),
+        Use::Alone { context } => expand(program, container, &Facts { context, ..facts }),
     };
     expanded.map_err(|report| explain(report, checkpoint, names, &absent.borrow()))
 }

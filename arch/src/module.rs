@@ -232,6 +232,20 @@ impl Module {
         Ok(Module { global: Some(GlobalScale { stored: global, convention }), ..self })
     }
 
+    /// Gives it the program's `shape`, if that has as many elements, with the last two axes swapped if the file
+    /// `is_transposed`. Quantized or transposed rows must keep their length.
+    pub fn reshape(&mut self, shape: &[usize], is_transposed: bool) {
+        let mut shape = shape.to_vec();
+        if is_transposed && let [.., rows, columns] = &mut shape[..] {
+            std::mem::swap(rows, columns);
+        }
+        let may_cut_rows = matches!(self.format, Format::Float(_)) && !is_transposed;
+        let is_as_large = shape.iter().product::<usize>() == self.shape.iter().product::<usize>();
+        if is_as_large && (may_cut_rows || shape.last() == self.shape.last()) {
+            self.shape = shape;
+        }
+    }
+
     /// The same module, for a file that stores the matrix as `[in, out]`.
     pub fn transposed(mut self) -> Result<Module, String> {
         let (Format::Float(float), [.., rows, columns]) = (self.format, &mut self.shape[..]) else {

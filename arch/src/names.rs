@@ -68,7 +68,7 @@ pub fn in_any_file(rules: &[Rule], name: &str) -> Vec<String> {
 /// The names of the parts that a rule cuts a tensor of this name into, if one does.
 pub fn parts(rules: &[Rule], name: &str) -> Option<Vec<String>> {
     rules.iter().find_map(|rule| match rule {
-        Rule::Cut { from, into } => into.iter().map(|part| replaced(name, from, part)).collect(),
+        Rule::Cut { from, into, .. } => into.iter().map(|part| replaced(name, from, part)).collect(),
         _ => None,
     })
 }
@@ -76,7 +76,7 @@ pub fn parts(rules: &[Rule], name: &str) -> Option<Vec<String>> {
 /// A name, and then those of the tensors that it may be cut from.
 pub(crate) fn with_wholes(rules: &[Rule], name: &str) -> impl Iterator<Item = String> {
     let wholes = rules.iter().filter_map(move |rule| match rule {
-        Rule::Cut { from, into } => into.iter().find_map(|part| replaced(name, part, from)),
+        Rule::Cut { from, into, .. } => into.iter().find_map(|part| replaced(name, part, from)),
         _ => None,
     });
     std::iter::once(name.to_owned()).chain(wholes)

@@ -1,15 +1,15 @@
 //! Finding programs: by path, by built-in name, or by a checkpoint's model type.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use hipc_ir::diagnostic::closest;
 use hipc_ir::limits;
-use hipc_ir::syntax::{File, Program, Role, is_library};
+use hipc_ir::syntax::{File, Program, Role, Wanted, is_library, may_list};
 
 use crate::checkpoint::Checkpoint;
 use crate::error::Error;
-use crate::file;
+use crate::{file, keys};
 
 /// What goes before a built-in file's path in messages.
 const BUILT_IN: &str = "<built-in>/";
@@ -30,12 +30,7 @@ fn built_in(path: &str) -> Option<File> {
 }
 
 fn built_in_program(name: &str) -> Option<File> {
-    built_in(&format!("{name}.ron"))
-}
-
-/// The paths of the built-in libraries, which are the files that lie in a folder.
-fn built_in_libraries() -> Vec<&'static str> {
-    hipc_programs::FILES.iter().map(|&(path, _)| path).filter(|path| path.contains('/')).collect()
+    built_in(hipc_programs::path_of(name)?)
 }
 
 fn on_disk(path: &Path) -> Result<File, Error> {
@@ -43,25 +38,50 @@ fn on_disk(path: &Path) -> Result<File, Error> {
     Ok(File { name: path.display().to_string(), text, is_built_in: false })
 }
 
-/// Finds the library `name` for the file `user`. One beside that file, or beside the `program`, comes before a built-in one
-/// of the same name. A built-in file uses only built-in libraries.
-fn library(program: &str, user: &str, name: &str) -> Result<File, String> {
-    if !user.starts_with(BUILT_IN) {
-        for neighbour in [user, program] {
-            let path = Path::new(neighbour).with_file_name(name);
-            if hipc_files::is_present(&path) {
-                let path = path.canonicalize().map_err(|error| error.to_string())?;
-                return on_disk(&path).map_err(|error| error.to_string());
+/// A file beside `user` or beside the `program`, other than `user` itself. A built-in file has no such neighbours.
+fn neighbour(program: &str, user: &str, name: &str) -> Result<Option<File>, String> {
+    if user.starts_with(BUILT_IN) {
+        return Ok(None);
+    }
+    let own = Path::new(user).canonicalize().ok();
+    for beside in [user, program] {
+        let path = Path::new(beside).with_file_name(name);
+        if hipc_files::is_present(&path) {
+            let path = path.canonicalize().map_err(|error| error.to_string())?;
+            if own.as_ref() != Some(&path) || built_in(name).is_none() {
+                return on_disk(&path).map(Some).map_err(|error| error.to_string());
             }
         }
     }
-    built_in(name).ok_or_else(|| format!("it is not beside this file, nor one of {}", built_in_libraries().join(", ")))
+    Ok(None)
+}
+
+/// Finds what the file `user` asks for. One of its neighbours comes before a built-in file of the same name.
+fn find_for(program: &str, user: &str, wanted: Wanted) -> Result<File, String> {
+    let path = match wanted {
+        Wanted::Parent(name) if !name.ends_with(".ron") => format!("{name}.ron"),
+        Wanted::Parent(path) | Wanted::Library(path) => path.to_owned(),
+    };
+    neighbour(program, user, &path)?.or_else(|| built_in(&path)).ok_or_else(|| match wanted {
+        Wanted::Parent(name) => format!("it is not beside this file, nor a built-in program{}", hint(name)),
+        Wanted::Library(_) => {
+            format!("it is not beside this file, nor one of {}", Vec::from_iter(hipc_programs::libraries()).join(", "))
+        }
+    })
+}
+
+/// The end of a message about a name that no built-in program has.
+fn hint(name: &str) -> String {
+    match closest(name, hipc_programs::names()) {
+        Some(near) => format!("; did you mean `{near}`?"),
+        None => "; `hipc programs` lists them".into(),
+    }
 }
 
 /// Parses a program's text. `name` stands for it in messages, and is the path beside which its libraries are sought.
 pub fn parse(name: &str, text: &str) -> Result<Program, Error> {
     let file = File { name: name.to_owned(), text: text.to_owned(), is_built_in: name.starts_with(BUILT_IN) };
-    Ok(Program::parse(&file, &|user, used| library(name, user, used))?)
+    Ok(Program::parse(&file, &|user, wanted| find_for(name, user, wanted))?)
 }
 
 /// Loads a built-in program by name, or else a file.
@@ -86,12 +106,7 @@ fn find(name: &str) -> Result<File, Error> {
         // It was meant as a file, so the message should say why that cannot be read.
         return on_disk(path);
     }
-    let hint = match closest(name, hipc_programs::names()) {
-        Some(near) => format!("; did you mean `{near}`?"),
-        None => String::new(),
-    };
-    let known = Vec::from_iter(hipc_programs::names()).join(", ");
-    Err(Error::file(path, format!("this is no file, and no built-in program ({known}){hint}")))
+    Err(Error::file(path, format!("this is no file, and no built-in program{}", hint(name))))
 }
 
 /// The programs in a folder, in the order of their names. Libraries may lie among them, and are left out.
@@ -134,12 +149,15 @@ fn types<'a>(program: &'a Program, checkpoint: &Checkpoint) -> &'a [String] {
 /// count, and without it only the other programs.
 fn listing(checkpoint: &Checkpoint, candidates: &[Candidate], head: bool) -> Result<Option<(String, Program)>, Error> {
     let class = checkpoint.config["architectures"][0].as_str();
-    // The outer type decides: a drafter's config wraps that of the family it drafts for.
-    let model_type = checkpoint.model_types.first().map(String::as_str);
-    for wanted in [class, model_type].into_iter().flatten() {
+    // The outer type decides, since a drafter's config wraps that of the family it drafts for. Only a wrapper that takes
+    // any decoder leaves it to the inner one.
+    let outer = checkpoint.model_types.first().map(String::as_str);
+    let inner =
+        checkpoint.model_types.get(1).map(String::as_str).filter(|_| outer.is_some_and(keys::wraps_any_decoder));
+    for wanted in [class, outer, inner].into_iter().flatten() {
         for Candidate { name, file } in candidates {
-            // A file that never spells the type need not be parsed, and so cannot fail.
-            if !file.text.contains(wanted) {
+            // A file that does not list the type need not be parsed, and so cannot fail.
+            if !may_list(file, wanted) {
                 continue;
             }
             let program = parse(&file.name, &file.text)?;
@@ -156,26 +174,20 @@ fn listing(checkpoint: &Checkpoint, candidates: &[Candidate], head: bool) -> Res
 /// The program for a checkpoint, with its name.
 pub fn choose(checkpoint: &Checkpoint, folders: &[PathBuf]) -> Result<(String, Program), Error> {
     let candidates = candidates(folders)?;
-    listing(checkpoint, &candidates, false)?.ok_or_else(|| unknown_type(checkpoint, &candidates))
+    listing(checkpoint, &candidates, false)?.ok_or_else(|| unknown_type(checkpoint))
 }
 
-/// The refusal of a checkpoint that no program lists. It names the model types that some program does list.
-fn unknown_type(checkpoint: &Checkpoint, candidates: &[Candidate]) -> Error {
-    let mut known: Vec<String> = Vec::new();
-    for Candidate { file, .. } in candidates {
-        if let Ok(program) = parse(&file.name, &file.text)
-            && program.role() == Role::Model
-        {
-            known.extend_from_slice(types(&program, checkpoint));
-        }
-    }
-    let known = known.join(", ");
-    let found = match checkpoint.model_types.first() {
-        Some(name) => format!("the unknown model type `{name}`"),
-        None => "no `model_type`".to_owned(),
+/// The refusal of a checkpoint that no program lists. It says what hipc lacks for that type, if that is known.
+fn unknown_type(checkpoint: &Checkpoint) -> Error {
+    let unsupported = hipc_programs::file("unsupported.json").unwrap_or_default();
+    let lacks: BTreeMap<String, String> = serde_json::from_str(unsupported).unwrap_or_default();
+    let advice = "`hipc programs` lists the known ones. `hipc new` starts a program for another, whose path then stands in \
+                  place of `auto`";
+    let cause = match checkpoint.model_types.first() {
+        Some(name) if lacks.contains_key(name) => format!("hipc cannot run the model type `{name}`. {}", lacks[name]),
+        Some(name) => format!("it has the unknown model type `{name}`, for {}. {advice}", checkpoint.kind),
+        None => format!("it has no `model_type`. {advice}"),
     };
-    let advice = "`hipc new` starts a program for another, whose path then stands in place of `auto`";
-    let cause = format!("it has {found}; the known ones for {} are {known}. {advice}", checkpoint.kind);
     Error::file(&checkpoint.origin, cause)
 }
 
@@ -191,7 +203,7 @@ pub fn choose_head(checkpoint: &Checkpoint, folders: &[PathBuf]) -> Result<(Stri
 
 /// The manual's reference of the primitives and the step library.
 pub fn reference() -> Result<String, Error> {
-    let libraries = built_in_libraries();
+    let libraries = Vec::from_iter(hipc_programs::libraries());
     let uses_all = format!("Program(version: 1, use: {libraries:?}, steps: [], safetensors: (model_types: []))");
     let all = parse(BUILT_IN, &uses_all)?;
     let about = "`hipc programs --reference` writes this page from the definitions. Every call also takes `in`, `out` and `scope`, \

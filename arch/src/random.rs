@@ -68,7 +68,7 @@ impl Random {
 }
 
 /// Appends `value` as the little-endian bytes of a `float`.
-fn push(float: Float, value: f32, bytes: &mut Vec<u8>) {
+pub(crate) fn push(float: Float, value: f32, bytes: &mut Vec<u8>) {
     match float {
         Float::F32 => bytes.extend(value.to_le_bytes()),
         Float::F16 => bytes.extend(f16::from_f32(value).to_le_bytes()),

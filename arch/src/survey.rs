@@ -10,7 +10,7 @@ use crate::checkpoint::Checkpoint;
 use crate::contract::is_optional;
 use crate::error::Error;
 use crate::keys::Unread;
-use crate::model;
+use crate::model::{self, Use};
 use crate::names::Names;
 use crate::programs;
 
@@ -60,7 +60,7 @@ impl Survey {
         let mut survey = Survey { program: name, listed, ..Survey::default() };
         let names = Names::new(&container.rules, checkpoint.catalog.as_ref());
         let mut keys_read = BTreeSet::new();
-        match model::expand_for(None, program, container, checkpoint, &names) {
+        match model::expand_for(Use::Alone { context: None }, program, container, checkpoint, &names) {
             Ok(graph) => {
                 survey.compare_tensors(&graph, checkpoint, &names);
                 keys_read = graph.keys_read;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use hipc_ir::graph::{Drafts, State};
+use hipc_ir::graph::{Drafts, Retention, State};
 use hipc_ir::limits::TENTATIVE;
 use hipc_ir::lower::Placement;
 use hipc_ir::tape::{CacheShape, Key, Place, Tape, Type, Work};
@@ -138,7 +138,10 @@ impl Fit {
         // The first and the last page of a sequence may each be partly used.
         let of_a_sequence = |window: usize| (window + beyond).div_ceil(page) + 2;
         let windowed = |window: usize| self.sequences * of_a_sequence(window) + self.batch_rows.div_ceil(page);
-        self.pool_pages = graph.pools().into_iter().map(|window| window.map_or(all, windowed).min(all)).collect();
+        // A page of a strided cache lasts for more positions, but each sequence may leave one nearly empty.
+        let unwindowed = |every: usize| all.div_ceil(every) + self.sequences;
+        let pages = |kept: Retention| kept.window.map_or(unwindowed(kept.every), windowed).min(all);
+        self.pool_pages = graph.pools().into_iter().map(pages).collect();
     }
 
     /// Adds sequences while each device has room for their states, their windows and their part of the row table. The

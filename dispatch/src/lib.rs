@@ -26,7 +26,7 @@ pub use compiler::Compiler;
 pub use cost::Arithmetic;
 pub use device::{health, nvrtc};
 pub use engine::{Engine, Feed, Sequence, Want};
-pub use executor::{delta_step, lens};
+pub use executor::{lens, recurrence_step};
 pub use fit::Footprint;
 pub use generate::{
     Capacity, Constraint, Finish, Generated, Guess, Request, RequestId, Round, Scheduler, Speculation, Stats, Token,

@@ -43,7 +43,7 @@ pub fn input_encoding(graph: &Graph, weights: &dyn Weights, options: &Options, i
     match graph[id].op {
         Op::Linear(matrix) if weights.format(matrix).is_wide() => None,
         Op::Linear(matrix) if weights.format(matrix).is_integer() => Some(Encoding::Int8),
-        Op::Attend(node) if options.cache_shape(graph, node.cache).kv.is_wide() => None,
+        Op::Attend(ref node) if options.cache_shape(graph, node.cache).kv.is_wide() => None,
         ref op => op.rounds_input().then_some(Encoding::Bf16),
     }
 }

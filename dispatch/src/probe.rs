@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use hipc_ir::NodeId;
 use hipc_ir::table::{NO_SLOT, Table};
-use hipc_ir::tape::{Access, CacheShape, Encoding, RowType, Tape, Type};
+use hipc_ir::tape::{Access, CacheShape, CacheSlot, Encoding, RowType, Tape, Type};
 use hipc_kernels::layout::Order;
 use hipc_kernels::{codec, kv};
 
@@ -114,18 +114,19 @@ unsafe fn visit_cache(
     changed: Changed,
 ) -> Result<()> {
     let entries = (0..table.header().rows as usize).map(|row| table.row(row)).take_while(|entry| entry.slot != NO_SLOT);
-    let slots = Vec::from_iter(entries.map(|entry| {
-        let slot = cache.slot_of(table, &entry);
-        (address + slot.page_offset as u64, slot.in_page)
-    }));
-    let mut pages = BTreeMap::from_iter(slots.iter().map(|slot| (slot.0, vec![0; cache.page_bytes()])));
+    let place = |slot: CacheSlot| (address + slot.page_offset as u64, slot.in_page);
+    let slots = Vec::from_iter(entries.map(|entry| cache.slot_of(table, &entry).map(place)));
+    let mut pages = BTreeMap::from_iter(slots.iter().flatten().map(|slot| (slot.0, vec![0; cache.page_bytes()])));
     // SAFETY: the caller vouches for the pages.
     pages.iter_mut().try_for_each(|(&page, bytes)| unsafe { device.download(page, bytes) })?;
-    let mut values = slots.iter().map(|(page, slot)| kv::read(cache, order, &pages[page], *slot)).collect();
-    if !changed(noise::cache_encoding(cache.kv), cache.heads * (cache.key_width + cache.value_width), &mut values) {
+    let width = cache.heads * (cache.key_width + cache.value_width);
+    let read = |(page, slot): (Address, usize)| kv::read(cache, order, &pages[&page], slot);
+    let mut values = slots.iter().map(|slot| slot.map_or_else(|| vec![0.0; width], read)).collect();
+    if !changed(noise::cache_encoding(cache.kv), width, &mut values) {
         return Ok(());
     }
-    for ((page, slot), both) in slots.iter().zip(values) {
+    for (slot, both) in slots.iter().zip(values) {
+        let Some((page, slot)) = slot else { continue };
         let (keys, values) = both.split_at(cache.heads * cache.key_width);
         let bytes = pages.get_mut(page).expect("it was read");
         // SAFETY: this is our own copy of a whole page.

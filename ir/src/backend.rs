@@ -27,8 +27,8 @@ pub struct Backend {
     pub attention: Attention,
     /// Present if several blocks share one row's logits.
     pub wide_sampler: Option<WideSampler>,
-    /// The rows that a delta rule takes at a time, past `few_rows`.
-    pub delta_chunk: usize,
+    /// The rows that a recurrence takes at a time, past `few_rows`.
+    pub recurrence_chunk: usize,
 }
 
 indexes!(DeviceId => Backend);

@@ -24,9 +24,12 @@ pub(crate) enum Builtin {
     Stored,
     Differs,
     Len,
+    Count,
+    Transpose,
+    StretchedContext,
 }
 
-const NAMED: [(&str, Builtin); 18] = [
+const NAMED: [(&str, Builtin); 21] = [
     ("min", Builtin::Binary(Binary::Min)),
     ("max", Builtin::Binary(Binary::Max)),
     ("sum", Builtin::Fold(Binary::Add)),
@@ -45,6 +48,9 @@ const NAMED: [(&str, Builtin); 18] = [
     ("stored", Builtin::Stored),
     ("differs", Builtin::Differs),
     ("len", Builtin::Len),
+    ("count", Builtin::Count),
+    ("transpose", Builtin::Transpose),
+    ("stretched_context", Builtin::StretchedContext),
 ];
 
 /// The functions of the first release. A program's own definition replaces one of these even inside the built-in
@@ -74,7 +80,9 @@ impl Builtin {
     pub fn arity(self) -> RangeInclusive<usize> {
         match self {
             Self::Unary(_) | Self::Softmax | Self::Flat | Self::Shape | Self::Range | Self::Stored | Self::Len => 1..=1,
+            Self::Transpose | Self::StretchedContext => 1..=1,
             Self::Binary(_)
+            | Self::Count
             | Self::Primes
             | Self::Reshape
             | Self::At

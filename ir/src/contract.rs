@@ -7,8 +7,10 @@ use crate::id::{SiteId, TensorId, indexes};
 pub struct Tensor {
     pub name: String,
     pub shape: Vec<usize>,
-    /// Whether the first axis counts experts.
+    /// Whether the first axis counts experts, or blocks.
     pub stacked: bool,
+    /// Present for the matrix of a grouped `Linear`.
+    pub blocks: Option<Blocks>,
     /// Whether it holds I64.
     pub integers: bool,
     pub site: SiteId,
@@ -18,7 +20,24 @@ pub struct Tensor {
 
 indexes!(TensorId => Tensor);
 
+/// How a checkpoint stores the blocks of a grouped `Linear`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blocks {
+    /// As `[out, in]`, like any matrix.
+    Plain,
+    Transposed,
+}
+
 impl Tensor {
+    /// The same tensor, in the shape in which a checkpoint has it.
+    pub fn as_stored(&self) -> Tensor {
+        let mut stored = self.clone();
+        if self.blocks == Some(Blocks::Transposed) {
+            stored.shape.swap(1, 2);
+        }
+        stored
+    }
+
     pub fn experts(&self) -> usize {
         if self.stacked { self.shape[0] } else { 1 }
     }

@@ -269,7 +269,13 @@ pub trait Weights: Send + Sync {
     /// All values of a small tensor.
     fn values(&self, id: TensorId, tensor: &Tensor) -> Vec<f32> {
         if tensor.integers {
-            return self.integers(id).into_iter().map(|integer| integer as f32).collect();
+            let mut values = Vec::new();
+            let mut scratch = Row::default();
+            for row in 0..tensor.rows() {
+                self.read(id, row, &mut scratch);
+                values.extend(scratch.codes.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes) as f32));
+            }
+            return values;
         }
         let mut values = vec![0.0; tensor.rows() * tensor.columns()];
         let mut scratch = Row::default();

@@ -4,13 +4,17 @@
 pub const FILE_BYTES: usize = 1 << 20;
 /// Libraries that one program uses, directly or not.
 pub const LIBRARIES: usize = 64;
+/// Programs that one extends, directly or not.
+pub const ANCESTORS: usize = 16;
+/// Tensor rules, requirements and patterns that a container takes from shared ones.
+pub const CONTAINER_ITEMS: usize = 4096;
 /// Brackets inside each other in a file.
 pub const FILE_NESTING: usize = 40;
 /// Operations inside each other in an expression.
 pub const EXPRESSION_NESTING: usize = 64;
 /// Steps that call steps, and functions or config names that use others.
 pub const CALL_NESTING: usize = 48;
-/// Layers of one `Layers`.
+/// Layers of one `Layers`, and rounds of one `Repeat`.
 pub const LAYERS: usize = 1024;
 /// Nodes in the expanded graph.
 pub const NODES: usize = 200_000;
@@ -24,13 +28,15 @@ pub const RANK: usize = 8;
 pub const TOP_K: usize = 256;
 /// Width of an attention head.
 pub const HEAD_WIDTH: usize = 1024;
-/// Width of a delta rule's keys.
-pub const DELTA_WIDTH: usize = 256;
+/// Width of a recurrence's keys.
+pub const RECURRENCE_WIDTH: usize = 256;
+/// Terms in the formula of an attention's score.
+pub const SCORE_TERMS: usize = 128;
 /// How far back a convolution or an n-gram reaches.
 pub const REACH: usize = 256;
 /// Groups of keys that a query may choose, and the elements of all its heads.
-pub const CHOSEN_GROUPS: usize = 2048;
-pub const CHOOSING_WIDTH: usize = 8192;
+pub const CHOSEN_GROUPS: usize = 4096;
+pub const CHOOSING_WIDTH: usize = 16384;
 /// Rows of a sequence that may be tentative at once.
 pub const TENTATIVE: usize = 16;
 /// Positions in a sequence.

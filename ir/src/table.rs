@@ -130,10 +130,16 @@ impl Row {
         if index + 1 == self.run_length as usize { self.run_last as usize } else { self.run_first as usize + index }
     }
 
-    /// The positions of the keys that it sees. With `ahead`, those of all its run.
-    pub fn keys(&self, window: Option<usize>, ahead: bool) -> std::ops::Range<usize> {
-        let start = self.keys_start as usize;
-        let end = self.keys_end as usize;
+    /// The entry that it writes, if any, of a cache that has one for `every` so many positions.
+    pub fn entry(&self, every: usize) -> Option<usize> {
+        let slot = self.slot as usize;
+        (self.slot != NO_SLOT && (slot + 1).is_multiple_of(every)).then_some(slot / every)
+    }
+
+    /// The entries of such a cache that it sees. With `ahead`, those of all its run.
+    pub fn keys(&self, every: usize, window: Option<usize>, ahead: bool) -> std::ops::Range<usize> {
+        let start = self.keys_start as usize / every;
+        let end = self.keys_end as usize / every;
         let later = if ahead { self.run_length - self.run_index - 1 } else { 0 };
         window.map_or(start, |window| end.saturating_sub(window).max(start))..end + later as usize
     }

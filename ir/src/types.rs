@@ -120,12 +120,35 @@ indexes!(StateId => State);
 pub struct Cache {
     pub heads: usize,
     pub key_width: usize,
+    /// Of the values that it stores beside its keys, which may be none.
     pub value_width: usize,
+    /// In a *latent* cache, which stores no values, so many elements at the start of each key are its value too.
+    pub latent_width: usize,
     /// How many of the newest keys its widest reader sees. `None` is all of them.
     pub window: Option<usize>,
+    /// It has one *entry* for so many positions, which the last of them writes.
+    pub every: usize,
 }
 
 indexes!(CacheId => Cache);
+
+impl Cache {
+    /// The width of the values that attention reads.
+    pub fn read_width(&self) -> usize {
+        self.value_width + self.latent_width
+    }
+
+    pub fn retention(&self) -> Retention {
+        Retention { every: self.every, window: self.window }
+    }
+}
+
+/// Which positions a cache keeps. Caches that keep the same ones share a pool, and so a page table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Retention {
+    pub every: usize,
+    pub window: Option<usize>,
+}
 
 /// How a cache keeps its keys and values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -153,14 +176,16 @@ impl Kv {
     }
 }
 
-/// A paged KV cache. Caches that keep the same window share a pool, and so a page table.
+/// A [`Cache`], with the layout of its pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct CacheShape {
     pub heads: usize,
     pub key_width: usize,
     pub value_width: usize,
+    pub latent_width: usize,
     pub window: Option<usize>,
-    /// Positions in a page.
+    pub every: usize,
+    /// Entries in a page.
     pub page: usize,
     pub pool: usize,
     pub pools: usize,
@@ -170,7 +195,17 @@ pub struct CacheShape {
 impl CacheShape {
     /// The cache as the program declared it, without its layout.
     pub fn declared(&self) -> Cache {
-        Cache { heads: self.heads, key_width: self.key_width, value_width: self.value_width, window: self.window }
+        let Self { heads, key_width, value_width, latent_width, window, every, .. } = *self;
+        Cache { heads, key_width, value_width, latent_width, window, every }
+    }
+
+    /// The width of the values that attention reads.
+    pub fn read_width(&self) -> usize {
+        self.declared().read_width()
+    }
+
+    pub fn padded_read_width(&self) -> usize {
+        self.read_width().next_multiple_of(STRIP)
     }
 
     pub fn padded_key_width(&self) -> usize {
@@ -196,11 +231,11 @@ impl CacheShape {
         self.heads * self.head_bytes()
     }
 
-    /// Where a row's own key and value are kept. The row must have a slot.
-    pub fn slot_of(&self, table: Table, row: &Row) -> CacheSlot {
-        let slot = row.slot as usize;
-        let page = table.page(row, slot / self.page, self.pool, self.pools);
-        CacheSlot { page_offset: page * self.page_bytes(), in_page: slot % self.page }
+    /// Where a row's own key and value are kept, if it writes any.
+    pub fn slot_of(&self, table: Table, row: &Row) -> Option<CacheSlot> {
+        let entry = row.entry(self.every)?;
+        let page = table.page(row, entry / self.page, self.pool, self.pools);
+        Some(CacheSlot { page_offset: page * self.page_bytes(), in_page: entry % self.page })
     }
 }
 
@@ -310,7 +345,8 @@ impl fmt::Display for Type {
                     Kv::F32 => "kv_f32",
                     Kv::Q8 => "kv8",
                 };
-                write!(f, "{name}[{}({}+{})]", times(cache.heads), cache.key_width, cache.value_width)
+                write!(f, "{name}[{}({}+{})]", times(cache.heads), cache.key_width, cache.value_width)?;
+                if cache.every > 1 { write!(f, "/{}", cache.every) } else { Ok(()) }
             }
             Type::State(state) => write!(f, "f32[{}]", state.floats),
             Type::Words(Words(words)) => write!(f, "words[{words}]"),

@@ -97,6 +97,10 @@ impl Value {
             }
             Json::String(text) => Value::Text(text.as_str().into()),
             Json::Array(items) => Value::List(items.iter().map(|item| Value::from_config(item, path)).collect()),
+            // This is how transformers writes a number that JSON lacks.
+            Json::Object(_) if let Some(Ok(number)) = json["__float__"].as_str().map(str::parse) => {
+                Value::Float(number)
+            }
             Json::Object(entries) => {
                 let entries = entries.iter().map(|(key, item)| (key.clone(), Value::from_config(item, &inside(key))));
                 Value::Table(path.into(), Rc::new(entries.collect()))
@@ -127,21 +131,34 @@ impl Value {
         }
     }
 
-    /// A list's items, or a table's entries. `none` has no items.
+    /// A list's items, or a text's characters.
+    pub fn items(&self) -> Option<Rc<[Value]>> {
+        match self {
+            Value::List(items) => Some(items.clone()),
+            Value::Text(text) => {
+                Some(text.chars().map(|character| Value::Text(character.to_string().into())).collect())
+            }
+            _ => None,
+        }
+    }
+
+    /// How many items a list has, characters a text, or entries a table. `none` has no items.
     pub fn len(&self) -> Option<usize> {
         match self {
             Value::None(_) => Some(0),
             Value::List(items) => Some(items.len()),
+            Value::Text(text) => Some(text.chars().count()),
             Value::Table(_, entries) => Some(entries.len()),
             _ => None,
         }
     }
 
-    /// Whether a list has an item, or a table a key, be its value null. `none` has nothing.
+    /// Whether a list has an item, a text a piece, or a table a key, be its value null. `none` has nothing.
     pub fn contains(&self, wanted: &Value) -> Option<bool> {
         match (self, wanted) {
             (Value::List(items), _) => Some(items.iter().any(|item| item.equals(wanted))),
             (Value::Table(_, entries), Value::Text(key)) => Some(entries.contains_key(&**key)),
+            (Value::Text(text), Value::Text(piece)) => Some(text.contains(&**piece)),
             (Value::None(_), Value::Text(_)) => Some(false),
             _ => None,
         }

@@ -24,7 +24,7 @@ impl Model {
     /// Nothing else is printed.
     pub fn load(program: &str, weights: &str, options: &Options) -> Result<Self, Error> {
         let load = || {
-            let loaded = Loader::default().open_weights(program, weights)?;
+            let loaded = Loader { context: options.context, ..Loader::default() }.open_weights(program, weights)?;
             let text = Text::of(&loaded.checkpoint)?;
             let purpose = Purpose::Chat { scores_texts: true };
             let draft = Draft { source: options.draft.clone(), ..Draft::default() };

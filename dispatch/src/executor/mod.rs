@@ -15,7 +15,7 @@ use hipc_ir::tape::Key;
 use hipc_kernels::cuda::Tuning;
 pub(crate) use launching::Launching;
 pub(crate) use reference::{Reference, dot};
-pub use reference::{delta_step, lens};
+pub use reference::{lens, recurrence_step};
 pub(crate) use rig::Rig;
 pub(crate) use tapes::TapeExecutor;
 

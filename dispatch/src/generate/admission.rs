@@ -6,6 +6,7 @@ use crate::{Result, Sampling, Sequence};
 
 /// Tokens that two prompts must share, beyond what could be reused, for a point to be saved where they part.
 const WORTH_SAVING: usize = 16;
+use crate::state::Pages;
 
 impl Scheduler {
     /// Starts requests until one has no place or does not fit.
@@ -24,12 +25,12 @@ impl Scheduler {
         let holders = self.holders();
         let new_tokens = job.tokens.len() - self.prefixes.held(&self.engine, job.reusable(), &holders);
         let mut pools = self.engine.state.pages(&holders);
-        pools.all(|pool| pool.held + self.pages_needed(pool.window, new_tokens) <= pool.all)
+        pools.all(|pool| pool.held + self.pages_needed(pool, new_tokens) <= pool.all)
     }
 
     /// The further pages of one pool that the running requests need, with a new one that has so many tokens to run.
-    fn pages_needed(&self, window: Option<usize>, new_tokens: usize) -> usize {
-        let page = self.engine.state.shape.page;
+    fn pages_needed(&self, pool: Pages, new_tokens: usize) -> usize {
+        let Pages { window, span: page, .. } = pool;
         let unfed = self.running.iter().map(|running| running.unfed(&self.engine));
         let mut for_all_tokens = 0;
         let mut for_windows = 0;

@@ -6,7 +6,7 @@ use super::{Running, Scheduler};
 use crate::Want;
 use crate::state::{Keep, MOST_VERIFIED, Order};
 
-/// Tokens that a GPU decodes between two waits of the host. A delta rule replays its log in each forward, so it gets half.
+/// Tokens that a GPU decodes between two waits of the host. A recurrence replays its log in each forward, so it gets half.
 const BURST: usize = 8;
 /// While others decode, prompts get one in so many of a batch's rows.
 const PREFILL_SHARE: usize = 4;
@@ -104,8 +104,8 @@ impl Scheduler {
         if compiler.uses_host() || needs_host {
             return 1;
         }
-        let has_delta_rule = compiler.graph.states.iter().any(|state| state.replays_tentative_rows);
-        let most = if has_delta_rule { BURST / 2 } else { BURST };
+        let has_recurrence = compiler.graph.states.iter().any(|state| state.replays_tentative_rows);
+        let most = if has_recurrence { BURST / 2 } else { BURST };
         // Near a reply's end it is a power of two, so that few graphs are captured.
         let longest = self.running.iter().map(|running| running.job.remaining()).max().unwrap_or(1);
         most.min(1 << longest.max(1).ilog2())

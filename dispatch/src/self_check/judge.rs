@@ -3,8 +3,9 @@
 use std::cmp::Reverse;
 
 use hipc_ir::op::{index, rank};
-use hipc_ir::primitive::attend::{Attend, Output};
+use hipc_ir::primitive::attend::{Attend, EMPTY_LSE, Output, result_len};
 use hipc_ir::primitive::linear::{Expand, Group};
+use hipc_ir::primitive::merge::Partials;
 use hipc_ir::primitive::program::Source;
 use hipc_ir::tape::{Access, CacheShape, Encoding, Kernel, RowType, Type, Work};
 use hipc_kernels::layout::Order;
@@ -58,14 +59,14 @@ pub(super) unsafe fn judge(oracle: &mut Oracle, call: &Call, outputs: &[Vec<u8>]
     let values = match call.kernel.work {
         Work::Expand(expand) => return Ok(expansion(oracle, call, expand, &outputs[expand.output.param])),
         Work::Group(group) => vec![grouping(call, group, &outputs[group.output.param])],
-        Work::Attend(Attend { output: Output::Split(split), .. }) => {
+        Work::Attend(Attend { output: Output::Split(split), gives_lse, .. }) => {
             // SAFETY: the caller vouches for the call.
             let mut arguments = unsafe { oracle.expect(call)? };
             let param = split.partials.param;
-            let ty = RowType::f32(split.layout.heads * split.layout.width);
-            let found = partials::merged(split.layout, &outputs[param], call.rows());
+            let ty = RowType::f32(result_len(split.layout.heads, split.layout.width, gives_lse));
+            let found = partials::merged(split.layout, gives_lse, &outputs[param], call.rows());
             let expected = codec::decode_rows(ty, arguments[param].bytes());
-            vec![Value { name: "its result", found, expected, noise: Some(noise::F32) }]
+            Value { name: "its result", found, expected, noise: Some(noise::F32) }.apart_from_lse(split.layout)
         }
         _ => {
             // SAFETY: the caller vouches for the call.
@@ -115,7 +116,7 @@ fn written_slots(call: &Call, cache: &CacheShape, order: Order, pages: &[u8]) ->
     let mut keys = Vec::new();
     let mut values = Vec::new();
     for row in (0..call.rows()).map(|row| call.table.row(row)) {
-        let slot = cache.slot_of(call.table, &row);
+        let Some(slot) = cache.slot_of(call.table, &row) else { continue };
         let mut both = kv::read(cache, order, &pages[slot.page_offset..], slot.in_page);
         values.push(both.split_off(cache.heads * cache.key_width));
         keys.push(both);
@@ -179,6 +180,19 @@ fn grouping(call: &Call, group: Group, found: &[u8]) -> Value {
 }
 
 impl Value {
+    /// An attention's results, and then its log-sum-exps if it has any. Either could hide an error in the other.
+    fn apart_from_lse(mut self, layout: Partials) -> Vec<Value> {
+        // The error of a logarithm is absolute, however near zero it is, so each row gets a one for its scale.
+        let cut = |row: &mut Vec<f32>| {
+            let log_sums = row.split_off(layout.heads * layout.width).into_iter();
+            log_sums.map(|lse| if lse == EMPTY_LSE { 0.0 } else { lse }).chain([1.0]).collect()
+        };
+        let found = self.found.iter_mut().map(cut).collect();
+        let expected = self.expected.iter_mut().map(cut).collect();
+        let log_sums = Value { name: "its log-sum-exp", found, expected, noise: self.noise };
+        vec![self, log_sums]
+    }
+
     /// `inside` is the noise of the launch's own arithmetic.
     fn judge(mut self, inside: f64, makes_choices: bool) -> Judgement {
         if self.expected.iter().flatten().any(|value| value.is_nan()) {

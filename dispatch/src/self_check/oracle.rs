@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use hipc_ir::format::{Row, Weights};
 use hipc_ir::op::index;
-use hipc_ir::primitive::attend::{Attend, Output};
+use hipc_ir::primitive::attend::{Attend, Output, result_len};
 use hipc_ir::primitive::linear::{Input, Matmul};
 use hipc_ir::primitive::program::{Source, Store};
 use hipc_ir::table::Table;
@@ -110,14 +110,23 @@ impl Oracle {
                     let products = self.products(call, gemm.weight.param(), gemm.weight.matrix(call.kernel), &pairs);
                     arguments[gemm.output.param].bytes().copy_from_slice(bytemuck::cast_slice(&products));
                 }
-                &Work::Attend(attend @ Attend { output: Output::Split(split), .. }) => {
+                Work::Attend(attend @ Attend { output: Output::Split(split), .. }) => {
                     let whole = Operand::new(split.partials.param);
-                    let ty = RowType::f32(split.layout.heads * split.layout.width);
+                    let ty = RowType::f32(result_len(split.layout.heads, split.layout.width, attend.gives_lse));
                     arguments[whole.param] = self.rows_to_write(ty, call.rows())?;
-                    self.run(call, Work::Attend(Attend { output: Output::Whole(whole), ..attend }), &arguments)?;
+                    self.run(
+                        call,
+                        Work::Attend(Attend { output: Output::Whole(whole), ..attend.clone() }),
+                        &arguments,
+                    )?;
                 }
                 Work::Merge(merge) => {
-                    let rows = partials::merged(merge.layout, &call.inputs[merge.partials.param], call.rows());
+                    let rows = partials::merged(
+                        merge.layout,
+                        merge.gives_lse,
+                        &call.inputs[merge.partials.param],
+                        call.rows(),
+                    );
                     arguments[merge.output.param].bytes().copy_from_slice(bytemuck::cast_slice(&rows.concat()));
                 }
                 // A wrong survey shows in the sampler's token.

@@ -1,7 +1,7 @@
 //! The batches on which a tape is tried. Their sequences have a past that never ran: caches and states hold random values.
 
 use fastrand::Rng;
-use hipc_ir::graph::Drafts;
+use hipc_ir::graph::{Drafts, Retention};
 use hipc_ir::table::{Row, Table};
 use hipc_ir::tape::{CacheShape, Key, Kv, Place, Type};
 use hipc_kernels::codec::to_bf16;
@@ -92,7 +92,8 @@ fn pool_pages(compiler: &Compiler, key: Key) -> Vec<usize> {
 
 /// No pool gives pages back, so any window finds its keys.
 fn empty_state(compiler: &Compiler, key: Key) -> State {
-    State::new(shape(compiler, key), pool_pages(compiler, key).into_iter().map(|pages| (None, pages)))
+    let keeps_all = Retention { every: 1, window: None };
+    State::new(shape(compiler, key), pool_pages(compiler, key).into_iter().map(|pages| (keeps_all, pages)))
 }
 
 /// What the trials of a tape need of a device.

@@ -9,7 +9,7 @@ mod words;
 use std::collections::{HashSet, VecDeque};
 
 pub(crate) use batch::{Batch, Keep, Order};
-use hipc_ir::graph::Drafts;
+use hipc_ir::graph::{Drafts, Retention};
 use pool::Pool;
 use words::Words;
 pub(crate) use words::region_words;
@@ -113,6 +113,8 @@ pub(crate) struct Shape {
 #[derive(Clone, Copy)]
 pub(crate) struct Pages {
     pub window: Option<usize>,
+    /// The positions that one page is for.
+    pub span: usize,
     pub all: usize,
     pub free: usize,
     /// By the sequences that were asked about.
@@ -130,9 +132,9 @@ pub(crate) struct State {
 }
 
 impl State {
-    /// `pools` has each pool's window and pages.
-    pub fn new(shape: Shape, pools: impl Iterator<Item = (Option<usize>, usize)>) -> Self {
-        let pools = Vec::from_iter(pools.map(|(window, pages)| Pool::new(window, pages)));
+    /// `pools` has what each pool keeps, and its pages.
+    pub fn new(shape: Shape, pools: impl Iterator<Item = (Retention, usize)>) -> Self {
+        let pools = Vec::from_iter(pools.map(|(kept, pages)| Pool::new(kept, shape.page, pages)));
         let words = Words::new(shape, pools.len());
         let sequences = vec![None; shape.sequences];
         Self { words, fresh: Vec::new(), shape, pools, sequences }
@@ -262,7 +264,7 @@ impl State {
     fn first_page(&self, pool: usize, open: &Open, length: usize) -> usize {
         let Some(window) = self.pools[pool].window else { return 0 };
         // The next row sees `window - 1` earlier keys. One more is kept, for a drafter that looks from one row back.
-        length.min(open.shown).saturating_sub(window) / self.shape.page
+        length.min(open.shown).saturating_sub(window) / self.pools[pool].span
     }
 
     /// Whether a sequence still has all that it had at any length.
@@ -285,19 +287,19 @@ impl State {
     pub fn fork(&mut self, from: usize, length: usize) -> Option<Fork> {
         let to = self.sequences.iter().position(Option::is_none)?;
         let mut open = self.get(from).clone();
-        let page = self.shape.page;
         open.cut(length);
         // A page is shared only if nothing will write to it again, and a drafter may be behind.
-        let finished = length.min(open.shown) / page;
-        let end = length.div_ceil(page);
-        if self.pools.iter().any(|pool| pool.free() < end - finished) {
+        let written = length.min(open.shown);
+        let unfinished = |pool: &Pool| written / pool.span..length.div_ceil(pool.span);
+        if self.pools.iter().any(|pool| pool.free() < unfinished(pool).len()) {
             return None;
         }
         let mut copied = Vec::new();
         for (pool, held) in open.held.iter_mut().enumerate() {
-            held.pages.truncate(end - held.oldest);
+            let unfinished = unfinished(&self.pools[pool]);
+            held.pages.truncate(unfinished.end - held.oldest);
             for (nth, own) in (held.oldest..).zip(&mut held.pages) {
-                if nth < finished {
+                if nth < unfinished.start {
                     self.pools[pool].share(*own);
                 } else {
                     let shared = std::mem::replace(own, self.pools[pool].take());
@@ -327,7 +329,7 @@ impl State {
         self.with(sequence, |state, open| {
             for pool in 0..state.pools.len() {
                 let first = state.first_page(pool, open, open.committed);
-                let end = open.committed.div_ceil(state.shape.page);
+                let end = open.committed.div_ceil(state.pools[pool].span);
                 let held = &mut open.held[pool];
                 let not_reached = held.pages.drain(end - held.oldest..);
                 state.pools[pool].give_back(not_reached.rev());
@@ -344,7 +346,7 @@ impl State {
             let mut needed = 0;
             for Reach { sequence, positions } in reaches.clone() {
                 let held = &self.get(sequence).held[at];
-                needed += positions.div_ceil(self.shape.page).saturating_sub(held.end());
+                needed += positions.div_ceil(pool.span).saturating_sub(held.end());
             }
             if needed > pool.free() {
                 return false;
@@ -357,7 +359,7 @@ impl State {
     fn take_pages(&mut self, sequence: usize, reach: usize) {
         self.with(sequence, |state, open| {
             for (pool, held) in open.held.iter_mut().enumerate() {
-                for nth in held.end()..reach.div_ceil(state.shape.page) {
+                for nth in held.end()..reach.div_ceil(state.pools[pool].span) {
                     let page = state.pools[pool].take();
                     held.pages.push_back(page);
                     state.fresh.push(FreshPage { pool, page: page as usize });
@@ -372,7 +374,7 @@ impl State {
         self.pools.iter().enumerate().map(move |(at, pool)| {
             let held = holders.iter().flat_map(|&holder| &self.get(holder).held[at].pages);
             let distinct = HashSet::<&u32>::from_iter(held);
-            Pages { window: pool.window, all: pool.pages(), free: pool.free(), held: distinct.len() }
+            Pages { window: pool.window, span: pool.span, all: pool.pages(), free: pool.free(), held: distinct.len() }
         })
     }
 }

@@ -1,8 +1,12 @@
 //! Pages, which sequences share by count.
 
-/// Pages of the caches that keep one window.
+use hipc_ir::graph::Retention;
+
+/// Pages of the caches that keep the same positions.
 pub(super) struct Pool {
     pub window: Option<usize>,
+    /// The positions that one page is for.
+    pub span: usize,
     /// The page freed last is taken first, so memory that was never needed is never touched.
     free: Vec<u32>,
     /// How many sequences have each page.
@@ -10,8 +14,14 @@ pub(super) struct Pool {
 }
 
 impl Pool {
-    pub fn new(window: Option<usize>, pages: usize) -> Self {
-        Self { window, free: (0..pages as u32).rev().collect(), holders: vec![0; pages] }
+    /// A page has so many `entries`.
+    pub fn new(kept: Retention, entries: usize, pages: usize) -> Self {
+        Self {
+            window: kept.window,
+            span: kept.every * entries,
+            free: (0..pages as u32).rev().collect(),
+            holders: vec![0; pages],
+        }
     }
 
     pub fn pages(&self) -> usize {

@@ -2,7 +2,7 @@
 
 use super::Expander;
 use crate::builtin::Builtin;
-use crate::op::{Binary, Unary};
+use crate::op::{Axis, Binary, Unary, View};
 use crate::syntax::expr::Expr;
 use crate::value::{Array, Outcome, Value};
 
@@ -40,8 +40,20 @@ impl<'a> Expander<'a> {
                 Ok(Value::Bool((self.facts.differ)(&format!("{scope}{one}"), &format!("{scope}{other}"))))
             }
             Builtin::Len => {
-                let count = self.typed(&args[0], "a list, a table of the config or none", Value::len)?;
+                let count = self.typed(&args[0], "a list, text, a table of the config or none", Value::len)?;
                 Ok(Value::Int(count as i64))
+            }
+            Builtin::Count => {
+                let items = self.typed(&args[0], "a list or text", Value::items)?;
+                let wanted = self.eval(&args[1])?;
+                self.spend(expr.span, items.len())?;
+                Ok(Value::Int(items.iter().filter(|item| item.equals(&wanted)).count() as i64))
+            }
+            Builtin::StretchedContext => {
+                let original = self.typed(&args[0], "a number of positions", Value::as_size)?;
+                let end = self.graph.asked_context.map_or(original, |asked| asked.max(original));
+                self.graph.regime_end = Some(self.graph.regime_end.map_or(end, |other| other.min(end)));
+                Ok(Value::Int(end as i64))
             }
             Builtin::Weight => {
                 let name = self.typed(&args[0], "a tensor's name", Value::as_text)?;
@@ -51,8 +63,9 @@ impl<'a> Expander<'a> {
             Builtin::Integers => {
                 let name = self.typed(&args[0], "a tensor's name", Value::as_text)?;
                 let first_new = self.graph.tensors.len();
-                let count = self.typed(&args[1], "a whole number above 0", Value::as_size)?;
-                let values = self.small_tensor(&args[1], &name, vec![count])?;
+                let sizes = |value: &Value| value.as_size().map(|count| vec![count]).or(value.as_shape());
+                let shape = self.typed(&args[1], "a whole number above 0, or a shape", sizes)?;
+                let values = self.small_tensor(&args[1], &name, shape)?;
                 match self.graph.tensors.get_mut(first_new).filter(|tensor| !tensor.stacked) {
                     Some(tensor) => tensor.integers = true,
                     None => {
@@ -112,6 +125,16 @@ impl<'a> Expander<'a> {
                     return Err(self.fail_about(expr, format!("{:?} cannot be reshaped to {shape:?}", array.shape)));
                 }
                 Array { shape, ..array }
+            }
+            Builtin::Transpose => {
+                let [.., rows, columns] = array.shape[..] else {
+                    return Err(self.fail_about(expr, format!("the shape {:?} has no two axes to swap", array.shape)));
+                };
+                let matrices = Axis { size: array.copies * array.len() / (rows * columns), stride: rows * columns };
+                let view =
+                    View::new(0, [matrices, Axis { size: columns, stride: 1 }, Axis { size: rows, stride: columns }]);
+                let shape = [&array.shape[..last - 1], &[columns, rows]].concat();
+                self.view(expr.span, &array, view, shape, array.copies)?
             }
             Builtin::Flat => Array { shape: vec![array.len()], ..array },
             _ => return Ok(Value::shape(&array.shape)),

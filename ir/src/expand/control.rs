@@ -1,4 +1,4 @@
-//! The primitives that steer expansion: `If`, `Layers`, `Experts` and `Unused`.
+//! The primitives that steer expansion: `If`, `Layers`, `Repeat`, `Part`, `Experts` and `Unused`.
 
 use super::Expander;
 use crate::graph::Mixture;
@@ -22,13 +22,15 @@ impl<'a> Expander<'a> {
         control: Control,
         at: &Expr,
     ) -> Outcome<Option<Array>> {
-        // These two enter their scope themselves: for each layer, or once the branch is known.
+        // The others enter their scope themselves: for each round, or once the branch is known.
         if !control.is_transparent() {
             self.enter_primitive(call, primitive)?;
         }
         match control {
             Control::If => self.branch(call, at).map(|()| None),
             Control::Layers => self.layers(call, at).map(|()| None),
+            Control::Repeat => self.repeat(call, at).map(|()| None),
+            Control::Part => self.scoped_steps(call).map(|()| None),
             Control::Unused => self.unused(call).map(|()| None),
             Control::Experts => self.experts(call, at).map(Some),
             Control::Tap => self.tap(call, at).map(Some),
@@ -43,13 +45,39 @@ impl<'a> Expander<'a> {
         Ok(())
     }
 
+    fn scoped_steps(&mut self, call: &'a Call) -> Outcome<()> {
+        self.enter_scope(call)?;
+        self.calls(call.steps("steps"));
+        Ok(())
+    }
+
+    fn rounds(&mut self, call: &'a Call, at: &Expr) -> Outcome<usize> {
+        let within = |value: &Value| usize::try_from(value.as_int()?).ok().filter(|&count| count <= limits::LAYERS);
+        let expected = format!("a count of at most {}", limits::LAYERS);
+        self.at_call(call, at).arguments().needed("count", &expected, within)
+    }
+
+    fn repeat(&mut self, call: &'a Call, at: &Expr) -> Outcome<()> {
+        let count = self.rounds(call, at)?;
+        let scope = self.frame.scope.clone();
+        let index = call.binding("index");
+        let hidden = index.and_then(|name| self.frame.locals.remove_entry(name));
+        let result = (0..count).try_for_each(|round| {
+            self.spend(at.span, 1)?;
+            self.frame.locals.extend(index.map(|name| (name, Ok(Value::Int(round as i64)))));
+            scope.clone_into(&mut self.frame.scope);
+            self.scoped_steps(call)
+        });
+        self.frame.locals.retain(|&name, _| Some(name) != index);
+        self.frame.locals.extend(hidden);
+        result
+    }
+
     fn layers(&mut self, call: &'a Call, at: &Expr) -> Outcome<()> {
         if self.layer.is_some() || self.frame.choice.is_some() {
             return Err(self.fail_at(at.span, "`Layers` cannot stand inside `Layers` or `Experts`".into()));
         }
-        let within = |value: &Value| usize::try_from(value.as_int()?).ok().filter(|&count| count <= limits::LAYERS);
-        let expected = format!("a count of at most {}", limits::LAYERS);
-        let count = self.at_call(call, at).arguments().needed("count", &expected, within)?;
+        let count = self.rounds(call, at)?;
         if self.graph.embedding.is_none() {
             self.graph.embedding = self.residual();
         }
@@ -68,8 +96,7 @@ impl<'a> Expander<'a> {
         self.frame.locals.insert("layer", Ok(Value::Int(layer as i64)));
         scope.clone_into(&mut self.frame.scope);
         self.check_container();
-        self.enter_scope(call)?;
-        self.calls(call.steps("steps"));
+        self.scoped_steps(call)?;
         if let Some(residual) = self.residual() {
             self.graph.hidden.push(residual);
         }
@@ -89,15 +116,22 @@ impl<'a> Expander<'a> {
         let x = arguments.input();
         let count = arguments.needed("count", SIZE, Value::as_size);
         let ids = arguments.needed("ids", "a vector of ids", vector);
-        let mix = arguments.needed("mix", "a vector", vector);
-        let x = x?;
+        let mix = arguments.given("mix", "a vector", vector);
+        let has_own_inputs = arguments.flag("each");
+        let mut x = x?;
         let count = count?;
         let ids = ids?;
         let mix = mix?;
         self.check_ids(call.expr("ids").unwrap_or(at), &ids, count)?;
         let chosen = ids.len();
-        if mix.len() != chosen {
+        if let Some(mix) = mix.as_ref().filter(|mix| mix.len() != chosen) {
             return Err(self.fail_at(at.span, format!("{chosen} ids, but {} weights in `mix`", mix.len())));
+        }
+        if has_own_inputs? {
+            if x.shape.first() != Some(&chosen) {
+                return Err(self.fail_at(at.span, format!("{chosen} ids, but the input has the shape {:?}", x.shape)));
+            }
+            x = Array::of_node(self.node(&x), x.shape[1..].to_vec(), chosen);
         }
 
         let mut frame = self.frame.clone();
@@ -109,6 +143,10 @@ impl<'a> Expander<'a> {
             this.lookup("x", at.span)?.as_array().ok_or(Reported)
         })?;
 
+        let Some(mix) = mix else {
+            let all = self.broadcast(at.span, &each, &each.shape, chosen)?;
+            return Ok(Array::of_node(self.node(&all), [&[chosen], &each.shape[..]].concat(), 1));
+        };
         let mix = self.node(&mix);
         let operands = [each.clone(), Array::of_node(mix, Vec::new(), chosen)];
         let weighted = self.elementwise(at, RowOp::Binary(Binary::Mul), &operands)?;

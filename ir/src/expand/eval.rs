@@ -213,7 +213,16 @@ impl<'a> Expander<'a> {
             (Value::Array(array), _) => Ok(self.index(expr, array, subscripts)?.into()),
             (Value::List(items), [Subscript::At(index)]) => Ok(items[self.position(index, items.len())?].clone()),
             (Value::List(items), [Subscript::Slice(from, to)]) => {
-                Ok(Value::List(items[self.range(expr, from, to, items.len())?].into()))
+                Ok(Value::List(items[self.bounds(from, to, items.len())?].into()))
+            }
+            (Value::Text(text), [subscript]) => {
+                self.spend(expr.span, text.len())?;
+                let characters = Vec::from_iter(text.chars());
+                let piece = match subscript {
+                    Subscript::At(index) => self.position(index, characters.len()).map(|at| at..at + 1)?,
+                    Subscript::Slice(from, to) => self.bounds(from, to, characters.len())?,
+                };
+                Ok(Value::Text(String::from_iter(&characters[piece]).into()))
             }
             (table @ (Value::Table(..) | Value::None(_)), [Subscript::At(key)]) => {
                 let written = |key: &Value| key.as_text().or(key.as_int().map(|number| number.to_string()));
@@ -229,9 +238,9 @@ impl<'a> Expander<'a> {
         self.typed(index, &format!("an index below {count}"), |value| from_end(value, count).filter(|&at| at < count))
     }
 
-    pub(super) fn range(
+    /// A slice of `count` items, which may be empty.
+    fn bounds(
         &mut self,
-        expr: &Expr,
         from: &'a Option<Expr>,
         to: &'a Option<Expr>,
         count: usize,
@@ -240,7 +249,19 @@ impl<'a> Expander<'a> {
             Some(bound) => self.typed(bound, &format!("a bound of at most {count}"), |value| from_end(value, count)),
             None => Ok(absent),
         };
-        let range = bound(from, 0)?..bound(to, count)?;
+        let start = bound(from, 0)?;
+        Ok(start..bound(to, count)?.max(start))
+    }
+
+    /// The same for an axis of an array, which keeps at least one element.
+    pub(super) fn range(
+        &mut self,
+        expr: &Expr,
+        from: &'a Option<Expr>,
+        to: &'a Option<Expr>,
+        count: usize,
+    ) -> Outcome<std::ops::Range<usize>> {
+        let range = self.bounds(from, to, count)?;
         if range.is_empty() {
             Err(self.fail_about(expr, format!("the slice {}:{} is empty", range.start, range.end)))
         } else {

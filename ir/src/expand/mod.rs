@@ -32,6 +32,8 @@ pub struct Facts<'a> {
     pub config: &'a serde_json::Value,
     /// The file that the config came from.
     pub origin: &'a str,
+    /// The context that the user has asked for, if any.
+    pub context: Option<usize>,
     /// The shape in the file of the tensor with this name in the program.
     pub stored: &'a dyn Fn(&str) -> Option<Vec<usize>>,
     /// Whether the file has both of these tensors, with values that are not the same.
@@ -41,7 +43,7 @@ pub struct Facts<'a> {
 impl<'a> Facts<'a> {
     /// Those of a config that has no weights.
     pub fn of_config(config: &'a serde_json::Value, origin: &'a str) -> Self {
-        Self { config, origin, stored: &|_| None, differ: &|_, _| false }
+        Self { config, origin, context: None, stored: &|_| None, differ: &|_, _| false }
     }
 }
 
@@ -57,6 +59,7 @@ pub fn expand<'a>(program: &'a Program, container: &'a Container, facts: &'a Fac
         let read = |this: &mut Expander<'a>| this.optional(context, "a number of positions", Value::as_size);
         expander.graph.context = expander.in_container(read).unwrap_or(None);
     }
+    expander.graph.context = expander.graph.context.into_iter().chain(expander.graph.regime_end).min();
     let written = expander.caches.drain().filter_map(|(name, written)| Some((name, written.ok()?.cache)));
     expander.graph.cache_names = written.collect();
     expander.finish()
@@ -96,6 +99,8 @@ struct Expander<'a> {
     frame: Frame<'a>,
     site: SiteId,
     layer: Option<usize>,
+    /// For each of the container's requirements, whether it depends on the layer.
+    per_layer: Vec<bool>,
     /// The config entries that have been evaluated for the current layer.
     entries: HashMap<&'a str, Outcome<Value>>,
     tensors: HashMap<String, TensorId>,
@@ -114,6 +119,7 @@ impl<'a> Expander<'a> {
     /// `graph` is empty, or a target's.
     fn new(program: &'a Program, container: &'a Container, facts: &'a Facts<'a>, mut graph: Graph) -> Self {
         graph.keys_read.clear();
+        graph.asked_context = graph.asked_context.or(facts.context);
         let moved = program.sources.put_before(&mut graph.sources);
         graph.sites.iter_mut().for_each(|site| site.span.file += moved);
         graph.sites.push(Site {
@@ -129,12 +135,13 @@ impl<'a> Expander<'a> {
             program,
             container,
             facts,
-            cfg: Value::from_config(facts.config, ""),
+            cfg: Value::from_config(&container.completed(facts.config), ""),
             site: SiteId(graph.sites.len() - 1),
             graph,
             errors: Vec::new(),
             frame: Frame::default(),
             layer: None,
+            per_layer: container.requirements_by_layer(),
             entries: HashMap::new(),
             tensors: HashMap::new(),
             caches: HashMap::new(),
@@ -170,19 +177,8 @@ impl<'a> Expander<'a> {
 
     /// Checks the container's requirements that are about the current layer or, outside layers, the others.
     fn check_container(&mut self) {
-        let mut per_layer = std::collections::HashSet::from(["layer"]);
-        let mentions = |expr: &Expr, names: &std::collections::HashSet<&str>| {
-            let mut found = false;
-            expr.walk(&mut |part| found |= matches!(&part.kind, ExprKind::Name(name) if names.contains(name.as_str())));
-            found
-        };
-        for (name, value) in &self.container.config {
-            if mentions(value, &per_layer) {
-                per_layer.insert(&name.text);
-            }
-        }
-        for condition in &self.container.require {
-            if mentions(condition, &per_layer) == self.layer.is_some() {
+        for (condition, is_per_layer) in self.container.require.iter().zip(self.per_layer.clone()) {
+            if is_per_layer == self.layer.is_some() {
                 _ = self.in_container(|this| this.require(condition));
             }
         }

@@ -2,7 +2,7 @@
 
 use super::Expander;
 use crate::diagnostic::Diagnostic;
-use crate::graph::{Cache, State, Tensor};
+use crate::graph::{Blocks, Cache, State, Tensor};
 use crate::id::{CacheId, NodeId, StateId, TensorId};
 use crate::op::{Binary, Unary, View};
 use crate::primitive::Op;
@@ -10,6 +10,7 @@ use crate::primitive::carry::Carried;
 use crate::primitive::expansion::{At, Choice, Expansion, Section, Written};
 use crate::primitive::logits::Scores;
 use crate::primitive::ngram::Ngram;
+use crate::primitive::score::{Trace, Variable};
 use crate::primitive::signature::{Expands, Primitive, Stands};
 use crate::syntax::Call;
 use crate::syntax::expr::Expr;
@@ -83,6 +84,20 @@ impl Expansion for AtCall<'_, '_> {
         self.expander.argument(self.call, param, |expander, expr| expander.typed(expr, expected, accepted))
     }
 
+    fn trace(&mut self, param: &str) -> Outcome<Option<Trace>> {
+        self.expander.argument(self.call, param, |expander, expr| {
+            let first = NodeId(expander.graph.node_count());
+            let mut frame = expander.frame.clone();
+            for variable in Variable::ALL {
+                let node = expander.graph.add_apart(Op::Variable(variable), Vec::new(), 1, expander.site);
+                frame.locals.insert(variable.name(), Ok(Value::Array(Array::of_node(node, Vec::new(), 1))));
+            }
+            let one = |value: &Value| value.as_array().filter(|array| array.len() == 1);
+            let result = expander.in_frame(frame, |expander| expander.typed(expr, "one number", one))?;
+            Ok(Trace { first, result: expander.node(&result) })
+        })
+    }
+
     fn gives(&self, param: &str) -> bool {
         self.call.get(param).is_some()
     }
@@ -111,6 +126,14 @@ impl Expansion for AtCall<'_, '_> {
 
     fn op(&self, node: NodeId) -> &Op {
         &self.expander.graph[node].op
+    }
+
+    fn inputs(&self, node: NodeId) -> &[NodeId] {
+        &self.expander.graph[node].inputs
+    }
+
+    fn len(&self, node: NodeId) -> usize {
+        self.expander.graph[node].len
     }
 
     fn is_constant(&self, node: NodeId) -> bool {
@@ -151,6 +174,10 @@ impl Expansion for AtCall<'_, '_> {
 
     fn tensor(&mut self, at: At, name: &str, shape: &[usize]) -> Outcome<TensorId> {
         self.expander.tensor(self.place(at), name, shape)
+    }
+
+    fn blocks(&mut self, at: At, name: &str, shape: [usize; 3], blocks: Blocks) -> Outcome<TensorId> {
+        self.expander.tensor_of(self.place(at), name, &shape, Some(blocks))
     }
 
     fn small_tensor(&mut self, at: At, name: &str, shape: Vec<usize>) -> Outcome<Array> {

@@ -2,7 +2,7 @@
 
 use super::Expander;
 use crate::diagnostic::Diagnostic;
-use crate::graph::{Op, Tensor};
+use crate::graph::{Blocks, Op, Tensor};
 use crate::id::TensorId;
 use crate::syntax::expr::Expr;
 use crate::value::{Array, Outcome};
@@ -10,13 +10,24 @@ use crate::value::{Array, Outcome};
 impl Expander<'_> {
     /// Inside `Experts` the tensor gains a first axis. `from` is where its shape was written.
     pub(super) fn tensor(&mut self, from: &Expr, name: &str, shape: &[usize]) -> Outcome<TensorId> {
+        self.tensor_of(from, name, shape, None)
+    }
+
+    /// With `blocks`, the first axis of `shape` counts them.
+    pub(super) fn tensor_of(
+        &mut self,
+        from: &Expr,
+        name: &str,
+        shape: &[usize],
+        blocks: Option<Blocks>,
+    ) -> Outcome<TensorId> {
         let name = format!("{}{name}", self.frame.scope);
         let experts = self.frame.choice.map(|choice| choice.count);
-        let stacked = experts.is_some();
+        let stacked = experts.is_some() || blocks.is_some();
         let shape = Vec::from_iter(experts.into_iter().chain(shape.iter().copied()));
         if let Some(&known) = self.tensors.get(&name) {
             let first = &self.graph.tensors[known];
-            if first.shape == shape && first.stacked == stacked && !first.integers {
+            if first.shape == shape && first.stacked == stacked && first.blocks == blocks && !first.integers {
                 return Ok(known);
             }
             let error = Diagnostic::at(from.span, format!("`{name}` is used with the shape {shape:?}"));
@@ -24,7 +35,7 @@ impl Expander<'_> {
             return Err(self.fail(error));
         }
         let because = self.explain(from).join(", ");
-        let tensor = Tensor { name: name.clone(), shape, stacked, integers: false, site: self.site, because };
+        let tensor = Tensor { name: name.clone(), shape, stacked, blocks, integers: false, site: self.site, because };
         self.measure(from.span, &tensor.shape[..tensor.shape.len().saturating_sub(1)], 1)?;
         self.measure(from.span, &[tensor.columns()], 1)?;
         let id = TensorId(self.graph.tensors.len());

@@ -11,12 +11,12 @@ use petgraph::Direction;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, Reversed};
 
-pub use crate::contract::Tensor;
+pub use crate::contract::{Blocks, Tensor};
 use crate::diagnostic::{Diagnostic, Sources, Span};
 use crate::id::{CacheId, NodeId, SiteId, TensorId, indexes};
 pub use crate::primitive::Op;
 use crate::primitive::ngram::Ngram;
-pub use crate::types::{Cache, State};
+pub use crate::types::{Cache, Retention, State};
 
 /// One operation on one row's arrays.
 #[derive(Clone, Debug)]
@@ -82,6 +82,10 @@ pub struct Graph {
     pub(crate) logits: Option<NodeId>,
     /// The positions that the checkpoint was made for, if it says.
     pub context: Option<usize>,
+    /// The context that the user has asked for, which a program may choose its frequencies by.
+    pub(crate) asked_context: Option<usize>,
+    /// The positions for which those frequencies hold, if the program has chosen so.
+    pub regime_end: Option<usize>,
     /// What enters the first layer.
     pub(crate) embedding: Option<NodeId>,
     /// The newest cache of each name.
@@ -170,9 +174,9 @@ impl Graph {
         self.drafter.as_ref().map(|drafter| drafter.drafts)
     }
 
-    /// The window of each pool of cache pages. Caches that keep the same window share a pool.
-    pub fn pools(&self) -> Vec<Option<usize>> {
-        Vec::from_iter(BTreeSet::from_iter(self.caches.iter().map(|cache| cache.window)))
+    /// What each pool of cache pages keeps. Caches that keep the same share a pool.
+    pub fn pools(&self) -> Vec<Retention> {
+        Vec::from_iter(BTreeSet::from_iter(self.caches.iter().map(Cache::retention)))
     }
 
     pub fn logits(&self) -> NodeId {

@@ -55,12 +55,23 @@ impl Options {
     }
 
     pub fn cache_shape(&self, graph: &Graph, id: CacheId) -> CacheShape {
-        let Cache { heads, key_width, value_width, window } = graph.caches[id];
+        let cache @ Cache { heads, key_width, value_width, latent_width, window, every } = graph.caches[id];
         let pools = graph.pools();
-        let pool = pools.partition_point(|&other| other < window);
+        let pool = pools.partition_point(|&other| other < cache.retention());
         // Keys that choose other keys are always bf16. They are few, and in 8 bits an error would change what is seen.
         let chooses = || graph.ids().any(|node| matches!(graph[node].op, Op::ChooseKeys(choice) if choice.cache == id));
         let kv = self.kv.filter(|&kv| kv == Kv::Bf16 || !chooses()).unwrap_or(Kv::Bf16);
-        CacheShape { heads, key_width, value_width, window, page: self.page, pool, pools: pools.len(), kv }
+        CacheShape {
+            heads,
+            key_width,
+            value_width,
+            latent_width,
+            window,
+            every,
+            page: self.page,
+            pool,
+            pools: pools.len(),
+            kv,
+        }
     }
 }

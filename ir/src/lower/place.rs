@@ -22,7 +22,8 @@ impl Placement {
     pub fn for_graph(self, graph: &Graph) -> Self {
         Self {
             main_layers: self.main_layers.filter(|&layers| layers < graph.hidden.len().max(1)),
-            host_experts: self.host_experts && graph.tensors.iter().any(|tensor| tensor.stacked),
+            host_experts: self.host_experts
+                && graph.tensors.iter().any(|tensor| tensor.stacked && tensor.blocks.is_none()),
             ..self
         }
     }

@@ -4,18 +4,22 @@ use super::Op;
 use super::check::Check;
 use super::expansion::{Expansion, Written};
 use super::kernel::{Access, Operand};
-use super::signature::{Expands, ParamType, Primitive, Stands, required};
+use super::signature::{Expands, ParamType, Primitive, Stands, optional, required};
 use crate::limits;
 use crate::types::{Cache, CacheShape, STRIP};
-use crate::value::{Outcome, Reported, Value};
+use crate::value::{Array, Outcome, Reported, Value};
 
 pub(super) const PRIMITIVE: Primitive = Primitive {
     name: "CacheWrite",
-    doc: "Stores keys and values, each `[heads, width]`, in a new cache of that name.",
+    doc: "Stores keys and values, each `[heads, width]`, in a new cache of that name. With `value_width` in \
+          place of `values`, the first so many elements of a key are its value, and are stored once. With `every`, only the \
+          last of each so many positions is stored.",
     params: &[
         required("cache", ParamType::Name),
         required("keys", ParamType::Value),
-        required("values", ParamType::Value),
+        optional("values", ParamType::Value),
+        optional("value_width", ParamType::Int),
+        optional("every", ParamType::Int),
     ],
     reads_input: false,
     stands: Stands::OutsideExperts,
@@ -25,12 +29,13 @@ pub(super) const PRIMITIVE: Primitive = Primitive {
 /// The inputs of an [`Op::CacheWrite`].
 pub struct Inputs<T> {
     pub keys: T,
-    pub values: T,
+    /// Absent for a latent cache.
+    pub values: Option<T>,
 }
 
 impl<T: Copy> Inputs<T> {
     pub fn of(inputs: &[T]) -> Self {
-        Self { keys: inputs[0], values: inputs[1] }
+        Self { keys: inputs[0], values: inputs.get(1).copied() }
     }
 }
 
@@ -42,17 +47,30 @@ fn expand(call: &mut dyn Expansion) -> Outcome<()> {
     let by_head =
         |value: &Value| value.as_array().filter(|heads| heads.shape.len() == 2 && heads.width() <= limits::HEAD_WIDTH);
     let keys = call.needed("keys", &expected, by_head);
-    let values = call.needed("values", &expected, by_head);
+    let values = call.given("values", &expected, by_head);
+    let every = call.number_in("every", 1..=limits::REACH, 1);
     let keys = keys?;
     let values = values?;
     let heads = keys.shape[0];
-    if heads != values.shape[0] {
+    let key_width = keys.width();
+    let within = |value: &Value| usize::try_from(value.as_int()?).ok().filter(|&width| width <= key_width);
+    let latent_width = call.given("value_width", &format!("a width of at most {key_width}"), within)?;
+    if values.is_some() == latent_width.is_some() {
+        return call.fail("`CacheWrite` needs either `values` or `value_width`");
+    }
+    if let Some(values) = values.as_ref().filter(|values| values.shape[0] != heads) {
         return call.fail(format!("{heads} heads of keys, but {} of values", values.shape[0]));
     }
-    // Each reader widens the window to its own.
-    let cache =
-        call.new_cache(Cache { heads, key_width: keys.width(), value_width: values.width(), window: Some(1) })?;
-    let inputs = vec![call.node(&keys), call.node(&values)];
+    let cache = call.new_cache(Cache {
+        heads,
+        key_width,
+        value_width: values.as_ref().map_or(0, Array::width),
+        latent_width: latent_width.unwrap_or(0),
+        // Each reader widens the window to its own. Entries that stand for several positions are all kept.
+        window: (every? == 1).then_some(1),
+        every: every?,
+    })?;
+    let inputs = [Some(keys), values].iter().flatten().map(|stored| call.node(stored)).collect();
     let write = call.add_write(Op::CacheWrite(cache), inputs);
     call.name_cache(name, Ok(Written { cache, write }));
     Ok(())
@@ -72,6 +90,10 @@ pub(super) fn paged(check: &mut Check, cache: Operand<CacheShape>, access: Acces
     let CacheShape { page, pool, pools, .. } = cache;
     let is_whole = page.is_power_of_two() && page >= STRIP;
     check.require(is_whole, format_args!("a page has {page} positions, not a power of two from {STRIP}"));
+    let is_latent = cache.value_width == 0 && cache.latent_width <= cache.key_width;
+    check.require(is_latent || cache.latent_width == 0, format_args!("the cache's values are no part of its keys"));
+    let has_entries = cache.every == 1 || (cache.every > 1 && cache.window.is_none());
+    check.require(has_entries, format_args!("the cache has a window, and an entry for {} positions", cache.every));
     check.require(pool < pools, format_args!("the cache is in pool {pool} of {pools}"));
     Some(cache)
 }

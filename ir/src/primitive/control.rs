@@ -8,6 +8,8 @@ use super::signature::{Expands, ParamType, Primitive, Stands, optional, required
 pub(crate) enum Control {
     If,
     Layers,
+    Repeat,
+    Part,
     Experts,
     Unused,
     Tap,
@@ -18,13 +20,13 @@ impl Control {
     pub fn has_result(self) -> bool {
         match self {
             Self::Experts | Self::Tap | Self::Borrow => true,
-            Self::If | Self::Layers | Self::Unused => false,
+            Self::If | Self::Layers | Self::Repeat | Self::Part | Self::Unused => false,
         }
     }
 
     /// Whether its inner calls bind their names as if they stood in its place.
     pub fn is_transparent(self) -> bool {
-        matches!(self, Self::If | Self::Layers)
+        matches!(self, Self::If | Self::Layers | Self::Repeat | Self::Part)
     }
 }
 
@@ -50,14 +52,38 @@ pub(super) const LAYERS: Primitive = Primitive {
     expands: Expands::Control(Control::Layers),
 };
 
+pub(super) const REPEAT: Primitive = Primitive {
+    name: "Repeat",
+    doc: "Runs `steps` `count` times, with the number of the round bound to the name in `index`.",
+    params: &[
+        required("count", ParamType::Int),
+        optional("index", ParamType::Binding),
+        required("steps", ParamType::Steps),
+    ],
+    reads_input: false,
+    stands: Stands::Anywhere,
+    expands: Expands::Control(Control::Repeat),
+};
+
+pub(crate) const PART: Primitive = Primitive {
+    name: "Part",
+    doc: "Runs `steps`. A variant can replace them by this `name`.",
+    params: &[optional("name", ParamType::Name), required("steps", ParamType::Steps)],
+    reads_input: false,
+    stands: Stands::Anywhere,
+    expands: Expands::Control(Control::Part),
+};
+
 pub(super) const EXPERTS: Primitive = Primitive {
     name: "Experts",
     doc: "A mixture of experts. Runs `steps` once for each of `ids`, and sums the results weighted by `mix`. Each weight \
-          inside gains a first axis of `count` experts.",
+          inside gains a first axis of `count` experts. With `each`, the input's first axis has an entry for each of `ids`. \
+          Without `mix`, so has the result.",
     params: &[
         required("count", ParamType::Int),
         required("ids", ParamType::Value),
-        required("mix", ParamType::Value),
+        optional("mix", ParamType::Value),
+        optional("each", ParamType::Bool),
         required("steps", ParamType::Steps),
     ],
     reads_input: true,

@@ -3,11 +3,14 @@
 //! Each method that can fail records its own diagnostic. To report every faulty argument in one run, read them all before
 //! the first `?`.
 
+use std::ops::RangeInclusive;
+
 use super::carry::Carried;
 use super::logits::Scores;
 use super::ngram::Ngram;
+use super::score::Trace;
 use super::{Op, RowOp};
-use crate::contract::Tensor;
+use crate::contract::{Blocks, Tensor};
 use crate::id::{CacheId, NodeId, StateId, TensorId};
 use crate::op::{Binary, Unary, View};
 use crate::types::{Cache, State};
@@ -61,6 +64,8 @@ pub(crate) trait Expansion {
     /// The value of an argument, from the call or from `defaults`. It fails, naming what is `expected`, unless the value is
     /// one that it `accepts`.
     fn argument(&mut self, param: &str, expected: &str, accepts: &dyn Fn(&Value) -> bool) -> Outcome<Option<Value>>;
+    /// Evaluates an argument with the variables of a score bound, if it is given.
+    fn trace(&mut self, param: &str) -> Outcome<Option<Trace>>;
     /// Whether the call itself gives this argument, and not `defaults`.
     fn gives(&self, param: &str) -> bool;
     /// Binds a second result to the name that this argument gives.
@@ -73,6 +78,9 @@ pub(crate) trait Expansion {
     /// The node that holds an array.
     fn node(&mut self, array: &Array) -> NodeId;
     fn op(&self, node: NodeId) -> &Op;
+    fn inputs(&self, node: NodeId) -> &[NodeId];
+    /// The elements of a node's result.
+    fn len(&self, node: NodeId) -> usize;
     /// Whether a node depends on weights alone.
     fn is_constant(&self, node: NodeId) -> bool;
     /// Adds a node whose result is `copies` of `shape`.
@@ -92,6 +100,8 @@ pub(crate) trait Expansion {
 
     /// Adds a tensor to the contract. Inside `Experts` it gains a first axis. `at` is where its shape was written.
     fn tensor(&mut self, at: At, name: &str, shape: &[usize]) -> Outcome<TensorId>;
+    /// The same for the matrix of a grouped `Linear`, whose shape is `[groups, out, in]`.
+    fn blocks(&mut self, at: At, name: &str, shape: [usize; 3], blocks: Blocks) -> Outcome<TensorId>;
     /// The same for a tensor that is read whole, such as a bias. It gives the values.
     fn small_tensor(&mut self, at: At, name: &str, shape: Vec<usize>) -> Outcome<Array>;
     fn tensors(&mut self) -> &mut Vec<Tensor>;
@@ -140,6 +150,13 @@ impl dyn Expansion + '_ {
     /// One that is left out is false.
     pub fn flag(&mut self, param: &str) -> Outcome<bool> {
         Ok(self.given(param, "true or false", Value::as_bool)?.unwrap_or(false))
+    }
+
+    /// A whole number in a range, or `absent` if it is left out.
+    pub fn number_in(&mut self, param: &str, range: RangeInclusive<usize>, absent: usize) -> Outcome<usize> {
+        let within = |value: &Value| usize::try_from(value.as_int()?).ok().filter(|number| range.contains(number));
+        let expected = format!("a whole number from {} to {}", range.start(), range.end());
+        Ok(self.given(param, &expected, within)?.unwrap_or(absent))
     }
 
     /// A whole number from 1 to `most`.

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::attend::result_len;
 use super::check::{Check, KernelKind, Traits};
 use super::kernel::{Access, Kernel, Operand};
 use crate::backend::Backend;
@@ -52,6 +53,10 @@ pub struct Merge {
     pub output: Operand<RowType>,
     /// Whether the order of its sums must be the same at any row count.
     pub keeps_bits: bool,
+    /// Whether each head's log-sum-exp follows the results.
+    pub gives_lse: bool,
+    /// Whether a row may have no partial. Its results are then zeros.
+    pub may_be_empty: bool,
 }
 
 /// Whether a back end's attention can store a result of `len` elements as bf16, ready for a matmul.
@@ -67,9 +72,9 @@ impl KernelKind for Merge {
     fn verify(&self, check: &mut Check) -> Option<()> {
         check.supports(check.backend.attention.splits.is_some(), "split attention");
         check.expect("partials", self.partials, Access::Read, self.layout.words());
-        let len = self.layout.heads * self.layout.width;
+        let len = result_len(self.layout.heads, self.layout.width, self.gives_lse);
         let output = check.operand("output", self.output, Access::Write)?;
-        let is_rounded = can_round(check.backend, len) && output == RowType::bf16(len);
+        let is_rounded = !self.gives_lse && can_round(check.backend, len) && output == RowType::bf16(len);
         check.require(is_rounded || output == RowType::f32(len), format_args!("`output` is {output}, not f32[{len}]"));
         Some(())
     }

@@ -19,7 +19,6 @@ pub(crate) mod check;
 pub mod choose_keys;
 pub(crate) mod control;
 pub mod conv;
-pub mod delta_rule;
 pub(crate) mod expansion;
 pub mod history;
 pub(crate) mod kernel;
@@ -32,8 +31,10 @@ pub mod merge;
 pub mod ngram;
 pub mod norm;
 pub mod program;
+pub mod recurrence;
 pub mod rope;
 mod row_op;
+pub mod score;
 pub(crate) mod signature;
 pub mod top_k;
 pub mod transfer;
@@ -62,13 +63,16 @@ pub(crate) const ALL: &[&Primitive] = &[
     &attend::PRIMITIVE,
     &choose_keys::PRIMITIVE,
     &conv::PRIMITIVE,
-    &delta_rule::PRIMITIVE,
+    &recurrence::PRIMITIVE,
+    &recurrence::DELTA_RULE,
     &ngram::PRIMITIVE,
     &top_k::PRIMITIVE,
     &control::EXPERTS,
     &logits::PRIMITIVE,
     &control::IF,
     &control::LAYERS,
+    &control::REPEAT,
+    &control::PART,
     &control::UNUSED,
     &control::TAP,
     &control::BORROW,
@@ -97,9 +101,11 @@ pub enum Op {
     /// Stores keys and values at the row's position. It has no elements.
     CacheWrite(CacheId),
     Attend(attend::Node),
+    /// What the formula of an attention's score is written in. It never runs.
+    Variable(score::Variable),
     ChooseKeys(choose_keys::Node),
     Conv(conv::Node),
-    DeltaRule(delta_rule::Node),
+    Recurrence(recurrence::Node),
     /// What the host has looked up for this one of the graph's n-gram tables.
     Ngram(usize),
     /// Keeps a row for the next position. It has no elements, and runs only on rows that want logits.
@@ -111,7 +117,7 @@ pub enum Op {
 impl Op {
     pub(crate) fn runs(&self) -> Runs<'_> {
         match self {
-            Op::Literal(_) | Op::Tensor(_) => Runs::AtLoad,
+            Op::Literal(_) | Op::Tensor(_) | Op::Variable(_) => Runs::AtLoad,
             Op::Token => Runs::WhereUsed(RowWise::Token),
             Op::Position => Runs::WhereUsed(RowWise::Position),
             Op::Ngram(nth) => Runs::WhereUsed(RowWise::Fetched(*nth)),
@@ -125,18 +131,18 @@ impl Op {
             Op::Attend(node) => Runs::Alone(node),
             Op::ChooseKeys(node) => Runs::Alone(node),
             Op::Conv(node) => Runs::Alone(node),
-            Op::DeltaRule(node) => Runs::Alone(node),
+            Op::Recurrence(node) => Runs::Alone(node),
         }
     }
 
     pub(crate) fn kept(&self) -> Kept {
         match self {
             Op::Token | Op::Position | Op::Literal(_) | Op::Tensor(_) | Op::Row(_) => Kept::Nothing,
-            Op::Lookup(_) | Op::Linear(_) | Op::Ngram(_) => Kept::Nothing,
+            Op::Lookup(_) | Op::Linear(_) | Op::Ngram(_) | Op::Variable(_) => Kept::Nothing,
             Op::CacheWrite(cache) => Kept::WritesCache(*cache),
             Op::Attend(node) => Kept::ReadsCache(node.cache),
             Op::ChooseKeys(node) => Kept::ReadsCache(node.cache),
-            Op::Conv(_) | Op::DeltaRule(_) | Op::Carry(_) => Kept::WritesState,
+            Op::Conv(_) | Op::Recurrence(_) | Op::Carry(_) => Kept::WritesState,
             Op::Carried(_) => Kept::ReadsState,
         }
     }
@@ -154,9 +160,10 @@ impl Op {
             Op::Linear(matrix) => format!("linear @{}", name(matrix)),
             Op::CacheWrite(cache) => format!("write cache{}", cache.0),
             Op::Attend(node) => node.to_string(),
+            Op::Variable(variable) => variable.name().into(),
             Op::ChooseKeys(node) => node.to_string(),
             Op::Conv(node) => node.to_string(),
-            Op::DeltaRule(node) => node.to_string(),
+            Op::Recurrence(node) => node.to_string(),
             Op::Ngram(nth) => format!("ngram @{}", name(&ngrams[*nth].table)),
             Op::Carry(ring) => format!("carry state{}", ring.state.0),
             Op::Carried(ring) => format!("carried state{}", ring.state.0),
@@ -209,7 +216,8 @@ pub enum Work {
     Merge(merge::Merge),
     ChooseKeys(choose_keys::ChooseKeys),
     Conv(conv::Conv),
-    DeltaRule(delta_rule::DeltaRule),
+    #[serde(rename = "DeltaRule")] // as saved tapes have it
+    Recurrence(recurrence::Recurrence),
     Survey(logits::Survey),
     Sample(logits::Sample),
     Transfer(transfer::Transfer),
@@ -227,7 +235,7 @@ impl Work {
             Work::Merge(work) => work,
             Work::ChooseKeys(work) => work,
             Work::Conv(work) => work,
-            Work::DeltaRule(work) => work,
+            Work::Recurrence(work) => work,
             Work::Survey(work) => work,
             Work::Sample(work) => work,
             Work::Transfer(work) => work,

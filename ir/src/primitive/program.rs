@@ -53,7 +53,7 @@ pub enum Store {
     /// Encodes a value as the operand's type says.
     Value { value: usize, to: Operand<RowType> },
     /// Puts keys and values in the row's slot.
-    Cache { keys: usize, values: usize, to: Operand<CacheShape> },
+    Cache { keys: usize, values: Option<usize>, to: Operand<CacheShape> },
     /// Puts a value in a history, at the row's position.
     Carry { value: usize, to: RingOperand },
 }
@@ -63,7 +63,7 @@ impl Store {
     pub fn values(self) -> Vec<usize> {
         match self {
             Store::Value { value, .. } | Store::Carry { value, .. } => vec![value],
-            Store::Cache { keys, values, .. } => vec![keys, values],
+            Store::Cache { keys, values, .. } => [keys].into_iter().chain(values).collect(),
         }
     }
 }
@@ -121,7 +121,7 @@ impl RowProgram {
                 check.require(fits, format_args!("an epilogue stores {len} elements, from products of {products:?}"));
                 Some(())
             }
-            Store::Cache { keys, values, to } => cache_write::verify(check, to, len(keys), len(values)),
+            Store::Cache { keys, values, to } => cache_write::verify(check, to, len(keys), values.map_or(0, len)),
             Store::Carry { value, to } => carry::verify(check, to, len(value)),
         }
     }

@@ -46,6 +46,8 @@ pub(crate) enum ParamType {
     Any,
     /// An expression over one row's arrays.
     Value,
+    /// An expression that also sees the variables of one score of an attention.
+    Formula,
     /// Literal text with holes.
     Name,
     Names,
@@ -64,6 +66,7 @@ impl ParamType {
             Self::Shape => "a list of sizes",
             Self::Any => "a value known at compile time",
             Self::Value => "a number or an array",
+            Self::Formula => "an expression that gives one number",
             Self::Names | Self::Steps => "a list",
         }
     }

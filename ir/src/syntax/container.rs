@@ -1,12 +1,16 @@
 //! How each kind of checkpoint spells a program's config and tensors.
 
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
-use super::Word;
+use serde_json::{Map, Value as Json};
+
 use super::expr::{self, Expr};
-use super::read::Reader;
+use super::read::{Fields, Reader};
 use super::tree::{Tree, TreeKind};
+use super::{Rule, Word};
 use crate::diagnostic::{Diagnostic, Span};
+use crate::limits;
 
 /// A kind of checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,17 +46,13 @@ pub struct Container {
     /// Patterns for the config's keys that the program knows to be harmless.
     pub ignore: Vec<String>,
     pub(crate) span: Span,
-    pub(crate) types_span: Span,
+    /// Values for the keys that a config lacks. A null withdraws an inherited one.
+    assumed: Map<String, Json>,
     pub(crate) config: Vec<(Word, Expr)>,
     pub(crate) require: Vec<Expr>,
 }
 
 impl Container {
-    /// The bytes of the program's own file that list its model types.
-    pub fn types_range(&self) -> std::ops::Range<usize> {
-        self.types_span.start..self.types_span.end
-    }
-
     /// The dotted paths under `cfg` that it mentions.
     pub fn keys(&self) -> std::collections::BTreeSet<String> {
         fn path(expr: &Expr) -> Option<String> {
@@ -69,100 +69,148 @@ impl Container {
         }
         self.config.iter().map(|entry| &entry.1).chain(&self.require).flat_map(paths).collect()
     }
-}
 
-/// One change on the way from the file's tensors to the program's. Names match whole dotted segments.
-#[derive(Clone, Debug)]
-pub enum Rule {
-    /// Prefixes of tensors that are no part of the text model.
-    Skip(Vec<String>),
-    /// One pass over each name, taking the longest match at each segment.
-    Rename(Vec<(String, String)>),
-    /// A tensor that holds the rows of several, in this order.
-    Cut { from: String, into: Vec<String> },
-    /// Matrices that are stored as `[in, out]`.
-    Transpose(Vec<String>),
-    /// Experts that are stored one by one, with `#` for the number.
-    Stack { from: String, into: String },
-}
-
-impl Reader<'_> {
-    /// `base` gives the fields and config entries that the container leaves out.
-    pub(super) fn container(&mut self, tree: &Tree, base: Option<Container>) -> Option<Container> {
-        let optional = ["model_types", "config", "require", "ignore", "tensors"];
-        let required = if base.is_some() { &[][..] } else { &["model_types"] };
-        let fields = self.fields(tree, required, &optional)?;
-        let mut container = Container { span: tree.span.first_byte(), ..base.unwrap_or_default() };
-        if let Some(types) = fields.get("model_types") {
-            container.model_types = self.texts(types);
-            container.types_span = types.span;
+    /// For each requirement, whether it depends on `layer`, itself or through entries.
+    pub(crate) fn requirements_by_layer(&self) -> Vec<bool> {
+        let mut users = HashMap::<&str, Vec<&str>>::new();
+        for (entry, value) in &self.config {
+            value.names().into_iter().for_each(|(name, _)| users.entry(name).or_default().push(&entry.text));
         }
-        if let Some(config) = fields.get("config") {
-            for (name, value) in self.named_expressions(config) {
-                match container.config.iter_mut().find(|inherited| inherited.0.text == name.text) {
-                    Some(inherited) => *inherited = (name, value),
-                    None => container.config.push((name, value)),
-                }
+        let mut by_layer = HashSet::new();
+        let mut open = vec!["layer"];
+        while let Some(name) = open.pop() {
+            by_layer.insert(name);
+            open.extend(users.remove(name).unwrap_or_default());
+        }
+        let depends = |condition: &Expr| condition.names().iter().any(|(name, _)| by_layer.contains(name));
+        self.require.iter().map(depends).collect()
+    }
+
+    /// Lays `later` over it. Entries replace those of their names, and the later rules run first.
+    fn lay(&mut self, later: Container) {
+        for (name, value) in later.config {
+            match self.config.iter_mut().find(|earlier| earlier.0.text == name.text) {
+                Some(earlier) => *earlier = (name, value),
+                None => self.config.push((name, value)),
             }
         }
-        if let Some(require) = fields.get("require") {
-            container.require = self.expressions(require);
+        self.assumed.extend(later.assumed);
+        self.require.extend(later.require);
+        self.ignore.extend(later.ignore);
+        self.rules.splice(..0, later.rules);
+    }
+
+    /// A checkpoint's config, with the assumed value of each key that it lacks.
+    pub(crate) fn completed(&self, config: &Json) -> Json {
+        let mut config = config.clone();
+        if let Json::Object(keys) = &mut config {
+            for (key, value) in self.assumed.iter().filter(|(_, value)| !value.is_null()) {
+                keys.entry(key).or_insert_with(|| value.clone());
+            }
         }
-        if let Some(patterns) = fields.get("ignore") {
-            container.ignore = self.texts(patterns);
+        config
+    }
+}
+
+/// The fields of a container, and of a shared one, besides its name or its model types.
+pub(super) const FIELDS: [&str; 6] = ["use", "config", "assume", "require", "ignore", "tensors"];
+
+impl Reader<'_> {
+    /// Gives the last program of a lineage the containers that it lists, each laid over its ancestors'.
+    pub(super) fn containers(&mut self, lineage: &[Fields]) -> Option<()> {
+        let own = lineage.last()?;
+        for kind in [ContainerKind::Safetensors, ContainerKind::Gguf] {
+            let mut laid = Container::default();
+            let mut is_whole = own.contains_key(kind.name());
+            for tree in lineage.iter().filter_map(|fields| fields.get(kind.name())) {
+                is_whole &= self.lay_own(&mut laid, tree, true).is_some();
+            }
+            self.program.containers.extend(is_whole.then_some((kind, laid)));
         }
-        if let Some(rules) = fields.get("tensors") {
-            container.rules = self.rules(rules);
+        let base = self.program.containers.get(&ContainerKind::Safetensors).cloned();
+        let mlx = match own.get(ContainerKind::Mlx.name()) {
+            Some(tree) => self.mlx(tree, base),
+            None => base,
+        };
+        self.program.containers.extend(mlx.map(|mlx| (ContainerKind::Mlx, mlx)));
+        if !ContainerKind::ALL.iter().any(|kind| own.contains_key(kind.name())) {
+            let missing = Diagnostic::at(self.program.span, "this program has no container");
+            return self.fail(missing.help("add `safetensors: (model_types: [..], config: {..})`"));
         }
+        Some(())
+    }
+
+    /// A field of `mlx` that is a list replaces that of `base`, the program's `safetensors`.
+    fn mlx(&mut self, tree: &Tree, base: Option<Container>) -> Option<Container> {
+        let needs_types = base.is_none();
+        let mut container = base.unwrap_or_default();
+        if tree.field("require").is_some() {
+            container.require.clear();
+        }
+        if tree.field("ignore").is_some() {
+            container.ignore.clear();
+        }
+        if tree.field("tensors").is_some() {
+            container.rules.clear();
+        }
+        self.lay_own(&mut container, tree, needs_types)?;
         Some(container)
     }
 
-    pub(super) fn rules(&mut self, tree: &Tree) -> Vec<Rule> {
-        self.list(tree).iter().filter_map(|rule| self.rule(rule)).flatten().collect()
+    /// Lays a program's own container over `container`.
+    fn lay_own(&mut self, container: &mut Container, tree: &Tree, needs_types: bool) -> Option<()> {
+        let required = if needs_types { &["model_types"][..] } else { &[] };
+        let fields = self.fields(tree, required, &[&["model_types"], &FIELDS[..]].concat())?;
+        container.span = tree.span.first_byte();
+        if let Some(types) = fields.get("model_types") {
+            container.model_types = self.texts(types);
+        }
+        container.lay(self.container(tree, &fields));
+        Some(())
     }
 
-    fn rule(&mut self, tree: &Tree) -> Option<Vec<Rule>> {
-        const KINDS: [&str; 6] = ["Skip", "Rename", "Cut", "Stack", "Transpose", "Use"];
-        let TreeKind::Record(record) = &tree.kind else {
-            return self.mismatch(tree, "a tensor rule, such as `Skip([..])`");
+    /// The [`FIELDS`] of a container, laid over the shared ones that it uses.
+    pub(super) fn container(&mut self, tree: &Tree, fields: &Fields) -> Container {
+        let mut container = Container { span: tree.span.first_byte(), ..Container::default() };
+        for name in fields.get("use").map(|names| self.list(names)).unwrap_or_default() {
+            container.lay(self.shared_container(name).unwrap_or_default());
+            if container.require.len() + container.rules.len() + container.ignore.len() > limits::CONTAINER_ITEMS {
+                let message = format!("a container has more than {} rules and conditions", limits::CONTAINER_ITEMS);
+                return self.fail(Diagnostic::at(name.span, message)).unwrap_or_default();
+            }
+        }
+        container.lay(Container {
+            config: fields.get("config").map(|config| self.named_expressions(config)).unwrap_or_default(),
+            assumed: fields.get("assume").map(|keys| self.table(keys)).unwrap_or_default(),
+            require: fields.get("require").map(|list| self.expressions(list)).unwrap_or_default(),
+            ignore: fields.get("ignore").map(|patterns| self.texts(patterns)).unwrap_or_default(),
+            rules: fields.get("tensors").map(|rules| self.rules(rules)).unwrap_or_default(),
+            ..Container::default()
+        });
+        container
+    }
+
+    fn shared_container(&mut self, name: &Tree) -> Option<Container> {
+        let name = self.text(name)?;
+        self.shared_containers.get(&name.text).cloned().or_else(|| {
+            let unknown = Diagnostic::at(name.span, format!("there is no shared container `{}`", name.text));
+            self.fail(unknown.suggest(&name.text, self.shared_containers.keys()))
+        })
+    }
+
+    /// A map of plain data, as a config would have it.
+    fn table(&mut self, tree: &Tree) -> Map<String, Json> {
+        self.entries(tree).into_iter().filter_map(|(key, value)| Some((key.text, self.data(value)?))).collect()
+    }
+
+    fn data(&mut self, tree: &Tree) -> Option<Json> {
+        let data = match &tree.kind {
+            TreeKind::Text(text) => Some(text.as_str().into()),
+            TreeKind::Bare(text) => serde_json::from_str(&text.replace('_', "")).ok(),
+            TreeKind::List(items) => Some(items.iter().filter_map(|item| self.data(item)).collect()),
+            TreeKind::Map(_) => Some(self.table(tree).into()),
+            TreeKind::Record(record) => (record.name.text == "none").then_some(Json::Null),
         };
-        let rule = match (record.name.text.as_str(), &record.items[..]) {
-            ("Skip", [prefixes]) => Rule::Skip(self.texts(prefixes)),
-            ("Transpose", [names]) => Rule::Transpose(self.texts(names)),
-            ("Rename", [names]) => {
-                let entries = self.entries(names);
-                let pair = |(from, to): (Word, &Tree)| Some((from.text, self.text(to)?.text));
-                Rule::Rename(entries.into_iter().filter_map(pair).collect())
-            }
-            ("Cut", _) => {
-                let fields = self.fields(tree, &["from", "into"], &[])?;
-                Rule::Cut { from: self.text(fields["from"])?.text, into: self.texts(fields["into"]) }
-            }
-            ("Stack", _) => {
-                let fields = self.fields(tree, &["from", "into"], &[])?;
-                let from = self.text(fields["from"])?;
-                if from.text.matches('#').count() != 1 {
-                    return self.fail(Diagnostic::at(from.span, "this needs one `#`, for the number"));
-                }
-                Rule::Stack { from: from.text, into: self.text(fields["into"])?.text }
-            }
-            ("Use", [name]) => {
-                let name = self.text(name)?;
-                if let Some(rules) = self.shared_rules.get(&name.text) {
-                    return Some(rules.clone());
-                }
-                let unknown = Diagnostic::at(name.span, format!("there are no tensor rules `{}`", name.text));
-                return self.fail(unknown.suggest(&name.text, self.shared_rules.keys()));
-            }
-            (kind, _) if KINDS.contains(&kind) => {
-                return self
-                    .fail(Diagnostic::at(record.name.span, format!("`{kind}` takes one argument, with no name")));
-            }
-            (kind, _) => {
-                let unknown = Diagnostic::at(record.name.span, format!("there is no tensor rule `{kind}`"));
-                return self.fail(unknown.suggest(kind, KINDS));
-            }
-        };
-        Some(vec![rule])
+        data.or_else(|| self.mismatch(tree, "a value as JSON would have it, or `none`"))
     }
 }

@@ -1,9 +1,9 @@
-//! The entries of `define`: steps, functions and shared tensor rules.
+//! The entries of `define`: steps, functions, and the tensor rules and entries that containers share.
 
 use super::call::COMMON;
 use super::read::{Fields, Reader};
 use super::tree::{Tree, TreeKind};
-use super::{Function, Param, Step, Word};
+use super::{Function, Param, Step, Word, container};
 use crate::diagnostic::{Diagnostic, Span};
 use crate::primitive::signature::ParamType;
 
@@ -37,7 +37,14 @@ impl Reader<'_> {
                 self.shared_rules.insert(name.text, rules);
                 Some(())
             }
-            _ => self.mismatch(tree, "`Step`, `Function` or `Tensors`"),
+            "Container" => {
+                let fields = self.fields(tree, &["name"], &[&["doc"], &container::FIELDS[..]].concat())?;
+                let name = self.text(fields["name"])?;
+                let shared = self.container(tree, &fields);
+                self.shared_containers.insert(name.text, shared);
+                Some(())
+            }
+            _ => self.mismatch(tree, "`Step`, `Function`, `Tensors` or `Container`"),
         }
     }
 

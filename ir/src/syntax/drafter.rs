@@ -37,11 +37,7 @@ impl Reader<'_> {
         let fields = self.fields(tree, &["follow", "drafts"], &["inside"])?;
         let follow = self.calls(fields["follow"]);
         let drafts = self.drafts(fields["drafts"]);
-        let inside = match fields.get("inside") {
-            None => false,
-            Some(Tree { kind: TreeKind::Bare(word), .. }) if word.parse::<bool>().is_ok() => word.parse() == Ok(true),
-            Some(other) => return self.mismatch(other, "true or false"),
-        };
+        let inside = fields.get("inside").map_or(Some(false), |inside| self.flag(inside))?;
         Some(DrafterPart { follow, drafts: drafts?, inside })
     }
 

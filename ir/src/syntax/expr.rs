@@ -145,6 +145,17 @@ impl Expr {
         }
     }
 
+    /// Each use of a name, with where it stands.
+    pub fn names(&self) -> Vec<(&str, Span)> {
+        let mut names = Vec::new();
+        self.walk(&mut |part| {
+            if let ExprKind::Name(name) = &part.kind {
+                names.push((name.as_str(), part.span));
+            }
+        });
+        names
+    }
+
     /// Visits this expression and all inside it.
     pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Expr)) {
         visit(self);

@@ -10,14 +10,17 @@ pub(crate) mod expr;
 mod names;
 mod read;
 mod reference;
+mod rule;
 mod tree;
+mod variant;
 
 use std::collections::BTreeMap;
 
-pub use container::{Container, ContainerKind, Rule};
+pub use container::{Container, ContainerKind};
 pub(crate) use drafter::{DrafterPart, DraftsPart};
 use expr::Expr;
 pub use reference::reference;
+pub use rule::Rule;
 pub use tree::Word;
 
 use crate::builtin::Builtin;
@@ -37,14 +40,33 @@ pub fn is_library(file: &File) -> bool {
     }
 }
 
-/// Finds the library that the file named first asks for in `use`, or says why it cannot.
-pub type Libraries<'a> = &'a dyn Fn(&str, &str) -> Result<File, String>;
+/// Whether a program's own text may list this model type, which is never inherited. It is quicker than parsing.
+pub fn may_list(file: &File, model_type: &str) -> bool {
+    let lists_it = |after: &str| after.split(']').next().is_some_and(|list| list.contains(model_type));
+    let has_comment = |after: &str| after.split(']').next().is_some_and(|list| list.contains('/'));
+    file.text.contains(model_type)
+        && file.text.split("model_types").skip(1).any(|after| lists_it(after) || has_comment(after))
+}
+
+/// Another file that a program or library names.
+#[derive(Clone, Copy)]
+pub enum Wanted<'a> {
+    /// An entry of `use`.
+    Library(&'a str),
+    /// The program that it `extends`.
+    Parent(&'a str),
+}
+
+/// Finds what the file named first asks for, or says why it cannot.
+pub type Libraries<'a> = &'a dyn Fn(&str, Wanted) -> Result<File, String>;
 
 /// A program and the libraries that it uses, with no fault that shows without a checkpoint.
 #[derive(Debug, Default)]
 pub struct Program {
     pub sources: Sources,
     pub doc: String,
+    /// The program that it extends, as it names that.
+    pub parent: Option<String>,
     pub containers: BTreeMap<ContainerKind, Container>,
     pub(crate) span: Span,
     pub(crate) body: Vec<Call>,
@@ -196,9 +218,16 @@ impl Call {
         self.primitive?.control()
     }
 
+    /// Whether this parameter is a formula over an attention's scores.
+    pub fn takes_formula(&self, param: &str) -> bool {
+        let params = self.primitive.map_or(&[][..], |primitive| primitive.params);
+        params.iter().any(|own| own.name == param && own.ty == ParamType::Formula)
+    }
+
     /// Every name that the call binds.
     pub fn bound_names(&self) -> impl Iterator<Item = &str> {
-        let others = self.args.iter().filter(|(param, _)| param != "out").filter_map(|(param, _)| self.binding(param));
+        let others = self.args.iter().filter(|(param, _)| param != "out" && param != "index");
+        let others = others.filter_map(|(param, _)| self.binding(param));
         self.out().into_iter().chain(others)
     }
 

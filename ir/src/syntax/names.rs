@@ -6,10 +6,11 @@ use petgraph::algo::kosaraju_scc;
 use petgraph::graph::DiGraph;
 
 use super::expr::{Expr, ExprKind};
-use super::{Argument, Call, Param, Program, Word};
+use super::{Argument, Call, Container, Param, Program, Word};
 use crate::builtin::Builtin;
 use crate::diagnostic::Diagnostic;
 use crate::primitive::control::Control;
+use crate::primitive::score::Variable;
 use crate::primitive::signature::Primitive;
 
 pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
@@ -24,9 +25,7 @@ pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
     checker.steps();
     checker.functions();
     for container in program.containers.values() {
-        let mut bound = BTreeSet::from(["cfg", "layer"]);
-        checker.entries(&container.config, &mut bound);
-        container.require.iter().for_each(|condition| checker.expr(condition, &bound));
+        checker.container(container);
     }
     checker.sees_config = true;
     checker.is_called = true;
@@ -86,7 +85,7 @@ impl<'a> Checker<'a> {
             self.calls(&step.body, &mut bound);
             definitions.push((&step.name, std::mem::take(&mut self.called_steps)));
         }
-        self.cycles(&definitions);
+        self.cycles(&definitions, "calls itself", "through this call");
     }
 
     fn functions(&mut self) {
@@ -99,7 +98,23 @@ impl<'a> Checker<'a> {
             self.expr(&function.is, &bound);
             definitions.push((&function.name, std::mem::take(&mut self.called_functions)));
         }
-        self.cycles(&definitions);
+        self.cycles(&definitions, "calls itself", "through this call");
+    }
+
+    /// An entry may use any other, since a variant's entries stand among its parent's.
+    fn container(&mut self, container: &'a Container) {
+        const GIVEN: [&str; 2] = ["cfg", "layer"];
+        let mut bound = BTreeSet::from(GIVEN);
+        bound.extend(container.config.iter().map(|entry| entry.0.text.as_str()));
+        container.require.iter().for_each(|condition| self.expr(condition, &bound));
+        let mut uses = Vec::new();
+        for (_, value) in &container.config {
+            self.expr(value, &bound);
+            let names = value.names().into_iter().filter(|(name, _)| !GIVEN.contains(name));
+            uses.push(Vec::from_iter(names.map(|(name, span)| Word { text: name.into(), span })));
+        }
+        let entries = container.config.iter().zip(&uses).map(|(entry, names)| (&entry.0, Vec::from_iter(names)));
+        self.cycles(&Vec::from_iter(entries), "depends on itself", "through this name");
     }
 
     fn defaults(&mut self) {
@@ -156,10 +171,16 @@ impl<'a> Checker<'a> {
         let fresh = match call.control() {
             Some(Control::Layers) => bound.insert("layer").then_some("layer"),
             Some(Control::Experts) => bound.insert("x").then_some("x"),
+            Some(Control::Repeat) => call.binding("index").filter(|&index| bound.insert(index)),
             _ => None,
         };
-        for (_, argument) in &call.args {
+        for (param, argument) in &call.args {
             match argument {
+                Argument::Expr(expr) if call.takes_formula(param) => {
+                    let mut inside = bound.clone();
+                    inside.extend(Variable::ALL.map(Variable::name));
+                    self.expr(expr, &inside)
+                }
                 Argument::Expr(expr) => self.expr(expr, bound),
                 Argument::Exprs(exprs) => exprs.iter().for_each(|expr| self.expr(expr, bound)),
                 Argument::Steps(calls) if call.control() == Some(Control::Experts) => {
@@ -226,7 +247,8 @@ impl<'a> Checker<'a> {
         }
     }
 
-    fn cycles(&mut self, definitions: &[(&Word, Vec<&Word>)]) {
+    /// Reports each circle among definitions as a `fault` of its first, and marks the other links as `through`.
+    fn cycles(&mut self, definitions: &[(&Word, Vec<&Word>)], fault: &str, through: &str) {
         let mut graph = DiGraph::<(), &Word>::new();
         let index: std::collections::BTreeMap<_, _> =
             definitions.iter().map(|(name, _)| (name.text.as_str(), graph.add_node(()))).collect();
@@ -240,8 +262,8 @@ impl<'a> Checker<'a> {
                 |edge: &&petgraph::graph::Edge<&Word>| group.contains(&edge.source()) && group.contains(&edge.target());
             let mut calls = graph.raw_edges().iter().filter(inside).map(|edge| edge.weight);
             if let Some(first) = calls.next() {
-                let error = Diagnostic::at(first.span, format!("`{}` calls itself", first.text));
-                self.errors.push(calls.take(8).fold(error, |error, call| error.label(call.span, "through this call")));
+                let error = Diagnostic::at(first.span, format!("`{}` {fault}", first.text));
+                self.errors.push(calls.take(8).fold(error, |error, call| error.label(call.span, through)));
             }
         }
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::expr::{self, Expr};
 use super::tree::{Tree, TreeKind};
-use super::{ContainerKind, File, Libraries, Program, Rule, VERSION, Word};
+use super::{Container, File, Libraries, Program, Rule, VERSION, Wanted, Word};
 use crate::diagnostic::{Diagnostic, Span};
 use crate::limits;
 
@@ -15,6 +15,7 @@ pub(super) type Fields<'t> = BTreeMap<&'t str, &'t Tree>;
 pub(super) struct Reader<'a> {
     pub program: Program,
     pub shared_rules: BTreeMap<String, Vec<Rule>>,
+    pub shared_containers: BTreeMap<String, Container>,
     /// Step bodies, which are read once every signature is known.
     pub bodies: Vec<(String, Tree)>,
     libraries: Libraries<'a>,
@@ -26,6 +27,7 @@ pub(super) fn program(file: &File, libraries: Libraries) -> (Program, Vec<Diagno
     let mut reader = Reader {
         program: Program::default(),
         shared_rules: BTreeMap::new(),
+        shared_containers: BTreeMap::new(),
         bodies: Vec::new(),
         libraries,
         used: BTreeSet::new(),
@@ -37,54 +39,83 @@ pub(super) fn program(file: &File, libraries: Libraries) -> (Program, Vec<Diagno
 
 impl Reader<'_> {
     fn main(&mut self, file: &File) -> Option<()> {
-        let tree = self.file(file, "Program")?;
-        let optional = ["doc", "use", "define", "defaults", "drafter", "safetensors", "mlx", "gguf"];
-        let fields = self.fields(&tree, &["version", "steps"], &optional)?;
-        self.program.span = tree.span.first_byte();
-        self.program.doc = self.doc(&fields);
-        self.preamble(&fields)?;
+        let trees = self.lineage(file)?;
+        let lineage = Vec::from_iter(trees.iter().map(|tree| self.program_fields(tree)));
+        let lineage = lineage.into_iter().collect::<Option<Vec<_>>>()?;
+        let own = lineage.last()?;
+        self.program.span = trees.last()?.span.first_byte();
+        self.program.doc = self.doc(own);
+        self.preamble(&lineage)?;
         for (name, body) in std::mem::take(&mut self.bodies) {
             self.program.steps.get_mut(&name)?.body = self.calls(&body);
         }
-        self.program.defaults = fields.get("defaults").map(|calls| self.calls(calls)).unwrap_or_default();
-        self.program.drafter = fields.get("drafter").and_then(|drafter| self.drafter(drafter));
-        self.program.body = self.calls(fields["steps"]);
-        for kind in ContainerKind::ALL {
-            let base = match kind {
-                ContainerKind::Mlx => self.program.containers.get(&ContainerKind::Safetensors).cloned(),
-                ContainerKind::Safetensors | ContainerKind::Gguf => None,
-            };
-            let container = match fields.get(kind.name()) {
-                Some(tree) => self.container(tree, base),
-                None => base,
-            };
-            self.program.containers.extend(container.map(|container| (kind, container)));
+        // The first default that fits a call is taken, so a variant's come before its parent's.
+        for defaults in lineage.iter().rev().filter_map(|fields| fields.get("defaults")) {
+            let calls = self.calls(defaults);
+            self.program.defaults.extend(calls);
         }
-        if !ContainerKind::ALL.iter().any(|kind| fields.contains_key(kind.name())) {
-            let missing = Diagnostic::at(self.program.span, "this program has no container");
-            return self.fail(missing.help("add `safetensors: (model_types: [..], config: {..})`"));
-        }
-        Some(())
+        let drafter = lineage.iter().rev().find_map(|fields| fields.get("drafter"));
+        self.program.drafter = drafter.and_then(|drafter| self.drafter(drafter));
+        let steps = self.inherited_steps(&lineage)?;
+        self.program.body = self.calls(&steps);
+        self.containers(&lineage)
     }
 
-    /// Reads `use` and `define`. A library that fails stops the reading, since every use of it would fail too.
-    fn preamble(&mut self, fields: &Fields) -> Option<()> {
-        let mut whole = Some(());
-        for used in fields.get("use").map(|list| self.list(list)).unwrap_or_default() {
-            whole = self.library(used).and(whole);
+    /// The trees of a program's ancestors, the oldest first, and then its own.
+    fn lineage(&mut self, file: &File) -> Option<Vec<Tree>> {
+        let mut trees = vec![self.file(file, "Program")?];
+        while let Some(name) = trees[0].field("extends").cloned() {
+            let name = self.text(&name)?;
+            if trees.len() > limits::ANCESTORS {
+                let message =
+                    format!("programs extend each other more than {} deep, or in a circle", limits::ANCESTORS);
+                return self.fail(Diagnostic::at(name.span, message));
+            }
+            let parent = self.find(&name, Wanted::Parent(&name.text))?;
+            trees.insert(0, self.file(&parent, "Program")?);
+            self.program.parent.get_or_insert(name.text);
         }
-        for definition in fields.get("define").map(|list| self.list(list)).unwrap_or_default() {
-            whole = self.definition(definition).and(whole);
+        Some(trees)
+    }
+
+    fn program_fields<'t>(&mut self, tree: &'t Tree) -> Option<Fields<'t>> {
+        let common = ["doc", "use", "define", "defaults", "drafter", "safetensors", "mlx", "gguf", "extends"];
+        match tree.field("extends") {
+            Some(_) => self.fields(tree, &["version"], &[&common[..], &["steps", "replace"]].concat()),
+            None => self.fields(tree, &["version", "steps"], &common),
+        }
+    }
+
+    /// Reads `use` and `define` of some files, every library before any definition. A library that fails stops the reading,
+    /// since every use of it would fail too.
+    fn preamble(&mut self, files: &[Fields]) -> Option<()> {
+        let mut whole = Some(());
+        for list in files.iter().filter_map(|fields| fields.get("use")) {
+            for used in self.list(list) {
+                whole = self.library(used).and(whole);
+            }
+        }
+        for list in files.iter().filter_map(|fields| fields.get("define")) {
+            for definition in self.list(list) {
+                whole = self.definition(definition).and(whole);
+            }
         }
         whole
     }
 
+    /// `name` is where the file is asked for.
+    fn find(&mut self, name: &Word, wanted: Wanted) -> Option<File> {
+        let verb = match wanted {
+            Wanted::Library(_) => "use",
+            Wanted::Parent(_) => "extend",
+        };
+        let found = (self.libraries)(self.program.sources.name(name.span.file), wanted);
+        self.kept(found.map_err(|cause| Diagnostic::at(name.span, format!("cannot {verb} `{}`: {cause}", name.text))))
+    }
+
     fn library(&mut self, name: &Tree) -> Option<()> {
         let name = self.text(name)?;
-        let file = match (self.libraries)(self.program.sources.name(name.span.file), &name.text) {
-            Ok(file) => file,
-            Err(cause) => return self.fail(Diagnostic::at(name.span, format!("cannot use `{}`: {cause}", name.text))),
-        };
+        let file = self.find(&name, Wanted::Library(&name.text))?;
         if !self.used.insert(file.name.clone()) {
             return Some(());
         }
@@ -93,7 +124,7 @@ impl Reader<'_> {
         }
         let tree = self.file(&file, "Library")?;
         let fields = self.fields(&tree, &["version", "define"], &["doc", "use"])?;
-        self.preamble(&fields)
+        self.preamble(&[fields])
     }
 
     fn file(&mut self, file: &File, kind: &str) -> Option<Tree> {
@@ -190,6 +221,12 @@ impl Reader<'_> {
         let last = written.rfind('"')?;
         let span = Span { start: tree.span.start + first + 1, end: tree.span.start + last, ..tree.span };
         Some(Word { text: text.clone(), span })
+    }
+
+    /// A bare `true` or `false`.
+    pub fn flag(&mut self, tree: &Tree) -> Option<bool> {
+        let parsed = if let TreeKind::Bare(word) = &tree.kind { word.parse().ok() } else { None };
+        parsed.or_else(|| self.mismatch(tree, "true or false"))
     }
 
     pub fn doc(&mut self, fields: &Fields) -> String {

@@ -49,6 +49,25 @@ impl Tree {
         reader.tree(reader.decode(text)?)
     }
 
+    /// The value of a record's field.
+    pub fn field(&self, name: &str) -> Option<&Tree> {
+        let TreeKind::Record(record) = &self.kind else { return None };
+        record.fields.iter().find(|field| field.0.text == name).map(|field| &field.1)
+    }
+
+    /// The values in it, at every depth, with itself.
+    pub fn size(&self) -> usize {
+        let inside: usize = match &self.kind {
+            TreeKind::Text(_) | TreeKind::Bare(_) => 0,
+            TreeKind::List(items) => items.iter().map(Tree::size).sum(),
+            TreeKind::Map(pairs) => pairs.iter().map(|pair| pair.1.size()).sum(),
+            TreeKind::Record(record) => {
+                record.fields.iter().map(|field| &field.1).chain(&record.items).map(Tree::size).sum()
+            }
+        };
+        1 + inside
+    }
+
     pub fn describe(&self) -> String {
         match &self.kind {
             TreeKind::Text(text) => format!("the string {text:?}"),

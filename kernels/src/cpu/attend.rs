@@ -2,17 +2,20 @@
 //!
 //! Pages are aligned to absolute positions, and a key that a query does not see adds an exact zero, so a query's bits do
 //! not depend on the others in its tile. A page holds keys and values as tiles of floats, which makes both products panels.
+//! A row that sees only some chosen keys gathers them into pages of its own, and never reads the others.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
 use hipc_ir::format::Float;
-use hipc_ir::primitive::attend::{Attend, Output};
+use hipc_ir::primitive::attend::{Attend, EMPTY_LSE, Output, result_len};
 use hipc_ir::table::Row;
 use hipc_ir::tape::{CacheShape, Kernel, Kv, STRIP};
 
 use super::floats::{Columns, Pairs};
+use super::pages::{self, Slot};
 use super::panel::Panel;
+use super::score::{self, Terms};
 use super::simd::{Simd, Vectorized};
 use super::softmax::Softmax;
 use super::{Call, widen};
@@ -40,7 +43,11 @@ pub(super) unsafe fn run(kernel: &Kernel, attend: &Attend, call: &Call, rows: us
         let end = rows.min((tile + 1) * tile_rows);
         while first < end {
             let sequence = call.table.row(first).pages;
-            let last = (first..end).find(|&row| call.table.row(row).pages != sequence).unwrap_or(end);
+            // SAFETY: the caller's promises hold, and these are rows of the table.
+            let chosen_of = |row: usize| unsafe { chosen(kernel, attend, call, row, head) };
+            let chosen = chosen_of(first);
+            let stands_apart = |&row: &usize| call.table.row(row).pages != sequence || chosen_of(row).is_some();
+            let last = if chosen.is_some() { first + 1 } else { (first..end).find(stands_apart).unwrap_or(end) };
             let mut scratch = SCRATCH.take();
             // SAFETY: the caller's promises hold, and no other task has these rows and heads.
             unsafe {
@@ -51,6 +58,7 @@ pub(super) unsafe fn run(kernel: &Kernel, attend: &Attend, call: &Call, rows: us
                     cache,
                     head,
                     rows: first..last,
+                    chosen,
                     queries: queries.clone(),
                     scratch: &mut scratch,
                 })
@@ -61,10 +69,32 @@ pub(super) unsafe fn run(kernel: &Kernel, attend: &Attend, call: &Call, rows: us
     });
 }
 
+/// The entries that one KV head of a row sees, unless those are all that the row could see.
+///
+/// # Safety
+/// As for [`run`], and the table has the row.
+unsafe fn chosen<'a>(kernel: &Kernel, attend: &Attend, call: &Call, row: usize, head: usize) -> Option<&'a [f32]> {
+    let only = attend.only?;
+    let len = kernel.ty(only).width / attend.lists;
+    // SAFETY: the buffer has these lists for each row. Each is a count, and then entries.
+    let list = unsafe { call.floats(only, (row * attend.lists + head % attend.lists) * len, len) };
+    let list = &list[1..=(list[0] as usize).min(len - 1)];
+    let visible = call.table.row(row).keys(kernel.ty(attend.cache).every, None, false);
+    let list = &list[list.partition_point(|&entry| entry < visible.start as f32)..];
+    (list.len() < visible.len()).then_some(list)
+}
+
 /// What a thread keeps from one task to the next, so that it allocates nothing.
 #[derive(Default)]
 struct Scratch {
     queries: Vec<Query>,
+    /// The current page, if it is one of chosen keys. Words keep its floats aligned.
+    gathered: Vec<u32>,
+    /// Its values, if the cache is latent.
+    latent_values: Vec<u32>,
+    /// Its keys' entries in the cache, if a formula needs them.
+    entries: Vec<f32>,
+    terms: Terms,
     /// The current page in bf16, if the cache has 8 bits.
     expanded: Vec<u16>,
     /// The queries as f32, where the product takes that.
@@ -83,6 +113,7 @@ struct Query {
     /// `row * heads + head`.
     at: usize,
     row: usize,
+    /// Entries of the cache, or places among the chosen ones.
     keys: Range<usize>,
     softmax: Softmax,
 }
@@ -97,6 +128,8 @@ struct Task<'a> {
     cache: CacheShape,
     head: usize,
     rows: Range<usize>,
+    /// The entries that it sees, if it has one row that does not see all.
+    chosen: Option<&'a [f32]>,
     queries: Range<usize>,
     scratch: &'a mut Scratch,
 }
@@ -104,8 +137,8 @@ struct Task<'a> {
 /// The keys and values of one head in one page, as tiles of floats.
 #[derive(Clone, Copy)]
 struct Page {
-    /// The values follow the keys.
     keys: *const u8,
+    values: *const u8,
     first_position: usize,
     /// The slots that are multiplied, in whole strips.
     slots: usize,
@@ -128,6 +161,7 @@ impl Vectorized for Task<'_> {
                 }
                 let page = self.open_page(&sequence, nth, end);
                 self.score(page);
+                self.apply_formula(page);
                 self.weigh::<S>(page);
                 self.add_values(page);
             }
@@ -159,7 +193,8 @@ impl Task<'_> {
         let ty = kernel.ty(attend.queries);
         queries.clear();
         for row in self.rows.clone() {
-            let keys = call.table.row(row).keys(attend.window, attend.ahead);
+            let visible = call.table.row(row).keys(cache.every, attend.window, attend.ahead);
+            let keys = self.chosen.map_or(visible, |chosen| 0..chosen.len());
             queries.extend(self.queries.clone().map(|query| Query {
                 at: row * ty.vectors + query,
                 keys: keys.clone(),
@@ -179,7 +214,7 @@ impl Task<'_> {
         scores.resize(queries.len() * cache.page, 0.0);
         weights.resize(queries.len() * cache.page, 0);
         sums.clear();
-        sums.resize(queries.len() * cache.padded_value_width(), 0.0);
+        sums.resize(queries.len() * cache.padded_read_width(), 0.0);
     }
 
     /// Finds the queries that see any of these positions.
@@ -191,23 +226,65 @@ impl Task<'_> {
         active.extend((0..queries.len()).filter(sees));
     }
 
-    /// The sequence's nth page, of which no position from `end` on is needed.
+    /// The head's part of the sequence's nth page.
+    #[inline(always)]
+    unsafe fn stored<'p>(&self, sequence: &Row, nth: usize) -> &'p [u8] {
+        let Task { attend, call, cache, head, .. } = *self;
+        let found = call.table.page(sequence, nth, cache.pool, cache.pools);
+        let start = call.address(attend.cache).wrapping_add(found * cache.page_bytes() + head * cache.head_bytes());
+        // SAFETY: the cache has this page, and no launch writes it now.
+        unsafe { std::slice::from_raw_parts(start, cache.head_bytes()) }
+    }
+
+    /// Copies some entries into a page, and the last of them again until it has so many `slots`.
+    #[inline(always)]
+    unsafe fn gather<'p>(&mut self, sequence: &Row, entries: &[f32], slots: usize) -> &'p [u8] {
+        let cache = self.cache;
+        let newest = sequence.keys(cache.every, None, false).end - 1;
+        self.scratch.gathered.resize(cache.head_bytes() / 4, 0);
+        for slot in 0..slots {
+            let entry = (entries[slot.min(entries.len() - 1)] as usize).min(newest);
+            // SAFETY: the row sees this entry, so the sequence has its page.
+            let from = Slot { head: unsafe { self.stored(sequence, entry / cache.page) }, slot: entry % cache.page };
+            pages::copy_slot(&cache, from, Slot { head: bytemuck::cast_slice_mut(&mut self.scratch.gathered), slot });
+        }
+        // SAFETY: these are the scratch's own bytes, which stay until the next page is opened.
+        unsafe { std::slice::from_raw_parts(self.scratch.gathered.as_ptr().cast(), cache.head_bytes()) }
+    }
+
+    /// The nth page of the task's keys, of which none from `end` on is needed.
     #[inline(always)]
     unsafe fn open_page(&mut self, sequence: &Row, nth: usize, end: usize) -> Page {
-        let Task { attend, call, cache, head, .. } = *self;
+        let cache = self.cache;
         let first_position = nth * cache.page;
         let slots = (end - first_position).min(cache.page).next_multiple_of(STRIP);
-        let found = call.table.page(sequence, nth, cache.pool, cache.pools);
-        let stored = call.address(attend.cache).wrapping_add(found * cache.page_bytes() + head * cache.head_bytes());
-        if cache.kv != Kv::Q8 {
-            return Page { keys: stored, first_position, slots };
+        // SAFETY: the task's keys are ones that its rows see.
+        let mut floats = unsafe {
+            match self.chosen {
+                Some(chosen) => self.gather(sequence, &chosen[first_position..], slots),
+                None => self.stored(sequence, nth),
+            }
+        };
+        let Scratch { expanded, latent_values, entries, .. } = self.scratch;
+        if cache.kv == Kv::Q8 {
+            expanded.resize(cache.head_elements(), 0);
+            crate::kv::expand(&cache, floats, slots, expanded);
+            floats = bytemuck::cast_slice(expanded);
         }
-        let expanded = &mut self.scratch.expanded;
-        expanded.resize(cache.head_elements(), 0);
-        // SAFETY: the cache has this page, and no launch writes it now.
-        let stored = unsafe { std::slice::from_raw_parts(stored, cache.head_bytes()) };
-        crate::kv::expand(&cache, stored, slots, expanded);
-        Page { keys: expanded.as_ptr().cast(), first_position, slots }
+        let column_bytes = cache.kv.float().bytes() * cache.page;
+        let (keys, mut values) = floats.split_at(column_bytes * cache.padded_key_width());
+        if cache.latent_width > 0 {
+            latent_values.resize(column_bytes * cache.padded_read_width() / 4, 0);
+            pages::latent_values(&cache, keys, slots, bytemuck::cast_slice_mut(latent_values));
+            values = bytemuck::cast_slice(latent_values);
+        }
+        if self.attend.score.is_some() {
+            let entry =
+                |place: usize| self.chosen.and_then(|chosen| chosen.get(place).copied()).unwrap_or(place as f32);
+            entries.clear();
+            entries.extend((first_position..first_position + slots).map(entry));
+        }
+        Page { keys: keys.as_ptr(), values: values.as_ptr(), first_position, slots }
     }
 
     /// Multiplies the active queries by the page's keys.
@@ -238,27 +315,50 @@ impl Task<'_> {
         unsafe { multiply(call, cache.kv, cache.key_width, &panel) };
     }
 
+    /// Replaces the active queries' products by the scores that the attention's formula gives, if it has one.
+    #[inline(always)]
+    unsafe fn apply_formula(&mut self, page: Page) {
+        let Task { kernel, attend, call, cache, .. } = *self;
+        let Some(score) = &attend.score else { return };
+        let Scratch { queries, scores, active, entries, terms, .. } = self.scratch;
+        let heads = kernel.ty(attend.queries).vectors;
+        // SAFETY: the buffer has these constants.
+        let constants = score.constants.map(|table| unsafe { call.floats(table, 0, kernel.ty(table).0) });
+        for &at in active.iter() {
+            let row = queries[at].row;
+            let own_table = score.row.map(|table| {
+                let len = kernel.ty(table).width;
+                // SAFETY: the buffer has a table for each row.
+                unsafe { call.floats(table, row * len, len) }
+            });
+            let query = score::Query {
+                scale: attend.scale.get(),
+                head: queries[at].at % heads,
+                position: call.table.row(row).rope_position,
+                constants: constants.unwrap_or_default(),
+                row: own_table.unwrap_or_default(),
+            };
+            terms.evaluate(&score.formula, &query, entries, &mut scores[at * cache.page..][..page.slots]);
+        }
+    }
+
     /// Takes the scores into each query's softmax, which turns them into weights and rescales the sums so far.
     #[inline(always)]
     unsafe fn weigh<S: Simd>(&mut self, page: Page) {
-        let Task { kernel, attend, call, cache, .. } = *self;
+        let Task { attend, cache, .. } = *self;
+        // A formula has taken the scale in already.
+        let scale = if attend.score.is_some() { 1.0 } else { attend.scale.get() };
         let takes_pairs = self.takes_pairs();
         let Scratch { queries, scores, weights, sums, active, .. } = self.scratch;
         let Page { first_position, slots, .. } = page;
-        let width = cache.padded_value_width();
+        let width = cache.padded_read_width();
         for &at in active.iter() {
             let scores = &mut scores[at * cache.page..][..slots];
-            let Query { row, ref keys, ref mut softmax, .. } = queries[at];
-            let only = attend.only.map(|only| {
-                let len = kernel.ty(only).width;
-                // SAFETY: the buffer has a count and then positions, for each row.
-                let list = unsafe { call.floats(only, row * len, len) };
-                (&list[1..=(list[0] as usize).min(len - 1)], first_position)
-            });
+            let Query { ref keys, ref mut softmax, .. } = queries[at];
             let seen = keys.start.saturating_sub(first_position)..keys.end - first_position;
             let sums = &mut sums[at * width..][..width];
             // SAFETY: `S` is present.
-            unsafe { softmax.absorb::<S>(scores, attend.scale.get(), seen, only, sums) };
+            unsafe { softmax.absorb::<S>(scores, scale, seen, sums) };
             if takes_pairs {
                 for (weight, score) in weights[at * cache.page..][..slots].iter_mut().zip(&*scores) {
                     *weight = (score.to_bits() >> 16) as u16;
@@ -274,7 +374,7 @@ impl Task<'_> {
         let takes_pairs = self.takes_pairs();
         let element_bytes = cache.kv.float().bytes();
         let Scratch { scores, weights, sums, active, inputs, outputs, .. } = self.scratch;
-        let width = cache.padded_value_width();
+        let width = cache.padded_read_width();
         inputs.clear();
         if takes_pairs {
             inputs.extend(active.iter().map(|&at| weights[at * cache.page..].as_ptr().cast::<u8>()));
@@ -283,7 +383,7 @@ impl Task<'_> {
         }
         pointers(outputs, active, sums.as_mut_ptr(), width);
         let panel = Panel {
-            weights: page.keys.wrapping_add(element_bytes * cache.page * cache.padded_key_width()),
+            weights: page.values,
             tile_bytes: element_bytes * TILE * cache.page,
             tiles: 0..width / TILE,
             inputs,
@@ -291,21 +391,30 @@ impl Task<'_> {
             width,
             accumulate: true,
         };
-        // SAFETY: the values follow the keys as `width` rows of one page, and each query has `width` sums.
+        // SAFETY: the values are `width` rows of one page, and each query has `width` sums.
         unsafe { multiply(call, cache.kv, page.slots, &panel) };
     }
 
-    /// Stores each query's sums, divided by its softmax's total.
+    /// Stores each query's sums, divided by its softmax's total, and its log-sum-exp if that is wanted.
     #[inline(always)]
     unsafe fn finish(&self) {
-        let Task { attend, call, cache, .. } = *self;
+        let Task { kernel, attend, call, cache, .. } = *self;
         let Scratch { queries, sums, .. } = &*self.scratch;
         let Output::Whole(whole) = attend.output else { unreachable!("the CPU does not split attention") };
-        for (query, sums) in queries.iter().zip(sums.chunks(cache.padded_value_width())) {
-            // SAFETY: the output has `value_width` floats for each query, and this one is ours alone.
-            let output = unsafe { call.floats_mut(whole, query.at * cache.value_width, cache.value_width) };
-            let total = query.softmax.total();
+        let heads = kernel.ty(attend.queries).vectors;
+        let width = cache.read_width();
+        for (query, sums) in queries.iter().zip(sums.chunks(cache.padded_read_width())) {
+            let row_start = query.row * result_len(heads, width, attend.gives_lse);
+            let head = query.at % heads;
+            // SAFETY: the output has `width` floats for each query, and this one is ours alone.
+            let output = unsafe { call.floats_mut(whole, row_start + head * width, width) };
+            let total = if query.keys.is_empty() { 1.0 } else { query.softmax.total() };
             output.iter_mut().zip(sums).for_each(|(output, sum)| *output = sum / total);
+            if attend.gives_lse {
+                // SAFETY: a row's results are followed by one float for each head.
+                let lse = unsafe { call.floats_mut(whole, row_start + heads * width + head, 1) };
+                lse[0] = if query.keys.is_empty() { EMPTY_LSE } else { query.softmax.log_sum_exp() };
+            }
         }
     }
 }

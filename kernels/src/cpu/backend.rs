@@ -5,7 +5,7 @@ use hipc_ir::tape::Encoding;
 
 /// Stands for the kernels' arithmetic in the tape's hash. Raise it with any change that alters a bit of a result. The
 /// test `cpu_bits` in `dispatch` holds a digest of results for each version, and fails until you do.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// A launch costs next to nothing here, so a matmul fuses no row-wise work.
 pub(crate) fn backend(name: String) -> Backend {
@@ -32,7 +32,7 @@ pub(crate) fn backend(name: String) -> Backend {
         },
         attention: Attention { splits: None },
         wide_sampler: None,
-        delta_chunk: 1,
+        recurrence_chunk: 1,
     }
 }
 

@@ -5,15 +5,17 @@ mod backend;
 mod call;
 mod choose_keys;
 mod conv;
-mod delta_rule;
 mod floats;
 mod integers;
 pub mod limits;
 pub(crate) mod math;
 mod matmul;
+mod pages;
 mod panel;
+mod recurrence;
 mod rows;
 pub mod sample;
+mod score;
 mod simd;
 mod softmax;
 pub(crate) mod store;
@@ -56,7 +58,7 @@ impl Prepared {
                 Work::Attend(work) => attend::run(kernel, work, call, rows),
                 Work::ChooseKeys(work) => choose_keys::run(kernel, work, call, rows),
                 Work::Conv(work) => conv::run(work, call),
-                Work::DeltaRule(work) => delta_rule::run(work, call),
+                Work::Recurrence(work) => recurrence::run(work, call),
                 Work::Sample(work) => sample::run(kernel, work, call, rows),
                 Work::Gemm(_) | Work::Expand(_) | Work::Group(_) | Work::Merge(_) | Work::Survey(_) => {
                     unreachable!("the CPU does not claim to have it")

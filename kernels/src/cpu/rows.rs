@@ -11,7 +11,7 @@ use hipc_ir::primitive::norm::Norm;
 use hipc_ir::primitive::program::{RowProgram, Source, Store};
 use hipc_ir::primitive::rope::Rope;
 use hipc_ir::primitive::top_k::TopK;
-use hipc_ir::table::{NO_SLOT, Row};
+use hipc_ir::table::Row;
 use hipc_ir::tape::Kernel;
 
 use super::simd::{Simd, Vectorized};
@@ -181,13 +181,21 @@ impl Rows<'_> {
                 let bytes = unsafe { from_raw_parts_mut(call.address(to).add(row * ty.row_bytes()), ty.row_bytes()) };
                 store::encode(ty, value(stored), bytes);
             }
-            Store::Cache { .. } if entry.slot == NO_SLOT => {}
             Store::Cache { keys, values, to } => {
                 let cache = kernel.ty(to);
-                let slot = cache.slot_of(call.table, entry);
+                let Some(slot) = cache.slot_of(call.table, entry) else { return };
                 let page = call.address(to).wrapping_add(slot.page_offset);
                 // SAFETY: the table's pages are inside the cache, and each row has a slot of its own.
-                unsafe { kv::write(&cache, Order::Tiles, page, slot.in_page, value(keys), value(values)) };
+                unsafe {
+                    kv::write(
+                        &cache,
+                        Order::Tiles,
+                        page,
+                        slot.in_page,
+                        value(keys),
+                        values.map(value).unwrap_or_default(),
+                    )
+                };
             }
             // A long run would go round the ring, and only its end is read again.
             Store::Carry { to, .. } if (entry.run_length - entry.run_index) as usize > to.history.ring_rows() => {}
@@ -247,8 +255,9 @@ fn zip(a: &[f32], b: &[f32], out: &mut [f32], function: impl Fn(f32, f32) -> f32
 }
 
 /// [`RowOp::apply`], in f32 and in place.
+/// Operands that the operation does not take may be anything.
 #[inline(always)]
-fn apply(op: &RowOp, [a, b, c]: [&[f32]; 3], out: &mut [f32]) {
+pub(super) fn apply(op: &RowOp, [a, b, c]: [&[f32]; 3], out: &mut [f32]) {
     match *op {
         RowOp::Scalar(value) => out[0] = value.get(),
         RowOp::Unary(Unary::Exp) => map(a, out, math::exp),
@@ -256,6 +265,7 @@ fn apply(op: &RowOp, [a, b, c]: [&[f32]; 3], out: &mut [f32]) {
         RowOp::Unary(Unary::Tanh) => map(a, out, math::tanh),
         RowOp::Unary(Unary::Sqrt) => map(a, out, f32::sqrt),
         RowOp::Unary(Unary::Abs) => map(a, out, f32::abs),
+        RowOp::Unary(Unary::Floor) => map(a, out, f32::floor),
         RowOp::Unary(Unary::Erf) => map(a, out, libm::erff),
         RowOp::Unary(rare) => map(a, out, |a| rare.apply(f64::from(a)) as f32),
         RowOp::Binary(Binary::Add) => zip(a, b, out, |a, b| a + b),
@@ -264,6 +274,9 @@ fn apply(op: &RowOp, [a, b, c]: [&[f32]; 3], out: &mut [f32]) {
         RowOp::Binary(Binary::Div) => zip(a, b, out, |a, b| a / b),
         RowOp::Binary(Binary::Max) => zip(a, b, out, math::max),
         RowOp::Binary(Binary::Min) => zip(a, b, out, |a, b| if a < b || a.is_nan() { a } else { b }),
+        RowOp::Binary(Binary::Less) => zip(a, b, out, |a, b| f32::from(a < b)),
+        RowOp::Binary(Binary::LessEqual) => zip(a, b, out, |a, b| f32::from(a <= b)),
+        RowOp::Binary(Binary::Equal) => zip(a, b, out, |a, b| f32::from(a == b)),
         RowOp::Binary(rare) => zip(a, b, out, |a, b| rare.apply(f64::from(a), f64::from(b)) as f32),
         RowOp::Select => {
             let operands = a.iter().cycle().zip(b.iter().cycle().zip(c.iter().cycle()));

@@ -31,19 +31,12 @@ impl Softmax {
     }
 
     /// Turns a page's scores into weights, and rescales `sums` if the least cost has fallen. The query
-    /// sees the keys in `seen`. If there is a sorted list of positions, with the page's first, it sees only those.
+    /// sees the keys in `seen`.
     ///
     /// # Safety
     /// `S` is present.
     #[inline(always)]
-    pub unsafe fn absorb<S: Simd>(
-        &mut self,
-        scores: &mut [f32],
-        scale: f32,
-        seen: Range<usize>,
-        only: Option<(&[f32], usize)>,
-        sums: &mut [f32],
-    ) {
+    pub unsafe fn absorb<S: Simd>(&mut self, scores: &mut [f32], scale: f32, seen: Range<usize>, sums: &mut [f32]) {
         debug_assert!(scores.len().is_multiple_of(16) && sums.len().is_multiple_of(16));
         multiply::<S>(scores, S::splat_float(-scale * LOG2_E));
         if seen.start > 0 || seen.end < scores.len() {
@@ -51,13 +44,6 @@ impl Softmax {
             let to = seen.end as u32;
             for (key, cost) in (0u32..).zip(scores.iter_mut()) {
                 *cost = if key >= from && key < to { *cost } else { f32::INFINITY };
-            }
-        }
-        if let Some((only, base)) = only {
-            let mut chosen =
-                only[only.partition_point(|&key| key < base as f32)..].iter().map(|&key| key as usize).peekable();
-            for (key, cost) in (base..).zip(scores.iter_mut()) {
-                *cost = if chosen.next_if_eq(&key).is_some() { *cost } else { f32::INFINITY };
             }
         }
 
@@ -89,6 +75,12 @@ impl Softmax {
     #[inline(always)]
     pub fn total(&self) -> f32 {
         math::fold(&self.totals, 0.0, |total| total, |a, b| a + b)
+    }
+
+    /// The logarithm of the sum of the exponentials of the scores so far.
+    #[inline(always)]
+    pub fn log_sum_exp(&self) -> f32 {
+        libm::logf(self.total()) - self.least * LN_2
     }
 }
 

@@ -130,7 +130,7 @@ template <class S> struct Attend {
     fetch(base, nth + S::DEPTH - 1);
     if constexpr (S::CODES) {
       const Stage wide{shared.ring + S::DEPTH * S::STAGE_BYTES};
-      stage.widen(wide, nth < Stage::KEY_STAGES);
+      stage.widen(wide, nth >= Stage::KEY_STAGES);
       __syncthreads();
       return wide;
     } else {
@@ -164,15 +164,30 @@ template <class S> struct Attend {
 
   DEVICE float4& passed_round(u32 fragment) const { return ((float4*)shared.scores)[(team * FRAGMENTS + fragment) * 32 + lane]; }
 
+  DEVICE u32 count_seen(u32 which) const {
+    if constexpr (S::LISTS > 1) return to_index(list_of<S>(args, source.row, source.head)[0], S::LIST);
+    return seen(which).end - seen(which).begin;
+  }
+
+  // A slot's score for a key, as a power of two.
+  DEVICE float exponent(u32 which, u32 key, float dot) const {
+    if constexpr (S::FORMULA) {
+      const u32 slot = own_slot(which), entry = S::LIST ? source.position(key) : key;
+      return S::formula(args, S::slot_rows()[slot], Slots<S>::head_of(slot), entry, dot * S::scale(args)) * LOG2_E;
+    } else {
+      return dot * S::scale(args);
+    }
+  }
+
   // Takes a chunk into one slot's softmax, in powers of two.
   DEVICE void weigh(u32 base, u32 which, const float (&dots)[FRAGMENTS][4], Weights& weights) {
     // A key before the first one that is seen wraps round, to far past the last.
-    const u32 first_key = base + key_of(0, 2 * quad) - seen(which).begin, keys = seen(which).end - seen(which).begin;
+    const u32 first_key = base + key_of(0, 2 * quad) - seen(which).begin, keys = count_seen(which);
     float scores[FRAGMENTS][2], best = largest[which];
 #pragma unroll
     for (u32 i = 0; i < 2 * FRAGMENTS; i++) {
       const bool is_seen = first_key + key_of(i / 2, i % 2) < keys;
-      scores[i / 2][i % 2] = is_seen ? dots[i / 2][2 * which + i % 2] * S::scale(args) : -infinity();
+      scores[i / 2][i % 2] = is_seen ? exponent(which, base + key_of(0, 2 * quad) + key_of(i / 2, i % 2), dots[i / 2][2 * which + i % 2]) : -infinity();
       // A NaN is passed over here, and comes back as a weight.
       best = fmaxf(best, scores[i / 2][i % 2]);
     }
@@ -202,12 +217,14 @@ template <class S> struct Attend {
 #pragma unroll
     for (u32 strip = 0; strip < SIDE / STRIP; strip++) {
       auto four = [&](const u32* all) { return uint4{all[4 * strip], all[4 * strip + 1], all[4 * strip + 2], all[4 * strip + 3]}; };
+      // Of a latent cache, two fragments take the even and the odd ones of their 16 columns.
+      uint4 values[2][TERMS];
 #pragma unroll
       for (u32 own = 0; own < OWN; own++) {
-        uint4 values[TERMS];
-        stage.eight(first_fragment * 8 + group, own * 8, strip, values);
+        if constexpr (!C::LATENT) stage.eight(first_fragment * 8 + group, own * 8, strip, values[own % 2]);
+        else if (own % 2 == 0) stage.latent_eights((first_fragment + own) * 8 + 2 * group, strip, values);
 #pragma unroll
-        for (u32 n = 0; n < PRODUCTS; n++) mma_strip(sums[nth][own], four(weights[0][n / 2]), four(weights[1][n / 2]), values[n % 2]);
+        for (u32 n = 0; n < PRODUCTS; n++) mma_strip(sums[nth][own], four(weights[0][n / 2]), four(weights[1][n / 2]), values[own % 2][n % 2]);
       }
     }
   }
@@ -259,9 +276,11 @@ template <class S> struct Attend {
     if (leads) *(float2*)(out + S::LARGEST_AT) = {largest[which], whole};
 #pragma unroll
     for (u32 i = 0; i < Stage::VALUE_STAGES * OWN; i++) {
-      const u32 column = i / OWN * SIDE + (first_fragment + i % OWN) * 8 + quad * 2;
-      const float(&four)[4] = sums[i / OWN][i % OWN];
-      if (C::VALUE_PITCH % SIDE == 0 || column < C::VALUE_PITCH) *(float2*)(out + column) = {four[2 * which], four[2 * which + 1]};
+      const u32 own = i % OWN, even = own / 2 * 2;
+      const auto& all = sums[i / OWN];
+      const u32 column = i / OWN * SIDE + (C::LATENT ? (first_fragment + even) * 8 + quad * 4 + own % 2 * 2 : (first_fragment + own) * 8 + quad * 2);
+      const float2 two = C::LATENT ? float2{all[even][2 * which + own % 2], all[even + 1][2 * which + own % 2]} : float2{all[own][2 * which], all[own][2 * which + 1]};
+      if (C::READ_PITCH % SIDE == 0 || column < C::READ_PITCH) *(float2*)(out + column) = two;
     }
   }
 
@@ -272,6 +291,8 @@ template <class S> struct Attend {
     for (u32 nth = 0; nth + 1 < S::DEPTH; nth++) fetch(first_base, nth);
     load_queries(slots);
     if (thread_id() < SLOTS) ((Keys*)shared.seen)[thread_id()] = plan.keys_of(slots.row_of(thread_id()));
+    if constexpr (S::FORMULA)
+      if (thread_id() < SLOTS) S::slot_rows()[thread_id()] = slots.row_of(thread_id());
 #pragma unroll 1
     for (u32 base = first_base; base < source.keys.end; base += stride) take_chunk(base);
     wait_for_copies<0>();

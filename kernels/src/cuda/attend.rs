@@ -9,6 +9,7 @@ use super::backend::{ATTENTION_KEYS, FEW_ROWS, LEAST_BLOCKS};
 use super::code::{KernelCode, address, entry};
 use super::constants::{float, terms};
 use super::merge::{PARTIALS, partials_spec};
+use super::score;
 use super::shared::{Element, Shared};
 use super::tuning::{Card, Tuning};
 
@@ -44,7 +45,7 @@ impl Tiling {
         let has_few_queries = has_list || kernel.rows <= 2 * FEW_ROWS;
         // With two terms, a column takes twice the shared memory, and leaves fewer registers for sums.
         let terms = terms(cache.kv.is_wide());
-        let widest = terms * cache.padded_key_width().max(cache.padded_value_width());
+        let widest = terms * cache.padded_key_width().max(cache.padded_read_width());
         // A block of four teams needs more shared memory than one of two. Alone on its multiprocessor, it would leave the
         // tensor cores idle at each softmax and each barrier.
         let query_bytes = 2 * terms * TEAM_SLOTS * WARPS * cache.padded_key_width();
@@ -105,7 +106,10 @@ pub(super) fn code(kernel: &Kernel, attend: &Attend, tuning: &Tuning) -> KernelC
     let queries = kernel.ty(attend.queries);
     let group = queries.vectors / cache.heads;
     let tiling = Tiling::new(kernel, attend, cache, group, tuning.card);
-    let shared = tiling.shared(cache);
+    let mut shared = tiling.shared(cache);
+    if attend.score.is_some() {
+        shared = shared.field(Element::U32, "rows", &[tiling.slots]);
+    }
     let ring = Ring::new(attend, cache, shared.bytes(), tuning);
     let Tiling { team, slice, slices, rows, .. } = tiling;
 
@@ -118,7 +122,15 @@ pub(super) fn code(kernel: &Kernel, attend: &Attend, tuning: &Tuning) -> KernelC
 
     // With no list this is never used, so any address will do.
     let chosen = address(attend.only.unwrap_or(attend.queries));
-    let spec = partials_spec(partials, layout)
+    let mut spec = partials_spec(partials, layout).numbers(&[("FORMULA", attend.score.is_some().into())]);
+    if let Some(score) = &attend.score {
+        spec = spec
+            .line(score::function(kernel, score))
+            .line("DEVICE static u32* slot_rows() { return block_shared().rows; }");
+    }
+    // Without a formula, one product takes a score straight to a power of two.
+    let scale = attend.scale.get() * if attend.score.is_some() { 1.0 } else { LOG2_E };
+    let spec = spec
         .line(format!("using Cache = Cache{};", attend.cache.param))
         .numbers(&[("ROWS", kernel.rows), ("GROUP", group), ("PITCH", queries.pitch()), ("CHUNK", ATTENTION_KEYS)])
         .numbers(&[("TEAM", team), ("SLICE", slice), ("SLICES", slices), ("TILE_ROWS", rows)])
@@ -126,8 +138,9 @@ pub(super) fn code(kernel: &Kernel, attend: &Attend, tuning: &Tuning) -> KernelC
         .numbers(&[("SPARE", layout.room - layout.rows), ("GRID", blocks)])
         .numbers(&[("CODES", ring.holds_codes.into()), ("DEPTH", ring.depth), ("STAGE_BYTES", ring.stage_bytes)])
         .numbers(&[("WINDOW", attend.window.unwrap_or(u32::MAX as usize)), ("AHEAD", attend.ahead.into())])
-        .numbers(&[("LIST", attend.only.map_or(0, |only| kernel.ty(only).width))])
-        .getter("float scale", float(attend.scale.get() * LOG2_E))
+        .numbers(&[("LIST", attend.only.map_or(0, |only| kernel.ty(only).width / attend.lists))])
+        .numbers(&[("LISTS", attend.lists.max(1))])
+        .getter("float scale", float(scale))
         .getter("const float* chosen", format!("(const float*){chosen}"))
         .getter("u8* queries", address(attend.queries))
         .getter("u8* cache", address(attend.cache))

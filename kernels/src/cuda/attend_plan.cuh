@@ -10,6 +10,11 @@ struct alignas(8) Keys {
   u32 begin, end;
 };
 
+// The keys that were chosen for a KV head of a row: how many, and then their entries in the cache.
+template <class S> DEVICE const float* list_of(const Args& args, u32 row, u32 head) {
+  return S::chosen(args) + (u64(row) * S::LISTS + head % S::LISTS) * S::LIST;
+}
+
 template <class S> struct AttentionPlan {
   // The rows of one sequence that this launch serves. They follow each other from `first`, but for the last.
   struct Run {
@@ -34,7 +39,13 @@ template <class S> struct AttentionPlan {
 
   DEVICE Keys keys_of(u32 row) const {
     const Row& entry = row_at(args, row);
-    if (S::LIST) return {0, to_index(S::chosen(args)[u64(row) * S::LIST], S::LIST)};
+    if (S::LIST) {
+      // The heads of a row share their splits, so all go as far as its longest list.
+      u32 longest = 0;
+      for (u32 head = 0; head < S::LISTS; head++) longest = greater(longest, to_index(list_of<S>(args, row, head)[0], S::LIST));
+      return {0, longest};
+    }
+    if (S::Cache::EVERY > 1) return {entry.keys_start / S::Cache::EVERY, entry.keys_end / S::Cache::EVERY};
     const u32 window_begin = entry.keys_end - lesser(entry.keys_end, u32(S::WINDOW));
     const u32 ahead = S::AHEAD ? entry.run_length - entry.run_index - 1 : 0;
     return {greater(window_begin, entry.keys_start), entry.keys_end + ahead};
@@ -54,7 +65,7 @@ template <class S> struct AttentionPlan {
     }
     if (run.length == 0) return run;
     // Each row has a list of its own, and the last one's may not be the longest.
-    const Keys longest_list{0, lesser(row_at(args, run.last).keys_end, u32(S::LIST))};
+    const Keys longest_list{0, lesser(row_at(args, run.last).keys_end / S::Cache::EVERY, u32(S::LIST))};
     run.chunks = chunks(S::LIST ? longest_list : keys_of(run.first, run.last));
     return run;
   }

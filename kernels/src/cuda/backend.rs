@@ -21,7 +21,7 @@ pub const LEAST_BLOCKS: Blocks =
 pub(super) const ATTENTION_KEYS: usize = 64;
 /// The logits that one warp of the sampler has.
 pub(super) const SAMPLER_GROUP: usize = 256;
-/// The rows that the delta rule takes at a time in a prefill: one tensor-core operand's.
+/// The rows that the recurrence takes at a time in a prefill: one tensor-core operand's.
 const DELTA_CHUNK: usize = 16;
 /// The blocks that fill a large card: about two for each multiprocessor, and a power of two, as counts of heads usually
 /// are. The order of sums follows from it, so it is the same for every card.
@@ -99,6 +99,6 @@ pub(crate) fn backend(name: String, capability: u32, thresholds: Thresholds) -> 
             }),
         },
         wide_sampler: Some(WideSampler { group: SAMPLER_GROUP, most_candidates: thresholds.most_candidates }),
-        delta_chunk: DELTA_CHUNK,
+        recurrence_chunk: DELTA_CHUNK,
     }
 }

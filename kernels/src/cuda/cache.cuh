@@ -2,7 +2,7 @@
 //
 // Layout    One head's part of a page has keys as [slot][width], and then values as [width][slot]. With C::Q8 these are
 //           signed bytes, and bf16 scales follow as [strip][slot], the keys' strips first. Of f32, the upper halves come in
-//           that order, and then the lower halves as a second plane.
+//           that order, and then the lower halves as a second plane. A latent cache has keys alone.
 
 template <class C> DEVICE u8* cache_page(const Args& args, u8* cache, u32 pages, u32 position, u32 head) {
   const u64 page = args.table[pages + position / C::PAGE * C::POOLS + C::POOL];

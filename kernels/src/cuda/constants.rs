@@ -63,7 +63,9 @@ fn of_cache(at: usize, cache: CacheShape) -> String {
         .numbers(&[
             ("KEY_PITCH", cache.padded_key_width()),
             ("VALUE_PITCH", cache.padded_value_width()),
-            ("VALUE_WIDTH", cache.value_width),
+            ("READ_PITCH", cache.padded_read_width()),
+            ("LATENT", (cache.latent_width > 0).into()),
+            ("EVERY", cache.every),
             ("HEAD_BYTES", cache.head_bytes()),
             ("Q8", (cache.kv == Kv::Q8).into()),
         ])

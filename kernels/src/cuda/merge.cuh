@@ -1,6 +1,6 @@
 // merge: adds up the partials of a split attention, and divides by the total weight.
 //
-// Buffers   out: f32 or bf16 [rows, heads * WIDTH].
+// Buffers   out: f32 or bf16 [rows, heads * WIDTH]. With S::LSE, each row ends with the log-sum-exp of each head.
 // Launch    One warp for each row, head and run of columns. A lane has four columns, of every S::WAYS-th partial.
 // Numerics  The order of the sums follows from a row's count of partials, and from S::WAYS.
 // Shape     A deep row has megabytes of partials. A launch of its own spreads them over the card, where the last block of
@@ -9,9 +9,10 @@
 template <class S> DEVICE void store_merged(const Args& args, u32 row, u32 head, u32 column, const float (&values)[4]) {
   u8* const out = S::output(args) + u64(row) * S::ROW_BYTES;
   const u32 at = head * S::WIDTH + column;
-  if constexpr (S::WIDTH % 4 == 0 && S::ROUNDS) {
+  constexpr bool IS_ALIGNED = S::WIDTH % 4 == 0 && S::ROW_BYTES % 16 == 0;
+  if constexpr (IS_ALIGNED && S::ROUNDS) {
     *(uint2*)((u16*)out + at) = {to_bf16x2(values[0], values[1]), to_bf16x2(values[2], values[3])};
-  } else if constexpr (S::WIDTH % 4 == 0) {
+  } else if constexpr (IS_ALIGNED) {
     *(float4*)((float*)out + at) = to_float4(values);
   } else {
 #pragma unroll
@@ -54,6 +55,12 @@ template <class S> DEVICE void merge(const Args& args) {
     total += across(total, mask);
 #pragma unroll
     for (u32 i = 0; i < 4; i++) sums[i] += across(sums[i], mask);
+  }
+  const bool is_empty = S::MAY_BE_EMPTY && count == 0;
+  if (is_empty) total = 1;
+  if (S::LSE && lane == 0 && column == 0) {
+    float* const log_sums = (float*)(S::output(args) + u64(row) * S::ROW_BYTES) + S::QUERY_HEADS * S::WIDTH;
+    log_sums[head] = is_empty ? S::empty_lse(args) : largest / LOG2_E + logf(total);
   }
   const float values[] = {sums[0] / total, sums[1] / total, sums[2] / total, sums[3] / total};
   if (lane < LANES && column < S::WIDTH) store_merged<S>(args, row, head, column, values);

@@ -1,10 +1,11 @@
 //! Specializes `merge.cuh`.
 
+use hipc_ir::primitive::attend::EMPTY_LSE;
 use hipc_ir::primitive::merge::{Merge, Partials};
 use hipc_ir::tape::{Encoding, Kernel, Operand, Words};
 
 use super::code::{KernelCode, THREADS, WARPS, address, entry};
-use super::constants::Constants;
+use super::constants::{Constants, float};
 use super::shared::Shared;
 
 /// What both launches of a split attention include.
@@ -27,6 +28,8 @@ pub(super) fn code(kernel: &Kernel, merge: &Merge) -> KernelCode {
     let spec = partials_spec(merge.partials, merge.layout)
         .numbers(&[("WIDTH", width), ("WAYS", ways), ("RUNS", runs), ("MOST", most.min(room)), ("ROOM", room)])
         .numbers(&[("ROW_BYTES", output.row_bytes()), ("ROUNDS", (output.encoding == Encoding::Bf16).into())])
+        .numbers(&[("LSE", merge.gives_lse.into()), ("MAY_BE_EMPTY", merge.may_be_empty.into())])
+        .getter("float empty_lse", float(EMPTY_LSE))
         .getter("u8* output", address(merge.output))
         .end();
     KernelCode {

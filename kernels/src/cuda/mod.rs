@@ -10,14 +10,15 @@ mod choose_keys;
 mod code;
 mod constants;
 mod conv;
-mod delta_rule;
 mod expand;
 mod group;
 mod matmul;
 mod merge;
 mod products;
+mod recurrence;
 mod rows;
 mod sample;
+mod score;
 mod shared;
 mod tiled;
 mod tuning;
@@ -75,7 +76,7 @@ pub fn specialize(kernel: &Kernel, tuning: &Tuning) -> Option<Specialized> {
         Work::Merge(work) => merge::code(kernel, work),
         Work::ChooseKeys(work) => choose_keys::code(kernel, work),
         Work::Conv(work) => conv::code(kernel, work),
-        Work::DeltaRule(work) => delta_rule::code(kernel, work),
+        Work::Recurrence(work) => recurrence::code(kernel, work),
         Work::Survey(work) => sample::survey_code(kernel, work),
         Work::Sample(work) => sample::code(kernel, work),
     };

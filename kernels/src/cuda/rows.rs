@@ -310,16 +310,19 @@ impl<'a> Generator<'a> {
         self.code += "}\n";
     }
 
-    fn cache(&mut self, keys: usize, values: usize, to: Operand<CacheShape>) {
+    fn cache(&mut self, keys: usize, values: Option<usize>, to: Operand<CacheShape>) {
         let cache = self.kernel.ty(to);
         let pages = address(to);
         let to = to.param;
-        self.code += "if (const Row& entry = row_at(args, row); entry.slot != NO_SLOT) {\n";
-        _ = writeln!(self.code, "u8* const page = cache_page<Cache{to}>(args, {pages}, entry.pages, entry.slot, 0);");
-        for (value, width, first) in [(keys, cache.key_width, 0), (values, cache.value_width, cache.padded_key_width())]
-        {
+        let CacheShape { every, page, .. } = cache;
+        let writes = format!("entry.slot != NO_SLOT && (entry.slot + 1) % {every} == 0");
+        let entry = format!("entry.slot / {every}");
+        _ = writeln!(self.code, "if (const Row& entry = row_at(args, row); {writes}) {{");
+        _ = writeln!(self.code, "u8* const page = cache_page<Cache{to}>(args, {pages}, entry.pages, {entry}, 0);");
+        let values = values.map(|values| (values, cache.value_width, cache.padded_key_width()));
+        for (value, width, first) in [(keys, cache.key_width, 0)].into_iter().chain(values) {
             let pitch = width.next_multiple_of(STRIP);
-            let slot = format!("entry.slot % {}", cache.page);
+            let slot = format!("{entry} % {page}");
             let store = |this: &mut Self| {
                 let padded = format!("(i / {pitch} * {width} + lesser(i % {pitch}, {}u))", width - 1);
                 let element = this.element(value, if pitch == width { "i" } else { &padded });
@@ -472,7 +475,7 @@ impl<'a> Generator<'a> {
     }
 }
 
-fn elementwise(op: &RowOp, operands: &[String]) -> String {
+pub(super) fn elementwise(op: &RowOp, operands: &[String]) -> String {
     let [a, b, c] = std::array::from_fn(|at| operands.get(at).map_or("", String::as_str));
     match *op {
         RowOp::Scalar(value) => float(value.get()),

@@ -20,6 +20,8 @@ pub struct Loader {
     pub program_folders: Vec<PathBuf>,
     /// What floating-point matrices become while they load.
     pub quantize: Option<Quantization>,
+    /// The context that the user has asked for. A program may choose its RoPE frequencies by it.
+    pub context: Option<usize>,
     pub progress: Option<Progress>,
 }
 
@@ -55,7 +57,7 @@ impl Loader {
             Some(named) => (program.to_owned(), named),
             None => programs::choose(&checkpoint, &self.program_folders)?,
         };
-        let mut model = Model::bind(&definition, &checkpoint)?;
+        let mut model = Model::bind_for(self.context, &definition, &checkpoint)?;
         warn_of_unread(&model, &definition, &checkpoint);
         if let Some(format) = self.quantize {
             ensure!(
@@ -152,7 +154,11 @@ impl Loaded {
             ),
             Some(asked) if needed > asked => bail!("{needed} tokens are past the --context of {asked}"),
             None if needed > own => {
-                bail!("{}: {needed} tokens are past the model's context of {own}", self.checkpoint.origin.display())
+                let is_short_regime = self.model.graph.regime_end == Some(own);
+                let advice =
+                    if is_short_regime { "; a longer --context scales its RoPE to reach that far" } else { "" };
+                let origin = self.checkpoint.origin.display();
+                bail!("{origin}: {needed} tokens are past the model's context of {own}{advice}")
             }
             Some(asked) if asked > own => {
                 hipc_dispatch::warn(format_args!("the model was made for a context of {own}, and --context is {asked}"))

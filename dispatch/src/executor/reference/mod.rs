@@ -1,7 +1,8 @@
 //! The oracle for every forward and kernel: the unfused graph, node by node, in plain loops that round nothing to bf16.
 //!
-//! This file walks the graph, and `primitives.rs` has the loops.
+//! This file walks the graph, and `primitives.rs` and `attention.rs` have the loops.
 
+mod attention;
 mod primitives;
 
 use std::collections::{BTreeSet, HashMap};
@@ -13,14 +14,14 @@ use hipc_ir::format::Weights;
 use hipc_ir::graph::{Graph, Op};
 use hipc_ir::lower::{Options, prune};
 use hipc_ir::primitive::logits::Scores;
-use hipc_ir::table::{Header, NO_SLOT, Table};
+use hipc_ir::table::{Header, Table};
 use hipc_ir::tape::{Encoding, Key, Kv};
 use hipc_ir::{CacheId, NodeId};
 use hipc_kernels::cpu::sample::sample;
 use hipc_kernels::cuda::Tuning;
 use hipc_kernels::kv;
-pub use primitives::delta_step;
 pub(crate) use primitives::dot;
+pub use primitives::recurrence_step;
 use primitives::{At, Evaluation, Memory, Value};
 
 use super::{Executor, Output, Staged};
@@ -98,15 +99,21 @@ impl Reference {
         if shape.kv == Kv::Q8 {
             for entry in &mut entries {
                 let (keys, values) = entry.split_at_mut(shape.heads * shape.key_width);
-                keys.chunks_mut(shape.key_width).chain(values.chunks_mut(shape.value_width)).for_each(kv::round);
+                keys.chunks_mut(shape.key_width).chain(values.chunks_mut(shape.value_width.max(1))).for_each(kv::round);
+            }
+        }
+        // A probe sees zeros for a row that writes nothing, as it does on a device.
+        for (row, entry) in entries.iter_mut().enumerate() {
+            if table.row(row).entry(shape.every).is_none() {
+                entry.fill(0.0);
             }
         }
         let width = shape.heads * (shape.key_width + shape.value_width);
         show(probe, id, noise::cache_encoding(shape.kv), width, &mut entries);
         for (row, entry) in entries.into_iter().enumerate() {
             let row = table.row(row);
-            if row.slot != NO_SLOT {
-                self.memory.caches.insert(At::new(cache, &row, row.slot as usize), entry);
+            if let Some(written) = row.entry(shape.every) {
+                self.memory.caches.insert(At::new(cache, &row, written), entry);
             }
         }
     }

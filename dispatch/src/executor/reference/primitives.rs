@@ -1,17 +1,18 @@
 //! One plain loop for each primitive. These define what the kernels must compute, so they share no code with them.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
 use hipc_ir::format::{self, Weights};
-use hipc_ir::graph::{Cache, Graph, Op};
-use hipc_ir::op::{index, rank};
-use hipc_ir::primitive::delta_rule::Matrices;
+use hipc_ir::graph::{Graph, Op};
+use hipc_ir::op::index;
 use hipc_ir::primitive::history::{History, Ring};
-use hipc_ir::primitive::{attend, cache_write, choose_keys, conv, delta_rule, linear};
+use hipc_ir::primitive::recurrence::{Decay, Matrices};
+use hipc_ir::primitive::{cache_write, conv, linear, recurrence};
 use hipc_ir::table::{Row, Table};
 use hipc_ir::{CacheId, StateId, TensorId};
 use rayon::prelude::*;
+
+use super::attention::{Keys, attend, choose_keys};
 
 /// One array for each row, or a single one for a constant.
 pub(super) type Value = Vec<Vec<f32>>;
@@ -41,7 +42,7 @@ pub(super) struct Memory {
     pub shortcuts: HashMap<(StateId, u32), Shortcut>,
 }
 
-/// A delta rule's matrices after some positions, to save starting over.
+/// A recurrence's matrices after some positions, to save starting over.
 pub(super) struct Shortcut {
     positions: usize,
     matrices: Vec<f32>,
@@ -81,17 +82,19 @@ impl Evaluation<'_> {
             Op::Ngram(nth) => self.each(|row, _| self.fetched(nth, row)),
             Op::CacheWrite(_) => self.each(|_, inputs| {
                 let cache_write::Inputs { keys, values } = cache_write::Inputs::of(inputs);
-                [keys, values].concat()
+                [keys, values.unwrap_or_default()].concat()
             }),
-            Op::Attend(node) => self.each(|row, inputs| self.attend(node, row, attend::Inputs::of(inputs), memory)),
-            Op::ChooseKeys(node) => {
-                self.each(|row, inputs| self.choose_keys(node, row, choose_keys::Inputs::of(inputs).queries, memory))
+            Op::Attend(ref node) => {
+                self.each(|row, inputs| attend(node, node.inputs(inputs), self.keys(node.cache, row, memory)))
             }
+            Op::ChooseKeys(node) => self
+                .each(|row, inputs| choose_keys(node.rules, node.inputs(inputs), self.keys(node.cache, row, memory))),
+            Op::Variable(_) => unreachable!("a variable is part of an attention"),
             Op::Conv(node) => {
                 self.remember(node.ring.state, memory, |inputs| vec![conv::Inputs::of(inputs).input.to_vec()]);
                 self.each(|row, inputs| conv(node.ring, row, conv::Inputs::of(inputs).weights, memory))
             }
-            Op::DeltaRule(node) => self.delta_rule(node, memory),
+            Op::Recurrence(node) => self.recurrence(node, memory),
             Op::Carry(ring) => {
                 self.remember(ring.state, memory, |inputs| vec![inputs[0].to_vec()]);
                 self.each(|_, _| Vec::new())
@@ -106,6 +109,10 @@ impl Evaluation<'_> {
     /// A result for each row, from its entry in the table and its inputs.
     fn each(&self, result: impl Fn(&Row, &[&[f32]]) -> Vec<f32>) -> Value {
         self.inputs.iter().enumerate().map(|(row, inputs)| result(&self.table.row(row), inputs)).collect()
+    }
+
+    fn keys<'m>(&self, id: CacheId, row: &'m Row, memory: &'m Memory) -> Keys<'m> {
+        Keys { id, cache: self.graph.caches[id], row, memory }
     }
 
     /// Keeps some of each row's inputs, for later positions.
@@ -157,59 +164,18 @@ impl Evaluation<'_> {
         (0..vectors.len()).map(|vector| columns.iter().map(|column| column[vector]).collect()).collect()
     }
 
-    fn attend(&self, node: attend::Node, row: &Row, inputs: attend::Inputs<&[f32]>, memory: &Memory) -> Vec<f32> {
-        let Cache { heads: kv_heads, key_width, value_width, .. } = self.graph.caches[node.cache];
-        let chosen = inputs.only.map(|list| &list[1..=list[0] as usize]);
-        let is_chosen = |position: &usize| {
-            chosen.is_none_or(|chosen| chosen.binary_search_by(|key| key.total_cmp(&(*position as f32))).is_ok())
-        };
-        let visible = row.keys(node.window, node.ahead).filter(is_chosen);
-        let entries = Vec::from_iter(visible.map(|position| &memory.caches[&At::new(node.cache, row, position)]));
-
-        let mut result = Vec::new();
-        for (head, query) in inputs.queries.chunks(key_width).enumerate() {
-            let kv_head = head / (node.heads / kv_heads);
-            let key_at = kv_head * key_width;
-            let value_at = kv_heads * key_width + kv_head * value_width;
-            let scores = entries.iter().map(|entry| node.scale.get() * dot(query, &entry[key_at..][..key_width]));
-            let scores = Vec::from_iter(scores);
-            let largest = scores.iter().copied().fold(f32::MIN, f32::max);
-            let weights = Vec::from_iter(scores.iter().map(|score| (score - largest).exp()));
-            let total: f32 = weights.iter().sum();
-            for at in value_at..value_at + value_width {
-                let mixed: f32 = entries.iter().zip(&weights).map(|(entry, weight)| weight * entry[at]).sum();
-                result.push(mixed / total);
-            }
-        }
-        result
-    }
-
-    fn choose_keys(&self, node: choose_keys::Node, row: &Row, queries: &[f32], memory: &Memory) -> Vec<f32> {
-        let choose_keys::Node { cache, key_width, group, count } = node;
-        let score = |nth: usize| {
-            let key = &memory.caches[&At::new(cache, row, (nth + 1) * group - 1)][..key_width];
-            queries.chunks(key_width).map(|query| dot(query, key).max(0.0)).sum::<f32>()
-        };
-        let end = row.keys_end as usize;
-        let mut groups = Vec::from_iter(0..end / group);
-        groups.sort_by_cached_key(|&nth| Reverse(rank(score(nth))));
-        let chosen = groups.into_iter().take(count).flat_map(|nth| nth * group..(nth + 1) * group);
-        let positions = BTreeSet::from_iter(chosen.chain(end / group * group..end));
-
-        let mut list = vec![positions.len() as f32];
-        list.extend(positions.into_iter().map(|position| position as f32));
-        list.resize(self.len, 0.0);
-        list
-    }
-
-    fn delta_rule(&self, node: delta_rule::Node, memory: &mut Memory) -> Value {
-        self.remember(node.state, memory, |inputs| inputs.iter().map(|input| input.to_vec()).collect());
+    fn recurrence(&self, node: recurrence::Node, memory: &mut Memory) -> Value {
+        let rate = self.inputs.first().and_then(|inputs| node.matrices.inputs(inputs).rate);
+        let of_rows = |inputs: &[&[f32]]| inputs.len() - usize::from(rate.is_some());
+        self.remember(node.state, memory, |inputs| {
+            inputs[..of_rows(inputs)].iter().map(|input| input.to_vec()).collect()
+        });
         // In the order of their positions, each row goes on from where the last one of its sequence has ended.
         let mut order = Vec::from_iter(0..self.inputs.len());
         order.sort_by_key(|&row| self.table.row(row).position);
         let mut results = vec![Vec::new(); order.len()];
         for row in order {
-            results[row] = delta_rule_up_to(node, &self.table.row(row), memory);
+            results[row] = recurrence_up_to(node, rate, &self.table.row(row), memory);
         }
         results
     }
@@ -226,8 +192,8 @@ fn conv(ring: Ring, row: &Row, weights: &[f32], memory: &Memory) -> Vec<f32> {
 }
 
 /// The result at a row's position, from the inputs of all positions up to it.
-fn delta_rule_up_to(node: delta_rule::Node, row: &Row, memory: &mut Memory) -> Vec<f32> {
-    let Matrices { heads, key_width, value_width } = node.matrices;
+fn recurrence_up_to(node: recurrence::Node, rate: Option<&[f32]>, row: &Row, memory: &mut Memory) -> Vec<f32> {
+    let Matrices { heads, key_width, value_width, .. } = node.matrices;
     let last = row.position as usize;
     let shortcut = memory.shortcuts.remove(&(node.state, row.sequence)).filter(|shortcut| shortcut.positions <= last);
     let Shortcut { positions: first, mut matrices } =
@@ -235,27 +201,38 @@ fn delta_rule_up_to(node: delta_rule::Node, row: &Row, memory: &mut Memory) -> V
     let mut result = Vec::new();
     for position in first..=last {
         let inputs = Vec::from_iter(memory.inputs[&At::new(node.state, row, position)].iter().map(Vec::as_slice));
-        result = delta_step(node.matrices, &mut matrices, delta_rule::Inputs::of(&inputs));
+        result =
+            recurrence_step(node.matrices, &mut matrices, recurrence::Inputs { rate, ..node.matrices.inputs(&inputs) });
     }
     memory.shortcuts.insert((node.state, row.sequence), Shortcut { positions: last + 1, matrices });
     result
 }
 
-/// Takes one position's inputs into a delta rule's `matrices`, and gives its result there.
-pub fn delta_step(shape: Matrices, matrices: &mut [f32], inputs: delta_rule::Inputs<&[f32]>) -> Vec<f32> {
-    let Matrices { heads, key_width, value_width } = shape;
+/// Takes one position's inputs into a recurrence's `matrices`, and gives its result there.
+pub fn recurrence_step(shape: Matrices, matrices: &mut [f32], inputs: recurrence::Inputs<&[f32]>) -> Vec<f32> {
+    let Matrices { heads, key_heads, key_width, value_width, .. } = shape;
     let times = |vector: &[f32], matrix: &[f32]| {
         let column = |at: usize| matrix.chunks(value_width).zip(vector).map(|(line, by)| line[at] * by).sum::<f32>();
         Vec::from_iter((0..value_width).map(column))
     };
     let mut result = Vec::new();
     for (head, matrix) in matrices.chunks_mut(key_width * value_width).enumerate() {
-        let own = inputs.all().map(|input| &input[head * input.len() / heads..][..input.len() / heads]);
-        let delta_rule::Inputs { queries: query, keys: key, values: value, beta, log_decay } =
-            delta_rule::Inputs::of(&own);
-        matrix.iter_mut().for_each(|element| *element *= log_decay[0].exp());
-        let change =
-            Vec::from_iter(value.iter().zip(times(key, matrix)).map(|(value, known)| beta[0] * (value - known)));
+        let key_at = head / (heads / key_heads) * key_width;
+        let query = &inputs.queries[key_at..][..key_width];
+        let key = &inputs.keys[key_at..][..key_width];
+        let log_decay = &inputs.log_decay[head * shape.decay_width()..];
+        for (at, element) in matrix.iter_mut().enumerate() {
+            let own = match shape.decay {
+                Decay::ByHead => log_decay[0],
+                Decay::ByKey => log_decay[at / value_width],
+                Decay::ByValue => log_decay[at % value_width],
+            };
+            *element *= (own * inputs.rate.map_or(1.0, |rate| rate[head * key_width * value_width + at])).exp();
+        }
+        let mut change = inputs.values[head * value_width..][..value_width].to_vec();
+        if let Some(beta) = inputs.beta {
+            change.iter_mut().zip(times(key, matrix)).for_each(|(value, known)| *value = beta[head] * (*value - known));
+        }
         for (at, element) in matrix.iter_mut().enumerate() {
             *element += key[at / value_width] * change[at % value_width];
         }

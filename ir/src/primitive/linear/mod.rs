@@ -14,17 +14,23 @@ use super::expansion::{At, Expansion, SHAPE};
 use super::lowering::Read;
 use super::signature::{Expands, ParamType, Primitive, Stands, optional, required};
 use crate::backend::Backend;
+use crate::contract::Blocks;
+use crate::limits;
 use crate::op::Binary;
 use crate::types::{Encoding, Matrix};
 use crate::value::{Array, Outcome, Value};
 
 pub(super) const PRIMITIVE: Primitive = Primitive {
     name: "Linear",
-    doc: "A vector times a matrix. `shape` is that of the result. With `bias`, the tensor `<weight>.bias` is added.",
+    doc: "A vector times a matrix. `shape` is that of the result. With `bias`, the tensor `<weight>.bias` is added. \
+          With `grouped`, the input is `[groups, n]` and the result `[groups, m]`, and each group has its own block of the \
+          matrix. With `transposed` as well, each block is stored as `[n, m]`.",
     params: &[
         required("weight", ParamType::Name),
         required("shape", ParamType::Shape),
         optional("bias", ParamType::Bool),
+        optional("grouped", ParamType::Bool),
+        optional("transposed", ParamType::Bool),
     ],
     reads_input: true,
     stands: Stands::Anywhere,
@@ -36,7 +42,7 @@ pub(super) const PRIMITIVE: Primitive = Primitive {
 pub struct Inputs<T> {
     /// With `ids`, it holds one vector for all the chosen experts, or one for each.
     pub input: T,
-    /// Inside `Experts`, the chosen ones. There is one product for each.
+    /// The chosen experts or, if it is grouped, every block. There is one product for each.
     pub ids: Option<T>,
 }
 
@@ -46,28 +52,58 @@ impl<T: Copy> Inputs<T> {
     }
 }
 
+const SHAPE_AT: At = At::Argument("shape");
+
 fn expand(call: &mut dyn Expansion) -> Outcome<Array> {
-    const SHAPE_AT: At = At::Argument("shape");
     let name = call.text("weight")?;
     let x = call.input();
     let shape = call.needed("shape", SHAPE, Value::as_shape);
     let biased = call.flag("bias");
+    let grouped = call.flag("grouped");
+    let transposed = call.flag("transposed");
     let x = x?;
     let shape = shape?;
-    if x.len() != x.width() {
-        return call.fail(format!("`Linear` needs a vector, found the shape {:?}: use `flat`", x.shape));
-    }
     let outputs = call.measure(SHAPE_AT, &shape)?;
-    let weight = call.tensor(SHAPE_AT, &name, &[outputs, x.width()])?;
-    let choice = call.choice();
-    let inputs = [call.node(&x)].into_iter().chain(choice.map(|choice| choice.ids)).collect();
-    let copies = choice.map_or(1, |choice| choice.chosen);
-    let product = call.add(Op::Linear(weight), inputs, shape.clone(), copies)?;
+    let product = match (grouped?, transposed?) {
+        (false, false) => whole_product(call, &name, &x, &shape)?,
+        (false, true) => return call.fail("`transposed` goes with `grouped`; a whole matrix has the rule `Transpose`"),
+        (true, false) => grouped_product(call, &name, &x, &shape, Blocks::Plain)?,
+        (true, true) => grouped_product(call, &name, &x, &shape, Blocks::Transposed)?,
+    };
     if !biased? {
         return Ok(product);
     }
     let bias = call.small_tensor(SHAPE_AT, &format!("{name}.bias"), vec![outputs])?;
     call.binary(Binary::Add, product, Array { shape, ..bias })
+}
+
+fn whole_product(call: &mut dyn Expansion, name: &str, x: &Array, shape: &[usize]) -> Outcome<Array> {
+    if x.len() != x.width() {
+        return call.fail(format!("`Linear` needs a vector, found the shape {:?}: use `flat`", x.shape));
+    }
+    let weight = call.tensor(SHAPE_AT, name, &[shape.iter().product(), x.width()])?;
+    let choice = call.choice();
+    let inputs = [call.node(x)].into_iter().chain(choice.map(|choice| choice.ids)).collect();
+    let copies = choice.map_or(1, |choice| choice.chosen);
+    call.add(Op::Linear(weight), inputs, shape.to_vec(), copies)
+}
+
+/// The blocks are experts that every row chooses, so they have the kernels of a mixture.
+fn grouped_product(call: &mut dyn Expansion, name: &str, x: &Array, shape: &[usize], blocks: Blocks) -> Outcome<Array> {
+    if call.choice().is_some() {
+        return call.fail("a grouped `Linear` cannot stand inside `Experts`");
+    }
+    let (groups, columns) = match x.shape[..] {
+        [groups, columns] if shape.len() > 1 && shape[0] == groups && groups <= limits::TOP_K => (groups, columns),
+        _ => {
+            let wanted = format!("[groups, n] to [groups, m], for at most {} groups", limits::TOP_K);
+            return call.fail(format!("a grouped `Linear` takes {wanted}, not {:?} to {shape:?}", x.shape));
+        }
+    };
+    let weight = call.blocks(SHAPE_AT, name, [groups, shape[1..].iter().product(), columns], blocks)?;
+    let ids = Array::known(vec![groups], (0..groups).map(|group| group as f64));
+    let inputs = vec![call.node(x), call.node(&ids)];
+    call.add(Op::Linear(weight), inputs, shape.to_vec(), 1)
 }
 
 /// How a back end takes the input of a product with this matrix.

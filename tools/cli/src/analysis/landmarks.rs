@@ -2,13 +2,13 @@
 //!
 //! `hidden.<i>` and `logits` are those of `hipc logits`. A linear, a norm or a convolution is named by its weight, with
 //! `.input` for what it reads. An attention has `.queries`, `.keys` and `.values`, under the module that holds its query
-//! projection, and a delta rule has `.beta`, `.log_decay` and `.state` too. A mixture is named by its scope, with `.input`,
+//! projection, and a recurrence has `.beta`, `.log_decay` and `.state` too. A mixture is named by its scope, with `.input`,
 //! `.chosen`, `.mix` and `.each`.
 
 use hipc_ir::graph::{Graph, Mixture, Op};
 use hipc_ir::op::Binary;
 use hipc_ir::primitive::rope::Rope;
-use hipc_ir::primitive::{RowOp, conv, delta_rule, linear};
+use hipc_ir::primitive::{RowOp, conv, linear};
 use hipc_ir::{NodeId, SiteId};
 
 pub const LOGITS: &str = "logits";
@@ -34,7 +34,7 @@ pub enum Kind {
     Chosen,
     /// A part for each expert that the landmark of this name has, in that order.
     ByExpert { chosen: String },
-    /// One row, with a delta rule's matrices after the last token. Its inputs are the landmarks of this module.
+    /// One row, with a recurrence's matrices after the last token. Its inputs are the landmarks of this module.
     State { module: String },
 }
 
@@ -55,7 +55,7 @@ impl Landmark {
     /// The elements of one row.
     pub fn width(&self, graph: &Graph) -> usize {
         match (&self.kind, &graph[self.node].op) {
-            (Kind::State { .. }, Op::DeltaRule(rule)) => {
+            (Kind::State { .. }, Op::Recurrence(rule)) => {
                 rule.matrices.heads * rule.matrices.key_width * rule.matrices.value_width
             }
             _ => graph[self.node].len,
@@ -171,16 +171,18 @@ fn attention_inputs(graph: &Graph, attend: NodeId) -> Option<[Landmark; 3]> {
     let queries = graph[attend].inputs[0];
     let cache_write = &graph[graph[attend].inputs[1]];
     let owner = owner(graph, queries)?;
+    // A latent cache has other keys and queries than the textbook's attention, and no values.
+    let &[keys, values] = &cache_write.inputs[..] else { return None };
     Some([
         Landmark::input(format!("{owner}.queries"), queries, graph[attend].site),
-        Landmark::input(format!("{owner}.keys"), cache_write.inputs[0], cache_write.site),
-        Landmark::input(format!("{owner}.values"), cache_write.inputs[1], cache_write.site),
+        Landmark::input(format!("{owner}.keys"), keys, cache_write.site),
+        Landmark::input(format!("{owner}.values"), values, cache_write.site),
     ])
 }
 
 /// The names of a delta rule's inputs, under its module.
 pub fn delta_inputs(module: &str) -> [String; 5] {
-    delta_rule::Inputs::<NodeId>::NAMES.map(|part| format!("{module}.{part}"))
+    ["queries", "keys", "values", "log_decay", "beta"].map(|part| format!("{module}.{part}"))
 }
 
 /// The inputs and the state of a delta rule, if a linear with a name makes one of its inputs.
@@ -237,7 +239,9 @@ pub fn all(graph: &Graph, reordered: bool) -> Vec<Landmark> {
         found.extend(around_module(graph, id).into_iter().flatten());
         match graph[id].op {
             Op::Attend(_) => found.extend(attention_inputs(graph, id).into_iter().flatten()),
-            Op::DeltaRule(_) => found.extend(around_delta_rule(graph, id).into_iter().flatten()),
+            Op::Recurrence(rule) if rule.matrices.corrects => {
+                found.extend(around_delta_rule(graph, id).into_iter().flatten())
+            }
             Op::Row(RowOp::Rope(Rope { adjacent: true, .. })) if reordered => unordered.extend(since_linear(graph, id)),
             _ => {}
         }

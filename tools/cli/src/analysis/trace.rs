@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use hipc_dispatch::delta_step;
 use hipc_dispatch::noise::Distance;
+use hipc_dispatch::recurrence_step;
 use hipc_ir::graph::{Graph, Op};
-use hipc_ir::primitive::delta_rule;
+use hipc_ir::primitive::recurrence;
 use hipc_ir::tape::Kv;
 
 use super::landmarks::{Kind, LOGITS, Landmark, delta_inputs};
@@ -69,7 +69,7 @@ impl Trace {
         for landmark in landmarks {
             match (&landmark.kind, &graph[landmark.node].op) {
                 (Kind::ByExpert { chosen }, _) => self.sort_by_expert(&landmark.name, chosen),
-                (Kind::State { module }, Op::DeltaRule(rule)) => {
+                (Kind::State { module }, Op::Recurrence(rule)) => {
                     let state = self.last_state(module, rule.matrices, landmark.width(graph));
                     self.values.insert(landmark.name.clone(), state);
                 }
@@ -94,12 +94,12 @@ impl Trace {
     }
 
     /// What the recurrence makes of the inputs that this run gave it. A device's own state shows in the rule's results.
-    fn last_state(&self, module: &str, shape: delta_rule::Matrices, elements: usize) -> Vec<f32> {
+    fn last_state(&self, module: &str, shape: recurrence::Matrices, elements: usize) -> Vec<f32> {
         let names = delta_inputs(module);
         let mut matrices = vec![0.0; elements];
         for position in 0..self.tokens {
             let inputs = names.each_ref().map(|name| self.row(name, position).expect("a state comes with its inputs"));
-            delta_step(shape, &mut matrices, delta_rule::Inputs::of(&inputs));
+            recurrence_step(shape, &mut matrices, shape.inputs(&inputs));
         }
         matrices
     }

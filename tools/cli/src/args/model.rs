@@ -33,8 +33,14 @@ pub struct BindArgs {
 }
 
 impl BindArgs {
-    pub fn loader(&self) -> Loader {
-        Loader { program_folders: self.programs.clone(), quantize: self.quantize, progress: Some(load_progress()) }
+    /// `context` is the command's `--context`.
+    pub fn loader(&self, context: Option<usize>) -> Loader {
+        Loader {
+            program_folders: self.programs.clone(),
+            quantize: self.quantize,
+            context,
+            progress: Some(load_progress()),
+        }
     }
 
     /// For weights that serve as a reference.
@@ -53,17 +59,17 @@ pub struct RandomArgs {
 
 impl ModelArgs {
     /// Accepts a bare config.
-    pub fn describe(&self, random: Option<Format>) -> Result<Loaded> {
-        let loaded = self.binding.loader().open(&self.program, &self.weights)?;
+    pub fn describe(&self, random: Option<Format>, context: Option<usize>) -> Result<Loaded> {
+        let loaded = self.binding.loader(context).open(&self.program, &self.weights)?;
         loaded.warn_of_unknown_formats(random);
         Ok(loaded.randomized(random))
     }
 
     /// For a model that is to run, on its own weights or on random ones.
-    pub fn load(&self, random: Option<Format>) -> Result<Loaded> {
+    pub fn load(&self, random: Option<Format>, context: Option<usize>) -> Result<Loaded> {
         match random {
-            Some(_) => self.describe(random),
-            None => self.binding.loader().open_weights(&self.program, &self.weights),
+            Some(_) => self.describe(random, context),
+            None => self.binding.loader(context).open_weights(&self.program, &self.weights),
         }
     }
 }

@@ -94,7 +94,7 @@ pub fn main(args: &Args) -> Result<()> {
         args.out.as_deref().map(destination) != args.imatrix.as_deref().map(destination),
         "--out and --imatrix must be different files"
     );
-    let loaded = args.model.load(None)?;
+    let loaded = args.model.load(None, args.device.context)?;
     let corpus = Corpus::open(&args.corpus, &loaded, &args.device)?;
     ensure!(corpus.tokens > 0, "{}: it has no tokens", corpus.name);
     let inputs = hessians::inputs(&loaded.model.graph);

@@ -188,7 +188,7 @@ struct Figure {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let loaded = args.model.load(None)?;
+    let loaded = args.model.load(None, args.device.context)?;
     let corpus = Corpus::open(&args.corpus, &loaded, &args.device)?;
     let vocabulary = loaded.model.graph.vocabulary();
     let scored = corpus.tokens - corpus.windows;
@@ -221,7 +221,7 @@ pub fn main(args: &Args) -> Result<()> {
 }
 
 fn load_reference(args: &Args, weights: &str, vocabulary: usize) -> Result<Loaded> {
-    let other = args.model.binding.unquantized().loader().open(&args.model.program, weights)?;
+    let other = args.model.binding.unquantized().loader(args.device.context).open(&args.model.program, weights)?;
     ensure!(other.checkpoint.has_weights(), "{weights}: there is a config, but no weights");
     let its = other.model.graph.vocabulary();
     ensure!(its == vocabulary, "{weights} is another model: it has {its} tokens, and this one {vocabulary}");

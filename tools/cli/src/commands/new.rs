@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use hipc_arch::{Checkpoint, Survey, programs};
+use anyhow::{Result, ensure};
+use hipc_arch::{Checkpoint, Survey};
 
 use crate::args::BindArgs;
 use crate::output::{OutputFile, print};
@@ -23,14 +23,14 @@ pub fn main(args: &Args) -> Result<()> {
     if let Some(out) = &args.out {
         ensure!(!out.exists(), "{}: it exists already", out.display());
     }
-    let checkpoint = Checkpoint::open(&BindArgs::default().loader().locate(&args.weights)?)?;
+    let checkpoint = Checkpoint::open(&BindArgs::default().loader(None).locate(&args.weights)?)?;
     let survey = Survey::nearest(&checkpoint)?;
     let lines = report(&survey);
     let mut text = String::new();
     for line in &lines {
         text += &format!("// {line}\n");
     }
-    text += &adapted_program(survey.program, &checkpoint)?;
+    text += &variant(survey.program, &checkpoint);
 
     let Some(out) = &args.out else { return Ok(print(text)?) };
     let mut file = OutputFile::create(out)?;
@@ -39,16 +39,26 @@ pub fn main(args: &Args) -> Result<()> {
     Ok(print(format!("wrote {}\n{}\n", out.display(), lines.join("\n")))?)
 }
 
-/// A built-in program's text, with the checkpoint's model type in place of the program's own types and description.
-fn adapted_program(name: &str, checkpoint: &Checkpoint) -> Result<String> {
-    let program = programs::load(name)?;
-    let mut text = hipc_programs::file(&format!("{name}.ron")).context("a built-in program has a file")?.to_owned();
-    let quoted_type = checkpoint.model_types.first().map(|own| format!("{own:?}"));
-    let types = format!("[{}]", quoted_type.as_deref().unwrap_or(""));
-    text.replace_range(program.containers[&checkpoint.kind].types_range(), &types);
-    let old_doc = format!("{:?}", program.doc);
-    let new_doc = quoted_type.as_deref().unwrap_or("\"\"");
-    Ok(text.replacen(&old_doc, new_doc, 1))
+/// A program that extends a built-in one, and so far differs from it only in its model type.
+fn variant(parent: &str, checkpoint: &Checkpoint) -> String {
+    let model_type = checkpoint.model_types.first().map(|own| format!("{own:?}"));
+    let doc = model_type.as_deref().unwrap_or("\"\"");
+    let types = model_type.as_deref().unwrap_or("");
+    let kind = checkpoint.kind;
+    format!(
+        "Program(
+    version: 1,
+    doc: {doc},
+    extends: {parent:?}, // `hipc programs {parent}` prints it
+    replace: {{}},
+
+    {kind}: (
+        model_types: [{types}],
+        config: {{}},
+    ),
+)
+"
+    )
 }
 
 /// The lines that say what is left to do.

@@ -176,7 +176,7 @@ impl Args {
         if is_saved {
             return Saved::read(path);
         }
-        let loaded = self.model.binding.loader().open(other, &self.model.weights)?;
+        let loaded = self.model.binding.loader(None).open(other, &self.model.weights)?;
         let model = self.with_drafter(loaded.randomized(self.random.random))?;
         let (_, tape) = self.lower(&model)?;
         Ok(Saved::new(&model, &tape))
@@ -189,7 +189,7 @@ impl Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let model = args.with_drafter(args.model.describe(args.random.random)?)?;
+    let model = args.with_drafter(args.model.describe(args.random.random, None)?)?;
     if args.graph {
         return Ok(print(model.graph.text())?);
     }

@@ -103,7 +103,7 @@ impl Args {
 
     fn other_model(&self, program: &str, weights: &str, binding: &BindArgs) -> Result<Against> {
         ensure!(self.random.random.is_none(), "--random goes with an executor, `direct`, `serial` or `rows=R`");
-        let loaded = binding.loader().open(program, weights)?;
+        let loaded = binding.loader(self.device.context).open(program, weights)?;
         ensure!(loaded.checkpoint.has_weights(), "{weights}: there is a config, but no weights");
         Ok(Against::Model(loaded.into()))
     }
@@ -189,7 +189,7 @@ fn warn_of_idle_patterns(args: &Args, loaded: &Loaded, against: &Against) {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let loaded = args.model.load(args.random.random)?;
+    let loaded = args.model.load(args.random.random, args.device.context)?;
     let against = args.against()?;
     let tokens = args.tokens(&loaded, &against)?;
     warn_of_idle_patterns(args, &loaded, &against);

@@ -1,10 +1,12 @@
-// delta: the gated delta rule, 16 rows at a time, on tensor cores.
+// recurrence: a decay by head or by key, 16 rows at a time, on tensor cores.
 //
-// Launch    x is 64 columns of the matrix; see delta_run.cuh. 128 threads.
+// Launch    x is 64 columns of the matrix; see recurrence_run.cuh. 128 threads.
 // Numerics  With S the matrix before a chunk, and D(i, j) the decay over the rows after j up to i, row i changes it by
 //             u_i = beta_i (v_i - D(i, -1) k_i S) - sum over j < i of beta_i D(i, j) (k_i . k_j) u_j
 //           and gives D(i, -1) q_i S + sum over j <= i of D(i, j) (q_i . k_j) u_j. The first line is a triangular system,
 //           which its inverse turns into a product. Each f32 goes to the tensor core as two bf16, which keeps 16 bits.
+//           Without beta, u_i is v_i. With a decay by key, D stands inside each product of a key, so it goes into the operands:
+//           always as a product of decays, none of which is divided by another.
 // Shape     Each warp holds 16 columns of S, transposed, as sums of the tensor core. Those have the layout of its A
 //           operand, so S and the changes never leave their registers. The next chunk is loaded while one is multiplied.
 // Oracle    The reference executor.
@@ -33,8 +35,8 @@ struct WideOperand {
   }
 };
 
-template <class S> struct DeltaChunks {
-  using Run = DeltaRun<S>;
+template <class S> struct RecurrenceChunks {
+  using Run = RecurrenceRun<S>;
   static constexpr u32 K = Run::K, V = Run::V, CHUNK = 16, COLUMNS = 16 * WARPS;
   // A key has so many steps of 16 elements. In each, a lane has four in a row.
   static constexpr u32 STEPS = divide_up(K, 16);
@@ -43,7 +45,7 @@ template <class S> struct DeltaChunks {
 
   // One thread's part of a chunk's inputs. Rows past the chunk's end are zeros, which change nothing.
   struct Loaded {
-    float4 queries[KEY_FOURS], keys[KEY_FOURS], values[VALUE_FOURS];
+    float4 queries[KEY_FOURS], keys[KEY_FOURS], values[VALUE_FOURS], key_log_decays[S::BY_KEY ? KEY_FOURS : 1];
     // These two are of the row that has the thread's own number.
     float beta, log_decay;
   };
@@ -54,7 +56,7 @@ template <class S> struct DeltaChunks {
   const u32 own_row = thread_id() / PARTS, part = thread_id() % PARTS, first_column = block_x() * COLUMNS;
   float matrix[STEPS][2][4];
 
-  DEVICE DeltaChunks(const Args& args, u32 nth) : run(args, nth) {}
+  DEVICE RecurrenceChunks(const Args& args, u32 nth) : run(args, nth) {}
 
   // A chunk ends where the matrix is to be kept.
   DEVICE u32 rows_from(u32 position) const { return lesser((position < run.kept ? run.kept : run.end) - position, u32(CHUNK)); }
@@ -80,7 +82,7 @@ template <class S> struct DeltaChunks {
   DEVICE Loaded load(u32 position) const {
     Loaded loaded{};
     if (thread_id() < rows_from(position)) {
-      loaded.beta = *run.inputs(position + thread_id()).beta;
+      loaded.beta = S::CORRECTS ? *run.inputs(position + thread_id()).beta : 1;
       loaded.log_decay = *run.inputs(position + thread_id()).log_decay;
     }
     if (own_row >= rows_from(position)) return loaded;
@@ -89,6 +91,7 @@ template <class S> struct DeltaChunks {
     for (u32 four = 0; four < KEY_FOURS; four++) {
       loaded.queries[four] = load_four<K>(inputs.query, own_element(four));
       loaded.keys[four] = load_four<K>(inputs.key, own_element(four));
+      if constexpr (S::BY_KEY) loaded.key_log_decays[four] = load_four<K>(inputs.log_decay, own_element(four));
     }
 #pragma unroll
     for (u32 four = 0; four < VALUE_FOURS; four++) loaded.values[four] = load_four<V>(inputs.value, first_column + own_element(four));
@@ -98,8 +101,8 @@ template <class S> struct DeltaChunks {
   DEVICE void log(u32 position, const Loaded& loaded) const {
     auto must_log = [&](u32 row) { return row < rows_from(position) && run.must_log(position + row); };
     if (block_x() == 0 && must_log(thread_id())) {
-      run.log_entry(position + thread_id())[K + V] = loaded.beta;
-      run.log_entry(position + thread_id())[K + V + 1] = loaded.log_decay;
+      run.log_entry(position + thread_id())[Run::BETA_AT] = loaded.beta;
+      if (!S::BY_KEY) run.log_entry(position + thread_id())[Run::DECAY_AT] = loaded.log_decay;
     }
     if (!must_log(own_row)) return;
     float* const entry = run.log_entry(position + own_row);
@@ -107,7 +110,10 @@ template <class S> struct DeltaChunks {
     for (u32 four = 0; four < VALUE_FOURS; four++) store_four<V>(entry + K, first_column + own_element(four), loaded.values[four]);
     if (block_x() > 0) return;
 #pragma unroll
-    for (u32 four = 0; four < KEY_FOURS; four++) store_four<K>(entry, own_element(four), loaded.keys[four]);
+    for (u32 four = 0; four < KEY_FOURS; four++) {
+      store_four<K>(entry, own_element(four), loaded.keys[four]);
+      if constexpr (S::BY_KEY) store_four<K>(entry + Run::DECAY_AT, own_element(four), loaded.key_log_decays[four]);
+    }
   }
 
   // The B operands of a row's step, and those of the keys transposed, in which one element's rows are a column.
@@ -117,25 +123,74 @@ template <class S> struct DeltaChunks {
     return shared.transposed[own_element] + (quad ^ own_element / 4 % 4) * 8 + more * 2 * CHUNK;
   }
 
+  // The thread's nth four of its row: of the query and the key that meet S, and of the key that adds to it.
+  DEVICE void stage_operands(u32 four, float4 query, float4 key, float4 adding) const {
+    const Halves pairs[] = {{adding.x, adding.y}, {adding.z, adding.w}};
+    operand_at(shared.queries[own_row], four * PARTS / 4, part) = operand_of({query.x, query.y}, {query.z, query.w});
+    operand_at(shared.keys[own_row], four * PARTS / 4, part) = operand_of({key.x, key.y}, {key.z, key.w});
+#pragma unroll
+    for (u32 nth = 0; nth < 4; nth++) {
+      u16* const to = transposed_at(own_element(0), four * PARTS * 4 + nth, own_row % 8 / 2) + own_row / 8 * 2 + own_row % 2;
+      to[0] = u16(pairs[nth / 2].high >> nth % 2 * 16);
+      to[4] = u16(pairs[nth / 2].low >> nth % 2 * 16);
+    }
+  }
+
+  // With a decay by key, a chunk's inputs first wait in shared memory as floats. One more row has the whole chunk's decay.
+  enum Plain : u32 { QUERIES, KEYS, DECAYS, WHOLE_DECAY };
+  DEVICE static float* plain_row(Plain of, u32 row) { return S::plain() + (of * CHUNK + row) * 16 * STEPS; }
+  DEVICE float4& plain(Plain of, u32 row, u32 four) const { return *(float4*)(plain_row(of, row) + own_element(four)); }
+  DEVICE static float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+  DEVICE static float add_dot(float sum, float4 a, float4 b) { return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum)))); }
+
   DEVICE void stage(const Loaded& loaded) const {
 #pragma unroll
     for (u32 four = 0; four < KEY_FOURS; four++) {
-      const u32 element = own_element(four);
-      if (element >= 16 * STEPS) break;
-      const float4 query = loaded.queries[four], key = loaded.keys[four];
-      const Halves pairs[] = {{key.x, key.y}, {key.z, key.w}};
-      operand_at(shared.queries[own_row], four * PARTS / 4, part) = operand_of({query.x, query.y}, {query.z, query.w});
-      operand_at(shared.keys[own_row], four * PARTS / 4, part) = operand_of(pairs[0], pairs[1]);
-#pragma unroll
-      for (u32 nth = 0; nth < 4; nth++) {
-        u16* const to = transposed_at(own_element(0), four * PARTS * 4 + nth, own_row % 8 / 2) + own_row / 8 * 2 + own_row % 2;
-        to[0] = u16(pairs[nth / 2].high >> nth % 2 * 16);
-        to[4] = u16(pairs[nth / 2].low >> nth % 2 * 16);
+      if (own_element(four) >= 16 * STEPS) break;
+      if constexpr (S::BY_KEY) {
+        const float4 logs = loaded.key_log_decays[four];
+        plain(QUERIES, own_row, four) = loaded.queries[four];
+        plain(KEYS, own_row, four) = loaded.keys[four];
+        plain(DECAYS, own_row, four) = {expf(logs.x), expf(logs.y), expf(logs.z), expf(logs.w)};
+      } else {
+        stage_operands(four, loaded.queries[four], loaded.keys[four], loaded.keys[four]);
       }
     }
 #pragma unroll
     for (u32 four = 0; four < VALUE_FOURS; four++) *(float4*)&shared.values[own_row][own_element(four)] = loaded.values[four];
-    if (warp == 0) stage_decays(loaded);
+    if (S::BY_KEY && thread_id() < CHUNK) shared.beta[thread_id()] = loaded.beta;
+    if (!S::BY_KEY && warp == 0) stage_decays(loaded);
+  }
+
+  // As `relate`, for a decay by key. The threads of a row carry its key on through the later rows, which see it as it is then.
+  DEVICE void relate_by_key() const {
+    float4 from_start[KEY_FOURS], carried[KEY_FOURS];
+    auto each_four = [&](auto visit) {
+#pragma unroll
+      for (u32 four = 0; four < KEY_FOURS; four++)
+        if (own_element(four) < 16 * STEPS) visit(four);
+    };
+    each_four([&](u32 four) { from_start[four] = {1, 1, 1, 1}, carried[four] = plain(KEYS, own_row, four); });
+#pragma unroll 1
+    for (u32 i = 0; i < CHUNK; i++) {
+      float by_key = 0, by_query = 0;
+      each_four([&](u32 four) {
+        if (i <= own_row) from_start[four] = times(from_start[four], plain(DECAYS, i, four));
+        else carried[four] = times(carried[four], plain(DECAYS, i, four));
+        by_key = add_dot(by_key, plain(KEYS, i, four), carried[four]);
+        by_query = add_dot(by_query, plain(QUERIES, i, four), carried[four]);
+      });
+#pragma unroll
+      for (u32 mask = 1; mask < PARTS; mask *= 2) by_key += across(by_key, mask), by_query += across(by_query, mask);
+      if (part > 0) continue;
+      shared.mix[i][own_row] = own_row <= i ? shared.beta[i] * by_key : 0;
+      shared.read[i][own_row] = own_row <= i ? by_query : 0;
+    }
+    each_four([&](u32 four) {
+      const float4 decay = from_start[four];
+      stage_operands(four, times(plain(QUERIES, own_row, four), decay), times(plain(KEYS, own_row, four), decay), carried[four]);
+      if (own_row == CHUNK - 1) plain(WHOLE_DECAY, 0, four) = decay;
+    });
   }
 
   // Sums the log decays from each row to each later one. A difference of running sums would lose a small decay that follows
@@ -208,7 +263,7 @@ template <class S> struct DeltaChunks {
       const WideOperand before = WideOperand::of(matrix[step]);
 #pragma unroll
       for (u32 half = 0; half < 2; half++) {
-        before.add_product(known[half], operand_at(shared.keys[8 * half + group], step, quad));
+        if constexpr (S::CORRECTS) before.add_product(known[half], operand_at(shared.keys[8 * half + group], step, quad));
         before.add_product(results[half], operand_at(shared.queries[8 * half + group], step, quad));
       }
     }
@@ -217,27 +272,32 @@ template <class S> struct DeltaChunks {
 #pragma unroll
     for (u32 nth = 0; nth < 8; nth++) {
       const u32 row = row_of(nth);
-      errors[nth / 4][nth % 4] = shared.beta[row] * (shared.values[row][column_of(nth)] - shared.from_start[row] * known[nth / 4][nth % 4]);
-      results[nth / 4][nth % 4] *= shared.from_start[row];
+      const float value = shared.values[row][column_of(nth)], from_start = S::BY_KEY ? 1 : shared.from_start[row];
+      if constexpr (S::CORRECTS) errors[nth / 4][nth % 4] = shared.beta[row] * (value - from_start * known[nth / 4][nth % 4]);
+      else changes[nth / 4][nth % 4] = value;
+      results[nth / 4][nth % 4] *= from_start;
     }
 #pragma unroll
-    for (u32 half = 0; half < 2; half++) WideOperand::of(errors).add_product(changes[half], operand_in(shared.inverse[warp][8 * half + group]));
+    for (u32 half = 0; S::CORRECTS && half < 2; half++) WideOperand::of(errors).add_product(changes[half], operand_in(shared.inverse[warp][8 * half + group]));
 #pragma unroll
     for (u32 half = 0; half < 2; half++) WideOperand::of(changes).add_product(results[half], operand_in(shared.read[8 * half + group]));
 #pragma unroll
     for (u32 nth = 0; nth < 8; nth++) {
       const u32 row = row_of(nth), column = first_column + column_of(nth);
       if (row < rows_from(position) && position + row >= run.fresh && column < V) run.output(position + row)[column] = results[nth / 4][nth % 4];
-      changes[nth / 4][nth % 4] *= shared.to_end[row];
+      if constexpr (!S::BY_KEY) changes[nth / 4][nth % 4] *= shared.to_end[row];
     }
 
     const WideOperand decayed = WideOperand::of(changes);
-    const float decay = shared.from_start[CHUNK - 1];
+    const float decay = S::BY_KEY ? 1 : shared.from_start[CHUNK - 1];
 #pragma unroll
     for (u32 i = 0; i < 2 * STEPS; i++) {
       float(&sums)[4] = matrix[i / 2][i % 2];
 #pragma unroll
-      for (u32 nth = 0; nth < 4; nth++) sums[nth] *= decay;
+      for (u32 nth = 0; nth < 4; nth++) {
+        if constexpr (S::BY_KEY) sums[nth] *= plain_row(WHOLE_DECAY, 0)[element_of(i, 2 * quad + nth % 2)];
+        else sums[nth] *= decay;
+      }
       decayed.add_product(sums, *(const uint4*)transposed_at(element_of(0, group), element_of(i, 0), quad));
     }
   }
@@ -268,9 +328,10 @@ template <class S> struct DeltaChunks {
       stage(loaded);
       loaded = load(next);
       __syncthreads();
-      relate();
+      if constexpr (S::BY_KEY) relate_by_key();
+      else relate();
       __syncthreads();
-      invert();
+      if constexpr (S::CORRECTS) invert();
       advance(position);
       __syncthreads();
       if (next == run.kept) each_entry([](float& own, float& kept) { kept = own; });
