@@ -12,6 +12,7 @@ A case is one JSON object. tools/tests/cli/seeded.rs builds the same checkpoint 
     drawn     BF16 tensors, as `name: [shape, mean, deviation]`. `draw` gives their values. `{0,2}` in a name stands for each number.
     stored    Integer tables and constants, as `name: [dtype, shape, values]`.
     tokens    The text.
+    seed      Optional. Another number draws another text, for a case in which hipc's rounding happens to flip an early top-k.
     width     The number of logits in a row.
     logits    For some rows, those at the columns `(row + i * width // 16) % width`, computed in f32.
     noise     The relative error of the median of those rows, when the inputs of matmuls are rounded to BF16.
@@ -44,6 +45,7 @@ LENGTH, STOP_TOKEN, STOP_AT = 48, 1, 15
 SPECIAL_FIRST, SPECIAL_LAST = 4, 8  # the ids at each end of the vocabulary that are not drawn
 ROWS, COLUMNS = [0, 1, 4, 10, STOP_AT, STOP_AT + 1, 23, 29, 34, 40, 46, 47], 16
 MARGIN, MARGIN_DECAY, ATTEMPTS = 0.3, 0.9, 70
+ROUNDED_RUNS, OTHER_TEXTS = 6, 3
 DTYPES = {"F32": torch.float32, "I64": torch.int64}
 # A larger constant is left out, and transformers computes it again.
 LARGEST_CONSTANT = 16
@@ -174,15 +176,23 @@ def sample(rows: torch.Tensor) -> torch.Tensor:
     return torch.stack([rows[row, (row + torch.arange(COLUMNS) * width // COLUMNS) % width] for row in ROWS])
 
 
-def noise(model: Any, tokens: torch.Tensor, exact: torch.Tensor) -> float:
-    """The median row's error under rounding: the largest of three runs."""
+def rounding_errors(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    """The relative error of each kept row, in each of several runs that round differently."""
+    exact = sample(logits(model, tokens))
     with Rounding(EAGER_ATTENTION):
-        runs = [logits(model, tokens) for _ in range(3)]
-    return max(float(((sample(run) - exact).norm(dim=1) / exact.norm(dim=1)).median()) for run in runs)
+        runs = torch.stack([sample(logits(model, tokens)) for _ in range(ROUNDED_RUNS)])
+    return (runs - exact).norm(dim=-1) / exact.norm(dim=-1)
 
 
 def record(model: Any) -> Case:
     tokens, met_top_k = choose_tokens(model)
+    errors = rounding_errors(model, tokens)
+    # One flipped choice spoils the rows after it, so the text that rounding disturbs least is kept.
+    for _ in range(OTHER_TEXTS if met_top_k else 0):
+        other_tokens = choose_tokens(model)[0]
+        other_errors = rounding_errors(model, other_tokens)
+        if other_errors.mean() < errors.mean():
+            tokens, errors = other_tokens, other_errors
     rows = logits(model, tokens)
     exact = sample(rows)
     if not exact.norm().isfinite():
@@ -191,7 +201,7 @@ def record(model: Any) -> Case:
         "tokens": tokens.tolist(),
         "width": rows.shape[1],
         "logits": {str(row): [rounded(value, 5) for value in values] for row, values in zip(ROWS, exact.tolist(), strict=True)},
-        "noise": rounded(noise(model, tokens, exact), 2),
+        "noise": rounded(float(errors.median(1).values.max()), 2),
         # PhiMoE chooses its experts by a maximum and a threshold.
         "top_k": met_top_k or model.config.model_type == "phimoe",
     }
@@ -219,7 +229,7 @@ def make(source: Path) -> None:
     case = describe(source) if source.is_dir() else json.loads(source.read_text())
     with tempfile.TemporaryDirectory() as folder:
         model = build(case, Path(folder))
-        torch.manual_seed(zlib.crc32(name.encode()))
+        torch.manual_seed(zlib.crc32(name.encode(), case.get("seed", 0)))
         case |= record(model)
     size = (CASES / f"{name}.json").write_text(as_text(case))
     print(f"{name}: {size} bytes, noise {case['noise']}", flush=True)

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use crate::golden::Case;
-use crate::support::{files_in, hipc, workspace};
+use crate::seeded::Seeded;
+use crate::support::{hipc, program_files};
 
 /// What no case covers. The GGUF cases hold a draft head, but their goldens have no drafts.
 const WITHOUT_A_GOLDEN: [&str; 1] = ["qwen35-mtp in gguf"];
@@ -19,7 +20,7 @@ struct BuiltIn {
 
 fn built_in_programs() -> Vec<BuiltIn> {
     let mut programs = Vec::new();
-    for path in files_in(&workspace().join("programs"), "ron") {
+    for path in program_files() {
         let name = path.file_stem().unwrap().to_str().unwrap().to_owned();
         let text = fs::read_to_string(&path).unwrap();
         let has_section = |section: &str| text.contains(&format!("{section}: ("));
@@ -31,11 +32,11 @@ fn built_in_programs() -> Vec<BuiltIn> {
 }
 
 /// The program and container that a case tests, as `qwen3 in gguf`.
-fn covered_by(case: &Case, programs: &[BuiltIn]) -> String {
-    let check: &[&str] = &["check", "auto", &case.weights, "--json"];
+fn covered_by(weights: &str, drafter: Option<&str>, programs: &[BuiltIn]) -> String {
+    let check: &[&str] = &["check", "auto", weights, "--json"];
     let report = hipc(check).json();
     let container = report["container"].as_str().unwrap();
-    let Some(drafter) = case.drafter.as_deref() else {
+    let Some(drafter) = drafter else {
         return format!("{} in {container}", report["program"].as_str().unwrap());
     };
     // The report does not name the drafter's program, so each is tried. A case's drafter has its target's container.
@@ -45,7 +46,7 @@ fn covered_by(case: &Case, programs: &[BuiltIn]) -> String {
             return format!("{} in {container}", program.name);
         }
     }
-    panic!("no built-in drafter fits {}", case.weights);
+    panic!("no built-in drafter fits {weights}");
 }
 
 #[test]
@@ -65,7 +66,13 @@ fn cpu_matches_every_golden() {
 #[test]
 fn every_built_in_program_has_a_case_in_each_of_its_containers() {
     let programs = built_in_programs();
-    let covered: BTreeSet<String> = Case::all().iter().map(|case| covered_by(case, &programs)).collect();
+    let mut covered = BTreeSet::new();
+    for case in Case::all() {
+        covered.insert(covered_by(&case.weights, case.drafter.as_deref(), &programs));
+    }
+    for case in Seeded::all() {
+        covered.insert(covered_by(case.weights.root(), None, &programs));
+    }
     let mut uncovered = Vec::new();
     for program in &programs {
         for container in &program.containers {

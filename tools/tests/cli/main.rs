@@ -26,6 +26,7 @@ mod profile;
 mod programs;
 mod project;
 mod released;
+mod seeded;
 #[cfg(feature = "server")]
 mod serve;
 #[cfg(feature = "server")]

@@ -200,6 +200,20 @@ pub fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
+/// The files of the built-in programs, which lie in the folders of `programs` other than that of the libraries.
+pub fn program_files() -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(workspace().join("programs")).unwrap() {
+        let folder = entry.unwrap().path();
+        if folder.is_dir() && !folder.ends_with("steps") {
+            files.extend(files_in(&folder, "ron"));
+        }
+    }
+    assert!(!files.is_empty());
+    files.sort();
+    files
+}
+
 /// The files directly in `folder` that have this extension, sorted.
 pub fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
     let mut files: Vec<PathBuf> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
