@@ -3,22 +3,32 @@
 use std::fs;
 
 use crate::golden::{Case, assert_close};
-use crate::support::{Scratch, fixture, hipc, workspace};
+use crate::support::{Scratch, files_in, fixture, hipc, program_files, workspace};
 
 #[test]
 fn every_built_in_file_is_listed_and_printed_as_it_is() {
     let listing = hipc(&["programs"]);
-    for (folder, prefix) in [("programs", ""), ("programs/steps", "steps/")] {
-        for entry in fs::read_dir(workspace().join(folder)).unwrap() {
-            let entry = entry.unwrap();
-            let file = format!("{prefix}{}", entry.file_name().to_str().unwrap());
-            if let Some(name) = file.strip_suffix(".ron") {
-                listing.prints(&[name]);
-                assert_eq!(hipc(&["programs", name]).text(), fs::read_to_string(entry.path()).unwrap());
-            }
-        }
+    let page = hipc(&["programs", "--models"]);
+    for path in program_files() {
+        let name = path.file_stem().unwrap().to_str().unwrap();
+        listing.prints(&[&format!("\n  {name} ")]);
+        page.prints(&[&format!("| [{name}](")]);
+        assert_eq!(hipc(&["programs", name]).text(), fs::read_to_string(&path).unwrap());
     }
-    listing.prints(&["gemma4", "steps/basic.ron"]);
+    for path in files_in(&workspace().join("programs/steps"), "ron") {
+        let name = format!("steps/{}", path.file_name().unwrap().to_str().unwrap());
+        listing.prints(&[&name]);
+        assert_eq!(hipc(&["programs", &name]).text(), fs::read_to_string(&path).unwrap());
+    }
+    listing.prints(&["(dense/)", "safetensors, mlx: mixtral"]);
+}
+
+#[test]
+fn the_page_of_models_is_current() {
+    let printed = hipc(&["programs", "--models"]);
+    let page = workspace().join("docs/models.md");
+    printed.prints(&["[llama](../programs/dense/llama.ron)", "| `reformer` |"]);
+    assert_eq!(fs::read_to_string(page).unwrap(), printed.text(), "write it again with `hipc programs --models`");
 }
 
 #[test]
