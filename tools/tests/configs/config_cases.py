@@ -244,6 +244,8 @@ DFLASH = {
 
 # These leave a sliding layer with no window, and transformers then fails to make its mask.
 NO_WINDOW = ("no use_sliding_window", "other use_sliding_window", "null sliding_window")
+# The class lets these through, and its model then fails.
+DEEPSEEK_NULLS = ("null *_size", "null num_*", "null rms_norm_eps", "null hidden_act")
 # No built-in program has `dynamic` scaling, or a `proportional` one whose share is not in its table.
 UNKNOWN_SCALINGS = ("dynamic *", "proportional * with the share outside")
 # Gemma 4 has no YaRN. Its class would take `rope_scaling` for `rope_parameters`, and would give a layer of type `attention` narrow heads.
@@ -310,8 +312,8 @@ def with_draft_heads(cases):
 
 
 CASES = [
-    decoder("cohere", "cohere", COHERE),
-    decoder("deepseek", "deepseek", DEEPSEEK, refuses=("n* num_experts_per_tok",)),
+    decoder("cohere", "cohere", COHERE, refuses=("null layer_norm_eps", "null logit_scale")),
+    decoder("deepseek", "deepseek", DEEPSEEK, refuses=("no num_experts_per_tok", *DEEPSEEK_NULLS)),
     decoder("granite", "granite", GRANITE),
     decoder("llama", "llama", DECODER | BIASES, refuses=UNKNOWN_SCALINGS, every_scaling=True),
     decoder("mistral", "mistral", DECODER | {"sliding_window": 24}),

@@ -5,15 +5,14 @@ import re
 import subprocess
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 import pytest
 from config_cases import CASES
 from config_classes import DeepseekConfig, class_of, resolve, text_of
 from config_variants import variants
+from program_files import PROGRAMS, listed_model_types
 from transformers import CONFIG_MAPPING
 
-PROGRAMS = Path(__file__).resolve().parents[3] / "programs"
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions")
 LONGEST_CONTEXT = 2**24
 # The variants in which every key either has an effect or is known to be harmless. Others may earn a warning.
@@ -34,7 +33,7 @@ class Compiler:
         self.hipc = hipc
         self.config_path = folder / "config.json"
         self.outcomes = {}
-        program = PROGRAMS / f"{case.program}.ron"
+        program = PROGRAMS[case.program]
         if case.target_program is None:
             self.model = [program, self.config_path]
             return
@@ -43,7 +42,7 @@ class Compiler:
         else:
             target, draft = folder / "target.json", self.config_path
             target.write_text(json.dumps(case.target))
-        self.model = [PROGRAMS / f"{case.target_program}.ron", target, "--draft", draft, "--draft-program", program, "--draft-pass"]
+        self.model = [PROGRAMS[case.target_program], target, "--draft", draft, "--draft-program", program, "--draft-pass"]
 
     def run(self, command, config, *flags):
         self.config_path.write_text(json.dumps(config))
@@ -116,18 +115,15 @@ def test_the_context_is_that_of_the_class(hipc, case, tmp_path):
         assert compiler.context(config) == expected, name
 
 
-def listed_model_types(program):
-    """Those of the `safetensors` container, without the class names, which start with a capital."""
-    listed = re.search(r"safetensors: \(\s*model_types: (\[.*?\])", program.read_text(), re.DOTALL)
-    return {name for name in json.loads(listed[1]) if not name[0].isupper()}
+def test_every_case_is_of_a_type_that_its_program_lists():
+    for case in CASES:
+        assert "architectures" in case.keys or case.model_type in listed_model_types(PROGRAMS[case.program]), case
 
 
-def test_every_program_and_model_type_has_a_case():
-    programs = sorted(PROGRAMS.glob("*.ron"))
-    assert {program.stem for program in programs} == {case.program for case in CASES}
-    for program in programs:
-        covered = {case.model_type for case in CASES if case.program == program.stem}
-        assert listed_model_types(program) <= covered, program.name
+def test_every_drafter_has_a_case():
+    """test_defaults.py tries the other programs, whether or not they have a case here."""
+    drafters = {name for name, path in PROGRAMS.items() if path.parent.name == "drafters"}
+    assert drafters <= {case.program for case in CASES}
 
 
 def test_only_a_family_that_transformers_lacks_has_a_class_of_ours():
