@@ -41,6 +41,8 @@ pub(crate) enum Use<'a> {
     Drafting {
         target: &'a Graph,
     },
+    /// Only to see how much of a checkpoint it explains, whatever its requirements say.
+    Survey,
 }
 
 impl Model {
@@ -173,9 +175,17 @@ pub(crate) fn expand_for(
     };
     let differ = |one: &str, other: &str| catalog.is_some_and(|catalog| bind::differ(names, catalog, one, other));
     let origin = checkpoint.origin.to_string_lossy();
-    let facts = Facts { config: &checkpoint.config, origin: &origin, context: None, stored: &stored, differ: &differ };
+    let facts = Facts {
+        config: &checkpoint.config,
+        origin: &origin,
+        context: None,
+        is_tolerant: false,
+        stored: &stored,
+        differ: &differ,
+    };
     let expanded = match used {
         Use::Drafting { target } => link(target, program, container, &facts),
+        Use::Survey => expand(program, container, &Facts { is_tolerant: true, ..facts }),
         Use::Alone { context } => expand(program, container, &Facts { context, ..facts }),
     };
     expanded.map_err(|report| explain(report, checkpoint, names, &absent.borrow()))

@@ -144,7 +144,12 @@ impl<'a> Names<'a> {
     /// What `name` was before a `Rename` with these pairs. A prefix that the rule drops leaves no trace, so a name that
     /// starts with none of the replacements gets the longest such prefix that the file uses.
     fn undo_rename(&self, name: &str, pairs: &[(String, String)]) -> String {
-        let (dropped, kept): (Vec<_>, Vec<_>) = pairs.iter().partition(|(_, to)| to.is_empty());
+        let (dropped, mut kept): (Vec<_>, Vec<_>) = pairs.iter().partition(|(_, to)| to.is_empty());
+        // A rule that renames none of the file's tensors is for another spelling than this file's.
+        let is_used = |(from, _): &(String, String)| self.files.values().any(|file| replaced(file, from, "").is_some());
+        if !self.files.is_empty() && !pairs.iter().any(is_used) {
+            kept.clear();
+        }
         let restored = rename(name, kept.iter().map(|(from, to)| (to.as_str(), from.as_str())));
         if kept.iter().any(|(_, to)| has_prefix(name, to)) {
             return restored;

@@ -1,6 +1,7 @@
 //! How much of a checkpoint a program explains, for choosing where a new program should start.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashMap};
 
 use hipc_ir::graph::Graph;
 use hipc_ir::syntax::{Program, Role};
@@ -22,32 +23,61 @@ pub struct Survey {
     pub listed: bool,
     /// Why it cannot be expanded for this config, in which case tensors were not compared.
     pub refusal: Option<String>,
+    /// Its requirements that the config does not meet.
+    pub requirements: Vec<String>,
     /// Tensors that no step uses, with their shapes.
     pub unexpected: Vec<String>,
     /// Tensors that steps need and the checkpoint lacks, or has in another shape.
     pub unmet: Vec<String>,
     /// Config keys that it never mentions, with their values.
     pub keys: Vec<String>,
+    /// How many characters the model type shares, from its start, with one that the program lists.
+    likeness: usize,
 }
+
+/// How far a program is from a checkpoint. Each field counts only among programs that are equal in those before it.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Distance {
+    is_unlisted: bool,
+    tensors: usize,
+    /// Unread keys, unmet requirements and a refusal.
+    objections: usize,
+    likeness: Reverse<usize>,
+    /// Of programs that explain as much, the one with the most variants is the plainest.
+    variants: Reverse<usize>,
+}
+
+/// Model types that share fewer characters than this do so by chance.
+const LEAST_LIKENESS: usize = 3;
 
 impl Survey {
     /// The built-in program that leaves the least unexplained.
     pub fn nearest(checkpoint: &Checkpoint) -> Result<Survey, Error> {
         let mut all = Vec::new();
+        let mut variants = HashMap::<String, usize>::new();
         for name in hipc_programs::names() {
             let program = programs::load(name)?;
-            if let Some(survey) = Self::new(name, &program, checkpoint) {
-                all.push(survey);
+            all.extend(Self::new(name, &program, checkpoint));
+            if let Some(parent) = program.parent {
+                *variants.entry(parent).or_default() += 1;
             }
         }
-        let nearest = all.into_iter().min_by_key(Self::distance);
+        let stored = checkpoint.catalog.as_ref().map_or(0, |catalog| catalog.tensors.len());
+        let distance = |survey: &Survey| survey.distance(stored, variants.get(survey.program).copied().unwrap_or(0));
+        let nearest = all.into_iter().min_by_key(distance);
         nearest.ok_or_else(|| Error::file(&checkpoint.origin, "no built-in program reads such files"))
     }
 
-    /// Orders surveys from the nearest. Each part counts only among surveys that are equal in those before it.
-    fn distance(&self) -> (bool, bool, usize, usize) {
-        let tensors = self.unexpected.len() + self.unmet.len();
-        (!self.listed, self.refusal.is_some(), tensors, self.keys.len())
+    /// The checkpoint has `stored` tensors. A program that cannot be expanded is taken to explain half of them.
+    fn distance(&self, stored: usize, variants: usize) -> Distance {
+        let is_refused = self.refusal.is_some();
+        Distance {
+            is_unlisted: !self.listed,
+            tensors: if is_refused { stored.div_ceil(2).max(1) } else { self.unexpected.len() + self.unmet.len() },
+            objections: self.keys.len() + self.requirements.len() + usize::from(is_refused),
+            likeness: Reverse(if self.likeness < LEAST_LIKENESS { 0 } else { self.likeness }),
+            variants: Reverse(variants),
+        }
     }
 
     /// There is none for a drafter, or for a program that does not read the checkpoint's kind of file.
@@ -56,13 +86,17 @@ impl Survey {
             return None;
         }
         let container = program.containers.get(&checkpoint.kind)?;
-        let listed = checkpoint.model_types.first().is_some_and(|found| container.model_types.contains(found));
-        let mut survey = Survey { program: name, listed, ..Survey::default() };
+        let model_type = checkpoint.model_types.first().cloned().unwrap_or_default();
+        let listed = container.model_types.contains(&model_type);
+        let shared = |own: &String| own.chars().zip(model_type.chars()).take_while(|(a, b)| a == b).count();
+        let likeness = container.model_types.iter().map(shared).max().unwrap_or(0);
+        let mut survey = Survey { program: name, listed, likeness, ..Survey::default() };
         let names = Names::new(&container.rules, checkpoint.catalog.as_ref());
         let mut keys_read = BTreeSet::new();
-        match model::expand_for(Use::Alone { context: None }, program, container, checkpoint, &names) {
+        match model::expand_for(Use::Survey, program, container, checkpoint, &names) {
             Ok(graph) => {
                 survey.compare_tensors(&graph, checkpoint, &names);
+                survey.requirements = graph.unmet_requirements;
                 keys_read = graph.keys_read;
             }
             Err(report) => survey.refusal = Some(report.0),

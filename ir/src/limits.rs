@@ -26,8 +26,10 @@ pub const ELEMENTS: usize = 1 << 24;
 pub const RANK: usize = 8;
 /// Values that a `TopK` keeps.
 pub const TOP_K: usize = 256;
-/// Width of an attention head.
+/// Width of an attention head's value.
 pub const HEAD_WIDTH: usize = 1024;
+/// Width of its key, which in a latent cache holds the value and more.
+pub const KEY_WIDTH: usize = 1280;
 /// Width of a recurrence's keys.
 pub const RECURRENCE_WIDTH: usize = 256;
 /// Terms in the formula of an attention's score.

@@ -159,7 +159,7 @@ impl Value {
             (Value::List(items), _) => Some(items.iter().any(|item| item.equals(wanted))),
             (Value::Table(_, entries), Value::Text(key)) => Some(entries.contains_key(&**key)),
             (Value::Text(text), Value::Text(piece)) => Some(text.contains(&**piece)),
-            (Value::None(_), Value::Text(_)) => Some(false),
+            (Value::None(_), _) => Some(false),
             _ => None,
         }
     }

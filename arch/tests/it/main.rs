@@ -8,5 +8,6 @@ mod large;
 mod quantize;
 mod reference;
 mod refusals;
+mod rules;
 mod shards;
 mod write;

@@ -4,6 +4,7 @@ mod abridge;
 mod attention;
 mod cpu_bits;
 mod formats;
+mod forms;
 mod fusion;
 mod kv;
 mod mixed;

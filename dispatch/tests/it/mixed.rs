@@ -117,7 +117,7 @@ fn delta_rule(key_width: usize, value_width: usize) -> Model {
 }
 
 /// A prefill; tentative rows of which some are kept, beside a second sequence; and a prefill that takes those from the log.
-fn run_delta_rule(engine: &mut Engine, text: &[u32]) -> Vec<f32> {
+pub fn run_around_a_commit(engine: &mut Engine, text: &[u32]) -> Vec<f32> {
     let [first, second] = [(); 2].map(|()| engine.open(Sampling::GREEDY).unwrap());
     let feed = |sequence, tokens| Feed { sequence, tokens, want: Want::All };
     engine.run_batch(&[feed(&first, &text[..53])], false).unwrap();
@@ -136,7 +136,7 @@ fn the_delta_rule_in_chunks_keeps_sixteen_bits() {
         let model = delta_rule(key_width, value_width);
         let text = tokens(&model, 90, 1);
         let [found, expected] = [gpu(), DeviceKind::Reference].map(|device| {
-            run_delta_rule(&mut engine(&model, &Settings { sequences: 2, ..settings(device, 90) }), &text)
+            run_around_a_commit(&mut engine(&model, &Settings { sequences: 2, ..settings(device, 90) }), &text)
         });
         let worst = errors(&found, &expected, 100)[99];
         assert!(worst < 2e-4, "{key_width} by {value_width}: {worst}");

@@ -38,7 +38,7 @@ fn load(model: &Model, settings: &Settings, on_checking: impl Fn() + Sync) -> (R
 
 /// Every kernel gets a verdict, and the check leaves no trace in the results.
 #[track_caller]
-fn passes(name: &str, model: &Model, prompt: usize, drafts: usize, adjust: impl Fn(&mut Settings)) {
+pub fn passes(name: &str, model: &Model, prompt: usize, drafts: usize, adjust: impl Fn(&mut Settings)) {
     let verdicts = tempfile::tempdir().unwrap();
     let mut settings = checking(prompt, drafts, verdicts.path());
     adjust(&mut settings);

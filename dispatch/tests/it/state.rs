@@ -25,7 +25,7 @@ fn tentative(engine: &mut Engine, sequence: &Sequence, tokens: &[u32]) -> Vec<f3
 }
 
 /// Each round feeds the next true token, `kept` more, and then wrong ones, in one step or two.
-fn speculate(model: &Model, device: DeviceKind, length: usize, seed: u64) {
+pub fn speculate(model: &Model, device: DeviceKind, length: usize, seed: u64) {
     let text = tokens(model, length + 16, seed);
     let width = model.graph.vocabulary();
     let mut random = fastrand::Rng::with_seed(seed);

@@ -84,7 +84,7 @@ impl<'a> Expander<'a> {
         let scope = self.frame.scope.clone();
         let result = (0..count).try_for_each(|layer| self.one_layer(call, layer, &scope));
         self.layer = None;
-        self.entries.clear();
+        self.entries.retain(|name, _| !self.by_layer.contains(name));
         self.frame.locals.remove("layer");
         result
     }
@@ -92,7 +92,7 @@ impl<'a> Expander<'a> {
     /// `scope` is the one around the `Layers`.
     fn one_layer(&mut self, call: &'a Call, layer: usize, scope: &str) -> Outcome<()> {
         self.layer = Some(layer);
-        self.entries.clear();
+        self.entries.retain(|name, _| !self.by_layer.contains(name));
         self.frame.locals.insert("layer", Ok(Value::Int(layer as i64)));
         scope.clone_into(&mut self.frame.scope);
         self.check_container();

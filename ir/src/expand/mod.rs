@@ -12,7 +12,7 @@ mod eval;
 mod primitive;
 mod tensors;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 pub use drafter::link;
 
@@ -34,6 +34,8 @@ pub struct Facts<'a> {
     pub origin: &'a str,
     /// The context that the user has asked for, if any.
     pub context: Option<usize>,
+    /// Whether to go on past a requirement that does not hold, in order to see what else the program would need.
+    pub is_tolerant: bool,
     /// The shape in the file of the tensor with this name in the program.
     pub stored: &'a dyn Fn(&str) -> Option<Vec<usize>>,
     /// Whether the file has both of these tensors, with values that are not the same.
@@ -43,7 +45,7 @@ pub struct Facts<'a> {
 impl<'a> Facts<'a> {
     /// Those of a config that has no weights.
     pub fn of_config(config: &'a serde_json::Value, origin: &'a str) -> Self {
-        Self { config, origin, context: None, stored: &|_| None, differ: &|_, _| false }
+        Self { config, origin, context: None, is_tolerant: false, stored: &|_| None, differ: &|_, _| false }
     }
 }
 
@@ -99,9 +101,9 @@ struct Expander<'a> {
     frame: Frame<'a>,
     site: SiteId,
     layer: Option<usize>,
-    /// For each of the container's requirements, whether it depends on the layer.
-    per_layer: Vec<bool>,
-    /// The config entries that have been evaluated for the current layer.
+    /// The container's names whose values differ from layer to layer.
+    by_layer: HashSet<&'a str>,
+    /// The config entries that have been evaluated: for the current layer, if they depend on that.
     entries: HashMap<&'a str, Outcome<Value>>,
     tensors: HashMap<String, TensorId>,
     /// The newest write under each name.
@@ -141,7 +143,7 @@ impl<'a> Expander<'a> {
             errors: Vec::new(),
             frame: Frame::default(),
             layer: None,
-            per_layer: container.requirements_by_layer(),
+            by_layer: container.names_by_layer(),
             entries: HashMap::new(),
             tensors: HashMap::new(),
             caches: HashMap::new(),
@@ -177,7 +179,8 @@ impl<'a> Expander<'a> {
 
     /// Checks the container's requirements that are about the current layer or, outside layers, the others.
     fn check_container(&mut self) {
-        for (condition, is_per_layer) in self.container.require.iter().zip(self.per_layer.clone()) {
+        for condition in &self.container.require {
+            let is_per_layer = condition.names().iter().any(|(name, _)| self.by_layer.contains(name));
             if is_per_layer == self.layer.is_some() {
                 _ = self.in_container(|this| this.require(condition));
             }
@@ -186,6 +189,10 @@ impl<'a> Expander<'a> {
 
     fn require(&mut self, condition: &'a Expr) -> Outcome<()> {
         if self.typed(condition, "true or false", Value::as_bool)? {
+            return Ok(());
+        }
+        if self.facts.is_tolerant {
+            self.note_unmet(condition);
             return Ok(());
         }
         let message = format!("the program cannot honour {}: this requirement is false", self.facts.origin);
@@ -202,6 +209,14 @@ impl<'a> Expander<'a> {
             }
         }
         Err(self.fail(notes.into_iter().fold(Diagnostic::at(condition.span, message), Diagnostic::note)))
+    }
+
+    fn note_unmet(&mut self, condition: &Expr) {
+        let sources = &self.program.sources;
+        let written = format!("`{}` ({})", sources.text(condition.span), sources.place(condition.span));
+        if !self.graph.unmet_requirements.iter().any(|unmet| unmet.starts_with(&written)) {
+            self.graph.unmet_requirements.push([vec![written], self.explain(condition)].concat().join("; "));
+        }
     }
 
     fn in_frame<T>(&mut self, frame: Frame<'a>, body: impl FnOnce(&mut Self) -> T) -> T {

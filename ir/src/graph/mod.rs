@@ -14,7 +14,9 @@ use petgraph::visit::{Dfs, Reversed};
 pub use crate::contract::{Blocks, Tensor};
 use crate::diagnostic::{Diagnostic, Sources, Span};
 use crate::id::{CacheId, NodeId, SiteId, TensorId, indexes};
+use crate::op::Binary;
 pub use crate::primitive::Op;
+use crate::primitive::RowOp;
 use crate::primitive::ngram::Ngram;
 pub use crate::types::{Cache, Retention, State};
 
@@ -86,6 +88,8 @@ pub struct Graph {
     pub(crate) asked_context: Option<usize>,
     /// The positions for which those frequencies hold, if the program has chosen so.
     pub regime_end: Option<usize>,
+    /// The requirements that do not hold, as they are written. Only a tolerant expansion goes on past one.
+    pub unmet_requirements: Vec<String>,
     /// What enters the first layer.
     pub(crate) embedding: Option<NodeId>,
     /// The newest cache of each name.
@@ -203,11 +207,26 @@ impl Graph {
     }
 
     fn fewest_rows(&self, indexed_by: &Op) -> Option<usize> {
-        let tables = self.ids().filter_map(|id| match self[id].op {
-            Op::Lookup(table) if self[self[id].inputs[0]].op == *indexed_by => Some(self.tensors[table].rows()),
-            _ => None,
+        let tables = self.ids().filter_map(|id| {
+            let Op::Lookup(table) = self[id].op else { return None };
+            let offset = self.offset_from(indexed_by, self[id].inputs[0])?;
+            Some(self.tensors[table].rows().saturating_sub(offset))
         });
         tables.min()
+    }
+
+    /// The number that a node adds to the token or the position, if it does no more than that.
+    fn offset_from(&self, base: &Op, id: NodeId) -> Option<usize> {
+        match (&self[id].op, &self[id].inputs[..]) {
+            (op, _) if op == base => Some(0),
+            (Op::Row(RowOp::Binary(Binary::Add)), &[a, b]) => match [&self[a].op, &self[b].op] {
+                [op, Op::Row(RowOp::Scalar(offset))] | [Op::Row(RowOp::Scalar(offset)), op] if op == base => {
+                    Some(offset.get() as usize)
+                }
+                _ => None,
+            },
+            _ => None,
+        }
     }
 
     /// The value of a constant node. `tensor` gives a small tensor's values.

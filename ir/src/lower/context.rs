@@ -1,5 +1,7 @@
 //! What every pass asks about a node: where it runs, on which rows, and in which types it reads and writes.
 
+use std::collections::BTreeSet;
+
 use super::prune::{needed_by_target, prune, taps};
 use super::{Lowering, Options};
 use crate::backend::Backend;
@@ -146,16 +148,23 @@ impl<'a> Context<'a> {
 
     /// The type in which a heavy node writes. It rounds for the matmuls after it if it can, and they are its only users.
     pub fn writes(&self, id: NodeId) -> RowType {
-        let len = self.graph[id].len;
-        let rounded = RowType::bf16(len);
-        let can_round =
-            matches!(self.graph[id].op.runs(), Runs::Alone(node) if node.can_round_output(self.backend(id), len));
-        let takes_rounded = |user: NodeId| match self.class(user) {
-            Class::Heavy => self.reads(user).iter().all(|read| read.node != id || read.ty == rounded),
-            class => class == Class::Dead,
-        };
+        let exact = RowType::f32(self.graph[id].len);
+        let Runs::Alone(node) = self.graph[id].op.runs() else { return exact };
+        let mut wanted = BTreeSet::new();
+        for user in self.graph.users(id) {
+            match self.class(user) {
+                Class::Dead => {}
+                Class::Heavy => {
+                    wanted.extend(self.reads(user).iter().filter(|read| read.node == id).map(|read| read.ty))
+                }
+                Class::Constant | Class::WhereUsed | Class::Row => return exact,
+            }
+        }
         let is_output = || self.outputs().any(|output| output == id);
-        if can_round && self.graph.users(id).all(takes_rounded) && !is_output() { rounded } else { RowType::f32(len) }
+        match Vec::from_iter(wanted)[..] {
+            [rounded] if node.can_round_output(self.backend(id), rounded) && !is_output() => rounded,
+            _ => exact,
+        }
     }
 
     pub fn taps(&self) -> &'a [NodeId] {

@@ -137,7 +137,8 @@ fn is_prologue(context: &Context, rows: &Rows, products: &Products) -> bool {
     let elements = context.rows(first) * graph[input].len * terms;
     let is_small = context.rows(first) <= limits.rows && elements <= limits.elements;
     let is_beside = rows.device == context.device(first) && rows.domain == context.domain(first);
-    let feeds = rows.members.contains(&input) && rows.copies.is_empty();
+    let only_rounds = rows.members.is_empty() && rows.copies == [context.linear_reads(first).input];
+    let feeds = only_rounds || (rows.members.contains(&input) && rows.copies.is_empty());
     let is_light = |&id: &NodeId| {
         let node = &graph[id];
         node.len <= graph[input].len && !node.op.writes_state() && !node.op.chooses_indices()

@@ -222,8 +222,8 @@ impl OwnKernel for Node {
         true
     }
 
-    fn can_round_output(&self, backend: &Backend, len: usize) -> bool {
-        !self.gives_lse && merge::can_round(backend, len)
+    fn can_round_output(&self, backend: &Backend, ty: RowType) -> bool {
+        !self.gives_lse && merge::can_round(backend, self.heads, ty)
     }
 
     fn emit(&self, inputs: &[Read], launch: &mut dyn Emit) -> Work {

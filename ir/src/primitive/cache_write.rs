@@ -43,18 +43,19 @@ fn expand(call: &mut dyn Expansion) -> Outcome<()> {
     let name = call.text("cache")?;
     // If this call fails, the readers of its cache fail in silence.
     call.name_cache(name.clone(), Err(Reported));
-    let expected = format!("[heads, width], with a width of at most {}", limits::HEAD_WIDTH);
+    let expected = |most: usize| format!("[heads, width], with a width of at most {most}");
     let by_head =
-        |value: &Value| value.as_array().filter(|heads| heads.shape.len() == 2 && heads.width() <= limits::HEAD_WIDTH);
-    let keys = call.needed("keys", &expected, by_head);
-    let values = call.given("values", &expected, by_head);
+        |value: &Value, most| value.as_array().filter(|heads| heads.shape.len() == 2 && heads.width() <= most);
+    let keys = call.needed("keys", &expected(limits::KEY_WIDTH), |keys| by_head(keys, limits::KEY_WIDTH));
+    let values = call.given("values", &expected(limits::HEAD_WIDTH), |values| by_head(values, limits::HEAD_WIDTH));
     let every = call.number_in("every", 1..=limits::REACH, 1);
     let keys = keys?;
     let values = values?;
     let heads = keys.shape[0];
     let key_width = keys.width();
-    let within = |value: &Value| usize::try_from(value.as_int()?).ok().filter(|&width| width <= key_width);
-    let latent_width = call.given("value_width", &format!("a width of at most {key_width}"), within)?;
+    let most = key_width.min(limits::HEAD_WIDTH);
+    let within = |value: &Value| usize::try_from(value.as_int()?).ok().filter(|&width| width <= most);
+    let latent_width = call.given("value_width", &format!("a width of at most {most}"), within)?;
     if values.is_some() == latent_width.is_some() {
         return call.fail("`CacheWrite` needs either `values` or `value_width`");
     }

@@ -185,7 +185,7 @@ impl OwnKernel for Node {
         true
     }
 
-    fn can_round_output(&self, _: &Backend, _: usize) -> bool {
+    fn can_round_output(&self, _: &Backend, _: RowType) -> bool {
         false
     }
 

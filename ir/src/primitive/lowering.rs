@@ -68,8 +68,8 @@ pub(crate) trait OwnKernel {
     /// Whether [`Self::reads`] rounds the first input.
     fn rounds_input(&self) -> bool;
 
-    /// Whether this back end's kernel can store a result of `len` elements as bf16.
-    fn can_round_output(&self, backend: &Backend, len: usize) -> bool;
+    /// Whether this back end's kernel can store its result in this type, which is not f32.
+    fn can_round_output(&self, backend: &Backend, ty: RowType) -> bool;
 
     /// Asks for each operand, and describes the kernel of the node's last launch.
     fn emit(&self, inputs: &[Read], launch: &mut dyn Emit) -> Work;

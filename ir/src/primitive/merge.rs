@@ -6,7 +6,7 @@ use super::attend::result_len;
 use super::check::{Check, KernelKind, Traits};
 use super::kernel::{Access, Kernel, Operand};
 use crate::backend::Backend;
-use crate::types::{RowType, STRIP, Words};
+use crate::types::{Encoding, RowType, STRIP, Words};
 
 /// The layout of a split attention's results. A *partial* is what one row gets from one split of its keys.
 ///
@@ -59,9 +59,11 @@ pub struct Merge {
     pub may_be_empty: bool,
 }
 
-/// Whether a back end's attention can store a result of `len` elements as bf16, ready for a matmul.
-pub(super) fn can_round(backend: &Backend, len: usize) -> bool {
-    backend.attention.splits.is_some() && len.is_multiple_of(STRIP)
+/// Whether a back end's attention can store the results of so many heads in this type, ready for a matmul: as one vector of
+/// bf16, or as one for each head.
+pub(super) fn can_round(backend: &Backend, heads: usize, ty: RowType) -> bool {
+    let needs_no_padding = [1, heads].contains(&ty.vectors) && ty.width.is_multiple_of(STRIP);
+    backend.attention.splits.is_some() && ty.encoding == Encoding::Bf16 && needs_no_padding
 }
 
 impl KernelKind for Merge {
@@ -74,7 +76,8 @@ impl KernelKind for Merge {
         check.expect("partials", self.partials, Access::Read, self.layout.words());
         let len = result_len(self.layout.heads, self.layout.width, self.gives_lse);
         let output = check.operand("output", self.output, Access::Write)?;
-        let is_rounded = !self.gives_lse && can_round(check.backend, len) && output == RowType::bf16(len);
+        let is_rounded =
+            !self.gives_lse && can_round(check.backend, self.layout.heads, output) && output.elements() == len;
         check.require(is_rounded || output == RowType::f32(len), format_args!("`output` is {output}, not f32[{len}]"));
         Some(())
     }

@@ -209,7 +209,7 @@ impl OwnKernel for Node {
         false
     }
 
-    fn can_round_output(&self, _: &Backend, _: usize) -> bool {
+    fn can_round_output(&self, _: &Backend, _: RowType) -> bool {
         false
     }
 

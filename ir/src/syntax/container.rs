@@ -70,8 +70,8 @@ impl Container {
         self.config.iter().map(|entry| &entry.1).chain(&self.require).flat_map(paths).collect()
     }
 
-    /// For each requirement, whether it depends on `layer`, itself or through entries.
-    pub(crate) fn requirements_by_layer(&self) -> Vec<bool> {
+    /// The name `layer`, and those of the entries that depend on it, directly or not.
+    pub(crate) fn names_by_layer(&self) -> HashSet<&str> {
         let mut users = HashMap::<&str, Vec<&str>>::new();
         for (entry, value) in &self.config {
             value.names().into_iter().for_each(|(name, _)| users.entry(name).or_default().push(&entry.text));
@@ -82,8 +82,7 @@ impl Container {
             by_layer.insert(name);
             open.extend(users.remove(name).unwrap_or_default());
         }
-        let depends = |condition: &Expr| condition.names().iter().any(|(name, _)| by_layer.contains(name));
-        self.require.iter().map(depends).collect()
+        by_layer
     }
 
     /// Lays `later` over it. Entries replace those of their names, and the later rules run first.
@@ -127,11 +126,9 @@ impl Reader<'_> {
             }
             self.program.containers.extend(is_whole.then_some((kind, laid)));
         }
-        let base = self.program.containers.get(&ContainerKind::Safetensors).cloned();
-        let mlx = match own.get(ContainerKind::Mlx.name()) {
-            Some(tree) => self.mlx(tree, base),
-            None => base,
-        };
+        let has_mlx = own.contains_key(ContainerKind::Mlx.name());
+        let has_base = self.program.containers.contains_key(&ContainerKind::Safetensors);
+        let mlx = if has_mlx || has_base { self.mlx(lineage, has_base) } else { None };
         self.program.containers.extend(mlx.map(|mlx| (ContainerKind::Mlx, mlx)));
         if !ContainerKind::ALL.iter().any(|kind| own.contains_key(kind.name())) {
             let missing = Diagnostic::at(self.program.span, "this program has no container");
@@ -140,20 +137,26 @@ impl Reader<'_> {
         Some(())
     }
 
-    /// A field of `mlx` that is a list replaces that of `base`, the program's `safetensors`.
-    fn mlx(&mut self, tree: &Tree, base: Option<Container>) -> Option<Container> {
-        let needs_types = base.is_none();
-        let mut container = base.unwrap_or_default();
-        if tree.field("require").is_some() {
-            container.require.clear();
+    /// Each program's `safetensors`, and then its `mlx`, in which a list replaces all that came before it. Unless the last
+    /// program `has_base`, its `mlx` must give the model types.
+    fn mlx(&mut self, lineage: &[Fields], has_base: bool) -> Option<Container> {
+        let mut container = Container::default();
+        for (generation, fields) in lineage.iter().enumerate() {
+            if let Some(tree) = fields.get(ContainerKind::Safetensors.name()) {
+                self.lay_own(&mut container, tree, true)?;
+            }
+            let Some(tree) = fields.get(ContainerKind::Mlx.name()) else { continue };
+            if tree.field("require").is_some() {
+                container.require.clear();
+            }
+            if tree.field("ignore").is_some() {
+                container.ignore.clear();
+            }
+            if tree.field("tensors").is_some() {
+                container.rules.clear();
+            }
+            self.lay_own(&mut container, tree, !has_base && generation + 1 == lineage.len())?;
         }
-        if tree.field("ignore").is_some() {
-            container.ignore.clear();
-        }
-        if tree.field("tensors").is_some() {
-            container.rules.clear();
-        }
-        self.lay_own(&mut container, tree, needs_types)?;
         Some(container)
     }
 

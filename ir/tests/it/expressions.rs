@@ -142,3 +142,34 @@ fn meaningless_expressions_are_refused() {
         }
     }
 }
+
+#[test]
+fn text_and_lists_are_indexed_and_counted_as_in_python() {
+    check(&[
+        ("len('M*é-')", &[4.0]),
+        ("'M*é-'[2] == 'é' and 'M*é-'[-1] == '-'", &[1.0]),
+        ("'M*M-'[1:3] == '*M' and len('M'[:0]) == 0", &[1.0]),
+        ("count('M*M-'[:3], 'M')", &[2.0]),
+        ("count([1, 2, 1][:0], 1)", &[0.0]),
+        ("'*M' in 'M*M-' and 3 not in none", &[1.0]),
+        ("transpose(a)", &[0.0, 3.0, 1.0, 4.0, 2.0, 5.0]),
+        ("transpose(reshape(a, [3, 2, 1]))", &[0.0, 1.0, 2.0, 3.0, 4.0, 5.0]),
+    ]);
+}
+
+#[test]
+fn repeat_binds_its_index_only_while_it_runs() {
+    let graph = compile(
+        r#"Program(version: 1, safetensors: (model_types: []), steps: [
+            Map(out: "i", is: "[100]"),
+            Layers(count: 1, steps: [
+                Map(is: "[0]"),
+                Repeat(count: 3, index: "i", steps: [Repeat(count: "i", steps: [Map(is: "x + i")])]),
+                Map(is: "x + i"),
+            ]),
+            Logits(in: "flat(token)"),
+        ])"#,
+    );
+    let graph = graph.unwrap();
+    assert_eq!(graph.fold(graph.hidden[0], &|_| Vec::new()), [105.0]);
+}

@@ -8,7 +8,7 @@
 
 template <class S> DEVICE void store_merged(const Args& args, u32 row, u32 head, u32 column, const float (&values)[4]) {
   u8* const out = S::output(args) + u64(row) * S::ROW_BYTES;
-  const u32 at = head * S::WIDTH + column;
+  const u32 at = head * S::HEAD_PITCH + column;
   constexpr bool IS_ALIGNED = S::WIDTH % 4 == 0 && S::ROW_BYTES % 16 == 0;
   if constexpr (IS_ALIGNED && S::ROUNDS) {
     *(uint2*)((u16*)out + at) = {to_bf16x2(values[0], values[1]), to_bf16x2(values[2], values[3])};

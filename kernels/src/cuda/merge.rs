@@ -25,10 +25,12 @@ pub(super) fn code(kernel: &Kernel, merge: &Merge) -> KernelCode {
     let ways = if merge.keeps_bits { 4 } else { 1 };
     let runs = width.div_ceil(4 * 32 / ways);
     let output = kernel.ty(merge.output);
+    let head_pitch = if output.vectors > 1 { output.pitch() / 2 } else { width };
     let spec = partials_spec(merge.partials, merge.layout)
         .numbers(&[("WIDTH", width), ("WAYS", ways), ("RUNS", runs), ("MOST", most.min(room)), ("ROOM", room)])
         .numbers(&[("ROW_BYTES", output.row_bytes()), ("ROUNDS", (output.encoding == Encoding::Bf16).into())])
         .numbers(&[("LSE", merge.gives_lse.into()), ("MAY_BE_EMPTY", merge.may_be_empty.into())])
+        .numbers(&[("HEAD_PITCH", head_pitch)])
         .getter("float empty_lse", float(EMPTY_LSE))
         .getter("u8* output", address(merge.output))
         .end();

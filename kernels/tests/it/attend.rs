@@ -39,6 +39,9 @@ fn check(cache: CacheShape, group: usize) {
             let rows = Vec::from_iter((0..queries.len() / form.row_bytes()).map(row));
             let scale = Real::new(SCALE);
             let work = Attend {
+                lists: 0,
+                score: None,
+                gives_lse: false,
                 queries: Operand::new(0),
                 cache: Operand::new(1),
                 output: Output::Whole(Operand::new(2)),
@@ -87,6 +90,8 @@ fn full_attention_is_right_and_has_the_same_bits_everywhere() {
             heads: 2,
             key_width: 64,
             value_width: 64,
+            latent_width: 0,
+            every: 1,
             window: None,
             page: 64,
             pool: 0,
@@ -104,6 +109,8 @@ fn so_is_a_window_with_ragged_heads() {
             heads: 1,
             key_width: 41,
             value_width: 24,
+            latent_width: 0,
+            every: 1,
             window: Some(37),
             page: 64,
             pool: 0,

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use crate::golden::{Case, assert_close};
+use crate::seeded::Seeded;
 use crate::support::{Scratch, fixture, header, hipc, workspace};
 
 /// The files directly in these folders of the workspace that have this extension.
@@ -102,6 +103,32 @@ fn new_lists_the_tensors_and_keys_that_it_cannot_explain() {
         assert!(!report.contains(explained), "{explained} is listed:\n{report}");
     }
     hipc(&["check", &out]).prints(&["ok"]);
+}
+
+/// A seeded case, under a model type and a class that no built-in program lists.
+fn disguised(name: &str) -> Seeded {
+    let case = Seeded::build(name);
+    case.weights.set_config("model_type", json!("novel"));
+    case.weights.set_config("architectures", json!(["Novel"]));
+    case
+}
+
+#[test]
+fn new_extends_a_program_that_runs_a_disguised_checkpoint() {
+    for name in ["gemma2", "deepseek_v3", "nemotron_h"] {
+        let case = disguised(name);
+        let folder = Scratch::with(&[]);
+        folder.write("novel.ron", hipc(&["new", case.weights.root()]).text());
+        let logits = case.logits(&["--programs", folder.root(), "--device", "reference"]).unwrap();
+        assert_eq!(case.compare(&logits, "reference"), Ok(()), "{name}");
+    }
+}
+
+#[test]
+fn new_names_the_requirement_that_its_parent_fails() {
+    let case = disguised("gemma2");
+    case.weights.set_config("is_causal", json!(false));
+    hipc(&["new", case.weights.root()]).prints(&["extends: \"gemma2\"", "does not meet", "is_causal"]);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use hipc_arch::{Checkpoint, Survey};
+use hipc_ir::syntax::ContainerKind;
 
 use crate::args::BindArgs;
 use crate::output::{OutputFile, print};
@@ -44,7 +45,8 @@ fn variant(parent: &str, checkpoint: &Checkpoint) -> String {
     let model_type = checkpoint.model_types.first().map(|own| format!("{own:?}"));
     let doc = model_type.as_deref().unwrap_or("\"\"");
     let types = model_type.as_deref().unwrap_or("");
-    let kind = checkpoint.kind;
+    // A program's `mlx` follows from its `safetensors`.
+    let kind = if checkpoint.kind == ContainerKind::Mlx { ContainerKind::Safetensors } else { checkpoint.kind };
     format!(
         "Program(
     version: 1,
@@ -68,6 +70,7 @@ fn report(survey: &Survey) -> Vec<String> {
         refusal.lines().filter_map(|line| line.strip_prefix("error: ")).map(str::to_owned).collect();
     let sections = [
         ("It cannot be expanded yet, so tensors were not compared; `hipc check` shows where:", errors),
+        ("Its requirements that the config does not meet:", survey.requirements.clone()),
         ("Tensors that no step uses:", folded(&survey.unexpected)),
         ("Tensors that the steps need:", folded(&survey.unmet)),
         ("Config keys that it does not read:", survey.keys.clone()),
