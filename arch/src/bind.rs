@@ -211,7 +211,9 @@ impl<'a> Binder<'a> {
         if self.is_listed(name, |rule| if let Rule::Reshape(ends) = rule { ends } else { &[] }) {
             module.reshape(shape, is_transposed);
         }
-        if is_transposed {
+        // Some families have files of both kinds. A matrix that fits only as it is stored is not one of the transposed.
+        let is_square = matches!(shape, [.., rows, columns] if rows == columns);
+        if is_transposed && (is_square || module.shape != shape) {
             module = module.transposed().map_err(Problem::Format)?;
         }
         // Quantized groups run along the last axis, so that one must match even if its length is 1.

@@ -126,9 +126,13 @@ impl<'a> Names<'a> {
             return renumbered(twin, name);
         }
         let mut name = if name.ends_with(".bias") { name.to_owned() } else { format!("{name}.weight") };
-        for rule in self.rules.iter().rev() {
+        // A rule that renames a segment to itself says that tensors which start so have no prefix.
+        let is_bare = |pairs: &[(String, String)]| pairs.iter().any(|(from, to)| from == to && has_prefix(&name, to));
+        let is_bare = self.rules.iter().any(|rule| matches!(rule, Rule::Rename(pairs) if is_bare(pairs)));
+        for (at, rule) in self.rules.iter().enumerate().rev() {
             if let Rule::Rename(pairs) = rule {
-                name = self.undo_rename(&name, pairs);
+                let before = self.files.values().filter_map(|file| in_program(&self.rules[..at], file).ok());
+                name = undo_rename(&name, pairs, &Vec::from_iter(before), is_bare);
             }
         }
         name
@@ -140,26 +144,29 @@ impl<'a> Names<'a> {
         let (_, twin) = self.files.iter().find(|(other, _)| wanted.contains(&without_numbers(other)))?;
         Some(*twin)
     }
+}
 
-    /// What `name` was before a `Rename` with these pairs. A prefix that the rule drops leaves no trace, so a name that
-    /// starts with none of the replacements gets the longest such prefix that the file uses.
-    fn undo_rename(&self, name: &str, pairs: &[(String, String)]) -> String {
-        let (dropped, mut kept): (Vec<_>, Vec<_>) = pairs.iter().partition(|(_, to)| to.is_empty());
-        // A rule that renames none of the file's tensors is for another spelling than this file's.
-        let is_used = |(from, _): &(String, String)| self.files.values().any(|file| replaced(file, from, "").is_some());
-        if !self.files.is_empty() && !pairs.iter().any(is_used) {
-            kept.clear();
-        }
-        let restored = rename(name, kept.iter().map(|(from, to)| (to.as_str(), from.as_str())));
-        if kept.iter().any(|(_, to)| has_prefix(name, to)) {
-            return restored;
-        }
-        let prefixes = dropped.iter().map(|(from, _)| from.as_str());
-        let used = prefixes.filter(|prefix| self.files.values().any(|file| has_prefix(file, prefix)));
-        match used.max_by_key(|prefix| prefix.len()) {
-            Some(prefix) => format!("{prefix}.{restored}"),
-            None => restored,
-        }
+/// What `name` was before a `Rename` with these pairs, which found the file's `others` so. A prefix that the rule drops leaves
+/// no trace, so a name that starts with none of the replacements gets the longest such prefix that the others have, unless it
+/// `is_bare`.
+fn undo_rename(name: &str, pairs: &[(String, String)], others: &[String], is_bare: bool) -> String {
+    // A rule that renames none of the file's tensors is for another spelling than this file's.
+    let is_used = |(from, _): &(String, String)| others.iter().any(|other| replaced(other, from, "").is_some());
+    if !others.is_empty() && !pairs.iter().any(is_used) {
+        return name.to_owned();
+    }
+    let (dropped, kept): (Vec<_>, Vec<_>) = pairs.iter().partition(|(_, to)| to.is_empty());
+    // Of several spellings that become one, the file's own comes first.
+    let by_use = kept.iter().filter(|pair| is_used(pair)).chain(&kept).map(|(from, to)| (to.as_str(), from.as_str()));
+    let restored = rename(name, Vec::from_iter(by_use).into_iter());
+    if is_bare || kept.iter().any(|(_, to)| has_prefix(name, to)) {
+        return restored;
+    }
+    let prefixes = dropped.iter().map(|(from, _)| from.as_str());
+    let used = prefixes.filter(|prefix| others.iter().any(|other| has_prefix(other, prefix)));
+    match used.max_by_key(|prefix| prefix.len()) {
+        Some(prefix) => format!("{prefix}.{restored}"),
+        None => restored,
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use hipc_ir::diagnostic::closest;
 use hipc_ir::limits;
-use hipc_ir::syntax::{File, Program, Role, Wanted, is_library, may_list};
+use hipc_ir::syntax::{File, Outline, Program, Role, Wanted, is_library};
 
 use crate::checkpoint::Checkpoint;
 use crate::error::Error;
@@ -74,7 +74,7 @@ fn find_for(program: &str, user: &str, wanted: Wanted) -> Result<File, String> {
 fn hint(name: &str) -> String {
     match closest(name, hipc_programs::names()) {
         Some(near) => format!("; did you mean `{near}`?"),
-        None => "; `hipc programs` lists them".into(),
+        None => String::new(),
     }
 }
 
@@ -106,7 +106,8 @@ fn find(name: &str) -> Result<File, Error> {
         // It was meant as a file, so the message should say why that cannot be read.
         return on_disk(path);
     }
-    Err(Error::file(path, format!("this is no file, and no built-in program{}", hint(name))))
+    let known = Vec::from_iter(hipc_programs::names()).join(", ");
+    Err(Error::file(path, format!("this is no file, and no built-in program{}\nnote: those are {known}", hint(name))))
 }
 
 /// The programs in a folder, in the order of their names. Libraries may lie among them, and are left out.
@@ -156,8 +157,11 @@ fn listing(checkpoint: &Checkpoint, candidates: &[Candidate], head: bool) -> Res
         checkpoint.model_types.get(1).map(String::as_str).filter(|_| outer.is_some_and(keys::wraps_any_decoder));
     for wanted in [class, outer, inner].into_iter().flatten() {
         for Candidate { name, file } in candidates {
-            // A file that does not list the type need not be parsed, and so cannot fail.
-            if !may_list(file, wanted) {
+            // A file that never spells the type need not be parsed, and so cannot fail. Nor need a built-in one that spells
+            // it only as its parent's name.
+            let lacks_it = |outline: Outline| !outline.model_types.iter().any(|listed| listed == wanted);
+            let is_for_others = || file.is_built_in && Outline::of(file, checkpoint.kind).is_some_and(lacks_it);
+            if !file.text.contains(wanted) || is_for_others() {
                 continue;
             }
             let program = parse(&file.name, &file.text)?;
@@ -174,20 +178,27 @@ fn listing(checkpoint: &Checkpoint, candidates: &[Candidate], head: bool) -> Res
 /// The program for a checkpoint, with its name.
 pub fn choose(checkpoint: &Checkpoint, folders: &[PathBuf]) -> Result<(String, Program), Error> {
     let candidates = candidates(folders)?;
-    listing(checkpoint, &candidates, false)?.ok_or_else(|| unknown_type(checkpoint))
+    listing(checkpoint, &candidates, false)?.ok_or_else(|| unknown_type(checkpoint, &candidates))
 }
 
-/// The refusal of a checkpoint that no program lists. It says what hipc lacks for that type, if that is known.
-fn unknown_type(checkpoint: &Checkpoint) -> Error {
-    let unsupported = hipc_programs::file("unsupported.json").unwrap_or_default();
-    let lacks: BTreeMap<String, String> = serde_json::from_str(unsupported).unwrap_or_default();
-    let advice = "`hipc programs` lists the known ones. `hipc new` starts a program for another, whose path then stands in \
-                  place of `auto`";
-    let cause = match checkpoint.model_types.first() {
-        Some(name) if lacks.contains_key(name) => format!("hipc cannot run the model type `{name}`. {}", lacks[name]),
-        Some(name) => format!("it has the unknown model type `{name}`, for {}. {advice}", checkpoint.kind),
-        None => format!("it has no `model_type`. {advice}"),
+/// The refusal of a checkpoint that no program lists. It says what hipc lacks for that type, or else which types it knows.
+fn unknown_type(checkpoint: &Checkpoint, candidates: &[Candidate]) -> Error {
+    let unsupported = hipc_programs::file("unsupported.json").expect("it is built in");
+    let lacks: BTreeMap<String, String> = serde_json::from_str(unsupported).expect("it maps types to sentences");
+    let found = match checkpoint.model_types.first() {
+        Some(name) if lacks.contains_key(name) => {
+            let cause = format!("hipc cannot run the model type `{name}`. What it lacks: {}", lacks[name]);
+            return Error::file(&checkpoint.origin, cause);
+        }
+        Some(name) => format!("the unknown model type `{name}`"),
+        None => "no `model_type`".to_owned(),
     };
+    let outlines = candidates.iter().filter_map(|candidate| Outline::of(&candidate.file, checkpoint.kind));
+    let known =
+        BTreeSet::from_iter(outlines.filter(|outline| !outline.is_drafter).flat_map(|outline| outline.model_types));
+    let known = Vec::from_iter(known).join(", ");
+    let advice = "`hipc new` starts a program for another, whose path then stands in place of `auto`";
+    let cause = format!("it has {found}. {advice}\nnote: the known types for {} are {known}", checkpoint.kind);
     Error::file(&checkpoint.origin, cause)
 }
 

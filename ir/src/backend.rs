@@ -50,6 +50,8 @@ pub struct RowKernels {
     pub nodes: usize,
     /// The most loads that one element may come to, if every element is computed where it is used.
     pub loads: usize,
+    /// A fold with no more results than this is computed once, so that each later use of it is one load.
+    pub held_results: usize,
 }
 
 /// What a back end's matmul takes, and what it fuses.

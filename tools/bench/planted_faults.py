@@ -226,7 +226,11 @@ def main() -> None:
     planted: set[str] = set()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch).resolve() / "programs"
-        shutil.copytree(options.programs, folder, ignore=shutil.ignore_patterns("cases"))
+        # A program finds its parent beside it, so all go into one folder.
+        shutil.copytree(options.programs / "steps", folder / "steps")
+        for file in options.programs.glob("*/*.ron"):
+            if file.parent.name != "steps":
+                shutil.copy(file, folder)
         for program, weights, count in CASES:
             subject = Subject(options.hipc.resolve(), folder / f"{program}.ron", ROOT / weights)
             for device in ("reference", "cpu"):

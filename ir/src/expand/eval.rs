@@ -213,7 +213,7 @@ impl<'a> Expander<'a> {
             (Value::Array(array), _) => Ok(self.index(expr, array, subscripts)?.into()),
             (Value::List(items), [Subscript::At(index)]) => Ok(items[self.position(index, items.len())?].clone()),
             (Value::List(items), [Subscript::Slice(from, to)]) => {
-                Ok(Value::List(items[self.bounds(from, to, items.len())?].into()))
+                Ok(Value::List(items.get(self.bounds(from, to, items.len())?).unwrap_or_default().into()))
             }
             (Value::Text(text), [subscript]) => {
                 self.spend(expr.span, text.len())?;
@@ -222,7 +222,7 @@ impl<'a> Expander<'a> {
                     Subscript::At(index) => self.position(index, characters.len()).map(|at| at..at + 1)?,
                     Subscript::Slice(from, to) => self.bounds(from, to, characters.len())?,
                 };
-                Ok(Value::Text(String::from_iter(&characters[piece]).into()))
+                Ok(Value::Text(String::from_iter(characters.get(piece).unwrap_or_default()).into()))
             }
             (table @ (Value::Table(..) | Value::None(_)), [Subscript::At(key)]) => {
                 let written = |key: &Value| key.as_text().or(key.as_int().map(|number| number.to_string()));
@@ -238,7 +238,7 @@ impl<'a> Expander<'a> {
         self.typed(index, &format!("an index below {count}"), |value| from_end(value, count).filter(|&at| at < count))
     }
 
-    /// A slice of `count` items, which may be empty.
+    /// A slice of `count` items, which may be empty, or even end before it starts.
     fn bounds(
         &mut self,
         from: &'a Option<Expr>,
@@ -249,8 +249,7 @@ impl<'a> Expander<'a> {
             Some(bound) => self.typed(bound, &format!("a bound of at most {count}"), |value| from_end(value, count)),
             None => Ok(absent),
         };
-        let start = bound(from, 0)?;
-        Ok(start..bound(to, count)?.max(start))
+        Ok(bound(from, 0)?..bound(to, count)?)
     }
 
     /// The same for an axis of an array, which keeps at least one element.

@@ -173,7 +173,9 @@ fn split(context: &Context, rows: Rows) -> Vec<Rows> {
             pieces.push(std::mem::replace(&mut piece, Rows::new(rows.domain, rows.device)));
             known.clear();
         }
-        known.insert(id, loads(context, id, &known));
+        let node = &context.graph[id];
+        let is_held = matches!(node.op, Op::Row(RowOp::Reduce { .. })) && node.len <= limits.held_results;
+        known.insert(id, if is_held { 1 } else { loads(context, id, &known) });
         piece.members.push(id);
     }
     pieces.push(Rows { copies: rows.copies, ..piece });

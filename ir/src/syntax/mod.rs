@@ -40,12 +40,29 @@ pub fn is_library(file: &File) -> bool {
     }
 }
 
-/// Whether a program's own text may list this model type, which is never inherited. It is quicker than parsing.
-pub fn may_list(file: &File, model_type: &str) -> bool {
-    let lists_it = |after: &str| after.split(']').next().is_some_and(|list| list.contains(model_type));
-    let has_comment = |after: &str| after.split(']').next().is_some_and(|list| list.contains('/'));
-    file.text.contains(model_type)
-        && file.text.split("model_types").skip(1).any(|after| lists_it(after) || has_comment(after))
+/// What a program's own file says of the checkpoints that it is for. That is never inherited, so it is known without the
+/// program's parent or libraries.
+pub struct Outline {
+    pub model_types: Vec<String>,
+    pub is_drafter: bool,
+}
+
+impl Outline {
+    /// For one kind of checkpoint. A file that is not valid RON has none, and a fault that [`Program::parse`] names.
+    pub fn of(file: &File, kind: ContainerKind) -> Option<Outline> {
+        let tree = tree::Tree::parse(0, file.text.trim_start_matches('\u{feff}')).ok()?;
+        let listed = |kind: ContainerKind| tree.field(kind.name())?.field("model_types");
+        let from_base = || listed(ContainerKind::Safetensors).filter(|_| kind == ContainerKind::Mlx);
+        let items = match listed(kind).or_else(from_base).map(|list| &list.kind) {
+            Some(tree::TreeKind::List(items)) => &items[..],
+            Some(_) => return None,
+            None => &[],
+        };
+        let text =
+            |item: &tree::Tree| if let tree::TreeKind::Text(text) = &item.kind { Some(text.clone()) } else { None };
+        let model_types = items.iter().map(text).collect::<Option<_>>()?;
+        Some(Outline { model_types, is_drafter: tree.field("drafter").is_some() })
+    }
 }
 
 /// Another file that a program or library names.

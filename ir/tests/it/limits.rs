@@ -1,7 +1,7 @@
 //! A program past a limit is refused, and the message gives the limit.
 
 use hipc_ir::limits;
-use hipc_ir::syntax::File;
+use hipc_ir::syntax::{File, Wanted};
 
 use crate::common::{BLOCK, compile, compile_with, edited, refusal, says};
 
@@ -61,7 +61,8 @@ fn expansion_is_bounded() {
 #[test]
 fn an_endless_chain_of_libraries_is_refused() {
     let text = edited(&[("version: 1,", "version: 1, use: [\"a\"],")]);
-    let result = compile_with(&text, &|_, name| {
+    let result = compile_with(&text, &|_, wanted| {
+        let (Wanted::Library(name) | Wanted::Parent(name)) = wanted;
         Ok(File {
             is_built_in: false,
             name: name.into(),

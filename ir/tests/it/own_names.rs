@@ -19,7 +19,7 @@ fn expanded(define: &str, defaults: &str, steps: &str, is_built_in: bool) -> Gra
             steps: [Lookup(in: "token", out: "x", weight: "table", shape: "[8, 4]"), {steps}, Logits()],
             safetensors: (model_types: ["test"]))"#
     );
-    compile_with(&text, &|_, name| Ok(File { name: name.into(), text: LIBRARY.into(), is_built_in })).unwrap()
+    compile_with(&text, &|_, _| Ok(File { name: "library.ron".into(), text: LIBRARY.into(), is_built_in })).unwrap()
 }
 
 fn operations(graph: &Graph) -> Vec<String> {
@@ -78,6 +78,6 @@ fn a_default_that_it_keeps_from_the_primitive_is_explained() {
             safetensors: (model_types: ["test"]))"#
     );
     let refused =
-        compile_with(&text, &|_, name| Ok(File { name: name.into(), text: library.clone(), is_built_in: true }));
+        compile_with(&text, &|_, _| Ok(File { name: "library.ron".into(), text: library.clone(), is_built_in: true }));
     says(&refused.unwrap_err().to_string(), &["`Norm` needs `eps`", "`defaults` go to your own step `Norm`"]);
 }

@@ -16,7 +16,7 @@ pub(crate) fn backend(name: String) -> Backend {
         overlaps: false,
         few_rows: None,
         wide_inputs: Encoding::F32,
-        row_kernels: RowKernels { nodes: 96, loads: 256 },
+        row_kernels: RowKernels { nodes: 96, loads: 256, held_results: usize::MAX },
         matmuls: Matmuls {
             parts: 4,
             mixes_formats: true,

@@ -7,6 +7,8 @@ use hipc_ir::tape::Encoding;
 
 use super::tuning::Card;
 
+/// The most results of a fold along any axis that a block keeps in shared memory.
+pub(super) const HELD_RESULTS: usize = 16;
 /// The oldest compute capability that has bf16 tensor cores.
 pub const OLDEST: u32 = 80;
 /// The rows up to which each row gets the bits that it would get alone.
@@ -66,7 +68,7 @@ pub(crate) fn backend(name: String, capability: u32, thresholds: Thresholds) -> 
         few_rows: Some(FEW_ROWS),
         // Every product is then one of bf16, which has the range of f32.
         wide_inputs: Encoding::Bf16x2,
-        row_kernels: RowKernels { nodes: 96, loads: 256 },
+        row_kernels: RowKernels { nodes: 96, loads: 256, held_results: HELD_RESULTS },
         matmuls: Matmuls {
             parts: 4,
             // A kernel is compiled for one format.

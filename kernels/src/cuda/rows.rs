@@ -15,7 +15,7 @@ use hipc_ir::primitive::rope::Rope;
 use hipc_ir::primitive::top_k::TopK;
 use hipc_ir::tape::{CacheShape, Encoding, Kernel, Operand, RowType, STRIP};
 
-use super::backend::FEW_ROWS;
+use super::backend::{FEW_ROWS, HELD_RESULTS};
 use super::code::{KernelCode, THREADS, WARPS, address, entry};
 use super::constants::float;
 use super::shared::{Element, Shared};
@@ -107,7 +107,9 @@ fn staged_floats(op: &RowOp, len: usize) -> Option<usize> {
     match *op {
         RowOp::TopK(_) => Some(len),
         RowOp::Norm(Norm { width, .. }) => (len / width <= MOST_SHARED_GROUPS).then_some(len / width),
-        RowOp::Reduce { inner, .. } => (inner == 1 && len <= MOST_SHARED_GROUPS).then_some(len),
+        RowOp::Reduce { inner, .. } => {
+            (len <= if inner == 1 { MOST_SHARED_GROUPS } else { HELD_RESULTS }).then_some(len)
+        }
         RowOp::Scalar(_) | RowOp::Unary(_) | RowOp::Binary(_) | RowOp::Select => None,
         RowOp::View(_) | RowOp::Concat { .. } | RowOp::Gather { .. } | RowOp::Rope(_) => None,
     }
@@ -253,8 +255,15 @@ impl<'a> Generator<'a> {
                 );
                 self.scope(&fold(len / width, width, Binary::Add), |this| item(this, true), &close);
             }
-            RowOp::Reduce { fold: join, count, .. } => {
-                self.scope(&fold(len, count, join), |this| item(this, false), "}, [](float total) { return total; });")
+            RowOp::Reduce { fold: join, count, inner } => {
+                // The items of one result are consecutive in `i`, and `inner` apart in the operand.
+                let apart =
+                    format!("(i / {} * {count} + i % {count}) * {inner} + i / {count} % {inner}", count * inner);
+                let item = |this: &mut Self| match inner {
+                    1 => item(this, false),
+                    _ => format!("return {};", this.operand(value, 0, apart)),
+                };
+                self.scope(&fold(len, count, join), item, "}, [](float total) { return total; });")
             }
             RowOp::TopK(top_k @ TopK { width, count }) => {
                 let call = match counting_keys(top_k, len) {

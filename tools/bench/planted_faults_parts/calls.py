@@ -89,24 +89,31 @@ def nested(node: Node) -> Iterator[Node]:
 
 
 def calls_of(folder: Path, program: str) -> list[Call]:
-    """The calls in a program and in every step that it reaches, apart from `If` and `Layers`."""
+    """The calls in a program and in every step that it reaches, with those of its ancestors, apart from those that only steer."""
     texts: dict[str, str] = {}
     definitions: dict[str, tuple[str, Node]] = {}
 
-    def read(file: str) -> Node:
+    def read(file: str) -> None:
         texts[file] = (folder / file).read_text()
         root = parse(texts[file])
+        if "extends" in root.fields:
+            read(f"{root.fields['extends'].value}.ron")
         for library in root.listed("use"):
             if library.value not in texts:
                 read(library.value)
         for definition in root.listed("define"):
             if definition.name == "Step":
                 definitions[definition.fields["name"].value] = (file, definition)
-        return root
+        if root.name == "Program":
+            replacements = root.fields["replace"].fields if "replace" in root.fields else {}
+            bodies = {f"{file} {name}": Node(name, calls.start, calls.end, {"steps": calls}) for name, calls in replacements.items()}
+            for owner, body in {file: root, **bodies}.items():
+                definitions[owner] = (file, body)
+                reached.append(owner)
 
-    definitions[program] = (program, read(program))
+    reached: list[str] = []
+    read(program)
     found: list[Call] = []
-    reached = [program]
     for owner in reached:
         file, body = definitions[owner]
         earlier: list[Call] = []
@@ -114,7 +121,7 @@ def calls_of(folder: Path, program: str) -> list[Call]:
             step = definitions[node.name][1] if node.name in definitions else None
             if step is not None and node.name not in reached:
                 reached.append(node.name)
-            if node.name not in ("If", "Layers"):
+            if node.name not in ("If", "Layers", "Part", "Repeat", "Inherited"):
                 earlier.append(Call(file, texts[file], node, owner, list(earlier), step))
         found.extend(earlier)
     return found

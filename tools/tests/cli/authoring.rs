@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::golden::{Case, assert_close};
 use crate::seeded::Seeded;
-use crate::support::{Scratch, fixture, header, hipc, workspace};
+use crate::support::{Scratch, fixture, header, hipc, program_files, workspace};
 
 /// The files directly in these folders of the workspace that have this extension.
 fn files(folders: &[&str], extension: &str) -> Vec<PathBuf> {
@@ -44,7 +44,7 @@ fn add_tensor(scratch: &Scratch, name: &str) {
 
 #[test]
 fn every_example_in_the_docs_compiles_or_is_an_excerpt() {
-    let programs = files(&["programs", "programs/steps"], "ron");
+    let programs = [program_files(), files(&["programs/steps"], "ron")].concat();
     let programs: Vec<String> = programs.iter().map(|path| unindented(&fs::read_to_string(path).unwrap())).collect();
     let scratch = Scratch::with(&[]);
     let user = scratch.write(

@@ -15,8 +15,10 @@ fn check(model: &Scratch) -> Outcome {
 #[test]
 fn an_unknown_model_type_lists_the_known_ones() {
     let model = Scratch::with(&["llama"]);
-    model.set_config("model_type", json!("mamba"));
-    check(&model).refuses(&["config.json", "`mamba`", "gemma4", "llama", "qwen3"]);
+    model.set_config("model_type", json!("novel"));
+    check(&model).refuses(&["config.json", "`novel`", "gemma4", "llama", "qwen3"]);
+    model.set_config("model_type", json!("reformer"));
+    check(&model).refuses(&["config.json", "`reformer`", "What it lacks"]);
 }
 
 #[test]

@@ -82,5 +82,5 @@ fn every_built_in_program_has_a_case_in_each_of_its_containers() {
             }
         }
     }
-    assert_eq!(uncovered, WITHOUT_A_GOLDEN, "docs/authoring.md says how to add a case");
+    assert_eq!(uncovered, WITHOUT_A_GOLDEN, "docs/contributing.md says how to add a case");
 }

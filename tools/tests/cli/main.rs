@@ -25,6 +25,7 @@ mod output_file;
 mod profile;
 mod programs;
 mod project;
+mod regimes;
 mod released;
 mod seeded;
 #[cfg(feature = "server")]

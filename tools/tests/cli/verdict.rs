@@ -5,14 +5,14 @@ use std::fs;
 use serde_json::{Map, Value};
 
 use crate::diff::{diff, dump, failed, planted};
-use crate::support::{Scratch, files_in, fixture, header, hipc, tensor_file, workspace};
+use crate::support::{Scratch, files_in, fixture, header, hipc, program_files, tensor_file, workspace};
 
-/// A built-in program and its libraries, with one change in `file`.
+/// The built-in programs and their libraries, with one change in `file`.
 fn changed(file: &str, old: &str, new: &str) -> Scratch {
     let scratch = Scratch::with(&[]);
     fs::create_dir(scratch.path("steps")).unwrap();
-    for folder in ["", "steps/"] {
-        for path in files_in(&workspace().join("programs").join(folder), "ron") {
+    for (folder, paths) in [("", program_files()), ("steps/", files_in(&workspace().join("programs/steps"), "ron"))] {
+        for path in paths {
             scratch.write(&format!("{folder}{}", path.file_name().unwrap().display()), fs::read(&path).unwrap());
         }
     }
