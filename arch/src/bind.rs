@@ -47,6 +47,9 @@ pub(crate) struct Binder<'a> {
     pub claimed: HashSet<&'a str>,
     /// The tensors that the program needs, by name.
     contract: HashMap<&'a str, &'a Tensor>,
+    /// Of the matrices that a `Transpose` lists, the last that was square, and the last that fitted only as it is stored.
+    turned_square: Option<String>,
+    not_turned: Option<String>,
 }
 
 /// The tensor that holds the rows of one in the contract: that one itself, or a larger one that it is cut from. For a
@@ -80,7 +83,7 @@ impl<'a> Binder<'a> {
     pub fn new(graph: &'a Graph, names: &'a Names<'a>, catalog: &'a Catalog, scheme: &'a Scheme) -> Self {
         let own = &graph.tensors[graph.first_own_tensor()..];
         let contract = own.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
-        Self { names, catalog, scheme, claimed: HashSet::new(), contract }
+        Self { names, catalog, scheme, claimed: HashSet::new(), contract, turned_square: None, not_turned: None }
     }
 
     /// Finds where a tensor's rows are, or else every problem with it.
@@ -211,10 +214,8 @@ impl<'a> Binder<'a> {
         if self.is_listed(name, |rule| if let Rule::Reshape(ends) = rule { ends } else { &[] }) {
             module.reshape(shape, is_transposed);
         }
-        // Some families have files of both kinds. A matrix that fits only as it is stored is not one of the transposed.
-        let is_square = matches!(shape, [.., rows, columns] if rows == columns);
-        if is_transposed && (is_square || module.shape != shape) {
-            module = module.transposed().map_err(Problem::Format)?;
+        if is_transposed {
+            module = self.turned(module, shape).map_err(Problem::Format)?;
         }
         // Quantized groups run along the last axis, so that one must match even if its length is 1.
         let rows_fit = matches!(module.format, Format::Float(_)) || module.shape.last() == Some(&columns);
@@ -222,6 +223,25 @@ impl<'a> Binder<'a> {
             return Ok(module);
         }
         Err(Problem::Shape { name: codes.name.clone(), found: module.shape, expected: shape.to_vec() })
+    }
+
+    /// A module that a `Transpose` lists. Some families have files of both kinds, so a matrix that fits only as it is stored
+    /// stays so. In such a file, nothing says which way a square one lies.
+    fn turned(&mut self, module: Module, shape: &[usize]) -> Result<Module, String> {
+        let is_square = matches!(shape, [.., rows, columns] if rows == columns);
+        let stays = !is_square && module.shape == shape;
+        if is_square {
+            self.turned_square = Some(module.codes.name.clone());
+        } else if stays {
+            self.not_turned = Some(module.codes.name.clone());
+        }
+        match (&self.turned_square, &self.not_turned) {
+            (Some(square), Some(other)) if is_square || stays => Err(format!(
+                "`{other}` is not transposed as the program expects, so the square `{square}` may lie either way"
+            )),
+            _ if stays => Ok(module),
+            _ => module.transposed(),
+        }
     }
 
     /// Claims all tensors of the module `name`, and gives its codes and its side tensors.

@@ -45,6 +45,19 @@ fn a_reshape_keeps_the_order_of_elements_and_comes_before_a_transpose() {
     refused(read(r#"Reshape(["w"])"#, &[5, 3]), &["[5, 3]", "[2, 2, 3]"]);
 }
 
+#[test]
+fn a_matrix_that_fits_only_as_stored_is_not_transposed_and_leaves_a_square_one_in_doubt() {
+    let wide = r#"Linear(in: "x[0]", out: "x", weight: "wide", shape: "[2]")"#;
+    let rules = r#"Transpose(["wide", "square"])"#;
+    let model = load(&program(wide, rules), &json!({}), &[counting("wide", &[2, 3])]).unwrap();
+    assert_eq!(values(&model, "wide"), floats([0, 1, 2, 3, 4, 5]));
+
+    let both = program(&format!(r#"{wide}, Linear(weight: "square", shape: "[2]")"#), rules);
+    let read = |shape: &[usize]| load(&both, &json!({}), &[counting("wide", shape), counting("square", &[2, 2])]);
+    assert_eq!(values(&read(&[3, 2]).unwrap(), "square"), floats([0, 2, 1, 3]));
+    refused(read(&[2, 3]), &["`wide` is not transposed", "`square` may lie either way"]);
+}
+
 /// Each of two blocks has three rows for `down` and then one for `up`, all of two columns.
 const BLOCKS: &str = r#"Linear(weight: "down", shape: "[2, 2]", grouped: true, transposed: true),
     Linear(weight: "up", shape: "[2, 1]", grouped: true)"#;

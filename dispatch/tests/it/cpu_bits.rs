@@ -12,7 +12,7 @@ use crate::support::*;
 
 /// The digest of each version's results, from version 1 on. A line is never edited: if the kernels give other bits, raise
 /// the version and add one. Other tests hold the results against a reference, and this one only notices a change.
-const DIGESTS: [&str; 3] = ["7e2fcab4e69a185393c8a3827ea7df57", "f5de3f7e869753f55ee1856adc288c30", "NEW"];
+const DIGESTS: [&str; 3] = ["7e2fcab4e69a185393c8a3827ea7df57", "f5de3f7e869753f55ee1856adc288c30", "7ccfe362f110fc8252635ccea2d5e111"];
 
 /// Every kernel and every row operation that computes, in primitives alone, so that no change to a library moves a bit.
 /// `Carry` and `NgramLookup` only copy.
@@ -31,6 +31,12 @@ const STEPS: &str = r#"
     Attend(in: "q", out: "sparse", cache: "all", scale: 0.1, only: "chosen"),
     Conv(taps: "weight('taps', [256, 4])", dilation: 2),
     DeltaRule(in: "k", out: "mixed", keys: "k / 16", values: "v", beta: "sigmoid(x[0:2])", log_decay: "-softplus(x[2:4])"),
+    CacheWrite(cache: "pooled", keys: "k", value_width: 40, every: 2),
+    Attend(in: "q", out: "far", lse: "lse", cache: "pooled", scale: 0.1, score: "tanh(score) - head * key_position / 99"),
+    Recurrence(in: "k[:, :8]", out: "by_key", keys: "k[:, 8:16]", values: "v", log_decay: "-abs(k[:, 16:24])"),
+    Recurrence(in: "k[:, :8]", out: "by_value", keys: "k[:, 8:16]", values: "v", log_decay: "-abs(v)[:, none]", rate: "weight('rate', [2, 8, 40])"),
+    Map(out: "mixed", is: "mixed + (by_key + by_value) / 8"),
+    Map(out: "near", is: "near + flat(reshape(far, [4, 40]) * sigmoid(lse)[:, none])"),
     Linear(in: "concat(near, sparse, flat(mixed), x[0:112])", out: "y", weight: "o", shape: "[256]"),
     Map(is: "x + tanh(y) + erf(y) * sin(y) - cos(y) * sign(y) + floor(y) / exp(abs(y)) + log(1 + sqrt(abs(y)))"),
     Map(is: "(min(x, y) if x < y else max(x, 0)) + (abs(y) + 1) ** 0.3 - largest(y)"),

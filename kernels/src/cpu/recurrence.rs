@@ -10,6 +10,11 @@ use hipc_ir::table::Row;
 use super::simd::{Simd, Vectorized};
 use super::{Call, math};
 
+/// The floats of a vector.
+const LANES: usize = 16;
+/// The columns that go together. With their changes, they fill most of 16 registers of half a vector each.
+const RUN: usize = 2 * LANES;
+
 /// One head of one sequence's rows.
 struct Task<'a> {
     work: &'a Recurrence,
@@ -110,7 +115,8 @@ impl Vectorized for Task<'_> {
             let logged = &mut log[position % Matrices::LOG_ROWS * entry..][..entry];
             let matrix = if is_tentative { &mut spare[..] } else { &mut *kept };
             let Some(index) = position.checked_sub(start) else {
-                form.advance(matrix, Update::of_log(logged, matrices), None);
+                // SAFETY: `S` is present.
+                unsafe { form.advance::<S>(matrix, Update::of_log(logged, matrices), None) };
                 continue;
             };
             let nth = first.in_run(index) * heads + head;
@@ -118,7 +124,8 @@ impl Vectorized for Task<'_> {
             let update = unsafe { Update::of_inputs(work, call, nth) };
             // SAFETY: so has the output, and this head is this task's alone.
             let out = unsafe { call.floats_mut(work.output, nth * value_width, value_width) };
-            form.advance(matrix, update, Some(out));
+            // SAFETY: `S` is present.
+            unsafe { form.advance::<S>(matrix, update, Some(out)) };
             if is_tentative {
                 update.log(logged);
             }
@@ -134,10 +141,48 @@ struct Form<'a> {
     line_decays: [f32; RECURRENCE_WIDTH],
 }
 
+/// Consecutive columns of a matrix, which fill `VECTORS` or else are the last few.
+#[derive(Clone, Copy)]
+struct Columns<const VECTORS: usize> {
+    first: usize,
+    count: usize,
+}
+
+/// Its methods need `S` to be present.
+impl<const VECTORS: usize> Columns<VECTORS> {
+    /// These columns of a line, with zeros after the last.
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, line: &[f32]) -> [S::F; VECTORS] {
+        let mut own = &line[self.first..][..self.count];
+        let mut padded = [[0.0; LANES]; VECTORS];
+        if self.count < VECTORS * LANES {
+            padded.as_flattened_mut()[..self.count].copy_from_slice(own);
+            own = padded.as_flattened();
+        }
+        // SAFETY: `own` has all the lanes of so many vectors.
+        unsafe {
+            let mut vectors = [S::splat_float(0.0); VECTORS];
+            for (nth, vector) in vectors.iter_mut().enumerate() {
+                *vector = S::load_floats(own.as_ptr().add(nth * LANES));
+            }
+            vectors
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store<S: Simd>(self, line: &mut [f32], vectors: [S::F; VECTORS]) {
+        for (own, vector) in line[self.first..][..self.count].chunks_mut(LANES).zip(vectors) {
+            // SAFETY: it stores no more lanes than `own` has.
+            unsafe { S::store_first(own.as_mut_ptr(), own.len(), vector) };
+        }
+    }
+}
+
+/// Its methods need `S` to be present.
 impl Form<'_> {
     /// One row. Columns of the matrix do not mix, so it goes in runs of columns whose sums stay in registers.
     #[inline(always)]
-    fn advance(&mut self, matrix: &mut [f32], update: Update, mut out: Option<&mut [f32]>) {
+    unsafe fn advance<S: Simd>(&mut self, matrix: &mut [f32], update: Update, mut out: Option<&mut [f32]>) {
         let line_decays = &mut self.line_decays[..update.key.len()];
         match self.matrices.decay {
             Decay::ByHead => line_decays.fill(math::exp(update.log_decay[0])),
@@ -147,61 +192,97 @@ impl Form<'_> {
             Decay::ByValue => {}
         }
         let width = update.value.len();
-        let mut at = 0;
-        while at < width {
-            let out = out.as_deref_mut().map(|out| &mut out[at..]);
-            at += match width - at {
-                64.. => self.columns::<64>(matrix, at, update, out),
-                16.. => self.columns::<16>(matrix, at, update, out),
-                _ => self.columns::<1>(matrix, at, update, out),
+        let mut first = 0;
+        while first < width {
+            let out = out.as_deref_mut();
+            // SAFETY: `S` is present.
+            first += unsafe {
+                match width - first {
+                    RUN.. => self.columns::<S, { RUN / LANES }>(matrix, Columns { first, count: RUN }, update, out),
+                    LANES.. => self.columns::<S, 1>(matrix, Columns { first, count: LANES }, update, out),
+                    count => self.columns::<S, 1>(matrix, Columns { first, count }, update, out),
+                }
             };
         }
     }
 
-    /// What `N` columns from `at` gain, for each unit of the key.
+    /// What the columns gain, for each unit of the key.
     #[inline(always)]
-    fn change<const N: usize>(&self, matrix: &[f32], at: usize, update: Update) -> [f32; N] {
+    unsafe fn change<S: Simd, const N: usize>(&self, matrix: &[f32], columns: Columns<N>, update: Update) -> [S::F; N] {
         let Update { key, value, beta, .. } = update;
-        if !self.matrices.corrects {
-            return std::array::from_fn(|column| value[at..][..N][column]);
+        // SAFETY: `S` is present.
+        unsafe {
+            let mut change = columns.load::<S>(value);
+            if !self.matrices.corrects {
+                return change;
+            }
+            for ((line, key), decay) in matrix.chunks_exact(value.len()).zip(key).zip(&self.line_decays) {
+                let factor = S::splat_float(-decay * key);
+                for (change, elements) in change.iter_mut().zip(columns.load::<S>(line)) {
+                    *change = S::fma(factor, elements, *change);
+                }
+            }
+            for change in &mut change {
+                *change = S::mul(*change, S::splat_float(beta));
+            }
+            change
         }
-        let mut known = [0.0; N];
-        for ((line, key), decay) in matrix.chunks_exact(value.len()).zip(key).zip(&self.line_decays) {
-            let decayed_key = decay * key;
-            known.iter_mut().zip(&line[at..][..N]).for_each(|(known, element)| *known += decayed_key * element);
-        }
-        known.iter_mut().zip(&value[at..][..N]).for_each(|(known, value)| *known = beta * (value - *known));
-        known
     }
 
-    /// Advances `N` columns from `at`, and gives `N`.
+    /// The decay of the columns of the nth line.
     #[inline(always)]
-    fn columns<const N: usize>(&self, matrix: &mut [f32], at: usize, update: Update, out: Option<&mut [f32]>) -> usize {
-        let Update { query, key, value, log_decay, .. } = update;
-        let change = self.change::<N>(matrix, at, update);
-        let mut result = [0.0; N];
-        let lines = matrix.chunks_exact_mut(value.len()).map(|line| &mut line[at..][..N]);
-        if self.matrices.decay == Decay::ByValue {
-            let log_decay = &log_decay[at..][..N];
-            for (nth, line) in lines.enumerate() {
-                let rate = self.rate.map_or(&[1.0; N][..], |rate| &rate[nth * value.len() + at..][..N]);
-                for column in 0..N {
-                    line[column] =
-                        math::exp(log_decay[column] * rate[column]) * line[column] + key[nth] * change[column];
-                    result[column] += query[nth] * line[column];
+    unsafe fn decay<S: Simd, const N: usize>(&self, nth: usize, columns: Columns<N>, update: Update) -> [S::F; N] {
+        // SAFETY: `S` is present.
+        unsafe {
+            if self.matrices.decay != Decay::ByValue {
+                return [S::splat_float(self.line_decays[nth]); N];
+            }
+            let mut decays = columns.load::<S>(update.log_decay);
+            if let Some(rate) = self.rate {
+                for (decay, rate) in decays.iter_mut().zip(columns.load::<S>(&rate[nth * update.value.len()..])) {
+                    *decay = S::mul(*decay, rate);
                 }
             }
-        } else {
-            for (((line, key), query), decay) in lines.zip(key).zip(query).zip(&self.line_decays) {
-                for ((element, change), result) in line.iter_mut().zip(&change).zip(&mut result) {
-                    *element = decay * *element + key * change;
-                    *result += query * *element;
+            for decay in &mut decays {
+                let mut lanes = [0.0; LANES];
+                S::store(lanes.as_mut_ptr(), *decay);
+                for lane in &mut lanes {
+                    *lane = math::exp(*lane);
                 }
+                *decay = S::load_floats(lanes.as_ptr());
+            }
+            decays
+        }
+    }
+
+    /// Advances some columns, and gives how many.
+    #[inline(always)]
+    unsafe fn columns<S: Simd, const N: usize>(
+        &self,
+        matrix: &mut [f32],
+        columns: Columns<N>,
+        update: Update,
+        out: Option<&mut [f32]>,
+    ) -> usize {
+        // SAFETY: `S` is present.
+        unsafe {
+            let change = self.change::<S, N>(matrix, columns, update);
+            let mut result = [S::splat_float(0.0); N];
+            for (nth, line) in matrix.chunks_exact_mut(update.value.len()).enumerate() {
+                let key = S::splat_float(update.key[nth]);
+                let query = S::splat_float(update.query[nth]);
+                let decay = self.decay::<S, N>(nth, columns, update);
+                let mut elements = columns.load::<S>(line);
+                for at in 0..N {
+                    elements[at] = S::fma(key, change[at], S::mul(decay[at], elements[at]));
+                    result[at] = S::fma(query, elements[at], result[at]);
+                }
+                columns.store::<S>(line, elements);
+            }
+            if let Some(out) = out {
+                columns.store::<S>(out, result);
             }
         }
-        if let Some(out) = out {
-            out[..N].copy_from_slice(&result);
-        }
-        N
+        columns.count
     }
 }

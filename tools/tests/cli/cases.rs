@@ -7,8 +7,16 @@ use crate::golden::Case;
 use crate::seeded::Seeded;
 use crate::support::{hipc, program_files};
 
-/// What no case covers. The GGUF cases hold a draft head, but their goldens have no drafts.
-const WITHOUT_A_GOLDEN: [&str; 1] = ["qwen35-mtp in gguf"];
+/// What no case covers. The GGUF cases hold a draft head, but their goldens have no drafts. No file of mlx-lm's has been tried
+/// with these `mlx` sections, of which Falcon-H1's and MiniMax-M3's only refuse.
+const WITHOUT_A_GOLDEN: [&str; 6] = [
+    "falcon-h1 in mlx",
+    "gpt-oss in mlx",
+    "minimax-m3-vl in mlx",
+    "qwen3-vl-moe in mlx",
+    "qwen35-mtp in gguf",
+    "qwen4 in mlx",
+];
 
 /// A built-in program, as its file declares it.
 struct BuiltIn {
@@ -82,5 +90,6 @@ fn every_built_in_program_has_a_case_in_each_of_its_containers() {
             }
         }
     }
+    uncovered.sort();
     assert_eq!(uncovered, WITHOUT_A_GOLDEN, "docs/contributing.md says how to add a case");
 }

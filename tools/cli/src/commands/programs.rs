@@ -22,7 +22,10 @@ const FOLDERS: [(&str, &str); 6] = [
 const ABOUT_THE_MODELS: &str = "\
 `hipc programs --models` writes this page from the programs. `auto` chooses a program by the `model_type` in a
 checkpoint's `config.json`, or by the architecture of a GGUF file. Of a multimodal model, hipc runs the text decoder.
-[Formats](formats.md) describes the containers, and [Authoring](authoring.md) says how to add a model.";
+[Formats](formats.md) describes the containers, and [Authoring](authoring.md) says how to add a model.
+
+Every program that reads `safetensors` also reads MLX's quantized formats, unless it refuses them by name. For most, no file
+from MLX's own converter has been tried, and one whose tensors are spelt otherwise is refused.";
 
 /// The arguments of `hipc programs`.
 #[derive(clap::Args)]
