@@ -63,6 +63,8 @@ struct Source {
     step: usize,
     /// All its rows, for one expert.
     stride: usize,
+    /// Why it cannot be cut so, if it cannot.
+    fault: Option<String>,
 }
 
 /// What a `Cut` counts: one expert's rows, or a vector's elements.
@@ -91,7 +93,7 @@ impl<'a> Binder<'a> {
         let tensor = &tensor.as_stored();
         let experts = tensor.experts();
         let rows = tensor.rows() / experts;
-        let Source { name, first, step, stride } = self.source(tensor);
+        let Source { name, first, step, stride, fault } = self.source(tensor);
         let cut = stride != extent(tensor);
         let expert_shape = &tensor.shape[usize::from(tensor.stacked)..];
         let vector = expert_shape.len() == 1;
@@ -101,6 +103,9 @@ impl<'a> Binder<'a> {
             (true, false) => vec![stride, tensor.columns()],
         };
         let modules = self.modules(tensor, &name, &shape)?;
+        if let Some(fault) = fault {
+            return Err(vec![Problem::Format(fault)]);
+        }
         if vector && let Some(Format::Float(float)) = modules.first().map(|module| module.format) {
             let elements = cut.then_some(Elements { bytes: float.bytes(), first, step, count: tensor.columns() });
             return Ok(Bound { modules, rows, stride: 1, first: 0, step: 1, experts, elements });
@@ -126,7 +131,7 @@ impl<'a> Binder<'a> {
                 }
             }
         }
-        Source { name: tensor.name.clone(), first: 0, step: 1, stride: extent(tensor) }
+        Source { name: tensor.name.clone(), first: 0, step: 1, stride: extent(tensor), fault: None }
     }
 
     /// The larger tensor that this one is taken from, if the rule is a `Cut` and the contract has all of its parts.
@@ -143,9 +148,11 @@ impl<'a> Binder<'a> {
         let stride = sizes.iter().sum();
         if *interleaved {
             let are_alike = sizes.iter().all(|&size| size == sizes[0]);
-            return are_alike.then_some(Source { name, first: at, step: sizes.len(), stride });
+            let fault = (!are_alike)
+                .then(|| format!("`{name}` cannot be cut into parts that alternate: they have {sizes:?} rows"));
+            return Some(Source { name, first: at, step: sizes.len(), stride, fault });
         }
-        Some(Source { name, first: sizes[..at].iter().sum(), step: 1, stride })
+        Some(Source { name, first: sizes[..at].iter().sum(), step: 1, stride, fault: None })
     }
 
     /// The name of each expert, if the file has them one by one.
@@ -179,7 +186,7 @@ impl<'a> Binder<'a> {
         // The blocks of a grouped matrix may lie one above another, with no axis of their own.
         let has_no_axis = |stored: Vec<usize>| squeezed(&stored).len() < squeezed(&full_shape).len();
         if tensor.blocks.is_some() && stored_shape(self.names, self.catalog, name).is_some_and(has_no_axis) {
-            full_shape = vec![full_shape.iter().rev().skip(1).product(), tensor.columns()];
+            full_shape = [&[tensor.experts() * shape[0]], &shape[1..]].concat();
         }
         match self.module(name, &full_shape, tensor.integers) {
             Ok(module) => Ok(vec![module]),

@@ -67,12 +67,13 @@ impl Model {
         Ok(Model { weights: Arc::new(joined), ..drafter })
     }
 
-    /// What the checkpoint has and the model leaves aside: keys of its config, and weights in other files. `program`
+    /// What the checkpoint has and the model leaves aside: keys of its config, and weights in other files. With
+    /// them come a variant's entries that nothing uses. `program`
     /// and `checkpoint` are those that were bound last.
     pub fn warnings(&self, program: &Program, checkpoint: &Checkpoint) -> Vec<String> {
         let container = &program.containers[&checkpoint.kind];
         let keys = Unread::new(container, checkpoint, &self.graph.keys_read).warning();
-        keys.into_iter().chain(checkpoint.weights_left_aside()).collect()
+        keys.into_iter().chain(program.unused_entries(container)).chain(checkpoint.weights_left_aside()).collect()
     }
 
     fn bind_as(used: Use, program: &Program, checkpoint: &Checkpoint) -> Result<Model, Error> {

@@ -1,6 +1,7 @@
 //! A container's rules, applied to tensor names. Every pattern matches whole dotted segments.
 
-use std::collections::BTreeMap;
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, HashMap};
 
 use hipc_ir::syntax::Rule;
 
@@ -91,11 +92,27 @@ pub(crate) struct Names<'a> {
     pub skipped: BTreeMap<String, usize>,
     /// One line for each two tensors that the rules give the same name.
     pub faults: Vec<String>,
+    /// Made when the first tensor is found missing.
+    spellings: OnceCell<Spellings>,
+}
+
+/// How a file spells its tensors. Those that differ only in a layer's or an expert's number count as one.
+struct Spellings {
+    /// From the program's name, with `#` for its numbers, to the first such name in the file.
+    twins: HashMap<String, String>,
+    /// For each rule, those names as it finds them.
+    before_rules: Vec<Vec<String>>,
 }
 
 impl<'a> Names<'a> {
     pub fn new(rules: &'a [Rule], catalog: Option<&'a Catalog>) -> Self {
-        let mut names = Self { rules, files: BTreeMap::new(), skipped: BTreeMap::new(), faults: Vec::new() };
+        let mut names = Self {
+            rules,
+            files: BTreeMap::new(),
+            skipped: BTreeMap::new(),
+            faults: Vec::new(),
+            spellings: OnceCell::new(),
+        };
         if let Some(catalog) = catalog {
             for original in catalog.tensors.keys().chain(&catalog.unchecked) {
                 names.add(original);
@@ -131,18 +148,29 @@ impl<'a> Names<'a> {
         let is_bare = self.rules.iter().any(|rule| matches!(rule, Rule::Rename(pairs) if is_bare(pairs)));
         for (at, rule) in self.rules.iter().enumerate().rev() {
             if let Rule::Rename(pairs) = rule {
-                let before = self.files.values().filter_map(|file| in_program(&self.rules[..at], file).ok());
-                name = undo_rename(&name, pairs, &Vec::from_iter(before), is_bare);
+                name = undo_rename(&name, pairs, &self.spellings().before_rules[at], is_bare);
             }
         }
         name
     }
 
     /// The file's name for the same tensor of another layer or expert, which shows the spelling.
-    fn twin(&self, name: &str) -> Option<&'a str> {
-        let wanted = [without_numbers(name), without_numbers(&format!("{name}.weight"))];
-        let (_, twin) = self.files.iter().find(|(other, _)| wanted.contains(&without_numbers(other)))?;
-        Some(*twin)
+    fn twin(&self, name: &str) -> Option<&str> {
+        let twins = &self.spellings().twins;
+        twins.get(&without_numbers(name)).or(twins.get(&without_numbers(&format!("{name}.weight")))).map(String::as_str)
+    }
+
+    fn spellings(&self) -> &Spellings {
+        self.spellings.get_or_init(|| {
+            let mut twins = HashMap::new();
+            for (name, &file) in &self.files {
+                twins.entry(without_numbers(name)).or_insert_with(|| file.to_owned());
+            }
+            let before =
+                |at: usize| twins.values().filter_map(|file| in_program(&self.rules[..at], file).ok()).collect();
+            let before_rules = (0..self.rules.len()).map(before).collect();
+            Spellings { twins, before_rules }
+        })
     }
 }
 

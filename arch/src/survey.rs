@@ -1,10 +1,11 @@
 //! How much of a checkpoint a program explains, for choosing where a new program should start.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use hipc_ir::graph::Graph;
 use hipc_ir::syntax::{Program, Role};
+use rayon::prelude::*;
 
 use crate::bind::Binder;
 use crate::checkpoint::Checkpoint;
@@ -53,18 +54,16 @@ const LEAST_LIKENESS: usize = 3;
 impl Survey {
     /// The built-in program that leaves the least unexplained.
     pub fn nearest(checkpoint: &Checkpoint) -> Result<Survey, Error> {
-        let mut all = Vec::new();
-        let mut variants = HashMap::<String, usize>::new();
-        for name in hipc_programs::names() {
+        let survey = |name| {
             let program = programs::load(name)?;
-            all.extend(Self::new(name, &program, checkpoint));
-            if let Some(parent) = program.parent {
-                *variants.entry(parent).or_default() += 1;
-            }
-        }
+            Ok((Self::new(name, &program, checkpoint), program.parent))
+        };
+        let surveyed = Vec::from_iter(hipc_programs::names()).into_par_iter().map(survey);
+        let (all, parents): (Vec<_>, Vec<_>) = surveyed.collect::<Result<Vec<_>, Error>>()?.into_iter().unzip();
+        let variants = |name: &str| parents.iter().filter(|parent| parent.as_deref() == Some(name)).count();
         let stored = checkpoint.catalog.as_ref().map_or(0, |catalog| catalog.tensors.len());
-        let distance = |survey: &Survey| survey.distance(stored, variants.get(survey.program).copied().unwrap_or(0));
-        let nearest = all.into_iter().min_by_key(distance);
+        let distance = |survey: &Survey| survey.distance(stored, variants(survey.program));
+        let nearest = all.into_iter().flatten().min_by_key(distance);
         nearest.ok_or_else(|| Error::file(&checkpoint.origin, "no built-in program reads such files"))
     }
 

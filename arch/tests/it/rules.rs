@@ -74,6 +74,18 @@ fn blocks_are_cut_and_then_transposed_with_or_without_an_axis_of_their_own() {
 }
 
 #[test]
+fn a_grouped_bias_is_cut_as_its_blocks_are() {
+    let steps = r#"Linear(out: "a", weight: "down", shape: "[2, 3]", grouped: true, bias: true),
+        Linear(weight: "up", shape: "[2, 1]", grouped: true, bias: true), Map(is: "x + a")"#;
+    let tensors = [counting("both.weight", &[8, 3]), counting("both.bias", &[8])];
+    let model = load(&program(steps, CUT), &json!({}), &tensors).unwrap();
+    assert_eq!(values(&model, "down.bias"), floats([0, 1, 2, 4, 5, 6]));
+    assert_eq!(values(&model, "up.bias"), floats([3, 7]));
+    let alternating = r#"Cut(from: "both", into: ["down", "up"], interleaved: true)"#;
+    refused(load(&program(steps, alternating), &json!({}), &tensors), &["parts that alternate", "[3, 1]"]);
+}
+
+#[test]
 fn a_quantized_block_is_transposed_with_its_scale() {
     // In E4M3 these are 1, 2, 4 and so on.
     let codes = Vec::from_iter((0..16).map(|at| 0x38 + 8 * (at % 8)));
