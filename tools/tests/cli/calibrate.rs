@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::diff::failed;
 use crate::golden::{Tensors, errors};
+use crate::seeded::Seeded;
 use crate::support::{Outcome, Scratch, fixture, header, hipc, list};
 
 fn hooks() -> Tensors {
@@ -137,4 +138,22 @@ fn a_failure_leaves_the_folder_as_it_was() {
     hipc(&[words, &["-f", &model.write("empty.txt", "")]].concat()).refuses(&["empty.txt", "no tokens"]);
     assert_eq!(fs::read_to_string(&old).unwrap(), "earlier results");
     assert_eq!(folder.names(), ["old"]);
+}
+
+#[test]
+fn a_matrix_that_is_applied_again_or_cut_for_two_inputs_is_calibrated() {
+    let scratch = Scratch::with(&[]);
+    let calibrated = |name: &str| {
+        let out = scratch.path(name);
+        hipc(&["calibrate", "auto", Seeded::build(name).weights.root(), "--tokens", "4,5,6", "--out", &out]).text();
+        Tensors::read(&out)
+    };
+    let latent = calibrated("deepseek_v3");
+    for part in ["k_b_proj", "v_b_proj"] {
+        let counts = latent.ids(&format!("model.layers.0.self_attn.kv_b_proj.weight:{part}.rows"));
+        assert_eq!(counts, [3; 4], "each of four heads has every token");
+    }
+    // Its two outer cycles each run the lower stack twice.
+    let looped = calibrated("hrm_text");
+    assert_eq!(looped.ids("model.L_module.layers.0.mlp.down_proj.weight.rows"), [12]);
 }

@@ -1,34 +1,54 @@
 //! Sums of `x xᵀ` over the inputs of a model's linears.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use hipc_ir::graph::{Graph, Op};
 use hipc_ir::op::index;
 use hipc_ir::{NodeId, TensorId};
 
-/// The linears that read one input. With experts, each has a matrix of its own.
+/// The matrices that multiply the same vectors. With experts, each has a matrix of its own.
 pub struct Input {
-    pub node: NodeId,
-    /// With experts, the node that says which of them each row goes to.
-    pub ids: Option<NodeId>,
+    /// One for each use. A model that applies a matrix several times has several.
+    pub uses: BTreeSet<Use>,
     pub tensors: Vec<TensorId>,
     pub experts: usize,
     pub width: usize,
 }
 
+/// Where a linear gets its vectors.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Use {
+    pub node: NodeId,
+    /// With experts, the node that says which of them each row goes to.
+    pub ids: Option<NodeId>,
+}
+
+impl Input {
+    pub fn has_experts(&self) -> bool {
+        self.uses.iter().any(|used| used.ids.is_some())
+    }
+}
+
 /// The inputs of all the linears that the logits depend on.
 pub fn inputs(graph: &Graph) -> Vec<Input> {
     let live = graph.needed_by([graph.logits()]);
-    let mut inputs = BTreeMap::new();
+    let mut tensors = Vec::new();
+    let mut uses = BTreeMap::<TensorId, BTreeSet<Use>>::new();
     for id in graph.ids().filter(|id| live[id.0]) {
         let Op::Linear(tensor) = graph[id].op else { continue };
-        let node = graph[id].inputs[0];
-        let ids = graph[id].inputs.get(1).copied();
+        if !uses.contains_key(&tensor) {
+            tensors.push(tensor);
+        }
+        uses.entry(tensor)
+            .or_default()
+            .insert(Use { node: graph[id].inputs[0], ids: graph[id].inputs.get(1).copied() });
+    }
+    let mut inputs = BTreeMap::new();
+    for tensor in tensors {
         let experts = graph.tensors[tensor].experts();
         let width = graph.tensors[tensor].columns();
-        let empty = Input { node, ids, tensors: Vec::new(), experts, width };
-        let input = inputs.entry((node, ids, experts)).or_insert(empty);
-        input.tensors.push(tensor);
+        let empty = Input { uses: uses[&tensor].clone(), tensors: Vec::new(), experts, width };
+        inputs.entry((&uses[&tensor], experts)).or_insert(empty).tensors.push(tensor);
     }
     inputs.into_values().collect()
 }

@@ -121,27 +121,43 @@ fn stored(loaded: &Loaded, tensor: TensorId) -> &[String] {
     loaded.model.summary.as_ref().map_or(&[], |summary| &summary.stored_names[tensor.0])
 }
 
+/// What each matrix's Hessians are called: as the checkpoint calls it. If it is cut from a tensor whose parts have different
+/// inputs, a colon and the part's name follow.
+fn names_in_the_file(loaded: &Loaded, inputs: &[Input]) -> BTreeMap<TensorId, Vec<String>> {
+    let mut inputs_of = BTreeMap::<&String, BTreeSet<usize>>::new();
+    for (at, input) in inputs.iter().enumerate() {
+        for name in input.tensors.iter().flat_map(|&tensor| stored(loaded, tensor)) {
+            inputs_of.entry(name).or_default().insert(at);
+        }
+    }
+    let names_of = |tensor: TensorId| {
+        let part = loaded.model.graph.tensors[tensor].name.rsplit('.').next().unwrap_or_default();
+        let name = |whole: &String| if inputs_of[whole].len() > 1 { format!("{whole}:{part}") } else { whole.clone() };
+        (tensor, stored(loaded, tensor).iter().map(name).collect())
+    };
+    inputs.iter().flat_map(|input| input.tensors.iter().copied()).map(names_of).collect()
+}
+
 /// Lists all matrices, and then all row counts. Linears that read one input have one Hessian, which is stored under the
 /// name of the first, its owner. A note names the owner of each of the others.
 fn header(loaded: &Loaded, inputs: &[Input], whole: bool) -> Result<Vec<u8>> {
     let mut matrices = Vec::new();
     let mut counts = Vec::new();
     let mut shared = BTreeMap::new();
-    let mut taken = BTreeSet::new();
+    let names = names_in_the_file(loaded, inputs);
     for input in inputs {
-        let owners = stored(loaded, input.tensors[0]);
+        let owners = &names[&input.tensors[0]];
         let mut shape = if whole { vec![input.width, input.width] } else { vec![input.width] };
         // Where the checkpoint stacks its experts in one tensor, their Hessians are stacked too.
-        if input.ids.is_some() && owners.len() == 1 {
+        if input.has_experts() && owners.len() == 1 {
             shape.insert(0, input.experts);
         }
         for owner in owners {
-            ensure!(taken.insert(owner), "`{owner}` multiplies two different inputs, so it has no one Hessian");
             matrices.push(Entry::floats(owner, &shape));
             counts.push(Entry::integers(&format!("{owner}.rows"), &[input.experts / owners.len()]));
         }
         for &tensor in &input.tensors {
-            for (name, owner) in stored(loaded, tensor).iter().zip(owners) {
+            for (name, owner) in names[&tensor].iter().zip(owners) {
                 if name != owner {
                     shared.insert(name, owner);
                 }
@@ -206,11 +222,9 @@ fn measure(
 /// One reading of the text, with taps on just these sums' inputs.
 fn gather(args: &Args, loaded: &Loaded, corpus: &Corpus, sums: &mut [Sum], bar: &ProgressBar) -> Result<()> {
     let mut taps = BTreeSet::new();
-    for sum in sums.iter() {
-        taps.insert(sum.input.node);
-        if let Some(ids) = sum.input.ids {
-            taps.insert(ids);
-        }
+    for used in sums.iter().flat_map(|sum| &sum.input.uses) {
+        taps.insert(used.node);
+        taps.extend(used.ids);
     }
     let graph = Arc::new(loaded.model.graph.tapping(taps.iter().copied().collect()));
     let mut engine = loaded.engine_for(graph, &corpus.settings(loaded, &args.device)?)?;
@@ -223,8 +237,9 @@ fn gather(args: &Args, loaded: &Loaded, corpus: &Corpus, sums: &mut [Sum], bar: 
                 values.insert(node, engine.hidden(tap)?);
             }
             sums.par_iter_mut().for_each(|sum| {
-                let ids = sum.input.ids.map(|ids| &values[&ids][..]);
-                sum.add(&values[&sum.input.node], ids);
+                for used in &sum.input.uses {
+                    sum.add(&values[&used.node], used.ids.map(|ids| &values[&ids][..]));
+                }
             });
             bar.inc(tokens.len() as u64);
         }
