@@ -114,10 +114,12 @@ impl Findings {
         let first_new = self.compared.len();
 
         for (node, records) in records {
+            // A launch that only copies a value passes on the noise of the launch that made it.
+            let inside = |record: &Record| noise::inside(&tape.kernels[tape.launches[record.launch].kernel]);
+            let inside = if has_tape { records.iter().map(inside).fold(0.0, f64::max) } else { 0.0 };
             for Record { launch, encoding, against, .. } in records {
                 let Some(against) = against else { continue };
                 let error = self.worst_error(node, &against.rows);
-                let inside = if has_tape { noise::inside(&tape.kernels[tape.launches[launch].kernel]) } else { 0.0 };
                 let ours = noise::of_encoding(encoding);
                 let theirs = noise::of_encoding(against.encoding);
                 let noise = noise::together([ours, theirs, inside, between_tapes]);

@@ -9,7 +9,7 @@ pub struct Tensor {
     pub shape: Vec<usize>,
     /// Whether the first axis counts experts, or blocks.
     pub stacked: bool,
-    /// Present for the matrix of a grouped `Linear`.
+    /// Present for the matrix and the bias of a grouped `Linear`.
     pub blocks: Option<Blocks>,
     /// Whether it holds I64.
     pub integers: bool,

@@ -6,8 +6,8 @@ pub const FILE_BYTES: usize = 1 << 20;
 pub const LIBRARIES: usize = 64;
 /// Programs that one extends, directly or not.
 pub const ANCESTORS: usize = 16;
-/// Tensor rules, requirements and patterns that a container takes from shared ones.
-pub const CONTAINER_ITEMS: usize = 4096;
+/// Bytes, roughly, that are copied for the `use`s of all containers, and for one `replace`.
+pub const COPIED_BYTES: usize = 16 << 20;
 /// Brackets inside each other in a file.
 pub const FILE_NESTING: usize = 40;
 /// Operations inside each other in an expression.

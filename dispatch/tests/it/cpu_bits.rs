@@ -12,7 +12,8 @@ use crate::support::*;
 
 /// The digest of each version's results, from version 1 on. A line is never edited: if the kernels give other bits, raise
 /// the version and add one. Other tests hold the results against a reference, and this one only notices a change.
-const DIGESTS: [&str; 3] = ["7e2fcab4e69a185393c8a3827ea7df57", "f5de3f7e869753f55ee1856adc288c30", "7ccfe362f110fc8252635ccea2d5e111"];
+const DIGESTS: [&str; 3] =
+    ["7e2fcab4e69a185393c8a3827ea7df57", "f5de3f7e869753f55ee1856adc288c30", "7ccfe362f110fc8252635ccea2d5e111"];
 
 /// Every kernel and every row operation that computes, in primitives alone, so that no change to a library moves a bit.
 /// `Carry` and `NgramLookup` only copy.

@@ -41,6 +41,7 @@ impl<'a> Expander<'a> {
             }
             Builtin::Len => {
                 let count = self.typed(&args[0], "a list, text, a table of the config or none", Value::len)?;
+                self.spend(expr.span, count)?;
                 Ok(Value::Int(count as i64))
             }
             Builtin::Count => {

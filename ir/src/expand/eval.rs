@@ -138,6 +138,9 @@ impl<'a> Expander<'a> {
         let a = a?;
         let b = b?;
         let has_array = matches!(a, Value::Array(_)) || matches!(b, Value::Array(_));
+        if let (Infix::In | Infix::NotIn, Value::Text(text)) = (infix, &b) {
+            self.spend(expr.span, text.len())?;
+        }
         match (infix, &b) {
             (Infix::In | Infix::NotIn, _) => match b.contains(&a) {
                 Some(has) => Ok(Value::Bool(has == (infix == Infix::In))),

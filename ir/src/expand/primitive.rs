@@ -176,8 +176,8 @@ impl Expansion for AtCall<'_, '_> {
         self.expander.tensor(self.place(at), name, shape)
     }
 
-    fn blocks(&mut self, at: At, name: &str, shape: [usize; 3], blocks: Blocks) -> Outcome<TensorId> {
-        self.expander.tensor_of(self.place(at), name, &shape, Some(blocks))
+    fn blocks(&mut self, at: At, name: &str, shape: &[usize], blocks: Blocks) -> Outcome<TensorId> {
+        self.expander.tensor_of(self.place(at), name, shape, Some(blocks))
     }
 
     fn small_tensor(&mut self, at: At, name: &str, shape: Vec<usize>) -> Outcome<Array> {

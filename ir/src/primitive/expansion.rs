@@ -100,8 +100,8 @@ pub(crate) trait Expansion {
 
     /// Adds a tensor to the contract. Inside `Experts` it gains a first axis. `at` is where its shape was written.
     fn tensor(&mut self, at: At, name: &str, shape: &[usize]) -> Outcome<TensorId>;
-    /// The same for the matrix of a grouped `Linear`, whose shape is `[groups, out, in]`.
-    fn blocks(&mut self, at: At, name: &str, shape: [usize; 3], blocks: Blocks) -> Outcome<TensorId>;
+    /// The same for the matrix of a grouped `Linear`, `[groups, out, in]`, or for its bias, `[groups, out]`.
+    fn blocks(&mut self, at: At, name: &str, shape: &[usize], blocks: Blocks) -> Outcome<TensorId>;
     /// The same for a tensor that is read whole, such as a bias. It gives the values.
     fn small_tensor(&mut self, at: At, name: &str, shape: Vec<usize>) -> Outcome<Array>;
     fn tensors(&mut self) -> &mut Vec<Tensor>;

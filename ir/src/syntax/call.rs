@@ -85,7 +85,7 @@ impl Reader<'_> {
 /// Whether a literal can have this type. Any other expression is checked when its value is known.
 fn literal_fits(kind: &expr::ExprKind, ty: ParamType) -> bool {
     match kind {
-        _ if ty == ParamType::Any => true,
+        _ if matches!(ty, ParamType::Any | ParamType::Formula) => true,
         expr::ExprKind::Bool(_) => matches!(ty, ParamType::Bool | ParamType::Value),
         expr::ExprKind::Int(_) => matches!(ty, ParamType::Int | ParamType::Float | ParamType::Value),
         expr::ExprKind::Float(number) => {

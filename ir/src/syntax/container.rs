@@ -48,6 +48,8 @@ pub struct Container {
     pub(crate) span: Span,
     /// Values for the keys that a config lacks. A null withdraws an inherited one.
     assumed: Map<String, Json>,
+    /// Roughly what a copy of it takes.
+    bytes: usize,
     pub(crate) config: Vec<(Word, Expr)>,
     pub(crate) require: Vec<Expr>,
 }
@@ -87,12 +89,14 @@ impl Container {
 
     /// Lays `later` over it. Entries replace those of their names, and the later rules run first.
     fn lay(&mut self, later: Container) {
+        let places = HashMap::<_, _>::from_iter(self.config.iter().map(|entry| entry.0.text.clone()).zip(0..));
         for (name, value) in later.config {
-            match self.config.iter_mut().find(|earlier| earlier.0.text == name.text) {
-                Some(earlier) => *earlier = (name, value),
+            match places.get(&name.text) {
+                Some(&place) => self.config[place] = (name, value),
                 None => self.config.push((name, value)),
             }
         }
+        self.bytes += later.bytes;
         self.assumed.extend(later.assumed);
         self.require.extend(later.require);
         self.ignore.extend(later.ignore);
@@ -176,11 +180,8 @@ impl Reader<'_> {
     pub(super) fn container(&mut self, tree: &Tree, fields: &Fields) -> Container {
         let mut container = Container { span: tree.span.first_byte(), ..Container::default() };
         for name in fields.get("use").map(|names| self.list(names)).unwrap_or_default() {
-            container.lay(self.shared_container(name).unwrap_or_default());
-            if container.require.len() + container.rules.len() + container.ignore.len() > limits::CONTAINER_ITEMS {
-                let message = format!("a container has more than {} rules and conditions", limits::CONTAINER_ITEMS);
-                return self.fail(Diagnostic::at(name.span, message)).unwrap_or_default();
-            }
+            let Some(shared) = self.shared_container(name, container.bytes) else { break };
+            container.lay(shared);
         }
         container.lay(Container {
             config: fields.get("config").map(|config| self.named_expressions(config)).unwrap_or_default(),
@@ -188,17 +189,29 @@ impl Reader<'_> {
             require: fields.get("require").map(|list| self.expressions(list)).unwrap_or_default(),
             ignore: fields.get("ignore").map(|patterns| self.texts(patterns)).unwrap_or_default(),
             rules: fields.get("tensors").map(|rules| self.rules(rules)).unwrap_or_default(),
+            bytes: tree.size(),
             ..Container::default()
         });
         container
     }
 
-    fn shared_container(&mut self, name: &Tree) -> Option<Container> {
+    /// A copy of a shared container, to be laid over one of so many `bytes`.
+    fn shared_container(&mut self, name: &Tree, bytes: usize) -> Option<Container> {
         let name = self.text(name)?;
-        self.shared_containers.get(&name.text).cloned().or_else(|| {
+        let Some(shared) = self.shared_containers.get(&name.text) else {
             let unknown = Diagnostic::at(name.span, format!("there is no shared container `{}`", name.text));
-            self.fail(unknown.suggest(&name.text, self.shared_containers.keys()))
-        })
+            return self.fail(unknown.suggest(&name.text, self.shared_containers.keys()));
+        };
+        if self.copied_bytes > limits::COPIED_BYTES {
+            // That was reported where it happened.
+            return None;
+        }
+        self.copied_bytes += bytes + shared.bytes;
+        if self.copied_bytes > limits::COPIED_BYTES {
+            let message = format!("the containers that are used come to more than {} bytes", limits::COPIED_BYTES);
+            return self.fail(Diagnostic::at(name.span, message));
+        }
+        Some(shared.clone())
     }
 
     /// A map of plain data, as a config would have it.

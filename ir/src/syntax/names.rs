@@ -8,7 +8,7 @@ use petgraph::graph::DiGraph;
 use super::expr::{Expr, ExprKind};
 use super::{Argument, Call, Container, Param, Program, Word};
 use crate::builtin::Builtin;
-use crate::diagnostic::Diagnostic;
+use crate::diagnostic::{Diagnostic, closest};
 use crate::primitive::control::Control;
 use crate::primitive::score::Variable;
 use crate::primitive::signature::Primitive;
@@ -36,6 +36,44 @@ pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
     }
     checker.calls(&program.body, &mut BTreeSet::from(["token", "position"]));
     checker.errors
+}
+
+impl Program {
+    /// A warning for each entry that a user's variant gives and nothing uses, which was probably meant to replace one.
+    pub fn unused_entries(&self, container: &Container) -> Vec<String> {
+        if self.parent.is_none() || self.sources.is_built_in(self.span) {
+            return Vec::new();
+        }
+        let mut expressions = Vec::from_iter(container.config.iter().map(|entry| &entry.1).chain(&container.require));
+        let mut calls = Vec::from_iter(self.body.iter().chain(&self.defaults));
+        if let Some(drafter) = &self.drafter {
+            calls.extend(&drafter.follow);
+            expressions.extend(drafter.drafts.expressions());
+        }
+        while let Some(call) = calls.pop() {
+            for (_, argument) in &call.args {
+                match argument {
+                    Argument::Expr(expr) => expressions.push(expr),
+                    Argument::Exprs(exprs) => expressions.extend(exprs),
+                    Argument::Steps(inner) => calls.extend(inner),
+                    Argument::Binding(_) => {}
+                }
+            }
+        }
+        let mut used = BTreeSet::from(["context"]);
+        used.extend(expressions.into_iter().flat_map(Expr::names).map(|(name, _)| name));
+        let own = container.config.iter().map(|entry| &entry.0).filter(|name| name.span.file == self.span.file);
+        let warning = |name: &Word| {
+            let meant = closest(&name.text, &used).map(|near| format!("; did you mean `{near}`?"));
+            format!(
+                "{}: nothing uses the entry `{}`{}",
+                self.sources.place(name.span),
+                name.text,
+                meant.unwrap_or_default()
+            )
+        };
+        own.filter(|name| !used.contains(name.text.as_str())).map(warning).collect()
+    }
 }
 
 /// The steps that the program's own can lead to, through any branch.

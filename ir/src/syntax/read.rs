@@ -16,6 +16,8 @@ pub(super) struct Reader<'a> {
     pub program: Program,
     pub shared_rules: BTreeMap<String, Vec<Rule>>,
     pub shared_containers: BTreeMap<String, Container>,
+    /// What has been copied of those so far.
+    pub copied_bytes: usize,
     /// Step bodies, which are read once every signature is known.
     pub bodies: Vec<(String, Tree)>,
     libraries: Libraries<'a>,
@@ -28,6 +30,7 @@ pub(super) fn program(file: &File, libraries: Libraries) -> (Program, Vec<Diagno
         program: Program::default(),
         shared_rules: BTreeMap::new(),
         shared_containers: BTreeMap::new(),
+        copied_bytes: 0,
         bodies: Vec::new(),
         libraries,
         used: BTreeSet::new(),

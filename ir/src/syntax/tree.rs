@@ -55,17 +55,17 @@ impl Tree {
         record.fields.iter().find(|field| field.0.text == name).map(|field| &field.1)
     }
 
-    /// The values in it, at every depth, with itself.
+    /// Roughly the bytes that a copy of it takes.
     pub fn size(&self) -> usize {
         let inside: usize = match &self.kind {
-            TreeKind::Text(_) | TreeKind::Bare(_) => 0,
+            TreeKind::Text(text) | TreeKind::Bare(text) => text.len(),
             TreeKind::List(items) => items.iter().map(Tree::size).sum(),
-            TreeKind::Map(pairs) => pairs.iter().map(|pair| pair.1.size()).sum(),
+            TreeKind::Map(pairs) => pairs.iter().map(|(key, value)| key.size() + value.size()).sum(),
             TreeKind::Record(record) => {
                 record.fields.iter().map(|field| &field.1).chain(&record.items).map(Tree::size).sum()
             }
         };
-        1 + inside
+        size_of::<Tree>() + inside
     }
 
     pub fn describe(&self) -> String {

@@ -22,7 +22,7 @@ struct Replacing<'t> {
     replacements: BTreeMap<String, &'t [Tree]>,
     /// Every name that could have been replaced.
     seen: BTreeSet<String>,
-    /// The values that have been copied. Past the limit, no more are.
+    /// The bytes that have been copied. Past the limit, no more are.
     copied: usize,
 }
 
@@ -49,8 +49,8 @@ impl Reader<'_> {
         let replacements = entries.iter().map(|(name, calls)| (name.text.clone(), self.list(calls))).collect();
         let mut replacing = Replacing { replacements, seen: BTreeSet::new(), copied: 0 };
         each_call(&mut steps, &mut |call| replacing.replace(call));
-        if replacing.copied > limits::NODES {
-            let message = format!("these replacements come to more than {} values", limits::NODES);
+        if replacing.copied > limits::COPIED_BYTES {
+            let message = format!("these replacements come to more than {} bytes", limits::COPIED_BYTES);
             return self.fail(Diagnostic::at(replace.span.first_byte(), message));
         }
         for (Word { text, span }, _) in entries.iter().filter(|(name, _)| !replacing.seen.contains(&name.text)) {
@@ -85,6 +85,9 @@ impl Replacing<'_> {
         let name = part.unwrap_or(&record.name.text);
         self.seen.insert(name.clone());
         let Some(&replacement) = self.replacements.get(name) else { return vec![call] };
+        if self.copied > limits::COPIED_BYTES {
+            return Vec::new();
+        }
 
         // A part keeps its name round its new steps, for the variants of this variant. Its old steps have no name.
         let mut inherited = record.clone();
@@ -101,7 +104,7 @@ impl Replacing<'_> {
             return vec![Tree { span: call.span, kind: TreeKind::Record(renewed) }];
         }
         match calls.kind {
-            TreeKind::List(calls) if self.copied <= limits::NODES => calls,
+            TreeKind::List(calls) if self.copied <= limits::COPIED_BYTES => calls,
             _ => Vec::new(),
         }
     }
@@ -112,7 +115,7 @@ impl Replacing<'_> {
             TreeKind::Record(record) if record.name.text == INHERITED => record,
             _ => return vec![call],
         };
-        if self.copied > limits::NODES {
+        if self.copied > limits::COPIED_BYTES {
             return Vec::new();
         }
         let mut record = inherited.clone();

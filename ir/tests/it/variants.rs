@@ -116,4 +116,8 @@ fn a_lineage_is_refused_past_its_limits() {
     says(&descendant(&[""; 17]).unwrap_err().0, &["more than 16 deep"]);
     let multiplies = format!(r#"replace: {{"Norm": [{}]}}"#, "Inherited(),".repeat(100));
     says(&descendant(&[multiplies.as_str(); 5]).unwrap_err().0, &["these replacements come to more than"]);
+    let doubles = |nth: usize| format!(r#"Container(name: "c{}", use: ["c{nth}", "c{nth}"]),"#, nth + 1);
+    let chain =
+        format!(r#"define: [Container(name: "c0", require: ["true"]), {}]"#, String::from_iter((0..60).map(doubles)));
+    says(&descendant(&[&chain]).unwrap_err().0, &["the containers that are used come to more than"]);
 }

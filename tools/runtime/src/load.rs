@@ -155,8 +155,7 @@ impl Loaded {
             Some(asked) if needed > asked => bail!("{needed} tokens are past the --context of {asked}"),
             None if needed > own => {
                 let is_short_regime = self.model.graph.regime_end == Some(own);
-                let advice =
-                    if is_short_regime { "; a longer --context scales its RoPE to reach that far" } else { "" };
+                let advice = if is_short_regime { "; a longer --context sets the model up for more" } else { "" };
                 let origin = self.checkpoint.origin.display();
                 bail!("{origin}: {needed} tokens are past the model's context of {own}{advice}")
             }

@@ -132,6 +132,13 @@ fn new_names_the_requirement_that_its_parent_fails() {
 }
 
 #[test]
+fn a_variants_entry_that_nothing_uses_gets_a_warning() {
+    let text = r#"Program(version: 1, extends: "llama", safetensors: (model_types: [], config: {"epss": 1e-3}))"#;
+    let folder = Scratch::with(&[]);
+    hipc(&["check", &folder.write("mine.ron", text), &fixture("llama")]).warns(&["mine.ron:1", "`epss`", "`eps`"]);
+}
+
+#[test]
 fn auto_finds_a_new_program_in_a_named_folder() {
     let weights = novel();
     let folder = Scratch::with(&[]);

@@ -5,6 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::golden::{CASES, Case};
+use crate::seeded::Seeded;
 use crate::support::{Outcome, Scratch, fixture, gpu, header, hipc};
 
 const DEVICES: [&str; 2] = ["reference", "cpu"];
@@ -233,4 +234,11 @@ fn a_damaged_dump_or_an_unknown_opponent_is_refused() {
     diff("auto", &weights, "nonsense", &[]).refuses(&["nonsense", "rows=R"]);
     diff("auto", &weights, "rows=0", &[]).refuses(&["1 to 8192"]);
     assert_eq!(diff("auto", &weights, "cpu", &["--tokens=1", "-n", "2"]).code, Some(2));
+}
+
+/// A later launch copies the attention's result for the grouped product, and has no noise of its own.
+#[test]
+fn a_copy_of_a_rounded_result_is_no_fault() {
+    let case = Seeded::build("deepseek_v3");
+    hipc(&["diff", "auto", case.weights.root(), "--random", "f16", "--kv", "q8", "--device", "cpu"]).prints(&["ok"]);
 }

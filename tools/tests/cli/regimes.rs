@@ -34,6 +34,9 @@ fn longrope_is_short_and_ends_at_the_original_context_unless_more_is_asked_for()
     let limit = format!("context of {original}");
     hipc(&["run", "auto", case.weights.root(), "--tokens", &too_many]).refuses(&[&limit, "a longer --context"]);
 
+    let hash = |options: &[&str]| hipc(&[&["tape", "auto", case.weights.root(), "--hash"], options].concat()).text();
+    assert_ne!(hash(&["--context", &(original + 1).to_string()]), hash(&[]));
+
     table["short_factor"] = table["long_factor"].clone();
     case.weights.set_config("rope_parameters", table);
     assert_eq!(logits(&case, &[]), long);

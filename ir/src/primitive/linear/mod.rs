@@ -73,7 +73,14 @@ fn expand(call: &mut dyn Expansion) -> Outcome<Array> {
     if !biased? {
         return Ok(product);
     }
-    let bias = call.small_tensor(SHAPE_AT, &format!("{name}.bias"), vec![outputs])?;
+    let name = format!("{name}.bias");
+    let bias = if grouped? {
+        // It has the matrix's blocks, so that a `Cut` divides both alike.
+        let bias = call.blocks(SHAPE_AT, &name, &[shape[0], outputs / shape[0]], Blocks::Plain)?;
+        call.add(Op::Tensor(bias), Vec::new(), vec![outputs], 1)?
+    } else {
+        call.small_tensor(SHAPE_AT, &name, vec![outputs])?
+    };
     call.binary(Binary::Add, product, Array { shape, ..bias })
 }
 
@@ -100,7 +107,7 @@ fn grouped_product(call: &mut dyn Expansion, name: &str, x: &Array, shape: &[usi
             return call.fail(format!("a grouped `Linear` takes {wanted}, not {:?} to {shape:?}", x.shape));
         }
     };
-    let weight = call.blocks(SHAPE_AT, name, [groups, shape[1..].iter().product(), columns], blocks)?;
+    let weight = call.blocks(SHAPE_AT, name, &[groups, shape[1..].iter().product(), columns], blocks)?;
     let ids = Array::known(vec![groups], (0..groups).map(|group| group as f64));
     let inputs = vec![call.node(x), call.node(&ids)];
     call.add(Op::Linear(weight), inputs, shape.to_vec(), 1)

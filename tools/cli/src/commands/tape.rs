@@ -34,6 +34,9 @@ pub struct Args {
     /// `cpu`, or a GPU such as `sm_90`
     #[arg(long, default_value = "cpu")]
     target: Target,
+    /// The context of a run, for a model whose RoPE depends on that
+    #[arg(long, value_name = "N", value_parser = count(1..=hipc_ir::limits::CONTEXT))]
+    context: Option<usize>,
     /// Print only the tape's hash
     #[arg(long, group = "print")]
     hash: bool,
@@ -176,7 +179,7 @@ impl Args {
         if is_saved {
             return Saved::read(path);
         }
-        let loaded = self.model.binding.loader(None).open(other, &self.model.weights)?;
+        let loaded = self.model.binding.loader(self.context).open(other, &self.model.weights)?;
         let model = self.with_drafter(loaded.randomized(self.random.random))?;
         let (_, tape) = self.lower(&model)?;
         Ok(Saved::new(&model, &tape))
@@ -189,7 +192,7 @@ impl Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let model = args.with_drafter(args.model.describe(args.random.random, None)?)?;
+    let model = args.with_drafter(args.model.describe(args.random.random, args.context)?)?;
     if args.graph {
         return Ok(print(model.graph.text())?);
     }
