@@ -95,7 +95,7 @@ def test_instruments_run_the_wrong_kernel_and_find_it(machine):
         ("conv", SUBTRACT, "qwen4", []),
         ("delta", FUSED_TO_PRODUCT, "qwen4", []),
         ("chunks", SWAP_HALVES, "qwen4", []),
-        ("choose", FUSED_TO_PRODUCT, "qwen4", []),
+        ("choose", SUBTRACT, "qwen4", []),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
