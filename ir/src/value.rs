@@ -97,11 +97,11 @@ impl Value {
             }
             Json::String(text) => Value::Text(text.as_str().into()),
             Json::Array(items) => Value::List(items.iter().map(|item| Value::from_config(item, path)).collect()),
-            // This is how transformers writes a number that JSON lacks.
-            Json::Object(_) if let Some(Ok(number)) = json["__float__"].as_str().map(str::parse) => {
-                Value::Float(number)
-            }
             Json::Object(entries) => {
+                // This is how transformers writes a number that JSON lacks.
+                if let Some(Ok(number)) = json["__float__"].as_str().map(str::parse) {
+                    return Value::Float(number);
+                }
                 let entries = entries.iter().map(|(key, item)| (key.clone(), Value::from_config(item, &inside(key))));
                 Value::Table(path.into(), Rc::new(entries.collect()))
             }
