@@ -35,7 +35,7 @@ pub fn edited(edits: &[(&str, &str)]) -> String {
 
 pub fn compile_with(text: &str, libraries: Libraries) -> Result<Graph, Report> {
     let program = Program::parse(&File { name: "block.ron".into(), text: text.into(), is_built_in: false }, libraries)?;
-    let config = serde_json::json!({"hidden_size": 64, "ffn_size": 96});
+    let config = serde_json::json!({"hidden_size": 64, "ffn_size": 96, "limits": [0.5, {"__float__": "Infinity"}]});
     let facts = Facts::of_config(&config, "config.json");
     expand(&program, program.containers.values().next().unwrap(), &facts)
 }

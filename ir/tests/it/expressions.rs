@@ -10,7 +10,7 @@ const SOURCES: [&str; 2] = ["reshape(range(6), [2, 3])", "weight('a', [2, 3])"];
 /// The elements of an expression in which `a` is [[0, 1, 2], [3, 4, 5]] and `v` is its second row.
 fn evaluate(source: &str, expression: &str) -> Result<Vec<f32>, Report> {
     let graph = compile(&format!(
-        r#"Program(version: 1, safetensors: (model_types: []), steps: [
+        r#"Program(version: 1, safetensors: (model_types: [], config: {{"limits": "cfg.limits"}}), steps: [
             Map(out: "a", is: "{source}"),
             Map(out: "v", is: "a[1]"),
             Layers(count: 1, steps: [Map(is: "flat({expression})")]),
@@ -60,6 +60,11 @@ fn division_is_exact_and_floors_round_down() {
         ("-v // 2", &[-2.0, -2.0, -3.0]),
         ("-v % 3", &[0.0, 2.0, 1.0]),
     ]);
+}
+
+#[test]
+fn infinity_as_transformers_writes_it_compares_as_a_number() {
+    check(&[("limits[0] < 1e30", &[1.0]), ("limits[1] < 1e30", &[0.0]), ("limits[1] > 1e30", &[1.0])]);
 }
 
 #[test]
