@@ -1,0 +1,237 @@
+#!/usr/bin/env -S python3 -B
+"""Converts tiny checkpoints with each container's own tool, and holds hipc's logits on the results to those of transformers.
+
+Needs `pip install numpy torch transformers safetensors mlx-lm`, and llama.cpp's source tree. A case is a folder with a checkpoint
+and its `golden.safetensors`. Its F32 conversion must give the golden logits, and its 8-bit conversion those of the same values in
+F32, with no warning. With `--write`, a case that passes leaves the tool's spelling in spelt/<container>/<case>.json.
+
+Where a tiny checkpoint trips a tool and published ones do not, spelt/patches/<case>.json has, under `gguf` or `mlx`:
+
+    why      The reason.
+    config   A JSON Merge Patch for config.json, which spells the same model in another way.
+    model    One that changes the model, for a value that the container cannot hold. The golden logits are then those that hipc's
+             reference executor gives on the changed safetensors checkpoint.
+    rename   Regular expressions for tensor names, each with its replacement. A tensor whose name becomes empty is dropped.
+    options  More arguments for llama.cpp's converter class.
+"""
+
+import argparse
+import contextlib
+import hashlib
+import importlib.metadata
+import io
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import load_file
+
+Json = dict[str, Any]
+
+HERE = Path(__file__).resolve().parent
+SPELT = HERE / "spelt"
+CONTAINERS = ["gguf", "mlx"]
+F32_LIMIT = 1e-3
+# Where hipc rounds, the median row and the worst may be off by these multiples of the case's simulated rounding error.
+MEDIAN_HEADROOM, WORST_HEADROOM, LEAST_NOISE = 3, 8, 0.005
+# Rounding can flip a top-k, and later rows inherit the change. Such a case has more headroom, and one row in so many is excused.
+FLIP_HEADROOM, EXCUSED_SHARE = 5, 3
+
+
+class Failure(Exception):
+    pass
+
+
+@dataclass
+class Limits:
+    """On the relative L2 error of a row."""
+
+    median: float = F32_LIMIT
+    worst: float = F32_LIMIT
+    excused: int = 0
+
+    def hold(self, found: np.ndarray, expected: np.ndarray, what: str) -> float:
+        if found.shape != expected.shape or not np.isfinite(found).all():
+            raise Failure(f"{what}: the logits must be finite and {expected.shape}, and are {found.shape}")
+        errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        over = np.flatnonzero(errors >= self.worst)
+        if len(over) > self.excused or np.median(errors) >= self.median:
+            raise Failure(f"{what}: off by {np.median(errors):.2g} in the median row and {errors.max():.2g} in the worst, from {over[:1]}")
+        return float(np.median(errors))
+
+
+def rounding_limits(golden: Path, rows: int) -> Limits:
+    with safe_open(golden, "np") as file:
+        notes = file.metadata()
+    noise = max(float(notes["noise"]), LEAST_NOISE)
+    if notes["top_k"] == "True":
+        return Limits(FLIP_HEADROOM * noise, WORST_HEADROOM * noise, rows // EXCUSED_SHARE)
+    return Limits(MEDIAN_HEADROOM * noise, WORST_HEADROOM * noise)
+
+
+def merged(config: Json, patch: Json) -> Json:
+    """JSON Merge Patch: tables merge, and a null removes its key."""
+    result = dict(config)
+    for key, value in patch.items():
+        if value is None:
+            result.pop(key, None)
+        elif isinstance(value, dict) and isinstance(result.get(key), dict):
+            result[key] = merged(result[key], value)
+        else:
+            result[key] = value
+    return result
+
+
+def patch_of(case: Path, container: str) -> Json:
+    file = SPELT / "patches" / f"{case.name}.json"
+    return json.loads(file.read_text()).get(container, {}) if file.exists() else {}
+
+
+def check(hipc: list[str], case: Path, converted: Path) -> str:
+    golden = load_file(case / "golden.safetensors")
+    tokens = ",".join(map(str, golden["tokens"]))
+
+    def logits(name: str, device: str) -> np.ndarray:
+        weights = next((converted / name).glob("*.gguf"), converted / name)
+        with tempfile.TemporaryDirectory() as work:
+            line = [*hipc, "auto", str(weights), "--device", device, "--threads", "1", "--tokens", tokens, "--out", f"{work}/out"]
+            done = subprocess.run(line, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
+            if done.returncode != 0 or "warning" in done.stderr:
+                raise Failure(f"{weights} on {device}:\n{done.stderr.rstrip()}")
+            return load_file(f"{work}/out")["logits"]
+
+    rounding = rounding_limits(case / "golden.safetensors", len(golden["tokens"]))
+    expected = logits("changed", "reference") if (converted / "changed").exists() else golden["logits"]
+    exact = Limits().hold(logits("exact", "reference"), expected, "F32 on reference")
+    fast = rounding.hold(logits("exact", "cpu"), expected, "F32 on cpu")
+    packed = rounding.hold(logits("packed", "reference"), logits("unpacked", "reference"), "8 bits on reference")
+    return f"{exact:.1e} on reference, {fast:.1e} on cpu, {packed:.1e} in 8 bits"
+
+
+def tool_version(container: str, llama_cpp: Path) -> str:
+    if container == "mlx":
+        return importlib.metadata.version("mlx-lm")
+    done = subprocess.run(["git", "-C", llama_cpp, "rev-parse", "--short=7", "HEAD"], capture_output=True, text=True, check=False)
+    return done.stdout.strip() or "of an unknown commit"
+
+
+def as_text(record: Json) -> str:
+    """JSON with a line for each key of a GGUF file, and for each tensor."""
+
+    def compact(value: Any) -> str:
+        return json.dumps(value, separators=(",", ":"))
+
+    fields = []
+    for key, value in record.items():
+        if key in ("keys", "tensors"):
+            lines = ",\n".join(f'  "{name}": {compact(entry)}' for name, entry in value.items())
+            fields.append(f'"{key}": {{\n{lines}\n}}')
+        else:
+            fields.append(f'"{key}": {compact(value)}')
+    return "{\n" + ",\n".join(fields) + "\n}\n"
+
+
+def convert(case: Path, container: str, work: Path, llama_cpp: Path) -> Path:
+    """The folder of the conversion, which is made again if an input has changed. It has `record.json`, or else `error.txt`."""
+    patch = patch_of(case, container)
+    version = tool_version(container, llama_cpp)
+    digest = hashlib.sha256(json.dumps([patch, version]).encode())
+    for file in (HERE / "converters.py", case / "config.json", case / "model.safetensors"):
+        digest.update(file.read_bytes())
+    out = work / container / case.name
+    stamp = out / "stamp"
+    if stamp.exists() and stamp.read_text() == digest.hexdigest():
+        return out
+
+    import converters  # takes seconds, so a run that converts nothing goes without
+
+    shutil.rmtree(out, ignore_errors=True)
+    out.mkdir(parents=True)
+    config = merged(json.loads((case / "config.json").read_text()), patch.get("model", {}))
+    if "model" in patch:
+        (out / "changed").mkdir()
+        (out / "changed/config.json").write_text(json.dumps(config))
+        shutil.copy(case / "model.safetensors", out / "changed")
+    config = merged(config, patch.get("config", {}))
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            if container == "gguf":
+                record = converters.to_gguf(case, out, config, patch, llama_cpp, version)
+            else:
+                record = converters.to_mlx(case, out, config, patch)
+        (out / "record.json").write_text(as_text(record))
+    except Exception as error:  # noqa: BLE001 (the tools raise anything)
+        summary = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+        (out / "error.txt").write_text(f"{summary}\n\n{traceback.format_exc()}")
+    stamp.write_text(digest.hexdigest())
+    return out
+
+
+def flatten(programs: Path, folder: Path) -> None:
+    """Lays the programs side by side, so that hipc takes them, their parents and their libraries before its built-in ones."""
+    shutil.copytree(programs / "steps", folder / "steps")
+    for file in programs.glob("*/*.ron"):
+        if file.parent.name != "steps":
+            shutil.copy(file, folder)
+
+
+def run(options: argparse.Namespace, cases: list[Path], scratch: Path) -> Counter[str]:
+    hipc = [options.hipc, "logits"]
+    if options.programs:
+        flatten(options.programs, scratch / "programs")
+        hipc += ["--programs", str(scratch / "programs")]
+    verdicts: Counter[str] = Counter()
+    for container in [options.container] if options.container else CONTAINERS:
+        for case in cases:
+            converted = convert(case, container, options.work or scratch, options.llama_cpp.resolve())
+            if (converted / "error.txt").exists():
+                verdict, summary = "unconverted", (converted / "error.txt").read_text().partition("\n")[0]
+            else:
+                try:
+                    verdict, summary = "ok", check(hipc, case, converted)
+                except Failure as failure:
+                    verdict, summary = "FAILED", str(failure)
+            if verdict == "ok" and options.write:
+                (SPELT / container).mkdir(parents=True, exist_ok=True)
+                shutil.copy(converted / "record.json", SPELT / container / f"{case.name}.json")
+            print(f"{verdict:11} {container} {case.name}: {summary}", flush=True)
+            verdicts[verdict] += 1
+    return verdicts
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("hipc", help="path of the binary")
+    parser.add_argument("cases", type=Path, metavar="ZOO_DIR", help="a folder of cases")
+    parser.add_argument("--llama-cpp", type=Path, required=True, metavar="DIR", help="llama.cpp's source tree")
+    parser.add_argument("--only", nargs="+", default=["*"], metavar="GLOB", help="cases, or model types with all their variants")
+    parser.add_argument("--container", choices=CONTAINERS, help="default: both")
+    parser.add_argument("--programs", type=Path, metavar="DIR", help="a source tree's programs/, to test in place of the built-in ones")
+    parser.add_argument("--write", action="store_true", help="record the spelling of each case that passes")
+    parser.add_argument("--work", type=Path, metavar="DIR", help="keeps the conversions between runs")
+    options = parser.parse_args()
+    folders = [file.parent for file in options.cases.glob("*/golden.safetensors")]
+    chosen: set[Path] = set()
+    for glob in options.only:
+        matches = {folder for folder in folders if fnmatch(folder.name, glob) or fnmatch(folder.name.partition(".")[0], glob)}
+        if not matches:
+            parser.error(f"no case in {options.cases} matches {glob}")
+        chosen |= matches
+    with tempfile.TemporaryDirectory() as scratch:
+        verdicts = run(options, sorted(chosen), Path(scratch))
+    print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
+    return 1 if verdicts["FAILED"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
