@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 use hipc_ir::TensorId;
-use hipc_ir::format::{Code, Factors, Float, Format, NESTED_COLUMNS, Quantized, Row, Scale, Weights};
+use hipc_ir::format::{BOOK_COLUMNS, Code, Factors, Float, Format, NESTED_COLUMNS, Quantized, Row, Scale, Weights};
 use hipc_ir::graph::{Graph, Op};
 
 use crate::quantizable::{Q4_0, Q8_0, quantizable};
@@ -45,7 +45,7 @@ impl Random {
     pub fn new(graph: Arc<Graph>, format: Format) -> Self {
         let mut random = Self::everywhere(graph, format);
         if let Format::Quantized(quantized) = format {
-            let group = if quantized.scale == Scale::Nested { NESTED_COLUMNS } else { quantized.group };
+            let group = if quantized.scale.is_nested() { NESTED_COLUMNS } else { quantized.group };
             let fits = quantizable(&random.graph, group);
             random.formats = fits.into_iter().map(|fits| if fits { format } else { Format::BF16 }).collect();
         }
@@ -87,12 +87,12 @@ fn push_factor(format: Quantized, group: usize, value: f32, random: &mut fastran
             to.groups.push((biased << 3) | mantissa);
         }
         Scale::E8M0 => to.groups.push((exponent + 126) as u8 + random.u8(..2)),
-        Scale::Nested => {
-            if (group * format.group).is_multiple_of(NESTED_COLUMNS) {
-                push(Float::F16, value / 32.0, &mut to.outer);
-            }
-            to.groups.push(random.u8(24..40));
-        }
+        Scale::Nested => to.groups.push(random.u8(24..40)),
+        Scale::NestedOdd if group.is_multiple_of(2) => to.groups.push(random.u8(..) | 0xcc),
+        Scale::NestedOdd => {}
+    }
+    if format.scale.is_nested() && (group * format.group).is_multiple_of(NESTED_COLUMNS) {
+        push(Float::F16, value / 32.0, &mut to.outer);
     }
 }
 
@@ -101,10 +101,15 @@ fn fill_quantized(format: Quantized, columns: usize, reach: f32, random: &mut fa
     let largest_code = ((1u32 << format.code.bits()) - 1) as u8;
     // One E4M3 exponent bit stays clear, which rules out NaN.
     let mask = if format.code == Code::E4M3 { 0xbf } else { largest_code };
-    out.codes.resize(columns, 0);
-    random.fill(&mut out.codes);
-    for code in &mut out.codes {
-        *code &= mask;
+    if let Code::Book(book) = format.code {
+        out.codes.resize(columns / BOOK_COLUMNS * book.indices().bytes(), 0);
+        random.fill(&mut out.codes);
+    } else {
+        out.codes.resize(columns, 0);
+        random.fill(&mut out.codes);
+        for code in &mut out.codes {
+            *code &= mask;
+        }
     }
     let mut low = 0f32;
     let mut high = 0f32;

@@ -55,7 +55,7 @@ pub fn of_format(format: Format) -> f64 {
         Format::Float(Float::F16) => F16,
         Format::Float(Float::Bf16) => BF16,
         Format::Quantized(format) if format.code == Code::E4M3 => BF16 * 16.0,
-        Format::Quantized(format) => 1.5 / f64::from(1 << format.code.bits()),
+        Format::Quantized(format) => 1.5 / format.code.stored_bits().exp2(),
     }
 }
 

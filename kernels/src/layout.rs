@@ -10,11 +10,14 @@
 //! ```
 //!
 //! A plane of `w` bits is `w` vectors of 32-bit words. Columns `4j..4j + 4` are the bytes of word `j % w`, shifted up by
-//! `j / w * w`. Floats are row-major on a GPU, where cuBLAS reads them in place. On the CPU they go column by column,
+//! `j / w * w`. A strip of a code book has the parts of its [`Indices`] in place of planes, each as vectors: words of low
+//! bytes, the word of signs, and the other bits as one item of 8 or 16.
+//!
+//! Floats are row-major on a GPU, where cuBLAS reads them in place. On the CPU they go column by column,
 //! bf16 in pairs of columns. On a GPU, the signed bytes of nested scales have 128 added, which spares an instruction.
 
 use hipc_ir::TensorId;
-use hipc_ir::format::{Factors, Float, Format, NESTED_COLUMNS, Quantized, Row, Scale, Weights};
+use hipc_ir::format::{Code, Factors, Float, Format, Indices, NESTED_COLUMNS, Quantized, Row, Scale, Weights};
 use hipc_ir::tape::{Matrix, STRIP};
 
 pub const TILE: usize = 16;
@@ -48,6 +51,7 @@ pub struct Layout {
     pub scales_at: usize,
     pub biases_at: usize,
     pub codes_at: usize,
+    pub strip_bytes: usize,
 }
 
 /// The bits of a code that lie in each of its two planes.
@@ -63,7 +67,7 @@ pub const fn planes(bits: usize) -> Planes {
 
 /// Where a block has its scales, or its biases.
 struct FactorPlaces {
-    /// The f16 factors of [`Scale::Nested`].
+    /// The f16 factors of a nested scale.
     outer: usize,
     groups: usize,
 }
@@ -74,21 +78,24 @@ impl Layout {
         let mut scales_at = 0;
         let mut biases_at = 0;
         let mut codes_at = 0;
-        let (block_columns, bits) = match matrix.format {
-            Format::Float(float) => (STRIP, 8 * float.bytes()),
+        let (block_columns, strip_bytes) = match matrix.format {
+            Format::Float(float) => (STRIP, TILE * STRIP * float.bytes()),
             Format::Quantized(format) => {
-                let nested = format.scale == Scale::Nested;
+                let nested = format.scale.is_nested();
                 let columns = if nested { NESTED_COLUMNS } else { format.group.max(STRIP) };
-                let factors = columns / format.group * TILE * format.scale.bytes();
+                let factors = columns / format.group * TILE * format.scale.bits() / 8;
                 blocks_at = usize::from(format.row_scale) * VECTOR_BYTES;
                 scales_at = usize::from(nested) * 2 * TILE * (1 + usize::from(format.bias));
                 biases_at = scales_at + factors;
                 codes_at = biases_at + usize::from(format.bias) * factors;
-                (columns, format.code.bits())
+                match format.code {
+                    Code::Book(book) => (columns, TILE * book.indices().bytes()),
+                    code => (columns, code.bits() * VECTOR_BYTES),
+                }
             }
         };
         let blocks = matrix.columns.div_ceil(block_columns);
-        let block_bytes = codes_at + TILE * block_columns * bits / 8;
+        let block_bytes = codes_at + block_columns / STRIP * strip_bytes;
         let row_major = order == Order::Rows && matches!(matrix.format, Format::Float(_));
         let tiles = 2 * matrix.rows.div_ceil(2 * TILE);
         let tile_bytes = blocks_at + blocks * block_bytes;
@@ -105,6 +112,7 @@ impl Layout {
             scales_at,
             biases_at,
             codes_at,
+            strip_bytes,
         }
     }
 
@@ -143,7 +151,6 @@ impl Layout {
                 if format.row_scale {
                     scatter::<4>(&row.row_scale.to_le_bytes(), lane, tile);
                 }
-                row.codes.resize(self.blocks * self.block_columns, 0);
                 if self.order == Order::Rows && format.scale == Scale::Nested {
                     row.scales.groups.iter_mut().chain(&mut row.biases.groups).for_each(|byte| *byte ^= 0x80);
                 }
@@ -162,7 +169,12 @@ impl Layout {
                     lane,
                     blocks,
                 );
+                if let Code::Book(book) = format.code {
+                    return self.place_indices(book.indices(), &row.codes, lane, blocks);
+                }
+                row.codes.resize(self.blocks * self.block_columns, 0);
                 let place = match format.code.bits() {
+                    1 => Self::place_codes::<1>,
                     2 => Self::place_codes::<2>,
                     3 => Self::place_codes::<3>,
                     4 => Self::place_codes::<4>,
@@ -183,17 +195,31 @@ impl Layout {
         lane: usize,
         blocks: &mut [u8],
     ) {
-        let bytes = format.scale.bytes();
-        let each = self.block_columns / format.group * bytes;
+        let bits = format.scale.bits();
+        let each = self.block_columns / format.group * bits / 8;
         for (block, groups) in blocks.chunks_exact_mut(self.block_bytes).zip(factors.groups.chunks(each)) {
-            match bytes {
-                1 => scatter::<1>(groups, lane, &mut block[places.groups..]),
-                2 => scatter::<2>(groups, lane, &mut block[places.groups..]),
+            match bits {
+                4 | 8 => scatter::<1>(groups, lane, &mut block[places.groups..]),
+                16 => scatter::<2>(groups, lane, &mut block[places.groups..]),
                 _ => scatter::<4>(groups, lane, &mut block[places.groups..]),
             }
         }
         for (block, outer) in blocks.chunks_exact_mut(self.block_bytes).zip(factors.outer.chunks(2)) {
             scatter::<2>(outer, lane, &mut block[places.outer..]);
+        }
+    }
+
+    fn place_indices(&self, indices: Indices, strips: &[u8], lane: usize, blocks: &mut [u8]) {
+        let places = blocks.chunks_exact_mut(self.block_bytes);
+        let places = places.flat_map(|block| block[self.codes_at..].chunks_exact_mut(self.strip_bytes));
+        for (place, strip) in places.zip(strips.chunks_exact(indices.bytes())) {
+            let (words, high) = strip.split_at(indices.high_at());
+            scatter::<4>(words, lane, place);
+            let high_place = &mut place[TILE * indices.high_at()..];
+            match high.len() {
+                2 => scatter::<2>(high, lane, high_place),
+                _ => scatter::<1>(high, lane, high_place),
+            }
         }
     }
 

@@ -37,7 +37,7 @@ struct Entry {
     size: u64,
 }
 
-/// A tensor's type, with the size of one of its blocks. A float is a block of one weight.
+/// A tensor's type, with the size of one of its blocks. A plain number is a block of one weight.
 struct TensorType {
     element: Element,
     weights: u64,
@@ -46,11 +46,17 @@ struct TensorType {
 
 impl TensorType {
     fn from_id(id: u32) -> Read<Self> {
-        let float = |dtype, bytes| Self { element: Element::Plain(dtype), weights: 1, bytes };
+        let plain = |dtype, bytes| Self { element: Element::Plain(dtype), weights: 1, bytes };
         match id {
-            0 => Ok(float(Dtype::F32, 4)),
-            1 => Ok(float(Dtype::F16, 2)),
-            30 => Ok(float(Dtype::BF16, 2)),
+            0 => Ok(plain(Dtype::F32, 4)),
+            1 => Ok(plain(Dtype::F16, 2)),
+            24 => Ok(plain(Dtype::I8, 1)),
+            25 => Ok(plain(Dtype::I16, 2)),
+            26 => Ok(plain(Dtype::I32, 4)),
+            27 => Ok(plain(Dtype::I64, 8)),
+            28 => Ok(plain(Dtype::F64, 8)),
+            30 => Ok(plain(Dtype::BF16, 2)),
+            43 => Ok(plain(Dtype::F8_E4M3, 1)),
             _ => {
                 let kind = BLOCK_TYPES.iter().find(|kind| kind.id == id).ok_or_else(|| unsupported(id))?;
                 Ok(Self { element: Element::Blocks(kind), weights: kind.weights as u64, bytes: kind.bytes as u64 })
@@ -64,7 +70,7 @@ fn unsupported(id: u32) -> String {
     let refused = REFUSED.iter().find(|&&(refused, _)| refused == id);
     let name = refused.map_or("an unknown type", |&(_, name)| name);
     let known: Vec<_> = BLOCK_TYPES.iter().map(|kind| kind.name).collect();
-    format!("{name} (type {id}) is not supported; hipc reads F32, F16, BF16, {}", known.join(", "))
+    format!("{name} (type {id}) is not supported; hipc reads F32, F16, BF16, F8_E4M3, {}", known.join(", "))
 }
 
 /// Reads a header's fields one after another.

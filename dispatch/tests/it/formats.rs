@@ -37,7 +37,7 @@ pub fn formats() -> Vec<Format> {
 
 fn widths(format: Format) -> Vec<usize> {
     let whole = match format {
-        Format::Quantized(Quantized { scale: Scale::Nested, .. }) => NESTED_COLUMNS,
+        Format::Quantized(Quantized { scale: Scale::Nested | Scale::NestedOdd, .. }) => NESTED_COLUMNS,
         // Its grid rounds up.
         Format::Quantized(Quantized { code: Code::E4M3, group: 128, .. }) | Format::Float(_) => 1,
         Format::Quantized(format) => format.group,

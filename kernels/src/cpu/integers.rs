@@ -11,19 +11,18 @@
 
 use std::mem::MaybeUninit;
 
-use hipc_ir::format::{Code, E2M1_DOUBLED, NON_LINEAR, Quantized};
+use hipc_ir::format::{Book, Code, E2M1_DOUBLED, NON_LINEAR, Quantized};
 use hipc_ir::tape::{INT8_BLOCK_BYTES, STRIP};
 
+use super::codes::{Direct, FromBook, QUADS, Source, Tabled, field};
 use super::panel::{AHEAD, Panel};
 use super::simd::{Dot, Isa, Simd, Uses, Vectorized};
 use super::widen::factors;
-use crate::layout::{Layout, Planes, TILE, VECTOR_BYTES, byte_mask, planes};
+use crate::layout::{Layout, TILE, VECTOR_BYTES};
 
 /// The most vectors in one sweep, which share its unpacking. With more, their blocks would push each other out of the
 /// first-level cache.
 const SWEEP_VECTORS: usize = 32;
-/// Words of four columns in a strip.
-const QUADS: usize = STRIP / 4;
 
 /// Fills the panel's outputs, with the code that is compiled for this format.
 ///
@@ -31,38 +30,43 @@ const QUADS: usize = STRIP / 4;
 /// As for [`Panel`], with weights in this layout and int8 inputs. The panel does not accumulate.
 pub(super) unsafe fn multiply(isa: Isa, layout: &Layout, format: Quantized, panel: &Panel) {
     macro_rules! run {
-        ($bits:literal, $groups:literal, $zero:ident) => {
-            isa.run(Integers::<$bits, false, $groups> {
-                layout,
-                format,
-                panel,
-                levels: Levels::new($bits, $zero, [0; 16], 1.0),
-            })
+        ($bits:literal, $groups:literal, zero: $zero:expr) => {
+            run!($bits, $groups, Direct, Levels::new($bits, $zero, [0; 16], 1.0))
         };
-        ($bits:literal, $groups:literal, $table:ident, $unit:expr) => {
-            isa.run(Integers::<$bits, true, $groups> {
-                layout,
-                format,
-                panel,
-                levels: Levels::new($bits, 1 << ($bits - 1), $table, $unit),
-            })
+        ($bits:literal, $groups:literal, $source:expr, $values:expr, $unit:expr) => {
+            run!($bits, $groups, $source, Levels::new($bits, 1 << ($bits - 1), $values, $unit))
+        };
+        ($bits:literal, $groups:literal, $source:expr, $levels:expr) => {
+            isa.run(Integers::<_, $bits, $groups> { source: $source, layout, format, panel, levels: $levels })
+        };
+    }
+    macro_rules! run_book {
+        ($bits:literal, $groups:literal, $book:ident, width: $width:literal) => {
+            run!($bits, $groups, FromBook::<$width>::new($book), $book.values(), $book.unit())
         };
     }
     // Each case is compiled for every instruction set, so there are only those that some format has.
     // `Quantized::fault` refuses the others.
     match (format.code, STRIP.div_ceil(format.group)) {
-        (Code::Int { bits: 2, zero }, 1) => run!(2, 1, zero),
-        (Code::Int { bits: 2, zero }, 2) => run!(2, 2, zero),
-        (Code::Int { bits: 3, zero }, 1) => run!(3, 1, zero),
-        (Code::Int { bits: 3, zero }, 2) => run!(3, 2, zero),
-        (Code::Int { bits: 4, zero }, 1) => run!(4, 1, zero),
-        (Code::Int { bits: 5, zero }, 1) => run!(5, 1, zero),
-        (Code::Int { bits: 6, zero }, 1) => run!(6, 1, zero),
-        (Code::Int { bits: 6, zero }, 2) => run!(6, 2, zero),
-        (Code::Int { bits: 8, zero }, 1) => run!(8, 1, zero),
-        (Code::NonLinear, 1) => run!(8, 1, NON_LINEAR, 1.0),
-        (Code::E2M1, 1) => run!(5, 1, E2M1_DOUBLED, 0.5),
-        (Code::E2M1, 2) => run!(5, 2, E2M1_DOUBLED, 0.5),
+        (Code::Int { bits: 1, zero }, 1) => run!(1, 1, zero: zero),
+        (Code::Int { bits: 2, zero }, 1) => run!(2, 1, zero: zero),
+        (Code::Int { bits: 2, zero }, 2) => run!(2, 2, zero: zero),
+        (Code::Int { bits: 3, zero }, 1) => run!(3, 1, zero: zero),
+        (Code::Int { bits: 3, zero }, 2) => run!(3, 2, zero: zero),
+        (Code::Int { bits: 4, zero }, 1) => run!(4, 1, zero: zero),
+        (Code::Int { bits: 5, zero }, 1) => run!(5, 1, zero: zero),
+        (Code::Int { bits: 6, zero }, 1) => run!(6, 1, zero: zero),
+        (Code::Int { bits: 6, zero }, 2) => run!(6, 2, zero: zero),
+        (Code::Int { bits: 8, zero }, 1) => run!(8, 1, zero: zero),
+        (Code::NonLinear, 1) => run!(8, 1, Tabled, NON_LINEAR, 1.0),
+        (Code::E2M1, 1) => run!(5, 1, Tabled, E2M1_DOUBLED, 0.5),
+        (Code::E2M1, 2) => run!(5, 2, Tabled, E2M1_DOUBLED, 0.5),
+        (Code::Book(book @ Book::Iq1), 1) => run_book!(5, 1, book, width: 8),
+        (Code::Book(book @ Book::Iq1), 2) => run_book!(5, 2, book, width: 8),
+        (Code::Book(book @ (Book::Iq2Xxs | Book::Iq2Xs | Book::Iq2S)), 1) => run_book!(7, 1, book, width: 8),
+        (Code::Book(book @ (Book::Iq2Xxs | Book::Iq2Xs | Book::Iq2S)), 2) => run_book!(7, 2, book, width: 8),
+        (Code::Book(book @ Book::Iq3Xxs), 1) => run_book!(7, 1, book, width: 4),
+        (Code::Book(book @ Book::Iq3S), 1) => run_book!(5, 1, book, width: 4),
         (code, _) => unreachable!("no container has {code:?} in groups of {}", format.group),
     }
 }
@@ -88,9 +92,10 @@ impl Levels {
     }
 }
 
-/// The product of a panel with one integer format. Its levels have `BITS`, and are the codes or come from a `TABLE` of
-/// 16. Each strip has `GROUPS` scales.
-struct Integers<'a, const BITS: usize, const TABLE: bool, const GROUPS: usize> {
+/// The product of a panel with one integer format. Its levels have `BITS`, and follow from the codes that `C` reads.
+/// Each strip has `GROUPS` scales.
+struct Integers<'a, C, const BITS: usize, const GROUPS: usize> {
+    source: C,
     layout: &'a Layout,
     format: Quantized,
     levels: Levels,
@@ -116,7 +121,7 @@ macro_rules! each_quad {
     })*};
 }
 
-impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Vectorized for Integers<'_, BITS, TABLE, GROUPS> {
+impl<C: Source, const BITS: usize, const GROUPS: usize> Vectorized for Integers<'_, C, BITS, GROUPS> {
     const USES: Uses = Uses::Bytes;
 
     #[inline(always)]
@@ -125,12 +130,13 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Vectorized for I
     }
 }
 
-impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BITS, TABLE, GROUPS> {
-    const CODE_BITS: usize = if TABLE { 4 } else { BITS };
+impl<C: Source, const BITS: usize, const GROUPS: usize> Integers<'_, C, BITS, GROUPS> {
+    const CODE_BITS: usize = if C::TABLE { 4 } else { BITS };
     /// Quads whose products with bytes up to 127 fit in one 16-bit sum.
     const CHAIN: usize = match BITS {
         5 => 4,
         6 => 2,
+        7 => 1,
         _ => QUADS / GROUPS,
     };
 
@@ -254,11 +260,15 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
         if const { GROUPS == 2 } {
             group!(GROUPS - 1);
         }
-        let codes = block.add(layout.codes_at + within * Self::CODE_BITS * VECTOR_BYTES);
+        let codes = block.add(layout.codes_at + within * layout.strip_bytes);
+        let mut words = [[S::splat(0); QUADS]; T];
+        for t in 0..T {
+            words[t] = self.source.words::<S, BITS>(codes.add(t * apart));
+        }
         let mut operands = [[[S::splat(0); T]; QUADS]; 2];
         each_quad!(J => {
             for t in 0..T {
-                [operands[0][J][t], operands[1][J][t]] = self.operands::<S, J>(codes.add(t * apart));
+                [operands[0][J][t], operands[1][J][t]] = self.operands::<S, J>(&words[t]);
             }
         });
         Strip { operands, scales, biases }
@@ -266,19 +276,14 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
 
     /// Columns `4J..4J + 4` of a strip, as the instruction set's product takes them.
     #[inline(always)]
-    unsafe fn operands<S: Simd, const J: usize>(&self, codes: *const u8) -> [S::I; 2] {
+    unsafe fn operands<S: Simd, const J: usize>(&self, words: &[S::I; QUADS]) -> [S::I; 2] {
         // 16-bit sums need small operands, and are multiplied up when they are widened.
         let lift = const { if matches!(S::DOT, Dot::Short) { 0 } else { 8 - BITS } };
-        let Planes { low, high } = const { planes(Self::CODE_BITS) };
-        let to = if TABLE { 0 } else { lift };
-        let mut bytes = field::<S>(S::load(codes.add(J % low * VECTOR_BYTES)), low, J / low * low, to);
-        if const { !Self::CODE_BITS.is_power_of_two() } {
-            let word = S::load(codes.add((low + J % high) * VECTOR_BYTES));
-            bytes = S::or(bytes, field::<S>(word, high, J / high * high, to + low));
-        }
-        if TABLE {
-            bytes = S::shl(S::look_up(&self.levels.table, bytes), lift);
-        }
+        let bytes = if C::TABLE {
+            S::shl(S::look_up(&self.levels.table, C::quad::<S, BITS, J>(words, 0)), lift)
+        } else {
+            C::quad::<S, BITS, J>(words, lift)
+        };
         if const { matches!(S::DOT, Dot::Short) && BITS == 8 } {
             [field::<S>(bytes, 4, 0, 0), field::<S>(bytes, 4, 4, 0)]
         } else if const { matches!(S::DOT, Dot::Signed) } {
@@ -388,10 +393,4 @@ impl<const BITS: usize, const TABLE: bool, const GROUPS: usize> Integers<'_, BIT
             }
         }
     }
-}
-
-/// `bits` of each byte, moved from one place in it to another.
-#[inline(always)]
-unsafe fn field<S: Simd>(word: S::I, bits: usize, from: usize, to: usize) -> S::I {
-    S::and(if from < to { S::shl(word, to - from) } else { S::shr(word, from - to) }, S::splat(byte_mask(bits) << to))
 }

@@ -4,6 +4,7 @@ pub(crate) mod attend;
 mod backend;
 mod call;
 mod choose_keys;
+mod codes;
 mod conv;
 mod floats;
 mod integers;

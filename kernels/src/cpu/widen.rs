@@ -89,11 +89,13 @@ pub unsafe fn factors<S: Simd, const T: usize>(
     apart: usize,
 ) -> [S::F; T] {
     let mut factors = [S::splat_float(0.0); T];
+    // The nibbles of two groups share a vector.
+    let vector = if matches!(scale, Scale::NestedOdd) { group / 2 } else { group };
     // The loop is inside each case, where it is small enough to be unrolled.
     macro_rules! each {
         ($bytes:literal, |$at:ident, $outer:pat_param| $factor:expr) => {
             for (t, factor) in factors.iter_mut().enumerate() {
-                let $at = all.add(t * apart + group * TILE * $bytes);
+                let $at = all.add(t * apart + vector * TILE * $bytes);
                 let $outer = outer.wrapping_add(t * apart);
                 *factor = $factor;
             }
@@ -104,6 +106,10 @@ pub unsafe fn factors<S: Simd, const T: usize>(
         Scale::Float(Float::Bf16) => each!(2, |at, _| load_float::<S>(Float::Bf16, at)),
         Scale::Float(Float::F32) => each!(4, |at, _| load_float::<S>(Float::F32, at)),
         Scale::Nested => each!(1, |at, outer| S::mul(S::load_f16(outer), S::to_float(S::load_i8(at)))),
+        Scale::NestedOdd => each!(1, |at, outer| {
+            let doubled = S::and(S::shr(S::shl(S::load_i8(at), 1), group % 2 * 4), S::splat(30));
+            S::mul(S::load_f16(outer), S::to_float(S::or(doubled, S::splat(1))))
+        }),
         Scale::E4M3 => each!(1, |at, _| e4m3::<S>(S::load_i8(at))),
         // Code 0 gives 0 in place of 2^-127, which no product with an activation could tell apart.
         Scale::E8M0 => each!(1, |at, _| S::float_bits(S::shl(S::and(S::load_i8(at), S::splat(255)), 23))),

@@ -2,10 +2,10 @@
 
 use std::fmt::Display;
 
-use hipc_ir::format::{Code, E2M1_DOUBLED, Float, Format, NON_LINEAR, Scale};
+use hipc_ir::format::{Book, Code, E2M1_DOUBLED, Float, Format, NON_LINEAR, Scale};
 use hipc_ir::tape::{CacheShape, Kv, Matrix, Type};
 
-use crate::layout::{Layout, Order, Planes, VECTOR_BYTES, planes};
+use crate::layout::{Layout, Order, Planes, TILE, planes};
 
 /// A C++ struct that is being written.
 pub(super) struct Constants(String);
@@ -95,23 +95,53 @@ fn of_matrix(at: usize, matrix: Matrix) -> String {
     let kind = match format.code {
         Code::Int { .. } => "INTEGER",
         Code::NonLinear | Code::E2M1 => "TABLE",
+        Code::Book(_) => "BOOK",
         Code::E4M3 => "E4M3",
     };
-    let scale = if let Scale::Float(float) = format.scale {
-        float_name(float)
-    } else {
-        format!("{:?}", format.scale).to_uppercase()
+    let scale = match format.scale {
+        Scale::Float(float) => float_name(float),
+        Scale::NestedOdd => "NESTED_ODD".into(),
+        scale => format!("{scale:?}").to_uppercase(),
     };
+    let constants = if let Code::Book(book) = format.code { with_book(constants, book) } else { constants };
     let table = |word: usize| bytes.table.map_or(0, |table| u32::from_le_bytes(table.as_chunks().0[word]) as usize);
     constants
         .line(format!("static constexpr u32 KIND = {kind}, SCALE = SCALE_{scale};"))
         .line(format!("static constexpr float FACTOR = {};", float(bytes.factor)))
         .numbers(&[("LOW_BITS", low), ("HIGH_BITS", high), ("ZERO", bytes.zero.into()), ("WIDE", bytes.wide.into())])
         .numbers(&[("GROUP", format.group), ("BIAS", format.bias.into()), ("ROW_SCALE", format.row_scale.into())])
-        .numbers(&[("BLOCKS_AT", layout.blocks_at), ("STRIP_BYTES", (low + high) * VECTOR_BYTES)])
+        .numbers(&[("BLOCKS_AT", layout.blocks_at), ("STRIP_BYTES", layout.strip_bytes)])
         .numbers(&[("SCALES_AT", layout.scales_at), ("BIASES_AT", layout.biases_at), ("CODES_AT", layout.codes_at)])
         .numbers(&[("TABLE0", table(0)), ("TABLE1", table(1)), ("TABLE2", table(2)), ("TABLE3", table(3))])
         .end()
+}
+
+/// The entries of each book that these parameters use.
+pub(super) fn books(types: impl Iterator<Item = Type>) -> String {
+    let mut books = Vec::new();
+    for ty in types {
+        if let Type::Matrix(Matrix { format: Format::Quantized(format), .. }) = ty
+            && let Code::Book(book) = format.code
+            && !books.contains(&book)
+        {
+            books.push(book);
+        }
+    }
+    let declaration = |book: Book| {
+        let entries = String::from_iter(book.entries().iter().map(|entry| format!("{entry:#x},")));
+        format!("DEVICE_TABLE u32 BOOK_{book:?}[] = {{{entries}}};\n")
+    };
+    books.into_iter().map(declaration).collect()
+}
+
+/// Adds what a matrix needs to find its entries in a book.
+fn with_book(constants: Constants, book: Book) -> Constants {
+    let indices = book.indices();
+    constants
+        .numbers(&[("ENTRY_QUADS", indices.width / 4), ("INDEX_HIGH_BITS", indices.high_bits)])
+        .numbers(&[("SIGNED", indices.is_signed.into()), ("SIGNS_AT", TILE * indices.signs_at())])
+        .numbers(&[("HIGH_AT", TILE * indices.high_at()), ("HIGH_BYTES", indices.bytes() - indices.high_at())])
+        .line(format!("DEVICE static u32 entry(u32 index) {{ return BOOK_{book:?}[index]; }}"))
 }
 
 /// Integer codes as unsigned bytes: a value is `(table[code] - zero) * factor`.
@@ -131,6 +161,7 @@ impl ByteCodes {
             Code::Int { bits, zero } => Self { table: None, zero, factor: 1.0, wide: bits == 8 },
             Code::NonLinear => Self { table: shifted(NON_LINEAR, 128), zero: 128, factor: 1.0, wide: true },
             Code::E2M1 => Self { table: shifted(E2M1_DOUBLED, 12), zero: 12, factor: 0.5, wide: false },
+            Code::Book(book) => Self { table: shifted(book.values(), 64), zero: 64, factor: book.unit(), wide: false },
             Code::E4M3 => Self { table: None, zero: 0, factor: 1.0, wide: true },
         }
     }

@@ -5,6 +5,7 @@
 // the addresses of constant weights alone, and it traps if it ends without waiting. Nothing here says anything of speed.
 
 #define DEVICE inline
+#define DEVICE_TABLE static const
 #define KERNEL(threads, blocks)                                                             \
   static void run(const Args& args);                                                        \
   extern "C" void run_thread(const Fiber* fiber) {                                          \

@@ -105,6 +105,7 @@ fn preamble(kernel: &Kernel, threads: usize) -> String {
     if has_cache {
         code += include_str!("cache.cuh");
     }
+    code += &constants::books(kernel.params.iter().map(|param| param.ty));
     for (at, param) in kernel.params.iter().enumerate() {
         code += &constants::of_param(at, param.ty);
     }

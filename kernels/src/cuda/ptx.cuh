@@ -2,6 +2,8 @@
 // host.h gives the same functions on the CPU.
 
 #define DEVICE __device__ __forceinline__
+// Lanes read a table at scattered places. The first-level cache serves those together, where constant memory would take turns.
+#define DEVICE_TABLE static __device__ const
 #define KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void run(const Args args)
 
 DEVICE u32 thread_id() { return threadIdx.x; }

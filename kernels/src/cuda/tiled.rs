@@ -47,6 +47,14 @@ fn staged_bytes(layout: Layout, columns: usize) -> usize {
     }
 }
 
+/// The fewest columns that a stage can have. Groups whose scales share a byte are staged together.
+fn shortest_stage(layout: Layout) -> usize {
+    match layout.matrix.format {
+        Format::Quantized(format) if format.scale.bits() < 8 => 2 * format.group,
+        _ => STRIP,
+    }
+}
+
 impl Stage {
     fn of(layout: Layout, block: Block, columns: usize) -> Self {
         // A lane reads 16 bytes of an input beside floats, and 8 beside codes. The padding spreads those over the banks.
@@ -59,7 +67,9 @@ impl Stage {
     /// The longest that is small enough, since each stage costs a barrier.
     fn longest(layout: Layout, block: Block) -> Self {
         let mut stages = [128, 64].into_iter().map(|columns| Self::of(layout, block, columns));
-        stages.find(|stage| stage.bytes <= STAGE_BYTES).unwrap_or_else(|| Self::of(layout, block, STRIP))
+        stages
+            .find(|stage| stage.bytes <= STAGE_BYTES)
+            .unwrap_or_else(|| Self::of(layout, block, shortest_stage(layout)))
     }
 }
 

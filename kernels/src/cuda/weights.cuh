@@ -1,7 +1,7 @@
 // Reads packed weights, in the layout that layout.rs describes. F has a matrix's constants.
 
-enum Kind { BF16, F16, F32, INTEGER, TABLE, E4M3 };
-enum ScaleKind { SCALE_BF16, SCALE_F16, SCALE_F32, SCALE_E4M3, SCALE_E8M0, SCALE_NESTED };
+enum Kind { BF16, F16, F32, INTEGER, TABLE, E4M3, BOOK };
+enum ScaleKind { SCALE_BF16, SCALE_F16, SCALE_F32, SCALE_E4M3, SCALE_E8M0, SCALE_NESTED, SCALE_NESTED_ODD };
 
 template <u32 KIND> DEVICE float float_at(const u8* all, u64 at) {
   if constexpr (KIND == F32) return ((const float*)all)[at];
@@ -60,6 +60,14 @@ template <u32 SCALE> DEVICE void two_factors(const u8* all, u32 nth, float (&fac
   }
 }
 
+// The odd factors that one group has for the rows `2 * pair` and the next, lifted likewise.
+DEVICE void two_odd_factors(const u8* all, u32 group, u32 pair, float (&factors)[2]) {
+  const u32 nibbles = ((const u16*)all)[group / 2 * (TILE / 2) + pair] >> group % 2 * 4;
+  const u32 both = nibbles << 1 & 0x1e1e | 0x8181;
+#pragma unroll
+  for (u32 which = 0; which < 2; which++) factors[which] = __uint_as_float(__byte_perm(both, __float_as_uint(32768.0f), 0x7404 | which << 4));
+}
+
 // The scale and the bias of one group of a block, for the rows `2 * pair` and the next.
 template <class F> struct Factors {
   float scale[2], bias[2] = {};
@@ -71,33 +79,55 @@ template <class F> struct Factors {
   }
 
   DEVICE static void read(const u8* all, const u8* all_outer, u32 group, u32 pair, float times, float (&factors)[2]) {
-    two_factors<F::SCALE>(all, group * (TILE / 2) + pair, factors);
+    if constexpr (F::SCALE == SCALE_NESTED_ODD) two_odd_factors(all, group, pair, factors);
+    else two_factors<F::SCALE>(all, group * (TILE / 2) + pair, factors);
     float outer[2];
-    if constexpr (F::SCALE == SCALE_NESTED) two_factors<SCALE_F16>(all_outer, pair, outer);
+    if constexpr (F::SCALE >= SCALE_NESTED) two_factors<SCALE_F16>(all_outer, pair, outer);
 #pragma unroll
     for (u32 which = 0; which < 2; which++) {
       // An f16 times the lift is exact, so taking the lift off in the same instruction loses nothing.
-      if constexpr (F::SCALE == SCALE_NESTED) factors[which] = fmaf(factors[which], outer[which] * times, outer[which] * times * -NESTED_LIFT);
+      if constexpr (F::SCALE >= SCALE_NESTED) factors[which] = fmaf(factors[which], outer[which] * times, outer[which] * times * -NESTED_LIFT);
       else factors[which] *= times;
     }
   }
 };
+
+// Four codes of four bits, one in each byte, through the format's table.
+template <class F> DEVICE u32 through_table(u32 codes) {
+  const u32 nibbles = __byte_perm(codes | codes >> 4, 0, 0x20), select = nibbles & 0x7777;
+  const u32 low = __byte_perm(F::TABLE0, F::TABLE1, select), high = __byte_perm(F::TABLE2, F::TABLE3, select);
+  return __byte_perm(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
+}
 
 // Columns 4j to 4j + 3 of a row, as bytes, from its word of each plane. A table's codes have been through the table.
 template <class F> DEVICE u32 four_codes(u32 low_word, u32 high_word, u32 j) {
   constexpr u32 LOW = F::LOW_BITS, HIGH = F::HIGH_BITS;
   u32 codes = low_word >> (j / LOW * LOW) & ((1u << LOW) - 1) * 0x01010101;
   if constexpr (HIGH > 0) codes |= (high_word >> (j / HIGH * HIGH) & ((1u << HIGH) - 1) * 0x01010101) << LOW;
-  if constexpr (F::KIND == TABLE) {
-    const u32 nibbles = __byte_perm(codes | codes >> 4, 0, 0x20), select = nibbles & 0x7777;
-    const u32 low = __byte_perm(F::TABLE0, F::TABLE1, select), high = __byte_perm(F::TABLE2, F::TABLE3, select);
-    codes = __byte_perm(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
-  }
-  return codes;
+  return F::KIND == TABLE ? through_table<F>(codes) : codes;
 }
 
-// The same from a strip, for the rows `2 * pair` and the next.
+// The same from a strip of indices into a book, for the rows `2 * pair` and the next.
+template <class F> DEVICE uint2 four_entries_of_two_rows(const u8* strip, u32 j, u32 pair) {
+  const u32 nth = j / F::ENTRY_QUADS;
+  const uint2 low = ((const uint2*)strip)[nth / 4 * (TILE / 2) + pair];
+  uint2 signs{0, 0};
+  if constexpr (F::SIGNED) signs = ((const uint2*)(strip + F::SIGNS_AT))[pair];
+  u32 high = 0;
+  if constexpr (F::HIGH_BYTES == 1) high = ((const u16*)(strip + F::HIGH_AT))[pair];
+  if constexpr (F::HIGH_BYTES == 2) high = ((const u32*)(strip + F::HIGH_AT))[pair];
+  auto of_row = [&](u32 low_bytes, u32 high_bits, u32 sign_bits) {
+    const u32 high_part = high_bits >> nth * F::INDEX_HIGH_BITS & (1u << F::INDEX_HIGH_BITS) - 1;
+    const u32 entry = F::entry(high_part << 8 | low_bytes >> nth % 4 * 8 & 255);
+    const u32 digits = entry >> j % F::ENTRY_QUADS * 4 & 0x0f0f0f0f;
+    return through_table<F>(digits | (sign_bits >> (j / 2 + j % 2 * 4) & 0x01010101) << 3);
+  };
+  return {of_row(low.x, high, signs.x), of_row(low.y, high >> 8 * F::HIGH_BYTES, signs.y)};
+}
+
+// The same from a strip of any format.
 template <class F> DEVICE uint2 four_codes_of_two_rows(const u8* strip, u32 j, u32 pair) {
+  if constexpr (F::KIND == BOOK) return four_entries_of_two_rows<F>(strip, j, pair);
   const uint2* const words = (const uint2*)strip + pair;
   const uint2 low = words[j % F::LOW_BITS * (TILE / 2)];
   uint2 high{0, 0};

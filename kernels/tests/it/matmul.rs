@@ -2,7 +2,9 @@
 
 use fastrand::Rng;
 use half::{bf16, f16};
-use hipc_ir::format::{Code, Factors, Float, Format, NESTED_COLUMNS, Quantized, Row, Scale, Weights};
+use hipc_ir::format::{
+    BOOK_COLUMNS, Book, Code, Factors, Float, Format, NESTED_COLUMNS, Quantized, Row, Scale, Weights,
+};
 use hipc_ir::primitive::linear::{Input, Matmul, Part};
 use hipc_ir::tape::{Encoding, Matrix, Operand, RowType, Type, Work};
 use hipc_ir::{TensorId, table};
@@ -23,6 +25,15 @@ fn formats() -> Vec<Format> {
     let plain = |code, group, scale| Quantized { code, group, scale, bias: false, row_scale: false };
     let biased = |code, group, scale| Quantized { bias: true, ..plain(code, group, scale) };
     let quantized = [
+        biased(int(1, 0), 128, half),
+        plain(int(2, 1), 64, half),
+        plain(Code::Book(Book::Iq1), 16, Scale::NestedOdd),
+        plain(Code::Book(Book::Iq1), 32, Scale::NestedOdd),
+        plain(Code::Book(Book::Iq2Xxs), 32, Scale::NestedOdd),
+        plain(Code::Book(Book::Iq2Xs), 16, Scale::NestedOdd),
+        plain(Code::Book(Book::Iq2S), 16, Scale::NestedOdd),
+        plain(Code::Book(Book::Iq3Xxs), 32, Scale::NestedOdd),
+        plain(Code::Book(Book::Iq3S), 32, Scale::NestedOdd),
         plain(int(3, 4), 16, Scale::Nested),
         plain(int(4, 8), 32, half),
         plain(int(4, 3), 32, half),
@@ -72,8 +83,11 @@ impl Weights for Noise {
             Format::Float(float) => return out.codes = floats(float, noise(random, columns)),
             Format::Quantized(format) => format,
         };
-        let largest = u8::MAX >> (8 - format.code.bits());
-        out.codes.extend((0..columns).map(|_| match (format.code, row) {
+        let (largest, code_bytes) = match format.code {
+            Code::Book(book) => (u8::MAX, columns / BOOK_COLUMNS * book.indices().bytes()),
+            code => (u8::MAX >> (8 - code.bits()), columns),
+        };
+        out.codes.extend((0..code_bytes).map(|_| match (format.code, row) {
             (Code::E4M3, _) => random.u8(..127) | random.u8(..2) << 7,
             (_, 0) => largest,
             (_, 1) => 0,
@@ -87,8 +101,9 @@ impl Weights for Noise {
                 Scale::E4M3 => (0..groups).map(|_| random.u8(..127)).collect(),
                 Scale::E8M0 => (0..groups).map(|_| random.u8(124..130)).collect(),
                 Scale::Nested => (0..groups).map(|_| random.u8(..)).collect(),
+                Scale::NestedOdd => (0..groups / 2).map(|_| random.u8(..)).collect(),
             };
-            if format.scale == Scale::Nested {
+            if format.scale.is_nested() {
                 factors.outer = floats(Float::F16, noise(random, columns / NESTED_COLUMNS));
             }
             wanted.clone_from(&factors);
@@ -100,7 +115,7 @@ impl Weights for Noise {
 fn columns(format: Format) -> usize {
     match format {
         Format::Float(_) | Format::Quantized(Quantized { code: Code::E4M3, group: 128, .. }) => 163,
-        Format::Quantized(Quantized { scale: Scale::Nested, .. }) => 2 * NESTED_COLUMNS,
+        Format::Quantized(Quantized { scale: Scale::Nested | Scale::NestedOdd, .. }) => 2 * NESTED_COLUMNS,
         Format::Quantized(format) => 3 * format.group,
     }
 }

@@ -52,6 +52,14 @@ pub(super) trait Simd {
     /// Adds the products of each lane's bytes with the signed bytes of `x`, as [`Self::DOT`] says.
     unsafe fn dot_bytes(sums: Self::I, bytes: Self::I, x: Self::I) -> Self::I;
 
+    /// The word of `table` at each lane's index, which must be inside it.
+    #[inline(always)]
+    unsafe fn gather(table: *const u32, indices: Self::I) -> Self::I {
+        let mut lanes = [0u32; 16];
+        Self::store(lanes.as_mut_ptr().cast(), Self::float_bits(indices));
+        Self::load(lanes.map(|index| *table.add(index as usize)).as_ptr().cast())
+    }
+
     /// The least lane. None is NaN.
     #[inline(always)]
     unsafe fn least(value: Self::F) -> f32 {

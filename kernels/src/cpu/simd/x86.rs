@@ -66,6 +66,7 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         fn look_up(table: &[u8; 16], bytes: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), bytes)
         }
+        fn gather(table: *const u32, indices: __m512i) -> __m512i { _mm512_i32gather_epi32::<4>(indices, table.cast()) }
         fn dot_bytes(sums: __m512i, bytes: __m512i, x: __m512i) -> __m512i {
             if VNNI { _mm512_dpbusd_epi32(sums, bytes, x) } else { _mm512_add_epi16(sums, _mm512_maddubs_epi16(bytes, x)) }
         }
@@ -128,6 +129,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn look_up(table: &[u8; 16], bytes: I) -> I {
             let table = [_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())); 2];
             both!(_mm256_shuffle_epi8(table, bytes))
+        }
+        fn gather(table: *const u32, indices: I) -> I {
+            [_mm256_i32gather_epi32::<4>(table.cast(), indices[0]), _mm256_i32gather_epi32::<4>(table.cast(), indices[1])]
         }
         fn dot_bytes(sums: I, bytes: I, x: I) -> I {
             if VNNI {

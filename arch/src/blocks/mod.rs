@@ -1,6 +1,9 @@
 //! GGML's block types. Each is one row of a table: a [`Quantized`] format, and where a block keeps its planes.
 
-use hipc_ir::format::{Code, Float, Quantized, Row, Scale};
+mod books;
+
+use half::f16;
+use hipc_ir::format::{BOOK_COLUMNS, Book, Code, Float, Quantized, Row, Scale};
 
 /// One of GGML's quantized types, which store a matrix's row as blocks of a fixed size.
 #[derive(Debug)]
@@ -27,35 +30,20 @@ impl BlockType {
     /// Takes whole blocks apart, into a cleared row.
     pub fn unpack(&self, blocks: &[u8], row: &mut Row) {
         let mut codes = std::mem::take(&mut row.codes);
-        codes.resize(blocks.len() / self.bytes * self.weights, 0);
-        for (block, codes) in blocks.chunks_exact(self.bytes).zip(codes.chunks_exact_mut(self.weights)) {
+        let code_bytes = match self.format.code {
+            Code::Book(book) => self.weights / BOOK_COLUMNS * book.indices().bytes(),
+            _ => self.weights,
+        };
+        codes.resize(blocks.len() / self.bytes * code_bytes, 0);
+        for (block, codes) in blocks.chunks_exact(self.bytes).zip(codes.chunks_exact_mut(code_bytes)) {
             (self.split)(block, codes, row);
         }
         row.codes = codes;
     }
 }
 
-/// Types that exist but have no entry, so that a refusal can name them.
-pub(crate) const REFUSED: &[(u32, &str)] = &[
-    (9, "Q8_1"),
-    (15, "Q8_K"),
-    (16, "IQ2_XXS"),
-    (17, "IQ2_XS"),
-    (18, "IQ3_XXS"),
-    (19, "IQ1_S"),
-    (21, "IQ3_S"),
-    (22, "IQ2_S"),
-    (24, "I8"),
-    (25, "I16"),
-    (26, "I32"),
-    (27, "I64"),
-    (28, "F64"),
-    (29, "IQ1_M"),
-    (34, "TQ1_0"),
-    (35, "TQ2_0"),
-    (41, "Q1_0"),
-    (43, "FP8"),
-];
+/// The block types of activations, which no weight has. They are listed so that a refusal can name them.
+pub(crate) const REFUSED: &[(u32, &str)] = &[(9, "Q8_1"), (15, "Q8_K")];
 
 const F16: Scale = Scale::Float(Float::F16);
 
@@ -71,8 +59,15 @@ const fn with_bias(code: Code, group: usize, scale: Scale) -> Quantized {
     Quantized { bias: true, ..without_bias(code, group, scale) }
 }
 
+const fn from_book(book: Book, group: usize) -> Quantized {
+    without_bias(Code::Book(book), group, Scale::NestedOdd)
+}
+
+/// A ternary block has one scale, which is repeated for its two groups.
+const TERNARY: Quantized = without_bias(int(2, 1), 128, F16);
+
 /// The block types that hipc reads.
-pub static BLOCK_TYPES: [BlockType; 14] = [
+pub static BLOCK_TYPES: [BlockType; 25] = [
     BlockType {
         name: "Q4_0",
         id: 2,
@@ -242,6 +237,97 @@ pub static BLOCK_TYPES: [BlockType; 14] = [
             planes::<4, 8>(&block[4..36], codes, 0);
         },
     },
+    BlockType { name: "IQ1_S", id: 19, weights: 256, bytes: 50, format: from_book(Book::Iq1, 32), split: books::iq1_s },
+    BlockType { name: "IQ1_M", id: 29, weights: 256, bytes: 56, format: from_book(Book::Iq1, 16), split: books::iq1_m },
+    BlockType {
+        name: "IQ2_XXS",
+        id: 16,
+        weights: 256,
+        bytes: 66,
+        format: from_book(Book::Iq2Xxs, 32),
+        split: books::iq2_xxs,
+    },
+    BlockType {
+        name: "IQ2_XS",
+        id: 17,
+        weights: 256,
+        bytes: 74,
+        format: from_book(Book::Iq2Xs, 16),
+        split: books::iq2_xs,
+    },
+    BlockType {
+        name: "IQ2_S",
+        id: 22,
+        weights: 256,
+        bytes: 82,
+        format: from_book(Book::Iq2S, 16),
+        split: books::iq2_s,
+    },
+    BlockType {
+        name: "IQ3_XXS",
+        id: 18,
+        weights: 256,
+        bytes: 98,
+        format: from_book(Book::Iq3Xxs, 32),
+        split: books::iq3_xxs,
+    },
+    BlockType {
+        name: "IQ3_S",
+        id: 21,
+        weights: 256,
+        bytes: 110,
+        format: from_book(Book::Iq3S, 32),
+        split: books::iq3_s,
+    },
+    BlockType {
+        name: "TQ1_0",
+        id: 34,
+        weights: 256,
+        bytes: 54,
+        format: TERNARY,
+        split: |block, codes, row| {
+            row.scales.groups.extend(block[52..54].iter().chain(&block[52..54]));
+            ternary_digits(&block[..32], &mut codes[..160]);
+            ternary_digits(&block[32..48], &mut codes[160..240]);
+            ternary_digits(&block[48..52], &mut codes[240..]);
+        },
+    },
+    BlockType {
+        name: "TQ2_0",
+        id: 35,
+        weights: 256,
+        bytes: 66,
+        format: TERNARY,
+        split: |block, codes, row| {
+            row.scales.groups.extend(block[64..66].iter().chain(&block[64..66]));
+            planes::<2, 32>(&block[..64], codes, 0);
+        },
+    },
+    BlockType {
+        name: "Q1_0",
+        id: 41,
+        weights: 128,
+        bytes: 18,
+        format: with_bias(int(1, 0), 128, F16),
+        split: |block, codes, row| {
+            // A weight is the stored number or its negation.
+            let magnitude = f16::from_le_bytes([block[0], block[1]]);
+            row.scales.groups.extend((magnitude + magnitude).to_le_bytes());
+            row.biases.groups.extend((-magnitude).to_le_bytes());
+            planes::<1, 1>(&block[2..18], codes, 0);
+        },
+    },
+    BlockType {
+        name: "Q2_0",
+        id: 42,
+        weights: 64,
+        bytes: 18,
+        format: without_bias(int(2, 1), 64, F16),
+        split: |block, codes, row| {
+            row.scales.groups.extend(&block[..2]);
+            planes::<2, 1>(&block[2..18], codes, 0);
+        },
+    },
 ];
 
 /// Each run of `RUN` bytes holds `RUN` codes in its lowest `BITS` bits, the next `RUN` in the bits above, and so on.
@@ -256,6 +342,16 @@ fn planes<const BITS: usize, const RUN: usize>(bytes: &[u8], codes: &mut [u8], s
                 let bits: u8 = (run[at] >> (plane * BITS)) & ((1 << BITS) - 1);
                 codes[at] | (bits << shift)
             });
+        }
+    }
+}
+
+/// Each byte, as a fraction of 256, starts with several digits in base 3. The first digits of all bytes come first.
+fn ternary_digits(bytes: &[u8], codes: &mut [u8]) {
+    for (place, codes) in (0..).zip(codes.chunks_exact_mut(bytes.len())) {
+        for (code, byte) in codes.iter_mut().zip(bytes) {
+            let fraction = byte.wrapping_mul(3u8.pow(place));
+            *code = ((u16::from(fraction) * 3) >> 8) as u8;
         }
     }
 }

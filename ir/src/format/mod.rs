@@ -1,15 +1,18 @@
 //! How weights are coded. Every quantized format is `row_scale * (scale[group] * value(code) + bias[group])`.
 
+mod book;
+
 use std::fmt;
 use std::ops::Range;
 
 use half::{bf16, f16};
 use serde::Serialize;
 
+pub use self::book::{BOOK_COLUMNS, Book, Indices};
 use crate::contract::Tensor;
 use crate::id::TensorId;
 
-/// Columns that share the outer scale of [`Scale::Nested`].
+/// Columns that share the outer factor of a [nested](Scale::is_nested) scale.
 pub const NESTED_COLUMNS: usize = 256;
 
 /// How a tensor's values are stored.
@@ -43,7 +46,7 @@ pub struct Quantized {
 /// What the bits of one quantized weight mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Code {
-    /// The unsigned code less `zero`. `bits` is 2, 3, 4, 5, 6 or 8.
+    /// The unsigned code less `zero`. `bits` is 1, 2, 3, 4, 5, 6 or 8.
     Int {
         bits: u8,
         zero: u8,
@@ -52,6 +55,8 @@ pub enum Code {
     NonLinear,
     E2M1,
     E4M3,
+    /// Four bits that are not stored, but looked up for several columns at once.
+    Book(Book),
 }
 
 /// How the scale of a group is stored, and its bias if it has one.
@@ -62,6 +67,8 @@ pub enum Scale {
     E8M0,
     /// A signed byte, times one f16 for every [`NESTED_COLUMNS`].
     Nested,
+    /// An odd number, `2n + 1` for a nibble `n`, times such an f16. Two groups share a byte, the first in its low half.
+    NestedOdd,
 }
 
 pub const NON_LINEAR: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
@@ -103,8 +110,16 @@ impl Code {
     pub const fn bits(self) -> usize {
         match self {
             Self::Int { bits, .. } => bits as usize,
-            Self::NonLinear | Self::E2M1 => 4,
+            Self::NonLinear | Self::E2M1 | Self::Book(_) => 4,
             Self::E4M3 => 8,
+        }
+    }
+
+    /// The bits that are stored for a weight, on average.
+    pub fn stored_bits(self) -> f64 {
+        match self {
+            Self::Book(book) => (8 * book.indices().bytes()) as f64 / BOOK_COLUMNS as f64,
+            _ => self.bits() as f64,
         }
     }
 
@@ -115,13 +130,23 @@ impl Code {
             Self::NonLinear => f32::from(NON_LINEAR[usize::from(code)]),
             Self::E2M1 => f32::from(E2M1_DOUBLED[usize::from(code)]) / 2.0,
             Self::E4M3 => e4m3(code),
+            Self::Book(book) => f32::from(book.values()[usize::from(code)]) * book.unit(),
         }
     }
 }
 
 impl Scale {
-    pub const fn bytes(self) -> usize {
-        if let Self::Float(float) = self { float.bytes() } else { 1 }
+    pub const fn bits(self) -> usize {
+        match self {
+            Self::Float(float) => 8 * float.bytes(),
+            Self::E4M3 | Self::E8M0 | Self::Nested => 8,
+            Self::NestedOdd => 4,
+        }
+    }
+
+    /// Whether groups share an outer factor.
+    pub const fn is_nested(self) -> bool {
+        matches!(self, Self::Nested | Self::NestedOdd)
     }
 }
 
@@ -129,17 +154,20 @@ impl Quantized {
     /// Why no kernel could decode a row of so many columns, if none could.
     pub fn fault(self, columns: usize) -> Option<String> {
         let Self { code, group, scale, .. } = self;
-        if ![2, 3, 4, 5, 6, 8].contains(&code.bits()) {
+        if ![1, 2, 3, 4, 5, 6, 8].contains(&code.bits()) {
             return Some(format!("no kernel has codes of {} bits", code.bits()));
         }
         if ![16, 32, 64, 128].contains(&group) {
             return Some(format!("no kernel has groups of {group}"));
         }
-        let comes_in_sixteens = matches!(code, Code::Int { bits: 2 | 3 | 6, .. } | Code::E2M1);
+        let comes_in_sixteens = match code {
+            Code::Book(book) => book.indices().width == 8,
+            _ => matches!(code, Code::Int { bits: 2 | 3 | 6, .. } | Code::E2M1),
+        };
         if group == 16 && !comes_in_sixteens {
             return Some(format!("no kernel has {code:?} in groups of 16"));
         }
-        if scale == Scale::Nested && !columns.is_multiple_of(NESTED_COLUMNS) {
+        if scale.is_nested() && !columns.is_multiple_of(NESTED_COLUMNS) {
             return Some(format!("{columns} columns are not whole blocks of {NESTED_COLUMNS}"));
         }
         None
@@ -167,7 +195,15 @@ impl Format {
             }
             Self::Quantized(format) => format,
         };
-        for (group, (values, codes)) in out.chunks_mut(format.group).zip(row.codes.chunks(format.group)).enumerate() {
+        let looked_up: Vec<u8>;
+        let codes = match format.code {
+            Code::Book(book) => {
+                looked_up = row.codes.chunks(book.indices().bytes()).flat_map(|strip| book.codes(strip)).collect();
+                &looked_up
+            }
+            _ => &row.codes,
+        };
+        for (group, (values, codes)) in out.chunks_mut(format.group).zip(codes.chunks(format.group)).enumerate() {
             let scale = row.scales.value(format, group);
             let bias = if format.bias { row.biases.value(format, group) } else { -0.0 };
             let factor = if format.row_scale { row.row_scale } else { 1.0 };
@@ -188,6 +224,7 @@ impl fmt::Display for Format {
         let code = match format.code {
             Code::Int { bits, zero: 0 } => format!("u{bits}"),
             Code::Int { bits, .. } => format!("i{bits}"),
+            Code::Book(book) => lower(&book),
             code => lower(&code),
         };
         let scale = if let Scale::Float(float) = format.scale { lower(&float) } else { lower(&format.scale) };
@@ -200,7 +237,7 @@ impl fmt::Display for Format {
 /// One row of a tensor, taken apart but not rounded: the form between a file's layout and a kernel's.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Row {
-    /// One byte for each code, or the little-endian bytes of each float.
+    /// One byte for each code, the [`Indices`] of each strip, or the little-endian bytes of each float.
     pub codes: Vec<u8>,
     pub scales: Factors,
     pub biases: Factors,
@@ -211,20 +248,19 @@ pub struct Row {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Factors {
     pub groups: Vec<u8>,
-    /// The f16 factors of [`Scale::Nested`].
+    /// The f16 factors of a nested scale.
     pub outer: Vec<u8>,
 }
 
 impl Factors {
     fn value(&self, format: Quantized, group: usize) -> f32 {
+        let outer = || Float::F16.read(&self.outer, group * format.group / NESTED_COLUMNS);
         match format.scale {
             Scale::Float(float) => float.read(&self.groups, group),
             Scale::E4M3 => e4m3(self.groups[group]),
             Scale::E8M0 => e8m0(self.groups[group]),
-            Scale::Nested => {
-                Float::F16.read(&self.outer, group * format.group / NESTED_COLUMNS)
-                    * f32::from(self.groups[group] as i8)
-            }
+            Scale::Nested => outer() * f32::from(self.groups[group] as i8),
+            Scale::NestedOdd => outer() * f32::from(2 * (self.groups[group / 2] >> (group % 2 * 4) & 15) + 1),
         }
     }
 }
