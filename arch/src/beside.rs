@@ -2,6 +2,9 @@
 
 use wildmatch::WildMatch;
 
+/// What PEFT saves of an adapter: its config, and its matrices.
+pub const ADAPTER_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
+
 const WEIGHTS: [&str; 5] = ["*.safetensors", "*.gguf", "pytorch_model*.bin", "model*.pt", "consolidated*.pth"];
 const ADAPTERS: [&str; 3] = ["adapter*.safetensors", "adapter*.bin", "*lora*.gguf"];
 /// Names that a warning lists. The rest are only counted.
@@ -32,7 +35,7 @@ pub fn warning(names: &[String]) -> Option<String> {
         text += &format!(" and {} more", others.len());
     }
     if names.iter().any(|name| is_adapter(name)) {
-        text += ". hipc applies no adapter: merge it into the model first";
+        text += ". An adapter is applied only if `--lora` names it";
     }
     Some(text)
 }

@@ -2,8 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
+use hipc_ir::TensorId;
 use hipc_ir::format::Format;
-use hipc_ir::graph::{Graph, Tensor};
+use hipc_ir::graph::{Graph, Op, Tensor};
 use hipc_ir::syntax::Rule;
 
 use crate::binding::{Bound, Elements};
@@ -40,6 +41,7 @@ impl Problem {
 
 /// Binds a contract's tensors one at a time, and keeps track of which of the file's tensors they use.
 pub(crate) struct Binder<'a> {
+    graph: &'a Graph,
     pub names: &'a Names<'a>,
     pub catalog: &'a Catalog,
     pub scheme: &'a Scheme,
@@ -85,7 +87,7 @@ impl<'a> Binder<'a> {
     pub fn new(graph: &'a Graph, names: &'a Names<'a>, catalog: &'a Catalog, scheme: &'a Scheme) -> Self {
         let own = &graph.tensors[graph.first_own_tensor()..];
         let contract = own.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
-        Self { names, catalog, scheme, claimed: HashSet::new(), contract, turned_square: None, not_turned: None }
+        Self { graph, names, catalog, scheme, claimed: HashSet::new(), contract, turned_square: None, not_turned: None }
     }
 
     /// Finds where a tensor's rows are, or else every problem with it.
@@ -131,7 +133,25 @@ impl<'a> Binder<'a> {
                 }
             }
         }
-        Source { name: tensor.name.clone(), first: 0, step: 1, stride: extent(tensor), fault: None }
+        let name = self.tied_head(tensor).unwrap_or(&tensor.name);
+        Source { name: name.to_owned(), first: 0, step: 1, stride: extent(tensor), fault: None }
+    }
+
+    /// The name under which a file has an embedding that it lacks under its own: that of the head which is tied to it. A
+    /// tool that keeps one of two names for shared memory may keep either.
+    fn tied_head(&self, tensor: &Tensor) -> Option<&'a str> {
+        let graph = self.graph;
+        if self.has(&tensor.name) {
+            return None;
+        }
+        let is_it = |id: TensorId| graph.tensors[id].name == tensor.name;
+        let is_table = graph.ids().any(|id| matches!(graph[id].op, Op::Lookup(table) if is_it(table)));
+        let is_head = graph.ids().any(|id| matches!(graph[id].op, Op::Linear(matrix) if is_it(matrix)));
+        let has_its_rows = |name: &&String| {
+            stored_shape(self.names, self.catalog, name)
+                .is_some_and(|shape| shape.len() == 2 && shape[0] == tensor.rows())
+        };
+        graph.unused.iter().find(has_its_rows).filter(|_| is_table && is_head).map(String::as_str)
     }
 
     /// The larger tensor that this one is taken from, if the rule is a `Cut` and the contract has all of its parts.

@@ -100,6 +100,10 @@ pub(crate) struct Catalog {
     pub incomplete: bool,
     /// What is wrong with the files, whatever the program.
     pub faults: Vec<String>,
+    /// What is odd about them, but harmless.
+    pub warnings: Vec<String>,
+    /// Whether the files have headers alone, and zeros in place of their values.
+    pub lacks_values: bool,
 }
 
 impl Catalog {

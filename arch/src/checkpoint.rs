@@ -11,14 +11,20 @@ use crate::catalog::Catalog;
 use crate::error::Error;
 use crate::file::read_json;
 use crate::gguf;
-use crate::safetensors;
+use crate::kind::FileKind;
 use crate::scheme::Scheme;
+use crate::{safetensors, shards};
 
-/// The files that go with safetensors weights.
-pub const SIDE_FILES: [&str; 8] = [
-    "config.json",
+/// The files that say what safetensors weights are.
+pub const CONFIG_FILES: [&str; 4] =
+    ["config.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json"];
+/// All the files that go with such weights.
+pub const SIDE_FILES: [&str; 10] = [
+    CONFIG_FILES[0],
+    CONFIG_FILES[1],
+    CONFIG_FILES[2],
+    CONFIG_FILES[3],
     "generation_config.json",
-    "hf_quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -28,6 +34,9 @@ pub const SIDE_FILES: [&str; 8] = [
 /// Where a multimodal config has its text model's keys, and where a program finds the keys that those replace.
 pub(crate) const TEXT_CONFIG: &str = "text_config";
 pub(crate) const OUTER_CONFIG: &str = "outer_config";
+
+const IS_ADAPTER: &str =
+    "this is an adapter, not a model: name the model that it was trained on, and give this with `--lora`";
 
 /// A model's files, opened as far as their config and their headers.
 #[derive(Debug)]
@@ -49,10 +58,6 @@ pub struct Checkpoint {
     is_whole_folder: bool,
 }
 
-fn has_extension(path: &Path, extension: &str) -> bool {
-    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
-}
-
 fn names_in(folder: &Path) -> Result<BTreeSet<String>, Error> {
     let entries = std::fs::read_dir(folder).map_err(|error| Error::file(folder, format!("unreadable: {error}")))?;
     Ok(entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
@@ -63,31 +68,39 @@ fn model_type(config: &Map<String, Value>) -> Option<String> {
 }
 
 impl Checkpoint {
-    /// Opens a folder, a `.safetensors` or `.gguf` file, or a bare config. Only headers are read.
+    /// Opens a folder, a safetensors or GGUF file, or a bare config. Only headers are read.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
         if path.is_dir() {
-            Ok(Self { is_whole_folder: true, ..Self::in_folder(path)? })
-        } else if let Err(error) = hipc_files::open(path) {
-            Err(Error::file(path, error))
-        } else if has_extension(path, "gguf") {
-            Self::from_gguf(path, parent)
-        } else if has_extension(path, "safetensors") {
-            let files = safetensors::around(path, parent)?;
-            Self::with_config(&parent.join("config.json"), parent, Some(files))
-        } else if has_extension(path, "json") {
-            Self::with_config(path, parent, None)
-        } else {
-            Err(Error::file(path, "weights are a folder, a `.safetensors` or `.gguf` file, or a `config.json`"))
+            return Ok(Self { is_whole_folder: true, ..Self::in_folder(path)? });
         }
+        match FileKind::of(path)? {
+            FileKind::Gguf => Self::from_gguf(path, parent),
+            FileKind::Safetensors => {
+                let files = safetensors::around(path, parent, &names_in(parent).unwrap_or_default())?;
+                Self::with_config(&parent.join("config.json"), parent, Some(files))
+            }
+            FileKind::Json => Self::with_config(path, parent, None),
+        }
+    }
+
+    /// The same checkpoint, whose files have only their headers. Nothing that binding does then depends on a value.
+    pub fn without_values(mut self) -> Self {
+        self.catalog.iter_mut().for_each(|catalog| catalog.lacks_values = true);
+        self
     }
 
     fn in_folder(folder: &Path) -> Result<Self, Error> {
         let names = names_in(folder)?;
         let ggufs = gguf::list_models(names.iter().map(String::as_str));
         let has_config = names.contains("config.json");
+        if !has_config && ggufs.is_empty() && names.contains(beside::ADAPTER_FILES[0]) {
+            return Err(Error::file(folder, IS_ADAPTER));
+        }
         // Safetensors cannot be read without a config. If there is none, any that lie beside a GGUF file are no model.
         let files = if ggufs.is_empty() || has_config { safetensors::in_folder(folder, &names)? } else { None };
+        // Nor is an index whose shards have all been deleted.
+        let files = files.filter(|files| ggufs.is_empty() || !files.catalog.tensors.is_empty());
         match (files, &ggufs[..]) {
             (None, [only]) => Self::from_gguf(&folder.join(only), folder),
             (None, several @ [_, _, ..]) => {
@@ -100,6 +113,9 @@ impl Checkpoint {
 
     fn from_gguf(path: &Path, folder: &Path) -> Result<Self, Error> {
         let files = gguf::open(path, folder)?;
+        if files.keys.get("general.type").is_some_and(|kind| kind == "adapter") {
+            return Err(Error::file(path, IS_ADAPTER));
+        }
         Ok(Self {
             kind: ContainerKind::Gguf,
             folder: folder.to_owned(),
@@ -124,7 +140,7 @@ impl Checkpoint {
         }
         config.extend(text);
         // They belong to the checkpoint, even where a command has no use for them.
-        for name in SIDE_FILES.into_iter().chain([safetensors::INDEX]) {
+        for name in SIDE_FILES.into_iter().chain([shards::INDEX]) {
             hipc_files::protect(&folder.join(name));
         }
         let scheme = Scheme::declared(origin, folder, &config)?;
@@ -158,6 +174,11 @@ impl Checkpoint {
         names.retain(|name| may_be_meant(name) && !is_read(name));
         names.retain(|name| !safetensors::holds_results(&self.folder.join(name)));
         Some(format!("{}: {}", self.folder.display(), beside::warning(&names)?))
+    }
+
+    /// What is odd about its files, but harmless.
+    pub(crate) fn oddities(&self) -> impl Iterator<Item = String> {
+        self.catalog.iter().flat_map(|catalog| catalog.warnings.clone())
     }
 
     pub fn declares_quantization(&self) -> bool {

@@ -12,6 +12,7 @@ use crate::bind::{Binder, Problem};
 use crate::binding::{Binding, Bound};
 use crate::catalog::Catalog;
 use crate::checkpoint::Checkpoint;
+use crate::keys;
 use crate::names::{Names, has_prefix};
 
 /// The file's tensors, by what became of them.
@@ -110,7 +111,9 @@ pub(crate) fn check(
     let mut binder = Binder::new(graph, names, catalog, &checkpoint.scheme);
     let mut faults = Faults::default();
     let bound = bind_all(graph, &mut binder, &mut faults);
-    check_ngrams(graph, &bound, &mut faults);
+    if !catalog.lacks_values {
+        check_ngrams(graph, &bound, &mut faults);
+    }
     let mut file_faults: Vec<String> = catalog.faults.iter().chain(&names.faults).cloned().collect();
     let mut summary = account(graph, &binder, shared, &mut file_faults);
     if file_faults.is_empty() && faults.groups.is_empty() {
@@ -166,9 +169,9 @@ fn account(graph: &Graph, binder: &Binder, shared: bool, file_faults: &mut Vec<S
     summary
 }
 
-/// Whether the program lets a checkpoint hold the tensor `name` without using it.
+/// Whether a checkpoint may hold the tensor `name` without using it.
 pub(crate) fn is_optional(graph: &Graph, name: &str) -> bool {
-    graph.unused.iter().any(|unused| has_prefix(name, unused))
+    graph.unused.iter().any(|unused| has_prefix(name, unused)) || keys::is_derived_tensor(name)
 }
 
 /// Checks the partition of each of the program's own n-gram tables whose sizes and offsets were bound.

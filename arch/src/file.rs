@@ -24,7 +24,7 @@ pub fn read_text(path: &Path, most_bytes: u64) -> Result<String, Error> {
 
 pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T, Error> {
     let text = read_text(path, LARGEST_JSON)?;
-    serde_json::from_str(&text).map_err(|error| Error::file(path, error))
+    serde_json::from_str(&hipc_files::standard_json(&text)).map_err(|error| Error::file(path, error))
 }
 
 /// Shows the file of weights that is mapped at an address, if one is. It neither waits nor allocates, so the handler of

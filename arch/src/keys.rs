@@ -30,6 +30,12 @@ struct Known {
     refused: BTreeMap<String, String>,
     /// Values of `model_type` for multimodal models that take any decoder, and change nothing of its work on text.
     wrappers: Vec<String>,
+    /// The last segments of tensors that follow from the config. Older code saved them, and transformers computes them anew.
+    derived_tensors: Vec<String>,
+}
+
+pub(crate) fn is_derived_tensor(name: &str) -> bool {
+    name.rsplit('.').next().is_some_and(|last| KNOWN.derived_tensors.iter().any(|derived| derived == last))
 }
 
 /// Whether a checkpoint of this model type runs with the program of the type in its `text_config`.

@@ -11,9 +11,12 @@
 //! | `blocks` | GGML's block types |
 //! | `catalog` | The tensors that a checkpoint's headers list |
 //! | `scheme` | The quantization that a config declares |
+//! | `beside` | Weights that lie beside a model's own |
+//! | `parts` | The names of a model's numbered files |
+//! | `shards` | Which safetensors files hold a model |
 //! | `safetensors` | The reader of safetensors files |
 //! | `gguf` | The reader of GGUF files |
-//! | `beside` | Weights that lie beside a model's own |
+//! | `kind` | What a file is, by its first bytes |
 //! | `checkpoint` | What a path holds: a config and a catalog |
 //! | `programs` | Finding programs |
 //! | `names` | Tensor names, between a file's spelling and a program's |
@@ -39,25 +42,31 @@ mod error;
 mod file;
 mod gguf;
 mod keys;
+mod kind;
 mod model;
 mod module;
 pub mod names;
+mod parts;
 pub mod programs;
 mod quantizable;
 mod quantize;
 mod random;
 mod safetensors;
 mod scheme;
+pub mod shards;
 mod survey;
 mod transposed;
 
+pub use beside::ADAPTER_FILES;
 pub use blocks::{BLOCK_TYPES, BlockType};
-pub use checkpoint::{Checkpoint, SIDE_FILES};
+pub use checkpoint::{CONFIG_FILES, Checkpoint, SIDE_FILES};
 pub use contract::{FormatShare, Summary};
 pub use error::Error;
 pub use file::{read_text, with_file_at};
 pub use gguf::list_models as list_gguf_models;
+pub use kind::HeaderLength;
 pub use model::Model;
+pub use parts::PartName;
 pub use quantize::Quantization;
 pub use random::{RANDOM_FORMATS, Random};
 pub use survey::Survey;

@@ -73,7 +73,8 @@ impl Model {
     pub fn warnings(&self, program: &Program, checkpoint: &Checkpoint) -> Vec<String> {
         let container = &program.containers[&checkpoint.kind];
         let keys = Unread::new(container, checkpoint, &self.graph.keys_read).warning();
-        keys.into_iter().chain(program.unused_entries(container)).chain(checkpoint.weights_left_aside()).collect()
+        let files = checkpoint.oddities().chain(checkpoint.weights_left_aside());
+        keys.into_iter().chain(program.unused_entries(container)).chain(files).collect()
     }
 
     fn bind_as(used: Use, program: &Program, checkpoint: &Checkpoint) -> Result<Model, Error> {

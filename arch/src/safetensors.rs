@@ -1,16 +1,15 @@
 //! Safetensors files, alone or as shards that an index lists.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Component, Path};
+use std::path::Path;
 
 use safetensors::{SafeTensorError, SafeTensors};
 
 use crate::catalog::{Catalog, Element, Stored};
 use crate::error::Error;
-use crate::file::{Mapped, read_json};
+use crate::file::Mapped;
+use crate::shards::{self, INDEX, Index};
 
-const SINGLE: &str = "model.safetensors";
-pub(crate) const INDEX: &str = "model.safetensors.index.json";
 /// Bytes at the start of a file that give its header's length.
 const LENGTH_BYTES: usize = 8;
 
@@ -22,109 +21,82 @@ pub(crate) struct Files {
     pub mlx: bool,
 }
 
-/// The JSON file that says which shard holds each tensor.
-#[derive(serde::Deserialize)]
-struct Index {
-    weight_map: BTreeMap<String, String>,
+/// The index of a folder, if it has one.
+fn index_of(folder: &Path) -> Result<Option<Index>, Error> {
+    let path = folder.join(INDEX);
+    hipc_files::is_present(&path).then(|| Index::read(&path)).transpose()
 }
 
-impl Index {
-    fn read(folder: &Path) -> Result<Self, Error> {
-        read_json(&folder.join(INDEX))
-    }
-
-    /// The names of each shard's tensors.
-    fn shards(&self) -> BTreeMap<&str, BTreeSet<&str>> {
-        let mut shards = BTreeMap::<&str, BTreeSet<&str>>::new();
-        for (tensor, shard) in &self.weight_map {
-            shards.entry(shard).or_default().insert(tensor);
-        }
-        shards
-    }
+/// The folder's `names`, and those of the index's shards that lie in folders inside it.
+fn with_inner_shards<'a>(folder: &Path, names: &'a BTreeSet<String>, index: Option<&'a Index>) -> BTreeSet<&'a str> {
+    let inner = index.into_iter().flat_map(Index::shards).filter(|shard| hipc_files::is_present(&folder.join(shard)));
+    names.iter().map(String::as_str).chain(inner).collect()
 }
 
 /// The safetensors files of a folder whose entries are `names`, if it has any.
 pub(crate) fn in_folder(folder: &Path, names: &BTreeSet<String>) -> Result<Option<Files>, Error> {
-    if names.contains(INDEX) {
-        let index = Index::read(folder)?;
-        // A single file wins over an index left from an earlier save, as it does in transformers.
-        if !names.contains(SINGLE) || index.weight_map.values().any(|shard| shard == SINGLE) {
-            return Files::indexed(folder, &index).map(Some);
-        }
-    }
-    if names.contains(SINGLE) {
-        return Files::single(&folder.join(SINGLE)).map(Some);
-    }
-    let loose: Vec<_> = names.iter().map(String::as_str).filter(|name| name.ends_with(".safetensors")).collect();
-    match loose[..] {
-        [] => Ok(None),
-        [only] => Files::single(&folder.join(only)).map(Some),
-        _ => {
-            let cause = format!("absent, so which of these to read is unknown: {}", loose.join(", "));
-            Err(Error::file(&folder.join(INDEX), cause))
-        }
+    let index = index_of(folder)?;
+    let chosen = shards::choose(&with_inner_shards(folder, names, index.as_ref()), index.as_ref());
+    let chosen = chosen.map_err(|cause| Error::file(&folder.join(INDEX), format!("absent, so {cause}")))?;
+    (!chosen.is_empty()).then(|| Files::of_shards(folder, &chosen, index.as_ref())).transpose()
+}
+
+/// A file, or all the shards if it is one of them. `names` are the entries of its folder.
+pub(crate) fn around(path: &Path, folder: &Path, names: &BTreeSet<String>) -> Result<Files, Error> {
+    let index = index_of(folder)?;
+    let listed = Vec::from_iter(index.iter().flat_map(Index::shards).map(str::to_owned));
+    let chosen = shards::choose(&with_inner_shards(folder, names, index.as_ref()), index.as_ref()).unwrap_or_default();
+    match [listed, chosen].iter().find(|shards| shards.iter().any(|shard| path.ends_with(shard))) {
+        Some(shards) => Files::of_shards(folder, shards, index.as_ref()),
+        None => Files::single(path),
     }
 }
 
-/// A file, or all the shards if it is one of them.
-pub(crate) fn around(path: &Path, folder: &Path) -> Result<Files, Error> {
-    if hipc_files::is_present(&folder.join(INDEX)) {
-        let index = Index::read(folder)?;
-        if index.weight_map.values().any(|shard| path.ends_with(shard)) {
-            return Files::indexed(folder, &index);
-        }
-    }
-    Files::single(path)
+/// The bytes that a file's header takes, if `start` has enough of the file to tell.
+pub(crate) fn header_length(start: &[u8]) -> Option<u64> {
+    Some(u64::from_le_bytes(*start.first_chunk()?).saturating_add(LENGTH_BYTES as u64))
 }
 
 impl Files {
-    fn single(path: &Path) -> Result<Self, Error> {
+    pub fn single(path: &Path) -> Result<Self, Error> {
         let mut files = Self::default();
         let tensors = files.header(path)?;
         files.catalog.add(tensors);
         Ok(files)
     }
 
-    /// The index decides what the checkpoint has. Where a header differs from it, that is a fault of its own.
-    fn indexed(folder: &Path, index: &Index) -> Result<Self, Error> {
+    /// The headers decide what the checkpoint has, as they do in transformers and mlx-lm. The index only says what a shard
+    /// that cannot be opened would have, and which of two tensors of one name is meant.
+    fn of_shards(folder: &Path, shards: &[String], index: Option<&Index>) -> Result<Self, Error> {
+        let no_places = BTreeMap::new();
+        let places = index.map_or(&no_places, |index| &index.weight_map);
         let mut files = Self::default();
-        for (shard, listed) in index.shards() {
-            let inside =
-                Path::new(shard).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-            if !inside {
-                let cause = format!("the shard `{shard}` is outside the checkpoint's folder");
-                return Err(Error::file(&folder.join(INDEX), cause));
-            }
-            let path = folder.join(shard);
-            match files.header(&path) {
-                Ok(tensors) => files.add_shard(&path, tensors, listed, index),
+        let mut misplaced = Vec::new();
+        for shard in shards {
+            let listed = Vec::from_iter(places.iter().filter(|place| place.1 == shard).map(|place| place.0.clone()));
+            match files.header(&folder.join(shard)) {
+                Ok(tensors) => {
+                    let (here, others) =
+                        tensors.into_iter().partition(|tensor| places.get(&tensor.name) == Some(shard));
+                    files.catalog.add(here);
+                    misplaced.extend::<Vec<_>>(others);
+                }
+                Err(error) if listed.is_empty() => return Err(error),
                 Err(error) => {
                     files.catalog.faults.push(format!("{error}; its {} tensors were not checked", listed.len()));
-                    files.catalog.unchecked.extend(listed.into_iter().map(str::to_owned));
+                    files.catalog.unchecked.extend(listed);
                 }
             }
         }
+        let catalog = &mut files.catalog;
+        let is_stale = !misplaced.is_empty() || catalog.tensors.len() + catalog.unchecked.len() != places.len();
+        if index.is_some() && is_stale && shards.len() > 1 {
+            let index = folder.join(INDEX);
+            catalog.warnings.push(format!("{}: it is stale, so the shards are read as they are", index.display()));
+        }
+        misplaced.retain(|tensor| !catalog.tensors.contains_key(&tensor.name));
+        catalog.add(misplaced);
         Ok(files)
-    }
-
-    /// Adds the `tensors` of a shard's header. `listed` names those that the index puts in this shard.
-    fn add_shard(&mut self, path: &Path, tensors: Vec<Stored>, mut listed: BTreeSet<&str>, index: &Index) {
-        let catalog = &mut self.catalog;
-        let disagree = |name: &str, how: &str| format!("{}: `{name}` disagrees with the index: {how}", path.display());
-        for tensor in tensors {
-            let Some(listed_in) = index.weight_map.get(&tensor.name) else {
-                catalog.faults.push(disagree(&tensor.name, "it is here, but not listed"));
-                continue;
-            };
-            let listed_here = listed.remove(tensor.name.as_str());
-            if !listed_here {
-                catalog.faults.push(disagree(&tensor.name, &format!("it is here, but listed in {listed_in}")));
-            }
-            catalog.tensors.insert(tensor.name.clone(), tensor);
-        }
-        for name in listed {
-            catalog.faults.push(disagree(name, "it is listed here, but the shard lacks it"));
-        }
     }
 
     /// One file's tensors, in the order of their names. It also notes whether MLX wrote the file.

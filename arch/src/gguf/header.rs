@@ -17,6 +17,9 @@ const LONGEST_STRING: u64 = 64 << 20;
 const MOST_NESTING: usize = 4;
 const MOST_RANK: u64 = 8;
 
+/// What every message says of a header that reaches past its bytes.
+const CUT_SHORT: &str = "cut short";
+
 /// The fewest bytes that a value takes, by the number of its type.
 const FEWEST_BYTES: [u64; 13] = [1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8];
 
@@ -87,7 +90,7 @@ type Read<T> = Result<T, String>;
 impl<'a> Cursor<'a> {
     fn take<const N: usize>(&mut self) -> Read<[u8; N]> {
         let taken =
-            self.bytes[self.at..].first_chunk().ok_or_else(|| format!("cut short at byte {}", self.bytes.len()))?;
+            self.bytes[self.at..].first_chunk().ok_or_else(|| format!("{CUT_SHORT} at byte {}", self.bytes.len()))?;
         self.at += N;
         Ok(*taken)
     }
@@ -107,7 +110,7 @@ impl<'a> Cursor<'a> {
         let size = self.bytes.len();
         let remaining = (size - self.at) as u64;
         if count > remaining / each {
-            return Err(format!("cut short or damaged: {count} {what} at byte {at} exceed the file's {size} bytes"));
+            return Err(format!("{CUT_SHORT} or damaged: {count} {what} at byte {at} exceed the file's {size} bytes"));
         }
         if count > most {
             return Err(format!("{count} {what} at byte {at} are past the limit of {most}"));
@@ -194,8 +197,15 @@ impl<'a> Cursor<'a> {
     }
 }
 
-pub(super) fn read(file: &Arc<Mapped>) -> Read<Header> {
-    let mut cursor = Cursor { bytes: &file.bytes, at: 0, items: 0 };
+/// Whether reading the header runs past the end of these bytes.
+pub(super) fn goes_on(start: &[u8]) -> bool {
+    fields(&mut Cursor { bytes: start, at: 0, items: 0 }).is_err_and(|cause| cause.contains(CUT_SHORT))
+}
+
+/// The header's keys, and its description of each tensor.
+type Fields = (Map<String, Value>, Vec<(String, Entry)>);
+
+fn fields(cursor: &mut Cursor) -> Read<Fields> {
     if &cursor.take()? != b"GGUF" {
         return Err("not a GGUF file: it does not start with `GGUF`".into());
     }
@@ -206,7 +216,12 @@ pub(super) fn read(file: &Arc<Mapped>) -> Read<Header> {
     let tensor_count = cursor.count("tensors", 24, MOST_TENSORS)?;
     let key_count = cursor.count("keys", 13, MOST_KEYS)?;
     let keys = cursor.keys(key_count)?;
-    let entries = cursor.entries(tensor_count)?;
+    Ok((keys, cursor.entries(tensor_count)?))
+}
+
+pub(super) fn read(file: &Arc<Mapped>) -> Read<Header> {
+    let mut cursor = Cursor { bytes: &file.bytes, at: 0, items: 0 };
+    let (keys, entries) = fields(&mut cursor)?;
     let alignment = alignment(&keys)?;
     let data = (cursor.at as u64).next_multiple_of(alignment);
     let mut tensors = Vec::new();

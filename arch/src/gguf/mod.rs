@@ -9,9 +9,12 @@ use serde_json::{Map, Value};
 use crate::catalog::Catalog;
 use crate::error::Error;
 use crate::file::Mapped;
+use crate::parts::{PartName, is_hidden};
 
 /// Segments of a key that the config keeps. Deeper keys exist only in damaged files.
 const DEEPEST_KEY: usize = 16;
+/// How llama.cpp's converter starts the name of a drafter that goes with a model.
+const DRAFTER_PREFIXES: [&str; 4] = ["mtp-", "dflash-", "eagle3-", "dspark-"];
 
 /// What the headers of one model's GGUF files hold.
 pub(crate) struct Files {
@@ -25,39 +28,32 @@ pub(crate) struct Files {
     pub catalog: Catalog,
 }
 
-/// The name of one part of a split model, such as `<stem>-00002-of-00003.gguf`.
-#[derive(Clone, Copy)]
-struct SplitName<'a> {
-    stem: &'a str,
-    /// Which part this is, from 1.
-    number: usize,
-    count: usize,
-}
-
-impl<'a> SplitName<'a> {
-    fn parse(name: &'a str) -> Option<Self> {
-        let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
-        let (stem, number) = rest.rsplit_once('-')?;
-        if number.len() != 5 || count.len() != 5 {
-            return None;
-        }
-        Some(Self { stem, number: number.parse().ok()?, count: count.parse().ok()? })
-    }
-
-    /// The file name of the same model's part with this number.
-    fn part(self, number: usize) -> String {
-        format!("{}-{number:05}-of-{:05}.gguf", self.stem, self.count)
-    }
-}
-
-/// The files among `names` that each stand for one language model: no later parts of a split, and no projectors.
+/// The files among `names` that each stand for one language model: no later parts of a split, no projectors and no
+/// importance matrices. A drafter counts only where there is no other.
 pub fn list_models<'a>(names: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
-    names.filter(|name| stands_for_model(name)).collect()
+    let (drafters, models): (Vec<_>, Vec<_>) =
+        names.filter(|name| has_weights(name)).partition(|name| is_drafter(name));
+    if models.is_empty() { drafters } else { models }
 }
 
-fn stands_for_model(name: &str) -> bool {
-    let is_first = SplitName::parse(name).is_none_or(|split| split.number == 1);
-    name.ends_with(".gguf") && !name.contains("mmproj") && is_first
+fn file_name(path: &str) -> String {
+    path.rsplit('/').next().unwrap_or(path).to_lowercase()
+}
+
+fn has_weights(path: &str) -> bool {
+    let name = file_name(path);
+    let is_first = PartName::parse(path).is_none_or(|part| part.number == 1);
+    let is_importance = name.starts_with("imatrix") || name.ends_with("imatrix.gguf");
+    name.ends_with(".gguf") && is_first && !is_hidden(path) && !name.contains("mmproj") && !is_importance
+}
+
+fn is_drafter(path: &str) -> bool {
+    DRAFTER_PREFIXES.iter().any(|prefix| file_name(path).starts_with(prefix))
+}
+
+/// Whether `start`, the beginning of a GGUF file, ends inside the header.
+pub(crate) fn header_goes_on(start: &[u8]) -> bool {
+    header::goes_on(start)
 }
 
 fn read(path: &Path) -> Result<header::Header, Error> {
@@ -84,7 +80,7 @@ fn number(keys: &Map<String, Value>, key: &str) -> Option<usize> {
 /// Reads the header of a file or, if it is any part of a split, those of all the parts in `folder`.
 pub(crate) fn open(path: &Path, folder: &Path) -> Result<Files, Error> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let split = SplitName::parse(&name);
+    let split = PartName::parse(&name);
     let origin = match split {
         Some(split) => folder.join(split.part(1)),
         None => path.to_owned(),
@@ -117,7 +113,7 @@ pub(crate) fn open(path: &Path, folder: &Path) -> Result<Files, Error> {
 }
 
 /// Adds the tensors of every part but the first. A part that cannot be read is a fault, and the others are still added.
-fn add_later_parts(catalog: &mut Catalog, folder: &Path, split: SplitName) {
+fn add_later_parts(catalog: &mut Catalog, folder: &Path, split: PartName) {
     for at in 1..split.count {
         match read_part(&folder.join(split.part(at + 1)), at) {
             Ok(header) => catalog.add(header.tensors),

@@ -56,6 +56,15 @@ enum Command {
     Calibrate(commands::calibrate::Args),
     /// Write a starting program for a checkpoint, from the nearest built-in one
     New(commands::new::Args),
+    /// Download a model from the Hugging Face Hub
+    #[cfg(feature = "hub")]
+    Pull(commands::cache::PullArgs),
+    /// List the downloaded models
+    #[cfg(feature = "hub")]
+    List(commands::cache::ListArgs),
+    /// Remove downloaded models
+    #[cfg(feature = "hub")]
+    Rm(commands::cache::RemoveArgs),
     /// List the built-in programs and libraries, or print one
     Programs(commands::programs::Args),
     /// Report what this machine has, and how to get what it lacks
@@ -108,6 +117,12 @@ pub fn main() -> ExitCode {
         Command::Eval(args) => commands::eval::main(&args),
         Command::Calibrate(args) => commands::calibrate::main(&args),
         Command::New(args) => commands::new::main(&args),
+        #[cfg(feature = "hub")]
+        Command::Pull(args) => commands::cache::pull(&args),
+        #[cfg(feature = "hub")]
+        Command::List(args) => commands::cache::list(&args),
+        #[cfg(feature = "hub")]
+        Command::Rm(args) => commands::cache::remove(&args),
         Command::Programs(args) => commands::programs::main(&args),
         Command::Doctor(args) => commands::doctor::main(&args),
         Command::Completions { shell } => completions(shell),

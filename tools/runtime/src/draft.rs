@@ -37,7 +37,7 @@ impl Draft {
             return Ok(None);
         };
         let named = self.program.as_deref().filter(|&name| name != "auto").map(programs::load).transpose()?;
-        let own = if source == "mtp" { None } else { Some(Checkpoint::open(&target.loader.locate(source)?)?) };
+        let own = if source == "mtp" { None } else { Some(target.loader.checkpoint(source, named.as_ref())?) };
         let program = match named {
             Some(named) => named,
             None => choose(target, own.as_ref())?,

@@ -13,6 +13,7 @@ mod draft;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod load;
+mod located;
 mod progress;
 mod purpose;
 mod replies;
@@ -24,6 +25,7 @@ mod text;
 pub use conversation::Conversation;
 pub use draft::Draft;
 pub use load::{Loaded, Loader};
+pub use located::{Located, Need};
 pub use progress::{Activity, Progress};
 pub use purpose::{Purpose, USUAL_NEW_TOKENS};
 pub use replies::{Ask, Ending, Failure, Output, Replies};

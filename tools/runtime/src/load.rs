@@ -11,6 +11,7 @@ use hipc_ir::graph::Graph;
 use hipc_ir::limits;
 use hipc_ir::syntax::Program;
 
+use crate::located::{Located, Need};
 use crate::progress::{Activity, Progress};
 
 /// How weights are found and bound to a program. By default it tells nobody of its progress.
@@ -22,6 +23,8 @@ pub struct Loader {
     pub quantize: Option<Quantization>,
     /// The context that the user has asked for. A program may choose its RoPE frequencies by it.
     pub context: Option<usize>,
+    /// Whether no weight will be read, so that only headers need come from the Hub.
+    pub headers_suffice: bool,
     pub progress: Option<Progress>,
 }
 
@@ -37,22 +40,44 @@ pub struct Loaded {
 }
 
 impl Loader {
-    /// The path of weights. A Hugging Face id is downloaded, unless there is such a path here.
-    pub fn locate(&self, weights: &str) -> Result<PathBuf> {
+    /// The path of weights. Of a Hugging Face id, as much is downloaded as is needed, unless there is such a path here.
+    #[cfg_attr(not(feature = "hub"), allow(unused_variables))]
+    pub fn locate(&self, weights: &str, need: Need) -> Result<Located> {
         #[cfg(feature = "hub")]
         if !hipc_files::is_present(Path::new(weights))
             && let Some(id) = crate::hub::Id::parse(weights)
         {
-            let fetched = crate::hub::fetch(&id, &|activity, portion| self.report(activity, portion));
-            return fetched.with_context(|| format!("{weights} is not a path here, and as a Hugging Face id"));
+            return self
+                .fetch(&id, need)
+                .with_context(|| format!("{weights} is not a path here, and as a Hugging Face id"));
         }
-        Ok(weights.into())
+        Ok(PathBuf::from(weights).into())
+    }
+
+    #[cfg(feature = "hub")]
+    pub fn fetch(&self, id: &crate::hub::Id, need: Need) -> Result<Located> {
+        crate::hub::fetch(id, need, &|activity, portion| self.report(activity, portion))
+    }
+
+    /// Refuses a config that cannot be read, or for which there is no program: neither the `named` one, nor one for `auto`.
+    pub fn vet(&self, path: &Path, named: Option<&Program>) -> Result<()> {
+        let checkpoint = Checkpoint::open(path)?;
+        if named.is_none() {
+            programs::choose(&checkpoint, &self.program_folders)?;
+        }
+        Ok(())
+    }
+
+    /// Opens a checkpoint that is to be bound to the `named` program, or to one that `auto` finds.
+    pub(crate) fn checkpoint(&self, weights: &str, named: Option<&Program>) -> Result<Checkpoint> {
+        let vet = |path: &Path| self.vet(path, named);
+        self.locate(weights, if self.headers_suffice { Need::Headers } else { Need::Weights { vet: &vet } })?.open()
     }
 
     /// Reads headers alone, and accepts a bare config. A broken program is reported before anything is downloaded.
     pub fn open(&self, program: &str, weights: &str) -> Result<Loaded> {
         let named = (program != "auto").then(|| programs::load(program)).transpose()?;
-        let checkpoint = Checkpoint::open(&self.locate(weights)?)?;
+        let checkpoint = self.checkpoint(weights, named.as_ref())?;
         let (program, definition) = match named {
             Some(named) => (program.to_owned(), named),
             None => programs::choose(&checkpoint, &self.program_folders)?,

@@ -15,7 +15,7 @@ use crate::output::load_progress;
 pub struct ModelArgs {
     /// A `.ron` file, a built-in program's name, or `auto`
     pub program: String,
-    /// A folder, a `.safetensors` or `.gguf` file, or a Hugging Face id, with `:Q4_K_M` to pick a GGUF file
+    /// A folder, a safetensors or GGUF file, or a Hugging Face id or address, with `:Q8_0` to pick a GGUF file
     pub weights: String,
     #[command(flatten)]
     pub binding: BindArgs,
@@ -39,8 +39,14 @@ impl BindArgs {
             program_folders: self.programs.clone(),
             quantize: self.quantize,
             context,
+            headers_suffice: false,
             progress: Some(load_progress()),
         }
+    }
+
+    /// The same for a command that reads no weight.
+    pub fn header_loader(&self, context: Option<usize>) -> Loader {
+        Loader { headers_suffice: true, ..self.loader(context) }
     }
 
     /// For weights that serve as a reference.
@@ -58,9 +64,9 @@ pub struct RandomArgs {
 }
 
 impl ModelArgs {
-    /// Accepts a bare config.
+    /// Reads no weight, and accepts a bare config.
     pub fn describe(&self, random: Option<Format>, context: Option<usize>) -> Result<Loaded> {
-        let loaded = self.binding.loader(context).open(&self.program, &self.weights)?;
+        let loaded = self.binding.header_loader(context).open(&self.program, &self.weights)?;
         loaded.warn_of_unknown_formats(random);
         Ok(loaded.randomized(random))
     }

@@ -64,7 +64,7 @@ fn check_text(args: &Args) -> Result<()> {
 
 impl Checked {
     fn new(args: &Args, weights: &str) -> Result<Self> {
-        let loaded = args.binding.loader(args.context).open(&args.program, weights)?;
+        let loaded = args.binding.header_loader(args.context).open(&args.program, weights)?;
         loaded.warn_of_unknown_formats(None);
         let context = loaded.context(args.context, 0, USUAL_CONTEXT)?;
         let linked = args.draft.options().link(&loaded)?;

@@ -1,6 +1,8 @@
 //! One module for each subcommand.
 
 pub mod bench;
+#[cfg(feature = "hub")]
+pub mod cache;
 pub mod calibrate;
 pub mod check;
 pub mod diff;

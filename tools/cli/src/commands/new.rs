@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use hipc_arch::{Checkpoint, Survey};
 use hipc_ir::syntax::ContainerKind;
+use hipc_runtime::Need;
 
 use crate::args::BindArgs;
 use crate::output::{OutputFile, print};
@@ -24,7 +25,7 @@ pub fn main(args: &Args) -> Result<()> {
     if let Some(out) = &args.out {
         ensure!(!out.exists(), "{}: it exists already", out.display());
     }
-    let checkpoint = Checkpoint::open(&BindArgs::default().loader(None).locate(&args.weights)?)?;
+    let checkpoint = BindArgs::default().loader(None).locate(&args.weights, Need::Headers)?.open()?;
     let survey = Survey::nearest(&checkpoint)?;
     let lines = report(&survey);
     let mut text = String::new();

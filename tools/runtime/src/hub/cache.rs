@@ -1,5 +1,5 @@
 //! One repository's folder in the standard cache. `blobs/<id>` has the contents of a file, `snapshots/<commit>/<path>`
-//! links to them, and `refs/main` names the newest commit.
+//! links to them, and `refs/<revision>` names the commit that a branch or a tag had when it was last fetched.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Component, Path, PathBuf};
@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::client::RemoteFile;
-use super::select::Id;
+use super::client::{GATED, RemoteFile};
+use super::id::{Id, MAIN};
 
 /// A path from the environment, unless the variable is absent or empty.
 pub(super) fn variable(name: &str) -> Option<PathBuf> {
@@ -48,7 +48,7 @@ fn is_digest(id: &str) -> bool {
 }
 
 /// Opens a file to read and to append to, with its folder made if need be.
-fn open(path: &Path) -> Result<File> {
+pub(super) fn open(path: &Path) -> Result<File> {
     let opened = fs::create_dir_all(path.with_file_name(""))
         .and_then(|()| File::options().read(true).append(true).create(true).open(path));
     opened.with_context(|| format!("cannot write {}", path.display()))
@@ -66,44 +66,98 @@ fn take(lock: &File, name: &str) -> bool {
     }
 }
 
-/// The folders of one repository.
+/// The repositories that the cache has a folder for.
+pub(super) fn repositories() -> Vec<Id> {
+    let names = fs::read_dir(folder()).into_iter().flatten().flatten().map(|entry| entry.file_name());
+    names.filter_map(|name| Id::parse(&name.to_str()?.strip_prefix("models--")?.replacen("--", "/", 1))).collect()
+}
+
+/// The folders of one repository, and the revision that is wanted of it.
 pub(super) struct Cache {
     files: PathBuf,
     locks: PathBuf,
+    revision: String,
 }
 
 impl Cache {
     pub fn of(id: &Id) -> Self {
         let name = format!("models--{}--{}", id.owner, id.name);
-        Self { files: folder().join(&name), locks: folder().join(".locks").join(name) }
+        Self {
+            files: folder().join(&name),
+            locks: folder().join(".locks").join(name),
+            revision: id.revision().to_owned(),
+        }
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.files
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {
         self.files.join("snapshots").join(commit)
     }
 
-    /// The snapshot that was fetched last.
-    pub fn newest(&self) -> Option<PathBuf> {
-        let commit = fs::read_to_string(self.files.join("refs/main")).ok()?;
-        Some(self.snapshot(commit.trim())).filter(|snapshot| snapshot.is_dir())
+    /// The snapshot that was last fetched for a branch or a tag. A commit names its own.
+    fn snapshot_of(&self, revision: &str) -> Option<PathBuf> {
+        let named = fs::read_to_string(self.files.join("refs").join(revision));
+        let commit = named.as_deref().map_or(revision, str::trim);
+        Some(self.snapshot(commit)).filter(|snapshot| is_digest(commit) && snapshot.is_dir())
     }
 
-    /// A cache that is up to date may be read-only.
-    pub fn set_newest(&self, commit: &str) -> Result<()> {
-        if self.newest() == Some(self.snapshot(commit)) {
+    /// The snapshot of the wanted revision.
+    pub fn named_snapshot(&self) -> Option<PathBuf> {
+        self.snapshot_of(&self.revision)
+    }
+
+    /// The branches and tags that name a snapshot, with the main branch first.
+    fn names_of(&self, snapshot: &Path) -> Vec<String> {
+        let mut names = files_under(&self.files.join("refs"));
+        names.retain(|name| self.snapshot_of(name).as_deref() == Some(snapshot));
+        names.sort_by_key(|name| (name != MAIN, name.clone()));
+        names
+    }
+
+    /// Each snapshot's commit, with a revision that names it.
+    pub fn snapshots(&self) -> Vec<(String, String)> {
+        let entries = fs::read_dir(self.files.join("snapshots")).into_iter().flatten().flatten();
+        let commits = entries.filter_map(|entry| entry.file_name().into_string().ok()).filter(|name| is_digest(name));
+        let named = |commit: String| {
+            let revision = self.names_of(&self.snapshot(&commit)).into_iter().next().unwrap_or_else(|| commit.clone());
+            (commit, revision)
+        };
+        commits.map(named).collect()
+    }
+
+    /// Makes the wanted revision name a commit. A cache that is up to date may be read-only.
+    pub fn name_snapshot(&self, commit: &str) -> Result<()> {
+        if self.named_snapshot() == Some(self.snapshot(commit)) {
             return Ok(());
         }
-        let refs = self.files.join("refs");
-        let written = fs::create_dir_all(&refs).and_then(|()| fs::write(refs.join("main"), commit));
-        written.with_context(|| format!("cannot write in {}", refs.display()))
+        let path = self.files.join("refs").join(&self.revision);
+        let written = fs::create_dir_all(path.with_file_name("")).and_then(|()| fs::write(&path, commit));
+        written.with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// Removes a snapshot's folder, and the names that it has.
+    pub fn forget(&self, snapshot: &Path) -> Result<()> {
+        let mut names = self.names_of(snapshot).into_iter();
+        let removed = names.try_for_each(|name| fs::remove_file(self.files.join("refs").join(name)));
+        removed
+            .and_then(|()| fs::remove_dir_all(snapshot))
+            .with_context(|| format!("cannot remove {}", snapshot.display()))
+    }
+
+    /// Where a commit's snapshot has a file, or would have it.
+    pub fn place_of(&self, commit: &str, file: &RemoteFile) -> Result<PathBuf> {
+        let path = Path::new(&file.path);
+        let is_inside = path.components().all(|part| matches!(part, Component::Normal(_)));
+        ensure!(is_inside && is_digest(commit), "the Hub lists it outside the cache");
+        Ok(self.snapshot(commit).join(path))
     }
 
     /// Puts a file in a commit's snapshot. If the cache lacks its contents, `complete` must fill what there is of them.
     pub fn keep(&self, commit: &str, file: &RemoteFile, complete: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
-        let path = Path::new(&file.path);
-        let is_inside = path.components().all(|part| matches!(part, Component::Normal(_)));
-        ensure!(is_inside && is_digest(commit), "the Hub lists it outside the cache");
-        let link = self.snapshot(commit).join(path);
+        let link = self.place_of(commit, file)?;
         if !link.exists() {
             self.link(&link, file, complete)?;
         }
@@ -120,7 +174,7 @@ impl Cache {
     /// Makes a snapshot's link to a file's blob, and first the blob if there is none.
     fn link(&self, link: &Path, file: &RemoteFile, complete: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
         // The Hub hides the ids of a gated repository.
-        ensure!(is_digest(&file.blob), "it needs a token in HF_TOKEN and its licence accepted (the Hub hides its id)");
+        ensure!(is_digest(&file.blob), "{GATED} (the Hub hides its id)");
 
         // Another process, or one of Hugging Face's clients, may be fetching the same file.
         let lock = open(&self.locks.join(format!("{}.lock", file.blob)))?;

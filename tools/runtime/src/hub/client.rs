@@ -12,11 +12,13 @@ use ureq::http::{Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::select::Id;
+use super::id::Id;
 use super::{cache, is_set, proxy};
 
 /// How long a connection may stay silent.
 const SILENCE: Duration = Duration::from_secs(30);
+/// The same while it asks for a listing, which a run from the cache waits for.
+const LISTING_SILENCE: Duration = Duration::from_secs(10);
 const MOST_REDIRECTS: usize = 10;
 /// Tries in a row that may fail, and the wait after the first. Each later wait is twice as long.
 pub(super) const MOST_TRIES: u32 = 5;
@@ -27,14 +29,23 @@ const MOST_PAGES: usize = 1000;
 /// What a file's path must not have as it is, in an address.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
+pub(super) const GATED: &str = "it is gated: accept its licence on its page, and give that account's token in HF_TOKEN";
+
 /// Why a request has failed.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Fault {
-    /// The Hub does not show it to this user. It answers so for a repository that does not exist, too.
-    #[error("it needs a token in HF_TOKEN and its licence accepted ({0})")]
+    /// The Hub gives the same answer for a repository that does not exist, and for another's private one.
+    #[error("the Hub has no such model: check its spelling. A private one needs a token in HF_TOKEN ({0})")]
+    NoRepository(StatusCode),
+    #[error("the repository has no branch, tag or commit of that name")]
+    NoRevision,
+    #[error("{GATED} ({0})")]
+    Gated(StatusCode),
+    /// The Hub does not show it to this user, and does not say why.
+    #[error("it is private or gated, or its name is misspelt: check that, and the token in HF_TOKEN ({0})")]
     Denied(StatusCode),
-    #[error("the Hub does not have it (404 Not Found)")]
-    Absent,
+    #[error("the Hub does not have it ({0})")]
+    Absent(StatusCode),
     /// The proxy that the environment names cannot be used.
     #[error("{0}")]
     Proxy(String),
@@ -43,13 +54,29 @@ pub(super) enum Fault {
     Passing(String),
 }
 
+impl Fault {
+    /// What an answer that is no success means.
+    fn of(response: &Response<Body>) -> Self {
+        let status = response.status();
+        let code = response.headers().get("x-error-code").and_then(|code| code.to_str().ok());
+        match (code, status) {
+            (Some("RepoNotFound"), _) => Self::NoRepository(status),
+            (Some("RevisionNotFound"), _) => Self::NoRevision,
+            (Some("GatedRepo"), _) => Self::Gated(status),
+            (_, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => Self::Denied(status),
+            (_, StatusCode::NOT_FOUND) => Self::Absent(status),
+            _ => Self::Passing(format!("the Hub answered {status}")),
+        }
+    }
+}
+
 impl From<ureq::Error> for Fault {
     fn from(error: ureq::Error) -> Self {
         Self::Passing(error.to_string())
     }
 }
 
-/// The newest commit of the main branch, with its files.
+/// The commit that a revision names, with its files.
 pub(super) struct Listing {
     pub commit: String,
     pub files: Vec<RemoteFile>,
@@ -100,6 +127,7 @@ pub(super) struct Client {
     endpoint: String,
     /// `owner/name`.
     repository: String,
+    revision: String,
     token: Option<String>,
 }
 
@@ -160,22 +188,23 @@ impl Client {
             .user_agent(concat!("hipc/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             // Each host has its own proxy, so `get` follows redirects itself.
-            .max_redirects(0)
-            .timeout_connect(Some(SILENCE))
-            .timeout_per_read(Some(SILENCE));
+            .max_redirects(0);
         let endpoint = std::env::var("HF_ENDPOINT").unwrap_or_else(|_| "https://huggingface.co".into());
         Self {
             agent: config.build().into(),
             endpoint: endpoint.trim_end_matches('/').to_owned(),
-            repository: format!("{}/{}", id.owner, id.name),
+            repository: id.repository(),
+            revision: id.revision().to_owned(),
             token: token(),
         }
     }
 
     /// One request, which follows no redirect.
-    fn ask(&self, address: &Uri, range: Option<&Range<u64>>) -> Result<Response<Body>, Fault> {
+    fn ask(&self, address: &Uri, range: Option<&Range<u64>>, silence: Duration) -> Result<Response<Body>, Fault> {
         let proxy = proxy::for_address(address).map_err(Fault::Proxy)?;
-        let mut request = self.agent.get(address).config().proxy(proxy).build();
+        let silence = Some(silence);
+        let config = self.agent.get(address).config().proxy(proxy);
+        let mut request = config.timeout_resolve(silence).timeout_connect(silence).timeout_per_read(silence).build();
         // Large files come from other hosts, which must not see the token.
         let is_the_hubs = self
             .endpoint
@@ -190,21 +219,16 @@ impl Client {
         Ok(request.call()?)
     }
 
-    fn get(&self, url: &str, range: Option<&Range<u64>>) -> Result<Response<Body>, Fault> {
+    fn get(&self, url: &str, range: Option<&Range<u64>>, silence: Duration) -> Result<Response<Body>, Fault> {
         let mut url = url.to_owned();
         for _ in 0..MOST_REDIRECTS {
             let address = url.parse().map_err(|_| Fault::Passing(format!("`{url}` is not an address")))?;
-            let response = self.ask(&address, range)?;
+            let response = self.ask(&address, range, silence)?;
             if let Some(next) = redirect(&address, &response) {
                 url = next;
                 continue;
             }
-            return match response.status() {
-                status if status.is_success() => Ok(response),
-                status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => Err(Fault::Denied(status)),
-                StatusCode::NOT_FOUND => Err(Fault::Absent),
-                status => Err(Fault::Passing(format!("the Hub answered {status}"))),
-            };
+            return if response.status().is_success() { Ok(response) } else { Err(Fault::of(&response)) };
         }
         Err(Fault::Passing(format!("the Hub redirects more than {MOST_REDIRECTS} times")))
     }
@@ -222,11 +246,13 @@ impl Client {
 
     fn list_once(&self) -> Result<Listing, Fault> {
         let model = format!("{}/api/models/{}", self.endpoint, self.repository);
-        let Revision { sha: commit } = json(self.get(&format!("{model}/revision/main"), None)?)?;
+        let revision = self.revision.replace('/', "%2F");
+        let Revision { sha: commit } =
+            json(self.get(&format!("{model}/revision/{revision}"), None, LISTING_SILENCE)?)?;
         let mut files = Vec::new();
         let mut url = format!("{model}/tree/{}?recursive=true", utf8_percent_encode(&commit, ESCAPED));
         for _ in 0..MOST_PAGES {
-            let response = self.get(&url, None)?;
+            let response = self.get(&url, None, LISTING_SILENCE)?;
             let next = next_page(&response);
             for entry in json::<Vec<Entry>>(response)?.into_iter().filter(|entry| entry.r#type == "file") {
                 let is_large = entry.lfs.is_some();
@@ -246,7 +272,7 @@ impl Client {
         let path = utf8_percent_encode(&file.path, ESCAPED);
         let url = format!("{}/{}/resolve/{commit}/{path}", self.endpoint, self.repository);
         let is_whole = range == (0..file.bytes);
-        let response = self.get(&url, (!is_whole).then_some(&range))?;
+        let response = self.get(&url, (!is_whole).then_some(&range), SILENCE)?;
         let start = if response.status() == StatusCode::PARTIAL_CONTENT { range.start } else { 0 };
         Ok(Part { start, bytes: Box::new(response.into_body().into_reader()) })
     }

@@ -6,19 +6,28 @@
 mod cache;
 mod client;
 mod download;
+mod id;
+mod preview;
 mod proxy;
 mod select;
+mod stored;
 
-use std::path::PathBuf;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use cache::Cache;
 pub use cache::folder as cache_folder;
-use client::{Client, Fault, Listing, MOST_TRIES};
-use hipc_arch::beside;
+use client::{Client, Fault, Listing, MOST_TRIES, RemoteFile};
+use hipc_arch::shards::{INDEX, Index};
+use hipc_arch::{CONFIG_FILES, beside};
 use hipc_dispatch::Portion;
-pub(crate) use select::Id;
+pub use id::Id;
+use preview::{Preview, Source};
+use select::Selection;
+pub use stored::{Stored, list, remove};
 
+use crate::located::{Located, Need};
 use crate::progress::Activity;
 
 /// Whether one of the standard switches of the Hub's clients is on.
@@ -26,71 +35,145 @@ fn is_set(variable: &str) -> bool {
     std::env::var(variable).is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
 }
 
-/// Downloads what is not in the cache, and gives the path to open. With no network, the cache alone serves.
-pub(crate) fn fetch(id: &Id, progress: &dyn Fn(Activity, Portion)) -> Result<PathBuf> {
+/// Downloads what is needed and not in the cache, and gives the path to open. With no network, the cache alone serves.
+pub(crate) fn fetch(id: &Id, need: Need, progress: &dyn Fn(Activity, Portion)) -> Result<Located> {
     let cache = Cache::of(id);
+    let earlier = cached(id, &cache);
     if is_set("HF_HUB_OFFLINE") {
-        return cached(id, &cache, "HF_HUB_OFFLINE is set");
+        return Ok(earlier.context("it is not in the cache, and HF_HUB_OFFLINE is set")?.into());
     }
     let client = Client::new(id);
     // With the model in the cache, a user who is offline does not wait for more tries.
-    let earlier = cached(id, &cache, "").ok();
-    let tries = if earlier.is_some() { 1 } else { MOST_TRIES };
-    let listing = match client.list(tries) {
-        Ok(listing) => listing,
-        Err(Fault::Passing(cause)) => return cached(id, &cache, &cause),
-        Err(Fault::Proxy(cause)) => {
-            let path = cached(id, &cache, &cause)?;
-            hipc_dispatch::warn(format_args!("{cause}. The version in the cache is used"));
-            return Ok(path);
+    let tries = if earlier.is_ok() { 1 } else { MOST_TRIES };
+    let listing = match (client.list(tries), &earlier) {
+        (Ok(listing), _) => listing,
+        (Err(Fault::Passing(_)), Ok(path)) => return Ok(path.clone().into()),
+        (Err(fault), Ok(path)) => {
+            hipc_dispatch::warn(format_args!("{}: {fault}. The version in the cache is used", id.repository()));
+            return Ok(path.clone().into());
         }
-        Err(fault @ Fault::Denied(_)) => bail!("the Hub has no such model, or {fault}"),
-        Err(Fault::Absent) => bail!("the Hub has no such model, or it needs a token in HF_TOKEN (404 Not Found)"),
+        (Err(Fault::Passing(cause) | Fault::Proxy(cause)), Err(_)) => {
+            return Ok(earlier
+                .context(format!("it is not in the cache, and the Hub cannot be reached: {cause}"))?
+                .into());
+        }
+        (Err(Fault::Absent(status)), Err(_)) => bail!(Fault::NoRepository(status)),
+        (Err(fault), Err(_)) => bail!(fault),
     };
-    let is_new_commit = cache.newest() != Some(cache.snapshot(&listing.commit));
-    let error = match download_snapshot(id, &client, &cache, listing, progress) {
-        Ok(path) => return Ok(path),
+    let is_new_commit = cache.named_snapshot() != Some(cache.snapshot(&listing.commit));
+    let source = Source { client: &client, cache: &cache, commit: &listing.commit };
+    let error = match (Remote { id, source, listing: &listing }).fetch(need, progress) {
+        Ok(located) => return Ok(located),
         Err(error) => error,
     };
     let is_passing = matches!(error.downcast_ref(), Some(Fault::Passing(_)));
-    if is_passing
-        && is_new_commit
-        && let Some(path) = earlier
-    {
-        hipc_dispatch::warn(format_args!("{error:#}. The earlier version in the cache is used"));
-        return Ok(path);
+    match earlier {
+        Ok(path) if (is_passing && is_new_commit) || is_refused_write(&error) => {
+            hipc_dispatch::warn(format_args!("{error:#}. The earlier version in the cache is used"));
+            Ok(path.into())
+        }
+        _ => Err(error),
     }
-    Err(error)
 }
 
-/// Brings down the files that the id names. Only when all are there does their snapshot become the newest.
-fn download_snapshot(
-    id: &Id,
-    client: &Client,
-    cache: &Cache,
-    listing: Listing,
-    progress: &dyn Fn(Activity, Portion),
-) -> Result<PathBuf> {
-    let Listing { commit, files } = listing;
-    let names = Vec::from_iter(files.iter().map(|file| file.path.clone()));
-    let selection = id.select(&names)?;
-    for file in files.iter().filter(|file| selection.files.contains(&file.path.as_str())) {
-        let show = |portion| progress(Activity::Downloading(&file.path), portion);
-        let fetched = cache.keep(&commit, file, |part| download::complete(client, &commit, file, part, &show));
-        fetched.with_context(|| format!("cannot download {}", file.path))?;
-    }
-    cache.set_newest(&commit)?;
-    let is_left = |name: &String| !selection.files.contains(&name.as_str()) && beside::is_adapter(name);
-    if let Some(warning) = beside::warning(&Vec::from_iter(names.iter().filter(|name| is_left(name)).cloned())) {
-        hipc_dispatch::warn(format_args!("{}/{}: {warning}", id.owner, id.name));
-    }
-    Ok(selection.path_in(cache.snapshot(&commit)))
+fn is_refused_write(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
+    matches!(kind, Some(ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem))
 }
 
-/// `why` says why the Hub is not asked.
-fn cached(id: &Id, cache: &Cache, why: &str) -> Result<PathBuf> {
-    let absent = || format!("it is not in the cache, and the Hub cannot be reached: {why}");
-    let snapshot = cache.newest().with_context(absent)?;
+/// The path of a model that the cache has whole.
+fn cached(id: &Id, cache: &Cache) -> Result<PathBuf> {
+    let snapshot = cache.named_snapshot().context("nothing of it has been fetched")?;
     let names = cache::files_under(&snapshot);
-    Ok(id.select(&names).with_context(absent)?.path_in(snapshot))
+    let selection = select::select(id, &names, || Ok(Index::read(&snapshot.join(INDEX))?))?;
+    if let Some(absent) = selection.files().find(|name| !snapshot.join(name).exists()) {
+        bail!("it lacks {absent}");
+    }
+    Ok(selection.path_in(&snapshot))
+}
+
+/// One commit of a repository, as the Hub has listed it.
+struct Remote<'a> {
+    id: &'a Id,
+    source: Source<'a>,
+    listing: &'a Listing,
+}
+
+impl Remote<'_> {
+    fn file(&self, path: &str) -> Result<&RemoteFile> {
+        let found = self.listing.files.iter().find(|file| file.path == path);
+        found.with_context(|| format!("the model needs {path}, which the repository lacks"))
+    }
+
+    fn fetch(&self, need: Need, progress: &dyn Fn(Activity, Portion)) -> Result<Located> {
+        let Source { cache, commit, .. } = self.source;
+        let snapshot = cache.snapshot(commit);
+        let names = Vec::from_iter(self.listing.files.iter().map(|file| file.path.clone()));
+        let selection = select::select(self.id, &names, || self.index(&snapshot))?;
+        self.warn_of_adapters(&names, &selection);
+        // This refuses an index that names too much before anything large has come.
+        let files = selection.files().map(|name| self.file(name)).collect::<Result<Vec<_>>>()?;
+        let has_weights = selection.weights.iter().all(|name| snapshot.join(name).exists());
+        match need {
+            Need::Headers if !has_weights => return self.headers(&selection),
+            Need::Weights { vet } if !has_weights && !selection.is_adapter() => self.vet(&selection, vet)?,
+            _ => {}
+        }
+        for file in files {
+            let show = |portion| progress(Activity::Downloading(&file.path), portion);
+            let fetched =
+                cache.keep(commit, file, |part| download::complete(self.source.client, commit, file, part, &show));
+            fetched.with_context(|| format!("cannot download {}", file.path))?;
+        }
+        // Only a whole snapshot becomes the one that its revision names.
+        cache.name_snapshot(commit)?;
+        Ok(selection.path_in(&snapshot).into())
+    }
+
+    fn index(&self, snapshot: &Path) -> Result<Index> {
+        if snapshot.join(INDEX).exists() {
+            return Ok(Index::read(&snapshot.join(INDEX))?);
+        }
+        let preview = Preview::new(&self.id.repository())?;
+        Ok(Index::read(&preview.add_whole(&self.source, self.file(INDEX)?)?)?)
+    }
+
+    /// A preview that has the files which say what the model is, and no weights.
+    fn configs(&self, selection: &Selection) -> Result<Preview> {
+        let preview = Preview::new(&self.id.repository())?;
+        for name in selection.side_files.iter().filter(|name| CONFIG_FILES.contains(&name.as_str())) {
+            preview.add_whole(&self.source, self.file(name)?)?;
+        }
+        Ok(preview)
+    }
+
+    /// Shows `vet` the config or, of a GGUF model, the first header.
+    fn vet(&self, selection: &Selection, vet: &dyn Fn(&Path) -> Result<()>) -> Result<()> {
+        let preview = self.configs(selection)?;
+        if selection.is_gguf {
+            preview.add_header(&self.source, self.file(&selection.weights[0])?)?;
+        }
+        vet(&selection.path_in(&preview.folder))
+    }
+
+    fn headers(&self, selection: &Selection) -> Result<Located> {
+        ensure!(!selection.is_adapter(), "it is an adapter, which goes with a model as `--lora {}`", self.id);
+        let preview = self.configs(selection)?;
+        if selection.side_files.iter().any(|name| name == INDEX) {
+            preview.add_whole(&self.source, self.file(INDEX)?)?;
+        }
+        for name in &selection.weights {
+            preview.add_header(&self.source, self.file(name)?)?;
+        }
+        Ok(Located { path: selection.path_in(&preview.folder), headers: Some(preview.into_root()) })
+    }
+
+    fn warn_of_adapters(&self, names: &[String], selection: &Selection) {
+        let is_left = |name: &&String| beside::is_adapter(name) && !selection.weights.contains(name);
+        if !selection.is_adapter()
+            && let Some(warning) = beside::warning(&Vec::from_iter(names.iter().filter(is_left).cloned()))
+        {
+            hipc_dispatch::warn(format_args!("{}: {warning}", self.id.repository()));
+        }
+    }
 }

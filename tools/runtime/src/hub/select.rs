@@ -1,99 +1,116 @@
-//! What a Hugging Face id names: a repository, and which of its files.
+//! Which of a repository's files an id names.
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
-use hipc_arch::{SIDE_FILES, list_gguf_models};
+use anyhow::{Result, anyhow, bail};
+use hipc_arch::shards::{self, INDEX, Index};
+use hipc_arch::{ADAPTER_FILES, PartName, SIDE_FILES, list_gguf_models};
 
-const INDEX: &str = "model.safetensors.index.json";
+use super::id::Id;
 
-/// `owner/name`, or `owner/name:choice` for one of a repository's GGUF files.
-#[derive(Debug, PartialEq)]
-pub(crate) struct Id<'a> {
-    pub(super) owner: &'a str,
-    pub(super) name: &'a str,
-    choice: Option<&'a str>,
+/// What a repository of several GGUF models means with no choice given.
+const USUAL_CHOICE: &str = "Q4_K_M";
+
+/// The files of one model, or of one adapter.
+#[derive(Debug)]
+pub(super) struct Selection {
+    /// Configs, the tokenizer and the index.
+    pub side_files: Vec<String>,
+    /// An index may name some that the repository lacks.
+    pub weights: Vec<String>,
+    pub is_gguf: bool,
 }
 
-/// The files of one model.
-pub(super) struct Selection<'f> {
-    pub files: Vec<&'f str>,
-    /// The first part, if it is a GGUF model.
-    gguf: Option<&'f str>,
-}
+impl Selection {
+    pub fn files(&self) -> impl Iterator<Item = &String> {
+        self.side_files.iter().chain(&self.weights)
+    }
 
-impl Selection<'_> {
     /// The path to open, in a folder that has the files.
-    pub fn path_in(&self, folder: PathBuf) -> PathBuf {
-        match self.gguf {
-            Some(first) => folder.join(first),
-            None => folder,
-        }
+    pub fn path_in(&self, folder: &Path) -> PathBuf {
+        if self.is_gguf { folder.join(&self.weights[0]) } else { folder.to_owned() }
+    }
+
+    pub fn is_adapter(&self) -> bool {
+        self.side_files.iter().any(|name| name == ADAPTER_FILES[0])
+    }
+
+    /// A GGUF model, from the name of its only or its first file.
+    pub fn of_gguf(first: &str) -> Self {
+        let weights = PartName::parse(first).map_or_else(|| vec![first.to_owned()], |part| part.all().collect());
+        Self { side_files: Vec::new(), weights, is_gguf: true }
     }
 }
 
-impl<'a> Id<'a> {
-    /// Gives nothing for what looks like a path.
-    pub fn parse(text: &'a str) -> Option<Self> {
-        let (repository, choice) =
-            text.split_once(':').map_or((text, None), |(repository, choice)| (repository, Some(choice)));
-        let (owner, name) = repository.split_once('/')?;
-        let plain = |part: &str| {
-            part.starts_with(char::is_alphanumeric)
-                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-        };
-        let is_file = [".json", ".safetensors", ".gguf"].iter().any(|ending| name.ends_with(ending));
-        (plain(owner) && plain(name) && !is_file).then_some(Self { owner, name, choice })
+/// The files to fetch among `names`. `read_index` is called only if they have an index, and it matters.
+pub(super) fn select(id: &Id, names: &[String], read_index: impl FnOnce() -> Result<Index>) -> Result<Selection> {
+    let names = BTreeSet::from_iter(names.iter().map(String::as_str));
+    if id.choice.is_none()
+        && let Some(selection) = safetensors(&names, read_index)?
+    {
+        return Ok(selection);
     }
+    let models = list_gguf_models(names.iter().copied());
+    let chosen = match (&id.choice, &models[..]) {
+        // A drafter is no model, but its whole name may ask for it. So may that of any part.
+        (Some(choice), _) if choice.ends_with(".gguf") && names.contains(choice.as_str()) => vec![choice.as_str()],
+        (Some(_), []) => bail!("it has no GGUF files"),
+        (None, []) => bail!("it has no safetensors or GGUF files"),
+        (None, [only]) => vec![*only],
+        (choice, _) => fitting(&models, choice.as_deref().unwrap_or(USUAL_CHOICE)),
+    };
+    let [first] = chosen[..] else {
+        let listed = if chosen.is_empty() { &models } else { &chosen }.join("\n  ");
+        bail!("choose one GGUF file, as `{}:Q8_0` or by its whole name:\n  {listed}", id.repository())
+    };
+    Ok(Selection::of_gguf(first))
+}
 
-    /// The files to fetch: side files and safetensors, or the parts of one GGUF model.
-    pub(super) fn select<'f>(&self, files: &'f [String]) -> Result<Selection<'f>> {
-        let names = || files.iter().map(String::as_str);
-        let top_weights = |name: &&str| !name.contains('/') && (name.ends_with(".safetensors") || *name == INDEX);
-        if self.choice.is_none() && names().any(|name| top_weights(&name)) {
-            // Some repositories hold the same weights twice, for other loaders.
-            let usual = names().any(|name| name == INDEX || name == "model.safetensors");
-            let weights = names().filter(top_weights).filter(|name| !usual || name.starts_with("model"));
-            return Ok(Selection {
-                files: names().filter(|name| SIDE_FILES.contains(name)).chain(weights).collect(),
-                gguf: None,
-            });
-        }
-        let stem =
-            |name: &'f str| name.rsplit_once("-00001-of-").map_or(name.trim_end_matches(".gguf"), |split| split.0);
-        let all = list_gguf_models(names());
-        let fits = |name: &&'f str| {
-            let Some(choice) = self.choice else { return true };
-            let stem = stem(name).to_lowercase();
-            *name == choice
-                || stem
-                    .strip_suffix(&choice.to_lowercase())
-                    .is_some_and(|rest| rest.is_empty() || rest.ends_with(['-', '.', '/']))
-        };
-        match all.iter().copied().filter(fits).collect::<Vec<_>>()[..] {
-            [model] => {
-                let is_part = |name: &str| {
-                    model.contains("-00001-of-")
-                        && name
-                            .strip_prefix(stem(model))
-                            .is_some_and(|rest| rest.starts_with("-0") && rest.contains("-of-"))
-                };
-                Ok(Selection {
-                    files: names().filter(|&name| name == model || is_part(name)).collect(),
-                    gguf: Some(model),
-                })
-            }
-            _ if all.is_empty() => {
-                bail!("it has no {} files", if self.choice.is_some() { "GGUF" } else { "safetensors or GGUF" })
-            }
-            _ => bail!(
-                "choose one GGUF file, as `{}/{}:Q4_K_M` or by its whole name:\n  {}",
-                self.owner,
-                self.name,
-                all.join("\n  ")
-            ),
-        }
+/// A model in safetensors or, failing that, an adapter.
+pub(super) fn safetensors(
+    names: &BTreeSet<&str>,
+    read_index: impl FnOnce() -> Result<Index>,
+) -> Result<Option<Selection>> {
+    let index = names.contains(INDEX).then(read_index).transpose()?;
+    let has_config = names.contains(SIDE_FILES[0]);
+    let weights = match shards::choose(names, index.as_ref()) {
+        Ok(weights) => weights,
+        Err(cause) if has_config => return Err(anyhow!("it has no {INDEX}, so {cause}")),
+        Err(_) => Vec::new(),
+    };
+    // A repository of GGUF files may keep the config and the index of the model that they were made from.
+    if has_config && weights.iter().any(|shard| names.contains(shard.as_str())) {
+        let present = SIDE_FILES.into_iter().chain([INDEX]).filter(|name| names.contains(name));
+        return Ok(Some(Selection { side_files: present.map(str::to_owned).collect(), weights, is_gguf: false }));
     }
+    let [config, matrices] = ADAPTER_FILES;
+    let adapter = Selection { side_files: vec![config.to_owned()], weights: vec![matrices.to_owned()], is_gguf: false };
+    Ok((names.contains(config) && names.contains(matrices)).then_some(adapter))
+}
+
+/// A GGUF model's name without its extension and the number of its part.
+pub(super) fn stem(name: &str) -> &str {
+    PartName::parse(name).map_or_else(|| name.rsplit_once('.').map_or(name, |split| split.0), |part| part.stem)
+}
+
+/// The models whose names end in the choice, or whose folders are it.
+pub(super) fn fitting<'a>(models: &[&'a str], choice: &str) -> Vec<&'a str> {
+    let choice = choice.to_lowercase();
+    let fits = |name: &&str| {
+        let stem = stem(name).to_lowercase();
+        let ends_so =
+            stem.strip_suffix(&choice).is_some_and(|rest| rest.is_empty() || rest.ends_with(['-', '.', '/', '_']));
+        ends_so || stem.rsplit_once('/').is_some_and(|(folder, _)| folder == choice)
+    };
+    let mut fitting = Vec::from_iter(models.iter().copied().filter(fits));
+    // `m-Q4_K_M` is meant before `m-UD-Q4_K_M`, which has the same name with something added.
+    let start = |name: &str| stem(name).to_lowercase().strip_suffix(&choice).map(str::to_owned);
+    let starts = Vec::from_iter(fitting.iter().filter_map(|name| start(name)));
+    fitting.retain(|name| {
+        start(name).is_none_or(|own| !starts.iter().any(|other| own != *other && own.starts_with(other)))
+    });
+    fitting
 }
 
 #[cfg(test)]
@@ -102,16 +119,9 @@ mod tests {
 
     fn select(id: &str, files: &str) -> String {
         let files: Vec<_> = files.split_whitespace().map(str::to_owned).collect();
-        Id::parse(id)
-            .unwrap()
-            .select(&files)
-            .map_or_else(|error| error.to_string(), |selection| selection.files.join(" "))
-    }
-
-    #[test]
-    fn paths_are_not_ids() {
-        for path in ["model", "./a/b", "/a/b", "a/b/c", "a/model.gguf", "a/config.json", "../b", "a/"] {
-            assert_eq!(Id::parse(path), None, "{path}");
+        match super::select(&Id::parse(id).unwrap(), &files, || unreachable!("these have no index")) {
+            Ok(selection) => Vec::from_iter(selection.files().cloned()).join(" "),
+            Err(error) => error.to_string(),
         }
     }
 
@@ -120,22 +130,39 @@ mod tests {
         let files =
             "README.md config.json consolidated.safetensors model.safetensors onnx/model.safetensors tokenizer.json";
         assert_eq!(select("a/b", files), "config.json tokenizer.json model.safetensors");
+        let adapter = "adapter_config.json adapter_model.safetensors";
+        assert_eq!(select("a/b", &format!("{adapter} tokenizer.json training_args.bin")), adapter);
     }
 
     #[test]
     fn a_choice_picks_one_gguf_model_with_all_its_parts() {
-        let files = "m-Q4_K_M.gguf m-IQ4_NL.gguf m-BF16.gguf m-F16.gguf mmproj-F16.gguf Q8_0/m-Q8_0-00001-of-00002.gguf Q8_0/m-Q8_0-00002-of-00002.gguf";
+        let parts = "Q8_0/m-Q8_0-00001-of-00002.gguf Q8_0/m-Q8_0-00002-of-00002.gguf";
+        let files =
+            &format!("m-Q4_K_M.gguf m-UD-Q4_K_M.gguf m-IQ4_NL.gguf m-BF16.gguf m-F16.gguf mmproj-F16.gguf {parts}");
+        assert_eq!(select("a/b", files), "m-Q4_K_M.gguf");
         assert_eq!(select("a/b:q4_k_m", files), "m-Q4_K_M.gguf");
+        assert_eq!(select("a/b:UD-Q4_K_M", files), "m-UD-Q4_K_M.gguf");
         assert_eq!(select("a/b:F16", files), "m-F16.gguf");
         assert_eq!(select("a/b:m-BF16.gguf", files), "m-BF16.gguf");
-        assert_eq!(select("a/b:Q8_0", files), "Q8_0/m-Q8_0-00001-of-00002.gguf Q8_0/m-Q8_0-00002-of-00002.gguf");
-        assert_eq!(select("a/b", "only.gguf mmproj.gguf"), "only.gguf");
-        for unclear in ["a/b", "a/b:Q4_NL"] {
+        assert_eq!(select("a/b:Q8_0", files), parts);
+        assert_eq!(select("a/b:Q8_0/m-Q8_0-00002-of-00002.gguf", files), parts);
+        for (unclear, files) in [("a/b", "m-IQ4_NL.gguf m-F16.gguf mmproj-F16.gguf"), ("a/b:Q4_NL", files)] {
             let listed = select(unclear, files);
             assert!(
                 listed.contains("choose one") && listed.contains("m-IQ4_NL.gguf") && !listed.contains("mmproj"),
                 "{listed}"
             );
         }
+    }
+
+    #[test]
+    fn companions_are_not_models_unless_they_are_alone_or_named() {
+        let files =
+            "m-MTP-Q8_0.gguf mtp-m-Q8_0.gguf MTP/dflash-m-Q8_0.gguf m.imatrix.gguf m.mmproj-Q8_0.gguf ._m-Q8_0.gguf";
+        assert_eq!(select("a/b", files), "m-MTP-Q8_0.gguf");
+        assert_eq!(select("a/b:Q8_0", files), "m-MTP-Q8_0.gguf");
+        assert_eq!(select("a/b:mtp-m-Q8_0.gguf", files), "mtp-m-Q8_0.gguf");
+        assert_eq!(select("a/b", "mtp-m-Q8_0.gguf mmproj.gguf"), "mtp-m-Q8_0.gguf");
+        assert_eq!(select("a/b", "m-imatrix-Q4_K_M.gguf m-imatrix-Q8_0.gguf"), "m-imatrix-Q4_K_M.gguf");
     }
 }
