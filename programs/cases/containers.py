@@ -8,10 +8,17 @@ F32, with no warning. With `--write`, a case that passes leaves the tool's spell
 Where a tiny checkpoint trips a tool and published ones do not, spelt/patches/<case>.json has, under `gguf` or `mlx`:
 
     why      The reason.
+    from     Another case to start from, or a folder under this one. The patch's name may then be that of a new case.
     config   A JSON Merge Patch for config.json, which spells the same model in another way.
     model    One that changes the model, for a value that the container cannot hold. The golden logits are then those that hipc's
              reference executor gives on the changed safetensors checkpoint.
+    nulls    Keys to give as `null`, which a merge patch cannot do.
+    wrapper  A multimodal config, in which the patched one becomes `text_config`.
     rename   Regular expressions for tensor names, each with its replacement. A tensor whose name becomes empty is dropped.
+             A list of replacements cuts the tensor's rows into equal parts, and a `#` in a new name parts its experts.
+    copy     Like `rename`, but the tensor also keeps its name. For one that a tool requires and the model never reads.
+    values   Regular expressions for tensor names, each with `zero`, or with `mxfp4` or `transposed` for a matrix that the tool
+             takes only so, or with a shape that the values repeat to fill. The golden logits are then made again, as for `model`.
     options  More arguments for llama.cpp's converter class.
 """
 
@@ -41,6 +48,7 @@ Json = dict[str, Any]
 HERE = Path(__file__).resolve().parent
 SPELT = HERE / "spelt"
 CONTAINERS = ["gguf", "mlx"]
+LINES_SHOWN = 30
 F32_LIMIT = 1e-3
 # Where hipc rounds, the median row and the worst may be off by these multiples of the case's simulated rounding error.
 MEDIAN_HEADROOM, WORST_HEADROOM, LEAST_NOISE = 3, 8, 0.005
@@ -72,9 +80,9 @@ class Limits:
 
 def rounding_limits(golden: Path, rows: int) -> Limits:
     with safe_open(golden, "np") as file:
-        notes = file.metadata()
-    noise = max(float(notes["noise"]), LEAST_NOISE)
-    if notes["top_k"] == "True":
+        notes = file.metadata() or {}
+    noise = max(float(notes.get("noise", 0)), LEAST_NOISE)
+    if notes.get("top_k") == "True":
         return Limits(FLIP_HEADROOM * noise, WORST_HEADROOM * noise, rows // EXCUSED_SHARE)
     return Limits(MEDIAN_HEADROOM * noise, WORST_HEADROOM * noise)
 
@@ -92,8 +100,8 @@ def merged(config: Json, patch: Json) -> Json:
     return result
 
 
-def patch_of(case: Path, container: str) -> Json:
-    file = SPELT / "patches" / f"{case.name}.json"
+def patch_of(name: str, container: str) -> Json:
+    file = SPELT / "patches" / f"{name}.json"
     return json.loads(file.read_text()).get(container, {}) if file.exists() else {}
 
 
@@ -107,7 +115,7 @@ def check(hipc: list[str], case: Path, converted: Path) -> str:
             line = [*hipc, "auto", str(weights), "--device", device, "--threads", "1", "--tokens", tokens, "--out", f"{work}/out"]
             done = subprocess.run(line, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
             if done.returncode != 0 or "warning" in done.stderr:
-                raise Failure(f"{weights} on {device}:\n{done.stderr.rstrip()}")
+                raise Failure("\n".join([f"{weights} on {device}:", *done.stderr.splitlines()[:LINES_SHOWN]]))
             return load_file(f"{work}/out")["logits"]
 
     rounding = rounding_limits(case / "golden.safetensors", len(golden["tokens"]))
@@ -141,28 +149,28 @@ def as_text(record: Json) -> str:
     return "{\n" + ",\n".join(fields) + "\n}\n"
 
 
-def convert(case: Path, container: str, work: Path, llama_cpp: Path) -> Path:
-    """The folder of the conversion, which is made again if an input has changed. It has `record.json`, or else `error.txt`."""
-    patch = patch_of(case, container)
+def convert(case: Path, patch: Json, container: str, out: Path, llama_cpp: Path) -> None:
+    """Fills `out`, unless it was made from the same inputs. It then has `record.json`, or else `error.txt`."""
     version = tool_version(container, llama_cpp)
     digest = hashlib.sha256(json.dumps([patch, version]).encode())
     for file in (HERE / "converters.py", case / "config.json", case / "model.safetensors"):
         digest.update(file.read_bytes())
-    out = work / container / case.name
     stamp = out / "stamp"
     if stamp.exists() and stamp.read_text() == digest.hexdigest():
-        return out
+        return
 
     import converters  # takes seconds, so a run that converts nothing goes without
 
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir(parents=True)
     config = merged(json.loads((case / "config.json").read_text()), patch.get("model", {}))
-    if "model" in patch:
+    if "model" in patch or "values" in patch:
         (out / "changed").mkdir()
         (out / "changed/config.json").write_text(json.dumps(config))
-        shutil.copy(case / "model.safetensors", out / "changed")
-    config = merged(config, patch.get("config", {}))
+        converters.save_changed(case, out / "changed", patch)
+    config = merged(config, patch.get("config", {})) | dict.fromkeys(patch.get("nulls", []))
+    if "wrapper" in patch:
+        config = patch["wrapper"] | {"text_config": config}
     try:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             if container == "gguf":
@@ -170,11 +178,10 @@ def convert(case: Path, container: str, work: Path, llama_cpp: Path) -> Path:
             else:
                 record = converters.to_mlx(case, out, config, patch)
         (out / "record.json").write_text(as_text(record))
-    except Exception as error:  # noqa: BLE001 (the tools raise anything)
+    except (Exception, SystemExit) as error:  # noqa: BLE001 (the tools raise anything)
         summary = " ".join(f"{type(error).__name__}: {error}".split())[:200]
         (out / "error.txt").write_text(f"{summary}\n\n{traceback.format_exc()}")
     stamp.write_text(digest.hexdigest())
-    return out
 
 
 def flatten(programs: Path, folder: Path) -> None:
@@ -185,15 +192,21 @@ def flatten(programs: Path, folder: Path) -> None:
             shutil.copy(file, folder)
 
 
-def run(options: argparse.Namespace, cases: list[Path], scratch: Path) -> Counter[str]:
+def run(options: argparse.Namespace, names: list[str], scratch: Path) -> Counter[str]:
     hipc = [options.hipc, "logits"]
     if options.programs:
         flatten(options.programs, scratch / "programs")
         hipc += ["--programs", str(scratch / "programs")]
     verdicts: Counter[str] = Counter()
     for container in [options.container] if options.container else CONTAINERS:
-        for case in cases:
-            converted = convert(case, container, options.work or scratch, options.llama_cpp.resolve())
+        for name in names:
+            patch = patch_of(name, container)
+            source = patch.get("from", name)
+            case = (HERE if "/" in source else options.cases) / source
+            if not case.is_dir():  # a case of the other container
+                continue
+            converted = (options.work or scratch) / container / name
+            convert(case, patch, container, converted, options.llama_cpp.resolve())
             if (converted / "error.txt").exists():
                 verdict, summary = "unconverted", (converted / "error.txt").read_text().partition("\n")[0]
             else:
@@ -203,8 +216,8 @@ def run(options: argparse.Namespace, cases: list[Path], scratch: Path) -> Counte
                     verdict, summary = "FAILED", str(failure)
             if verdict == "ok" and options.write:
                 (SPELT / container).mkdir(parents=True, exist_ok=True)
-                shutil.copy(converted / "record.json", SPELT / container / f"{case.name}.json")
-            print(f"{verdict:11} {container} {case.name}: {summary}", flush=True)
+                shutil.copy(converted / "record.json", SPELT / container / f"{name}.json")
+            print(f"{verdict:11} {container} {name}: {summary}", flush=True)
             verdicts[verdict] += 1
     return verdicts
 
@@ -220,10 +233,11 @@ def main() -> int:
     parser.add_argument("--write", action="store_true", help="record the spelling of each case that passes")
     parser.add_argument("--work", type=Path, metavar="DIR", help="keeps the conversions between runs")
     options = parser.parse_args()
-    folders = [file.parent for file in options.cases.glob("*/golden.safetensors")]
-    chosen: set[Path] = set()
+    names = {file.parent.name for file in options.cases.glob("*/golden.safetensors")}
+    names |= {file.stem for file in SPELT.glob("patches/*.json")}
+    chosen: set[str] = set()
     for glob in options.only:
-        matches = {folder for folder in folders if fnmatch(folder.name, glob) or fnmatch(folder.name.partition(".")[0], glob)}
+        matches = {name for name in names if fnmatch(name, glob) or fnmatch(name.partition(".")[0], glob)}
         if not matches:
             parser.error(f"no case in {options.cases} matches {glob}")
         chosen |= matches

@@ -13,6 +13,7 @@ import importlib
 import importlib.metadata
 import json
 import logging
+import math
 import re
 import shutil
 import sys
@@ -28,6 +29,7 @@ from seed import NUMBER, gather
 Json = dict[str, Any]
 
 GROUP, BITS = 32, 8
+E2M1 = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 MLX_DTYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.int64: "I64", torch.int32: "I32",
               torch.uint32: "U32", torch.uint8: "U8", torch.bool: "BOOL"}
 
@@ -38,19 +40,64 @@ def with_older_rope(config: Json) -> Json:
         return config | {"text_config": with_older_rope(config["text_config"])}
     table = config.get("rope_parameters") or {}
     older = {key: table[key] for key in ("rope_theta", "partial_rotary_factor") if key in table}
-    if table.get("rope_type", "default") != "default":
-        older["rope_scaling"] = table | {"type": table["rope_type"]}
+    is_scaled = table.get("rope_type", "default") != "default"
+    older["rope_scaling"] = table | {"type": table["rope_type"]} if is_scaled else None
     return older | config
+
+
+def in_mxfp4(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The nearest values that MXFP4 has, their codes two to a byte, and the E8M0 scale of each 32 columns."""
+    blocks = matrix.float().unflatten(-1, (-1, 32))
+    exponents = blocks.abs().amax(-1, keepdim=True).log2().floor() - 2
+    codes = ((blocks / 2**exponents)[..., None] - E2M1).abs().argmin(-1)
+    values = (E2M1[codes] * 2**exponents).flatten(-2).to(matrix.dtype)
+    codes = codes.flatten(-2).to(torch.uint8)
+    return values, codes[..., ::2] | codes[..., 1::2] << 4, (exponents[..., 0] + 127).to(torch.uint8)
+
+
+def with_values(case: Path, patch: Json, for_tool: bool) -> dict[str, torch.Tensor]:
+    """The case's tensors after the patch's `values`. For a tool, an MXFP4 matrix is its codes, beside a `.scale`."""
+    tensors = load_file(case / "model.safetensors")
+    for pattern, change in patch.get("values", {}).items():
+        for name in [name for name in tensors if re.search(pattern, name)]:
+            if change == "zero":
+                tensors[name] = torch.zeros_like(tensors[name])
+            elif isinstance(change, list):
+                tensors[name] = tensors[name].flatten()[torch.arange(math.prod(change)) % tensors[name].numel()].reshape(change)
+            elif change == "transposed":
+                tensors[name] = tensors[name].mT.contiguous() if for_tool else tensors[name]
+            elif for_tool:
+                _, tensors[name], tensors[name.removesuffix(".weight") + ".scale"] = in_mxfp4(tensors[name])
+            else:
+                tensors[name], _, _ = in_mxfp4(tensors[name])
+    return tensors
+
+
+def save_changed(case: Path, folder: Path, patch: Json) -> None:
+    save_file(with_values(case, patch, for_tool=False), folder / "model.safetensors", {"format": "pt"})
+
+
+def renamed(name: str, tensor: torch.Tensor, rules: Json) -> dict[str, torch.Tensor]:
+    """What a patch's `rename` makes of one tensor."""
+    parts = {name: tensor}
+    for pattern, replacement in rules.items():
+        replacements = replacement if isinstance(replacement, list) else [replacement]
+        for old in [old for old in parts if re.search(pattern, old)]:
+            whole = parts.pop(old)
+            pieces = whole.chunk(len(replacements), dim=-2) if len(replacements) > 1 else [whole]
+            parts |= {re.sub(pattern, new, old): piece for new, piece in zip(replacements, pieces)}
+    for stacked in [stacked for stacked in parts if "#" in stacked]:
+        parts |= {stacked.replace("#", str(number)): expert for number, expert in enumerate(parts.pop(stacked))}
+    return {new: part.clone().contiguous() for new, part in parts.items() if new}
 
 
 def stage(case: Path, folder: Path, config: Json, patch: Json, widen: bool = False) -> Path:
     """Writes the checkpoint that a tool is given."""
     tensors = {}
-    for name, tensor in load_file(case / "model.safetensors").items():
-        for pattern, replacement in patch.get("rename", {}).items():
-            name = re.sub(pattern, replacement, name)
-        if name:
-            tensors[name] = tensor.float() if widen and tensor.is_floating_point() else tensor
+    for name, tensor in with_values(case, patch, for_tool=True).items():
+        tensors |= renamed(name, tensor.float() if widen and tensor.is_floating_point() else tensor, patch.get("rename", {}))
+    for pattern, replacement in patch.get("copy", {}).items():
+        tensors |= {re.sub(pattern, replacement, name): tensor.clone() for name, tensor in tensors.items()}
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
@@ -66,9 +113,11 @@ def listing(tensors: dict[str, list[Any]]) -> Json:
 
 
 def shortest(value: Any) -> Any:
-    """An f32 with no more digits than it needs."""
+    """An f32 with no more digits than it needs. An infinite one is spelt as in transformers' configs, since JSON has none."""
     if isinstance(value, list):
         return [shortest(item) for item in value]
+    if isinstance(value, float) and not np.isfinite(value):
+        return {"__float__": json.dumps(value)}
     return float(str(np.float32(value))) if isinstance(value, float) else value
 
 
@@ -102,7 +151,8 @@ def to_gguf(case: Path, out: Path, config: Json, patch: Json, llama_cpp: Path, v
         (out / name).mkdir()
         file = out / name / "model.gguf"
         writer = converter(source, gguf.LlamaFileType[kind], file, eager=True, model_name="tiny", **patch.get("options", {}))
-        writer.set_vocab = writer._set_vocab_none
+        inner = getattr(writer, "impl", writer)  # some converters hand the work to another
+        inner.set_vocab = inner._set_vocab_none
         writer.write()
 
     shutil.copytree(out / "exact", out / "unpacked")
@@ -140,7 +190,10 @@ def to_mlx(case: Path, out: Path, given: Json, patch: Json) -> Json:
     # mlx-lm computes some weights as it loads, which would round in BF16.
     save("exact", *utils.load_model(stage(case, out / "source", given, patch, widen=True)))
 
-    model, declared = utils.quantize_model(model, config, GROUP, BITS)
+    try:
+        model, declared = utils.quantize_model(model, config, GROUP, BITS)
+    except ValueError:  # the model asks for groups that do not divide these widths
+        model, declared = utils.quantize_model(utils.load_model(out / "plain")[0], config, GROUP, BITS, quant_predicate=lambda *_: True)
     save("packed", model, declared)
     model.set_dtype(mx.float32)
     for _, module in model.named_modules():
