@@ -93,7 +93,7 @@ def renamed(name: str, tensor: torch.Tensor, rules: Json) -> dict[str, torch.Ten
 
 def stage(case: Path, folder: Path, config: Json, patch: Json, widen: bool = False) -> Path:
     """Writes the checkpoint that a tool is given."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, tensor in with_values(case, patch, for_tool=True).items():
         tensors |= renamed(name, tensor.float() if widen and tensor.is_floating_point() else tensor, patch.get("rename", {}))
     for pattern, replacement in patch.get("copy", {}).items():
