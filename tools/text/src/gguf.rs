@@ -44,8 +44,8 @@ impl Tokenizer {
         let special = special_tokens(keys, &tokens)?;
         let bos = token_id(keys, "bos", tokens.len())?;
         let vocab = vocabulary(&tokens, &types);
-        let stop_tokens = stop_tokens(keys, tokens.len(), &vocab)?;
-        let added = added_tokens(&tokens, &types, bos, &stop_tokens);
+        let stop_tokens = stop_tokens(keys, kind, tokens.len(), &vocab)?;
+        let added = with_trimming(keys, kind, added_tokens(&tokens, &types, bos, &stop_tokens))?;
 
         let merges =
             if kind.ranked_by_score { merges_by_score(keys, &tokens, &vocab)? } else { listed_merges(keys, &vocab)? };
@@ -93,6 +93,10 @@ fn guesses(keys: Keys<'_>, kind: &Kind) -> Result<Vec<Error>, Error> {
 /// name is refused.
 fn kind(keys: Keys<'_>) -> Result<&'static Kind, Error> {
     let refuse = |key: &str, name: &str, mut known: Vec<&str>| {
+        if let Some(reason) = KINDS.refused.get(name) {
+            return keys.error(key, format!("`{name}` is not supported: {reason}"));
+        }
+        known.sort_unstable();
         known.dedup();
         keys.error(key, format!("`{name}` is not supported; the supported names are {}", known.join(", ")))
     };
@@ -146,14 +150,21 @@ fn vocabulary(tokens: &[&str], types: &[i32]) -> Vocab {
 }
 
 /// The tokens that end a reply, in order: those that the file names, and those with a known spelling.
-fn stop_tokens(keys: Keys<'_>, count: usize, vocab: &Vocab) -> Result<Vec<u32>, Error> {
+fn stop_tokens(keys: Keys<'_>, kind: &Kind, count: usize, vocab: &Vocab) -> Result<Vec<u32>, Error> {
     let mut stops = Vec::new();
     for name in ["eos", "eot", "eom"] {
         if let Some(id) = token_id(keys, name, count)? {
             stops.push(id);
         }
     }
-    stops.extend(KINDS.stop_spellings.iter().filter_map(|spelling| vocab.get(spelling).copied()));
+    let spellings = KINDS.stop_spellings.iter().chain(&kind.stop_spellings);
+    stops.extend(spellings.filter_map(|spelling| vocab.get(spelling).copied()));
+    for pause in &KINDS.pauses {
+        if pause.beside.iter().all(|spelling| vocab.contains_key(spelling)) {
+            let paused = vocab.get(&pause.spelling).copied();
+            stops.retain(|&id| Some(id) != paused);
+        }
+    }
     stops.sort_unstable();
     stops.dedup();
     Ok(stops)
@@ -173,6 +184,19 @@ fn added_tokens(tokens: &[&str], types: &[i32], bos: Option<u32>, stop_tokens: &
         added.push(AddedToken::from(token, is_special).normalized(false));
     }
     added
+}
+
+/// Makes the markers take in the whitespace after them, in a family where they do.
+fn with_trimming(keys: Keys<'_>, kind: &Kind, mut added: Vec<AddedToken>) -> Result<Vec<AddedToken>, Error> {
+    let architecture: &str = keys.get("general.architecture")?.unwrap_or_default();
+    for family in &KINDS.trimming_markers {
+        if family.architecture == architecture && family.model == kind.model {
+            for token in &mut added {
+                token.rstrip = !family.except.contains(&token.content);
+            }
+        }
+    }
+    Ok(added)
 }
 
 /// The merges that the file lists, each as two tokens and a space.
@@ -238,8 +262,9 @@ fn assemble(
     if nfc {
         normalize.push(NFC.into());
     }
-    for pattern in &kind.splits {
-        split.push(Split::new(SplitPattern::Regex(pattern.clone()), SplitDelimiterBehavior::Isolated, false)?.into());
+    for name in &kind.splits {
+        let pattern = SplitPattern::Regex(KINDS.patterns[name].clone());
+        split.push(Split::new(pattern, SplitDelimiterBehavior::Isolated, false)?.into());
     }
     if kind.byte_level {
         let bytes = ByteLevel::default().add_prefix_space(false).use_regex(false);

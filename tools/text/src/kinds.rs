@@ -1,5 +1,6 @@
 //! The schema of `kinds.json`: what a tokenizer needs and its files do not record.
 
+use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use serde::Deserialize;
@@ -11,9 +12,15 @@ pub(crate) static KINDS: LazyLock<Kinds> =
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Kinds {
+    /// Regular expressions that cut text, by the names that rows give them.
+    pub patterns: HashMap<String, String>,
     pub gguf: Vec<Kind>,
+    /// Names of models and pre-tokenizers that llama.cpp has and no row does, each with the reason.
+    pub refused: HashMap<String, String>,
     /// Tokens that end a reply. GGUF conversion keeps only one EOS id, so the others are found by their spelling.
     pub stop_spellings: Vec<String>,
+    pub pauses: Vec<Pause>,
+    pub trimming_markers: Vec<TrimmingMarkers>,
     /// Values of `tokenizer_class` whose models need a BOS even where their files ask for none.
     pub classes_with_bos: Vec<String>,
 }
@@ -28,7 +35,7 @@ pub(crate) struct Kind {
     pub pre: Vec<String>,
     /// Tokens spell bytes. Otherwise they spell characters, with U+2581 for a space and `<0xNN>` for what is missing.
     pub byte_level: bool,
-    /// Patterns, applied in turn, that cut text into pieces. No merge crosses a cut.
+    /// Names of patterns, applied in turn, that cut text into pieces. No merge crosses a cut.
     pub splits: Vec<String>,
     /// A piece that is already a token skips merging.
     pub whole_pieces: bool,
@@ -39,6 +46,29 @@ pub(crate) struct Kind {
     /// The default of `tokenizer.ggml.add_space_prefix`.
     pub space_prefix: bool,
     pub bos: BosRule,
+    /// Tokens that end a reply in this kind alone.
+    pub stop_spellings: Vec<String>,
+}
+
+/// A token that ends a reply in most vocabularies, but in some only ends one of a reply's several messages.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Pause {
+    pub spelling: String,
+    /// It is no stop token in a vocabulary that has all of these.
+    pub beside: Vec<String>,
+}
+
+/// A family whose markers take in the whitespace after them. That is `rstrip` in `tokenizer.json`, and GGUF drops it.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct TrimmingMarkers {
+    /// The value of `general.architecture`.
+    pub architecture: String,
+    /// The value of `tokenizer.ggml.model`.
+    pub model: String,
+    /// The markers that leave it.
+    pub except: Vec<String>,
 }
 
 /// When a prompt opens with BOS.

@@ -273,6 +273,43 @@ fn gguf_finds_stop_tokens_by_spelling() {
     assert_eq!(gguf.stop_tokens(), [EOS, TURN_END]);
 }
 
+/// A fixture's GGUF metadata with more control tokens, and the id of the first.
+fn with_markers(name: &str, markers: &[&str]) -> (Map<String, Value>, u32) {
+    let mut keys = Fixture::new(name).gguf;
+    let first = keys["tokenizer.ggml.tokens"].as_array().unwrap().len() as u32;
+    for marker in markers {
+        for (key, item) in [("tokens", json!(marker)), ("token_type", json!(3)), ("scores", json!(0.0))] {
+            if let Some(Value::Array(items)) = keys.get_mut(&format!("tokenizer.ggml.{key}")) {
+                items.push(item);
+            }
+        }
+    }
+    (keys, first)
+}
+
+#[test]
+fn the_end_of_a_message_is_no_stop_where_a_reply_has_several() {
+    let (keys, end) = with_markers("qwen2", &["<|end|>"]);
+    let tokenizer = Tokenizer::from_gguf("tiny.gguf", &keys).unwrap().unwrap();
+    assert_eq!(tokenizer.stop_tokens(), [EOS, TURN_END, end]);
+
+    let (keys, end) = with_markers("qwen2", &["<|end|>", "<|return|>", "<|call|>"]);
+    let tokenizer = Tokenizer::from_gguf("tiny.gguf", &keys).unwrap().unwrap();
+    assert_eq!(tokenizer.stop_tokens(), [EOS, TURN_END, end + 1, end + 2]);
+}
+
+#[test]
+fn the_markers_of_phi3_take_in_the_whitespace_after_them() {
+    for (architecture, trims) in [("phi3", true), ("llama", false)] {
+        let (mut keys, _) = with_markers("llama-spm", &["<|user|>"]);
+        keys.insert("general.architecture".to_owned(), json!(architecture));
+        let tokenizer = Tokenizer::from_gguf("tiny.gguf", &keys).unwrap().unwrap();
+        let ids = |text: &str| tokenizer.encode(text).unwrap();
+        assert_eq!(ids("<|user|>\nhello") == ids("<|user|>hello"), trims, "{architecture}");
+        assert_ne!(ids("<s>\nhello"), ids("<s>hello"), "{architecture}");
+    }
+}
+
 #[test]
 fn a_rule_that_a_gguf_file_leaves_open_is_a_guess() {
     let guesses = |name: &str, change: &dyn Fn(&mut Map<String, Value>)| {
@@ -312,8 +349,8 @@ fn a_checkpoint_may_have_no_tokenizer() {
 #[test]
 fn bad_gguf_metadata_is_refused_by_key() {
     for (name, value, cause) in [
-        ("model", json!("bert"), "`bert` is not supported"),
-        ("pre", json!("falcon"), "`falcon` is not supported"),
+        ("model", json!("bert"), "`bert` is not supported: it is WordPiece"),
+        ("pre", json!("unheard-of"), "`unheard-of` is not supported; the supported names are"),
         ("tokens", json!([1]), "expected"),
         ("token_type", json!([1]), "has 1 items"),
         ("merges", json!(["a b"]), "`ab` out of vocabulary"),
