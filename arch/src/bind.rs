@@ -1,15 +1,16 @@
 //! Finds the modules that hold each tensor of a contract: directly, as rows of a larger one, or one for each expert.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use hipc_ir::TensorId;
 use hipc_ir::format::Format;
 use hipc_ir::graph::{Graph, Op, Tensor};
-use hipc_ir::syntax::Rule;
+use hipc_ir::syntax::{Rule, ends_in};
 
 use crate::binding::{Bound, Elements};
 use crate::catalog::{Catalog, Stored};
-use crate::module::{CODES, IGNORED, Module, SIDES, Sides};
+use crate::module::Module;
+use crate::module::parts::{self, CODES, Parts, SIDES};
 use crate::names::{Names, replaced, with_wholes};
 use crate::scheme::Scheme;
 
@@ -47,6 +48,8 @@ pub(crate) struct Binder<'a> {
     pub scheme: &'a Scheme,
     /// The program's names for the file's tensors that have been accounted for.
     pub claimed: HashSet<&'a str>,
+    /// Whether a tied head may stand for an embedding that is absent, as it may in a whole model.
+    pub takes_tied_head: bool,
     /// The tensors that the program needs, by name.
     contract: HashMap<&'a str, &'a Tensor>,
     /// Of the matrices that a `Transpose` lists, the last that was square, and the last that fitted only as it is stored.
@@ -69,6 +72,16 @@ struct Source {
     fault: Option<String>,
 }
 
+/// Which of a file's tensors have the rows of one in the contract, whatever their shapes.
+pub(crate) struct Found<'a> {
+    /// The file's name for the whole, or for each expert that it has.
+    pub files: Vec<Option<&'a str>>,
+    /// These three are a [`Source`]'s.
+    pub first: usize,
+    pub step: usize,
+    pub stride: usize,
+}
+
 /// What a `Cut` counts: one expert's rows, or a vector's elements.
 fn extent(tensor: &Tensor) -> usize {
     if tensor.shape.len() == 1 + usize::from(tensor.stacked) {
@@ -87,7 +100,17 @@ impl<'a> Binder<'a> {
     pub fn new(graph: &'a Graph, names: &'a Names<'a>, catalog: &'a Catalog, scheme: &'a Scheme) -> Self {
         let own = &graph.tensors[graph.first_own_tensor()..];
         let contract = own.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
-        Self { graph, names, catalog, scheme, claimed: HashSet::new(), contract, turned_square: None, not_turned: None }
+        Self {
+            graph,
+            names,
+            catalog,
+            scheme,
+            claimed: HashSet::new(),
+            takes_tied_head: false,
+            contract,
+            turned_square: None,
+            not_turned: None,
+        }
     }
 
     /// Finds where a tensor's rows are, or else every problem with it.
@@ -120,6 +143,19 @@ impl<'a> Binder<'a> {
         Ok(Bound { modules, rows, stride, first, step, experts, elements: None })
     }
 
+    /// Looks for a tensor by its names alone, and claims nothing.
+    pub fn find(&self, tensor: &Tensor) -> Option<Found<'a>> {
+        let Source { name, first, step, stride, .. } = self.source(tensor);
+        let file_of =
+            |name: &str| CODES.iter().find_map(|suffix| self.names.files.get(&format!("{name}{suffix}")).copied());
+        let files = match file_of(&name) {
+            Some(whole) => vec![Some(whole)],
+            None if tensor.stacked => self.apart(&name, tensor.experts())?.iter().map(|name| file_of(name)).collect(),
+            None => return None,
+        };
+        Some(Found { files, first, step, stride })
+    }
+
     /// The first that the file has: the tensor itself, or one that it is cut from. If the file has none of them, it is
     /// the tensor itself that will be reported as missing.
     fn source(&self, tensor: &Tensor) -> Source {
@@ -141,7 +177,7 @@ impl<'a> Binder<'a> {
     /// tool that keeps one of two names for shared memory may keep either.
     fn tied_head(&self, tensor: &Tensor) -> Option<&'a str> {
         let graph = self.graph;
-        if self.has(&tensor.name) {
+        if self.has(&tensor.name) || !self.takes_tied_head {
             return None;
         }
         let is_it = |id: TensorId| graph.tensors[id].name == tensor.name;
@@ -233,11 +269,13 @@ impl<'a> Binder<'a> {
 
     /// The module `name`, which must have this shape, axes of length 1 aside.
     fn module(&mut self, name: &str, shape: &[usize], integers: bool) -> Result<Module, Problem> {
-        let (codes, sides) = self.claim_module(name)?;
+        let parts = self.claim_module(name)?;
+        let codes = parts.codes;
         let columns = shape.last().copied().unwrap_or(1);
-        let found = if integers { Module::integers(codes) } else { Module::new(self.scheme, codes, sides, columns) };
+        let found = if integers { Module::integers(codes) } else { Module::new(self.scheme, parts, columns) };
         let mut module = found.map_err(Problem::Format)?;
         let is_transposed = self.is_listed(name, |rule| if let Rule::Transpose(ends) = rule { ends } else { &[] });
+        let is_transposed = is_transposed && !module.has_fixed_axes;
         if self.is_listed(name, |rule| if let Rule::Reshape(ends) = rule { ends } else { &[] }) {
             module.reshape(shape, is_transposed);
         }
@@ -271,8 +309,8 @@ impl<'a> Binder<'a> {
         }
     }
 
-    /// Claims all tensors of the module `name`, and gives its codes and its side tensors.
-    fn claim_module(&mut self, name: &str) -> Result<(&'a Stored, Sides<'a>), Problem> {
+    /// Claims all tensors of the module `name`.
+    fn claim_module(&mut self, name: &str) -> Result<Parts<'a>, Problem> {
         let codes_file = CODES.iter().find_map(|suffix| self.claim(name, suffix));
         let mut side_files: Vec<(&'static str, &'a str)> = Vec::new();
         for suffix in SIDES {
@@ -282,8 +320,8 @@ impl<'a> Binder<'a> {
                 side_files.push((suffix, file));
             }
         }
-        for suffix in IGNORED {
-            self.claim(name, suffix);
+        for suffix in parts::ignored() {
+            self.claim(name, &suffix);
         }
         let codes = match (codes_file, side_files.first()) {
             (Some(file), _) => self.stored(file)?,
@@ -295,11 +333,11 @@ impl<'a> Binder<'a> {
             }
             (None, None) => return Err(Problem::Missing(self.names.in_file(name))),
         };
-        let mut sides = Sides::new();
+        let mut sides = BTreeMap::new();
         for (suffix, file) in side_files {
             sides.insert(suffix, self.stored(file)?);
         }
-        Ok((codes, sides))
+        Ok(Parts { codes, sides, have_values: !self.catalog.lacks_values })
     }
 
     /// Claims a tensor, and gives its name in the file.
@@ -316,8 +354,7 @@ impl<'a> Binder<'a> {
 
     /// Whether the last segments of `name` are among those that `endings` gives for some rule.
     fn is_listed(&self, name: &str, endings: fn(&Rule) -> &[String]) -> bool {
-        let ends_in = |end: &String| name.strip_suffix(end).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
-        self.names.rules.iter().flat_map(endings).any(ends_in)
+        self.names.rules.iter().flat_map(endings).any(|ending| ends_in(name, ending))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Where each tensor of a contract has its rows in a checkpoint, and reading them from there.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use hipc_ir::format::{Format, Row, Weights};
 
 use crate::file::Mapped;
 use crate::module::Module;
+use crate::sorted::Orders;
 
 /// Where one tensor's rows are.
 #[derive(Debug)]
@@ -68,8 +70,9 @@ impl Bound {
 
     /// Its one row, as I64.
     pub fn integers(&self) -> Vec<i64> {
-        let (words, _) = self.modules[0].codes.bytes().as_chunks::<8>();
-        words.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect()
+        let mut row = Row::default();
+        self.modules[0].read(0, 1, &mut row);
+        row.codes.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect()
     }
 }
 
@@ -82,6 +85,13 @@ pub(crate) struct Binding {
 }
 
 impl Binding {
+    /// The matrices whose rows are read with their columns out of order.
+    pub fn sorted(&self) -> HashMap<TensorId, Orders> {
+        let orders = |bound: &Bound| Orders::from_iter(bound.modules.iter().map(Module::order));
+        let all = (self.first..).map(TensorId).zip(self.bound.iter().map(orders));
+        all.filter(|(_, orders)| orders.iter().any(Option::is_some)).collect()
+    }
+
     fn of(&self, tensor: TensorId) -> &Bound {
         &self.bound[tensor.0 - self.first]
     }

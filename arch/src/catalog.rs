@@ -100,6 +100,10 @@ pub(crate) struct Catalog {
     pub incomplete: bool,
     /// What is wrong with the files, whatever the program.
     pub faults: Vec<String>,
+    /// The tensors of the user's own, which have the program's names already.
+    pub extra: BTreeSet<String>,
+    /// The tensors that are keys of a GGUF header, which a program need not use.
+    pub keys: BTreeSet<String>,
     /// What is odd about them, but harmless.
     pub warnings: Vec<String>,
     /// Whether the files have headers alone, and zeros in place of their values.

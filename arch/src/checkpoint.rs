@@ -84,6 +84,17 @@ impl Checkpoint {
         }
     }
 
+    /// Adds the tensors of a safetensors file of the user's own, which are named as the program's steps name them.
+    pub fn add_extra_weights(&mut self, path: &Path) -> Result<(), Error> {
+        let tensors = safetensors::Files::single(path)?.catalog.tensors;
+        let Some(catalog) = &mut self.catalog else {
+            return Err(Error::file(path, "extra weights need a model with weights of its own, not a bare config"));
+        };
+        catalog.extra.extend(tensors.keys().cloned());
+        catalog.add(tensors.into_values().collect());
+        Ok(())
+    }
+
     /// The same checkpoint, whose files have only their headers. Nothing that binding does then depends on a value.
     pub fn without_values(mut self) -> Self {
         self.catalog.iter_mut().for_each(|catalog| catalog.lacks_values = true);
@@ -171,7 +182,8 @@ impl Checkpoint {
         // A user who names one file has chosen among the models of its folder, but may still expect an adapter to apply.
         let may_be_meant = |name: &str| beside::is_adapter(name) || (self.is_whole_folder && beside::is_weights(name));
         let mut names = Vec::from_iter(names_in(&self.folder).ok()?);
-        names.retain(|name| may_be_meant(name) && !is_read(name));
+        // An adapter that has been opened is an input.
+        names.retain(|name| may_be_meant(name) && !is_read(name) && !hipc_files::is_input(&self.folder.join(name)));
         names.retain(|name| !safetensors::holds_results(&self.folder.join(name)));
         Some(format!("{}: {}", self.folder.display(), beside::warning(&names)?))
     }

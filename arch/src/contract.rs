@@ -10,10 +10,12 @@ use serde::Serialize;
 
 use crate::bind::{Binder, Problem};
 use crate::binding::{Binding, Bound};
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Stored};
 use crate::checkpoint::Checkpoint;
 use crate::keys;
+use crate::module::parts;
 use crate::names::{Names, has_prefix};
+use crate::scheme::{Method, Scheme};
 
 /// The file's tensors, by what became of them.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -109,6 +111,7 @@ pub(crate) fn check(
     shared: bool,
 ) -> Result<(Binding, Summary), Report> {
     let mut binder = Binder::new(graph, names, catalog, &checkpoint.scheme);
+    binder.takes_tied_head = true;
     let mut faults = Faults::default();
     let bound = bind_all(graph, &mut binder, &mut faults);
     if !catalog.lacks_values {
@@ -157,7 +160,10 @@ fn account(graph: &Graph, binder: &Binder, shared: bool, file_faults: &mut Vec<S
         match binder.catalog.tensors.get(*file) {
             None => summary.not_checked += 1,
             Some(_) if binder.claimed.contains(name.as_str()) => summary.required += 1,
-            Some(_) if is_optional(graph, name) => summary.unused += 1,
+            Some(_) if binder.catalog.keys.contains(*file) => {}
+            Some(stored) if is_optional(graph, name) || is_left_by_quantizer(binder.scheme, name, stored) => {
+                summary.unused += 1
+            }
             // With a shard unread, what the program asked of the checkpoint may have had the wrong answer.
             Some(_) if binder.catalog.incomplete || shared => {}
             Some(stored) => {
@@ -167,6 +173,15 @@ fn account(graph: &Graph, binder: &Binder, shared: bool, file_faults: &mut Vec<S
         }
     }
     summary
+}
+
+/// Whether it is a scale for a cache, or one of the biases of zeros that GPTQ's older tools give every matrix.
+fn is_left_by_quantizer(scheme: &Scheme, name: &str, stored: &Stored) -> bool {
+    match scheme.method() {
+        Some(Method::Gptq { .. }) if name.ends_with(".bias") => stored.bytes().iter().all(|&byte| byte == 0),
+        Some(_) => parts::is_for_cache(name),
+        None => false,
+    }
 }
 
 /// Whether a checkpoint may hold the tensor `name` without using it.

@@ -19,18 +19,22 @@
 //! | `kind` | What a file is, by its first bytes |
 //! | `checkpoint` | What a path holds: a config and a catalog |
 //! | `programs` | Finding programs |
+//! | `module` | A weight with its scales, and reading its rows |
 //! | `names` | Tensor names, between a file's spelling and a program's |
 //! | `keys` | The config's keys that a program does not read |
-//! | `module` | A weight with its scales, and reading its rows |
+//! | `quantizable` | Which matrices may be quantized, and to which formats |
+//! | `random` | Seeded random weights |
+//! | `made` | Tensors that a pass adds |
+//! | `sorted` | Matrices whose columns are out of order |
 //! | `binding` | Where each tensor of a contract has its rows |
 //! | `bind` | Finding those places |
 //! | `contract` | The check of a checkpoint against a program's contract |
-//! | `quantizable` | Which matrices may be quantized, and to which formats |
-//! | `random` | Seeded random weights |
 //! | `model` | A program joined with a checkpoint |
 //! | `quantize` | Quantizing a model's matrices as they are read |
+//! | `adapter` | LoRA adapters |
 //! | `survey` | How much of a checkpoint a program explains |
 
+mod adapter;
 pub mod beside;
 mod bind;
 mod binding;
@@ -43,6 +47,7 @@ mod file;
 mod gguf;
 mod keys;
 mod kind;
+mod made;
 mod model;
 mod module;
 pub mod names;
@@ -54,9 +59,11 @@ mod random;
 mod safetensors;
 mod scheme;
 pub mod shards;
+mod sorted;
 mod survey;
 mod transposed;
 
+pub use adapter::Adapter;
 pub use beside::ADAPTER_FILES;
 pub use blocks::{BLOCK_TYPES, BlockType};
 pub use checkpoint::{CONFIG_FILES, Checkpoint, SIDE_FILES};

@@ -21,6 +21,7 @@ use crate::error::Error;
 use crate::keys::Unread;
 use crate::names::Names;
 use crate::random::Random;
+use crate::sorted::sort_inputs;
 use crate::transposed::Transposer;
 
 /// A program's graph, with the weights of its tensors.
@@ -98,7 +99,10 @@ impl Model {
             require_head(&graph, checkpoint, catalog, &names)?;
         }
         let (binding, summary) = contract::check(&graph, checkpoint, catalog, &names, is_head)?;
-        let weights = Arc::new(Transposer::new(Arc::new(binding), graph.clone()));
+        let sorted = binding.sorted();
+        let changes = sort_inputs(&graph, &sorted).map_err(|cause| Error::file(checkpoint.path(), cause))?;
+        let weights = Arc::new(Transposer::new(Arc::new(binding), graph.clone(), sorted));
+        let (graph, weights) = if changes.is_empty() { (graph, weights as _) } else { changes.apply(weights) };
         Ok(Model { graph, weights, summary: Some(summary) })
     }
 }

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use hipc_ir::syntax::Rule;
 
 use crate::catalog::Catalog;
+use crate::module::parts::with_dotted_suffix;
 
 /// What follows `prefix` in `name`, if a segment ends there.
 pub(crate) fn after<'a>(name: &'a str, prefix: &str) -> Option<&'a str> {
@@ -115,15 +116,19 @@ impl<'a> Names<'a> {
         };
         if let Some(catalog) = catalog {
             for original in catalog.tensors.keys().chain(&catalog.unchecked) {
-                names.add(original);
+                names.add(original, catalog);
             }
         }
         names
     }
 
-    /// Enters the tensor that the file calls `original`, or counts it as skipped.
-    fn add(&mut self, original: &'a str) {
-        let name = match in_program(self.rules, original) {
+    /// Enters the tensor that the file calls `original`, or counts it as skipped. No rule applies to an extra one.
+    fn add(&mut self, original: &'a str, catalog: &Catalog) {
+        let rules = if catalog.extra.contains(original) { &[] } else { self.rules };
+        let is_quantized =
+            |name: &str| catalog.tensors.get(name).is_some_and(|stored| stored.element.float().is_none());
+        let dotted = with_dotted_suffix(original, is_quantized);
+        let name = match in_program(rules, dotted.as_deref().unwrap_or(original)) {
             Ok(name) => name,
             Err(prefix) => {
                 *self.skipped.entry(prefix.clone()).or_default() += 1;

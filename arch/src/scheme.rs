@@ -14,48 +14,217 @@ pub(crate) enum Scheme {
     Gguf,
     /// The config's `quantization` table.
     Mlx(Map<String, Value>),
-    ModelOpt,
-    CompressedTensors,
-    /// One scale serves a block of these rows and columns.
-    Fp8 {
-        rows: usize,
-        columns: usize,
-    },
+    /// Any other, which has a tensor of codes and one of scales.
+    Scaled(Method, Sizes),
 }
 
-const SUPPORTED: &str = "hipc reads MLX, NVFP4 from ModelOpt or compressed-tensors, and FP8 with block scales";
+/// The tool, or the family of tools, whose conventions a [`Scheme::Scaled`] follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Method {
+    ModelOpt,
+    CompressedTensors,
+    Fp8 {
+        /// GPTQModel's scales have the usual names, but divide.
+        scales_divide: bool,
+    },
+    Mxfp4,
+    Gptq {
+        /// The format's first version stores each zero point less 1.
+        lowers_zeros: bool,
+        is_symmetric: bool,
+    },
+    Awq(AwqOrder),
+}
+
+/// The kernel for which AWQ has packed its matrices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AwqOrder {
+    Gemm,
+    Gemv,
+}
+
+/// The sizes that a config mentions for any of its modules. A module's shapes must agree with some of them.
+#[derive(Debug, Default)]
+pub(crate) struct Sizes {
+    pub bits: Vec<usize>,
+    /// The rows that share a scale.
+    pub rows: Vec<usize>,
+    /// The columns that share a scale.
+    pub columns: Vec<usize>,
+}
+
+/// A whole number above 0, however JSON spells it.
+pub(crate) fn size(value: &Value) -> Option<usize> {
+    value.as_f64().filter(|number| number.fract() == 0.0 && (1.0..=1e9).contains(number)).map(|number| number as usize)
+}
+
+impl Sizes {
+    /// Adds those that a table has, at any depth.
+    fn gather(&mut self, table: &Value) {
+        for (key, value) in table.as_object().into_iter().flatten() {
+            match key.as_str() {
+                "bits" | "w_bit" | "wbits" | "num_bits" => self.bits.extend(size(value)),
+                "group_size" | "q_group_size" => self.columns.extend(size(value)),
+                "block_structure" | "weight_block_size" => {
+                    self.rows.extend(size(&value[0]));
+                    self.columns.extend(size(&value[1]));
+                }
+                "input_activations" | "output_activations" | "kv_cache_scheme" => {}
+                _ => self.gather(value),
+            }
+        }
+    }
+}
+
+const SUPPORTED: &str = "hipc reads MLX, GPTQ, AWQ, compressed-tensors, ModelOpt, FP8 and MXFP4";
+const COMPRESSED_FORMATS: [&str; 9] = [
+    "dense",
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "mixed-precision",
+];
+const MODELOPT_ALGORITHMS: [&str; 8] = [
+    "NVFP4",
+    "W4A16_NVFP4",
+    "W4A8_NVFP4_FP8",
+    "FP8",
+    "FP8_PER_CHANNEL_PER_TOKEN",
+    "FP8_PB_WO",
+    "MXFP8",
+    "MIXED_PRECISION",
+];
+/// ModelOpt's blocks of FP8 are squares of this size, whether or not it says so.
+const MODELOPT_BLOCK: usize = 128;
+
+/// A table that declares a scheme, and the file that it is in.
+struct Declaration<'a> {
+    origin: &'a Path,
+    table: &'a Value,
+}
 
 impl Scheme {
-    /// The scheme that `config` declares, or else the side file that ModelOpt writes into `folder`. `origin` is the
+    /// The scheme that `config` declares, or else one of the side files that quantizers write into `folder`. `origin` is the
     /// config's file, for messages.
     pub fn declared(origin: &Path, folder: &Path, config: &Map<String, Value>) -> Result<Self, Error> {
-        let side = folder.join("hf_quant_config.json");
-        let side_table: Value = if hipc_files::is_present(&side) { read_json(&side)? } else { Value::Null };
-        let side_algorithm = &side_table["quantization"]["quant_algo"];
-        let table = |key| config.get(key).and_then(Value::as_object);
-        let Some(declared) = table("quantization").or(table("quantization_config")) else {
-            return if side_algorithm.is_null() { Ok(Scheme::None) } else { model_opt(&side, side_algorithm) };
+        let side_file = |name: &str| {
+            let path = folder.join(name);
+            hipc_files::is_present(&path).then(|| read_json::<Value>(&path).map(|table| (table, path))).transpose()
         };
-        let key = |key| declared.get(key).unwrap_or(&Value::Null);
-        if let Some(location) = transform_at_run_time(key("transform_config")) {
+        let keys = ["quantization", "quantization_config", "compression_config"];
+        let own = keys.iter().filter_map(|&key| config.get(key)).find(|table| table.is_object());
+        let is_for_modelopt = own.is_none_or(|table| match table["quant_method"].as_str() {
+            Some(method) => method.starts_with("modelopt"),
+            None => table["bits"].is_null(),
+        });
+        if let Some((side, path)) = side_file("hf_quant_config.json")?
+            && is_for_modelopt
+            && !side["quantization"]["quant_algo"].is_null()
+        {
+            return Declaration { origin: &path, table: &side["quantization"] }.scheme("modelopt");
+        }
+        match own {
+            Some(Value::Object(table)) if !table.contains_key("quant_method") && table.contains_key("bits") => {
+                return Ok(Scheme::Mlx(table.clone()));
+            }
+            Some(table) => return Declaration { origin, table }.scheme("modelopt"),
+            None => {}
+        }
+        for (name, method) in [("quantize_config.json", "gptq"), ("quant_config.json", "awq")] {
+            if let Some((table, path)) = side_file(name)? {
+                return Declaration { origin: &path, table: &table }.scheme(method);
+            }
+        }
+        Ok(Scheme::None)
+    }
+
+    pub fn method(&self) -> Option<Method> {
+        if let Self::Scaled(method, _) = self { Some(*method) } else { None }
+    }
+}
+
+impl Declaration<'_> {
+    /// `usual` is the method if the table names none.
+    fn scheme(&self, usual: &str) -> Result<Scheme, Error> {
+        let mut sizes = Sizes::default();
+        sizes.gather(self.table);
+        let named = &self.table["quant_method"];
+        let method = match named.as_str().unwrap_or(usual).to_lowercase().as_str() {
+            "modelopt" | "modelopt_fp4" | "modelopt_mixed" => {
+                sizes.rows.push(MODELOPT_BLOCK);
+                sizes.columns.push(MODELOPT_BLOCK);
+                self.model_opt()?
+            }
+            "compressed-tensors" => self.compressed_tensors()?,
+            "fp8" | "fbgemm_fp8" => Method::Fp8 { scales_divide: self.table["weight_scale_semantics"] == "inverse" },
+            "mxfp4" => Method::Mxfp4,
+            "gptq" => self.gptq()?,
+            "awq" => self.awq()?,
+            _ => return Err(self.refuse("method", named)),
+        };
+        Ok(Scheme::Scaled(method, sizes))
+    }
+
+    fn refuse(&self, what: &str, name: &Value) -> Error {
+        Error::file(self.origin, format!("the quantization {what} {name} is not supported; {SUPPORTED}"))
+    }
+
+    /// Refuses a value that is none of the `known`, in any case.
+    fn require(&self, what: &str, value: &Value, known: &[&str]) -> Result<(), Error> {
+        let is_known = value.as_str().is_some_and(|name| known.iter().any(|known| known.eq_ignore_ascii_case(name)));
+        if is_known { Ok(()) } else { Err(self.refuse(what, value)) }
+    }
+
+    /// The first of these keys that the table has.
+    fn first(&self, keys: &[&str]) -> Option<&Value> {
+        keys.iter().map(|&key| &self.table[key]).find(|value| !value.is_null())
+    }
+
+    fn model_opt(&self) -> Result<Method, Error> {
+        let layers = self.table["quantized_layers"].as_object().into_iter().flat_map(Map::values);
+        for table in [self.table].into_iter().chain(layers) {
+            self.require("algorithm", &table["quant_algo"], &MODELOPT_ALGORITHMS)?;
+        }
+        Ok(Method::ModelOpt)
+    }
+
+    fn compressed_tensors(&self) -> Result<Method, Error> {
+        if let Some(location) = transform_at_run_time(&self.table["transform_config"]) {
             let cause =
                 format!("`transform_config` rotates values at {location} as the model runs, which hipc does not do");
-            return Err(Error::file(origin, cause));
+            return Err(Error::file(self.origin, cause));
         }
-        match key("quant_method").as_str() {
-            None if declared.contains_key("bits") => Ok(Scheme::Mlx(declared.clone())),
-            None | Some("modelopt" | "modelopt_fp4") => {
-                let algorithm = if side_algorithm.is_null() { key("quant_algo") } else { side_algorithm };
-                model_opt(origin, algorithm)
+        let groups = self.table["config_groups"].as_object().into_iter().flat_map(Map::values);
+        for table in [self.table, &self.table["sparsity_config"]].into_iter().chain(groups) {
+            if !table["format"].is_null() {
+                self.require("format", &table["format"], &COMPRESSED_FORMATS)?;
             }
-            Some("compressed-tensors") if key("format") == "nvfp4-pack-quantized" => Ok(Scheme::CompressedTensors),
-            Some("compressed-tensors") => Err(refuse(origin, "format", key("format"))),
-            Some("fp8") => match serde_json::from_value(key("weight_block_size").clone()) {
-                Ok((rows @ 1.., columns @ (32 | 64 | 128))) => Ok(Scheme::Fp8 { rows, columns }),
-                _ => Err(refuse(origin, "block size", key("weight_block_size"))),
-            },
-            Some(_) => Err(refuse(origin, "method", key("quant_method"))),
         }
+        Ok(Method::CompressedTensors)
+    }
+
+    fn gptq(&self) -> Result<Method, Error> {
+        if self.table["is_marlin_format"] == true {
+            return Err(self.refuse("format", &"marlin".into()));
+        }
+        let format = self.first(&["checkpoint_format", "format"]);
+        format.map_or(Ok(()), |format| self.require("format", format, &["gptq", "gptq_v2"]))?;
+        let is_second = format.and_then(Value::as_str).is_some_and(|format| format.eq_ignore_ascii_case("gptq_v2"));
+        Ok(Method::Gptq { lowers_zeros: !is_second, is_symmetric: self.table["sym"] != false })
+    }
+
+    fn awq(&self) -> Result<Method, Error> {
+        if self.table["backend"] == "llm-awq" {
+            return Err(self.refuse("backend", &self.table["backend"]));
+        }
+        let order = self.first(&["version", "checkpoint_format", "format"]);
+        order.map_or(Ok(()), |order| self.require("order", order, &["gemm", "gemv"]))?;
+        let is_gemv = order.and_then(Value::as_str).is_some_and(|order| order.eq_ignore_ascii_case("gemv"));
+        Ok(Method::Awq(if is_gemv { AwqOrder::Gemv } else { AwqOrder::Gemm }))
     }
 }
 
@@ -64,13 +233,4 @@ fn transform_at_run_time(transforms: &Value) -> Option<&Value> {
     let groups = transforms["config_groups"].as_object()?.values();
     let uses = groups.filter_map(|group| group["apply"].as_array()).flatten();
     uses.map(|used| &used["location"]).find(|&location| location != "weight_input" && location != "weight_output")
-}
-
-/// The scheme for one of ModelOpt's algorithms.
-fn model_opt(path: &Path, algorithm: &Value) -> Result<Scheme, Error> {
-    if algorithm == "NVFP4" { Ok(Scheme::ModelOpt) } else { Err(refuse(path, "algorithm", algorithm)) }
-}
-
-fn refuse(path: &Path, what: &str, name: &Value) -> Error {
-    Error::file(path, format!("the quantization {what} {name} is not supported; {SUPPORTED}"))
 }

@@ -13,6 +13,7 @@ use hipc_ir::format::{Float, Format, Row, Weights};
 use hipc_ir::graph::{Blocks, Graph};
 
 use crate::random::push;
+use crate::sorted::{Orders, column_at};
 
 /// One block's bytes, row by row, once some reader has needed them.
 type Turned = Arc<OnceLock<Vec<u8>>>;
@@ -21,14 +22,16 @@ type Turned = Arc<OnceLock<Vec<u8>>>;
 pub(crate) struct Transposer {
     source: Arc<dyn Weights>,
     graph: Arc<Graph>,
+    /// The matrices that the source gives with their columns out of order.
+    sorted: HashMap<TensorId, Orders>,
     /// By tensor and block, until their rows are released.
     turned: Mutex<HashMap<(TensorId, usize), Turned>>,
 }
 
 impl Transposer {
     /// `source` has each of the graph's own tensors as it is stored.
-    pub fn new(source: Arc<dyn Weights>, graph: Arc<Graph>) -> Self {
-        Self { source, graph, turned: Mutex::default() }
+    pub fn new(source: Arc<dyn Weights>, graph: Arc<Graph>, sorted: HashMap<TensorId, Orders>) -> Self {
+        Self { source, graph, sorted, turned: Mutex::default() }
     }
 
     /// The float in which a tensor's blocks are given, if they are transposed.
@@ -49,6 +52,12 @@ impl Transposer {
         let mut scratch = Row::default();
         for (row, values) in stored.chunks_mut(rows).enumerate() {
             self.source.dequantize(tensor, block * columns + row, &mut scratch, values);
+            if let Some(orders) = self.sorted.get(&tensor) {
+                let as_read = values.to_vec();
+                for (place, &value) in as_read.iter().enumerate() {
+                    values[column_at(orders, block, place)] = value;
+                }
+            }
         }
         self.source.release(tensor, block * columns..(block + 1) * columns);
         let mut bytes = Vec::with_capacity(stored.len() * float.bytes());

@@ -13,6 +13,8 @@ pub struct Tensor {
     pub blocks: Option<Blocks>,
     /// Whether it holds I64.
     pub integers: bool,
+    /// How a GGUF file orders it, whichever kind of checkpoint this is.
+    pub in_gguf: Reordered,
     pub site: SiteId,
     /// The values that gave the shape, in words.
     pub because: String,
@@ -26,6 +28,45 @@ pub enum Blocks {
     /// As `[out, in]`, like any matrix.
     Plain,
     Transposed,
+}
+
+/// How the rows and the columns of a matrix have been moved from where safetensors have them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reordered {
+    pub rows: Option<Reordering>,
+    pub columns: Option<Reordering>,
+}
+
+impl Reordered {
+    pub fn inverse(self) -> Self {
+        let swapped = |order: Reordering| Reordering { outer: order.inner, inner: order.outer, ..order };
+        Self { rows: self.rows.map(swapped), columns: self.columns.map(swapped) }
+    }
+}
+
+/// Past the first `skipped` places, every `[outer, inner, run]` of them has become `[inner, outer, run]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reordering {
+    pub skipped: usize,
+    pub outer: usize,
+    pub inner: usize,
+    pub run: usize,
+}
+
+impl Reordering {
+    pub(crate) fn fits(self, size: usize) -> bool {
+        let period = self.outer.saturating_mul(self.inner).saturating_mul(self.run);
+        size.checked_sub(self.skipped).is_some_and(|rest| rest.is_multiple_of(period))
+    }
+
+    /// Where what is now at this place came from.
+    pub fn source(self, place: usize) -> usize {
+        let Some(past) = place.checked_sub(self.skipped) else { return place };
+        let within = past % (self.outer * self.inner * self.run);
+        let outer = within / self.run % self.outer;
+        let inner = within / self.run / self.outer;
+        place - within + (outer * self.inner + inner) * self.run + within % self.run
+    }
 }
 
 impl Tensor {

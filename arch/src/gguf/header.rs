@@ -1,5 +1,6 @@
 //! The header of one GGUF file. Every count is held against the bytes that remain before anything is made of it.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use safetensors::Dtype;
@@ -27,6 +28,8 @@ const FEWEST_BYTES: [u64; 13] = [1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8];
 pub(super) struct Header {
     pub keys: Map<String, Value>,
     pub tensors: Vec<Stored>,
+    /// Each key that is an array of 64-bit integers, as a tensor.
+    pub long_arrays: Vec<Stored>,
 }
 
 /// A tensor as the header describes it, before its place in the file is checked.
@@ -82,12 +85,18 @@ struct Cursor<'a> {
     at: usize,
     /// The items of all arrays so far, which [`MOST_ITEMS`] bounds together.
     items: u64,
+    /// The keys so far that are arrays of 64-bit integers, with where their items are.
+    long_arrays: Vec<(String, Range<usize>)>,
 }
 
 /// What was read, or what is wrong with the file. The caller adds the file's name.
 type Read<T> = Result<T, String>;
 
 impl<'a> Cursor<'a> {
+    fn new(bytes: &'a [u8]) -> Self {
+        Self { bytes, at: 0, items: 0, long_arrays: Vec::new() }
+    }
+
     fn take<const N: usize>(&mut self) -> Read<[u8; N]> {
         let taken =
             self.bytes[self.at..].first_chunk().ok_or_else(|| format!("{CUT_SHORT} at byte {}", self.bytes.len()))?;
@@ -157,8 +166,13 @@ impl<'a> Cursor<'a> {
         let mut keys = Map::new();
         for _ in 0..count {
             let name = self.string()?;
+            let start = self.at;
             let value = self.u32().and_then(|kind| self.value(kind, 0));
             let value = value.map_err(|cause| format!("key `{}`: {cause}", shown(&name)))?;
+            // An array's type is followed by that of its items, and by their count.
+            if let [9, 0, 0, 0, 10 | 11, 0, 0, 0, ..] = self.bytes[start..] {
+                self.long_arrays.push((name.clone(), start + 16..self.at));
+            }
             keys.insert(name, value);
         }
         Ok(keys)
@@ -199,7 +213,7 @@ impl<'a> Cursor<'a> {
 
 /// Whether reading the header runs past the end of these bytes.
 pub(super) fn goes_on(start: &[u8]) -> bool {
-    fields(&mut Cursor { bytes: start, at: 0, items: 0 }).is_err_and(|cause| cause.contains(CUT_SHORT))
+    fields(&mut Cursor::new(start)).is_err_and(|cause| cause.contains(CUT_SHORT))
 }
 
 /// The header's keys, and its description of each tensor.
@@ -220,7 +234,7 @@ fn fields(cursor: &mut Cursor) -> Read<Fields> {
 }
 
 pub(super) fn read(file: &Arc<Mapped>) -> Read<Header> {
-    let mut cursor = Cursor { bytes: &file.bytes, at: 0, items: 0 };
+    let mut cursor = Cursor::new(&file.bytes);
     let (keys, entries) = fields(&mut cursor)?;
     let alignment = alignment(&keys)?;
     let data = (cursor.at as u64).next_multiple_of(alignment);
@@ -230,7 +244,14 @@ pub(super) fn read(file: &Arc<Mapped>) -> Read<Header> {
     }
     tensors.sort_by_key(|tensor| (tensor.range.start, tensor.range.end));
     check_places(&tensors, alignment)?;
-    Ok(Header { tensors, keys })
+    let as_tensor = |(name, range): (String, Range<usize>)| Stored {
+        name,
+        element: Element::Plain(Dtype::I64),
+        shape: vec![range.len() / 8],
+        file: file.clone(),
+        range,
+    };
+    Ok(Header { tensors, keys, long_arrays: cursor.long_arrays.into_iter().map(as_tensor).collect() })
 }
 
 /// The bytes to which the start of each tensor is aligned.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Stored};
 use crate::error::Error;
 use crate::file::Mapped;
 use crate::parts::{PartName, is_hidden};
@@ -85,7 +85,7 @@ pub(crate) fn open(path: &Path, folder: &Path) -> Result<Files, Error> {
         Some(split) => folder.join(split.part(1)),
         None => path.to_owned(),
     };
-    let header::Header { keys, tensors } = read(&origin)?;
+    let header::Header { keys, tensors, long_arrays } = read(&origin)?;
     let count = number(&keys, "split.count").unwrap_or(1).max(1);
     if count != split.map_or(1, |split| split.count) {
         let cause = format!("it is one of {count} parts, so its name must end in `-00001-of-{count:05}.gguf`");
@@ -109,6 +109,13 @@ pub(crate) fn open(path: &Path, folder: &Path) -> Result<Files, Error> {
     };
     let architecture = architecture.to_owned();
     let config = config(&keys, &architecture);
+    // An expression's numbers could not hold such integers exactly, so a program reads them as it does a tensor of I64.
+    for array in long_arrays {
+        if let Some(name) = array.name.strip_prefix(&format!("{architecture}.")).map(str::to_owned) {
+            catalog.keys.insert(name.clone());
+            catalog.add(vec![Stored { name, ..array }]);
+        }
+    }
     Ok(Files { origin, keys, architecture, config, catalog })
 }
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::common::{EXPERTS, MATRIX, config, keys, load, refused, values};
 use crate::reference::{code, e2m1, e4m3, e8m0, ggml};
-use crate::write::{BLOCKS, Kind, Tensor};
+use crate::write::{BLOCKS, BOOKS, Kind, Tensor};
 
 const ROWS: usize = 5;
 const MLX_MODES: [(&str, usize, usize); 3] = [("nvfp4", 4, 16), ("mxfp4", 4, 32), ("mxfp8", 8, 32)];
@@ -141,7 +141,7 @@ fn mlx_matrix(random: &mut Rng, columns: usize, (mode, bits, group): (&str, usiz
 #[test]
 fn every_block_type_dequantizes_exactly() {
     let fixture = SafeTensors::deserialize(include_bytes!("../fixtures/blocks.safetensors")).unwrap();
-    assert_eq!(BLOCK_TYPES.len(), BLOCKS.len());
+    assert_eq!(BLOCK_TYPES.len(), BLOCKS.len() + BOOKS.len());
     for (name, _, weights, size) in BLOCKS {
         let data = |part: &str| fixture.tensor(&format!("{name}.{part}")).unwrap().data().to_vec();
         let bytes = data("bytes");
@@ -152,6 +152,34 @@ fn every_block_type_dequantizes_exactly() {
         let columns = expected.len() / 2;
         let model = load(MATRIX, &keys(2, columns), &[Tensor::new("w.weight", name, &[2, columns], bytes)]).unwrap();
         assert_eq!(values(&model, "w"), expected, "{name}");
+    }
+}
+
+#[test]
+fn every_code_book_and_ternary_type_dequantizes_as_in_gguf_py() {
+    let fixture = SafeTensors::deserialize(include_bytes!("../fixtures/books.safetensors")).unwrap();
+    for (name, ..) in BOOKS {
+        let data = |part: &str| fixture.tensor(&format!("{name}.{part}")).unwrap().data().to_vec();
+        let expected = Vec::from_iter(data("values").as_chunks::<4>().0.iter().map(|&float| f32::from_le_bytes(float)));
+        let columns = expected.len() / 2;
+        let model = load(MATRIX, &keys(2, columns), &[Tensor::new("w.weight", name, &[2, columns], data("bytes"))]).unwrap();
+        assert_eq!(values(&model, "w"), expected, "{name}");
+    }
+}
+
+/// A block's values are the same wherever it is, so a fused matrix must give those of its parts.
+#[test]
+fn cutting_and_stacking_commute_with_looking_up_code_books() {
+    let mut random = Rng::with_seed(4);
+    for (name, _, weights, size) in BOOKS {
+        let matrix = || {
+            // With these bits clear, any two bytes are a small f16, and so are any four high nibbles.
+            let bytes = Vec::from_iter((0..ROWS * 2 * size).map(|_| random.u8(..) & 0x3f));
+            let planes = vec![plane(".weight", name, 2 * weights, bytes)];
+            let alone = load(MATRIX, &keys(ROWS, 2 * weights), &[Tensor { name: "w.weight".into(), ..planes[0].clone() }]);
+            Matrix { planes, values: values(&alone.unwrap(), "w").into_iter().map(f64::from).collect() }
+        };
+        assert_every_layout(&keys(ROWS, 2 * weights), name, matrix);
     }
 }
 

@@ -76,20 +76,23 @@ fn a_tensor_that_the_index_omits_is_missing_whichever_shards_are_absent() {
 }
 
 #[test]
-fn each_disagreement_with_the_index_is_named() {
-    let cases = [
-        (
-            vec![(GATE.0, UP.1), (UP.0, GATE.1)],
-            "`experts.gate.weight` disagrees with the index: it is here, but listed in b",
-        ),
-        (
-            vec![GATE, UP, ("ghost", UP.1)],
-            "`ghost` disagrees with the index: it is listed here, but the shard lacks it",
-        ),
-        (vec![GATE, ("ghost", UP.1)], "`experts.up.weight` disagrees with the index: it is here, but not listed"),
-        (vec![GATE, (UP.0, "../b.safetensors")], "`../b.safetensors` is outside the checkpoint's folder"),
-    ];
-    for (index, cause) in cases {
-        refused(bind(EXPERTS, sharded(&index).path()), &[cause]);
+fn the_headers_count_where_the_index_disagrees() {
+    for index in [vec![(GATE.0, UP.1), (UP.0, GATE.1)], vec![GATE, UP, ("ghost", UP.1)], vec![GATE, ("ghost", UP.1)]] {
+        let model = bind(EXPERTS, sharded(&index).path()).unwrap();
+        assert_eq!([values(&model, "experts.gate"), values(&model, "experts.up")], [[1.0; 6], [2.0; 6]]);
     }
+}
+
+#[test]
+fn of_two_tensors_of_one_name_the_index_says_which() {
+    let folder = sharded(&[GATE, UP]);
+    let both = [GATE.0, UP.0].map(|name| Tensor::floats(name, &[3, 1, 2], &[1.0; 6]));
+    fs::write(folder.path().join(GATE.1), safetensors(&both)).unwrap();
+    assert_eq!(values(&bind(EXPERTS, folder.path()).unwrap(), "experts.up"), [2.0; 6]);
+}
+
+#[test]
+fn a_shard_cannot_lie_outside_the_folder() {
+    let folder = sharded(&[GATE, (UP.0, "../b.safetensors")]);
+    refused(bind(EXPERTS, folder.path()), &["`../b.safetensors` is outside the checkpoint's folder"]);
 }

@@ -24,20 +24,36 @@ pub const BLOCKS: [Kind; 14] = [
     ("MXFP4", 39, 32, 17),
     ("NVFP4", 40, 64, 36),
 ];
+/// The types whose values the tests know only from gguf-py.
+pub const BOOKS: [Kind; 11] = [
+    ("IQ1_S", 19, 256, 50),
+    ("IQ1_M", 29, 256, 56),
+    ("IQ2_XXS", 16, 256, 66),
+    ("IQ2_XS", 17, 256, 74),
+    ("IQ2_S", 22, 256, 82),
+    ("IQ3_XXS", 18, 256, 98),
+    ("IQ3_S", 21, 256, 110),
+    ("TQ1_0", 34, 256, 54),
+    ("TQ2_0", 35, 256, 66),
+    ("Q1_0", 41, 128, 18),
+    ("Q2_0", 42, 64, 18),
+];
 /// GGML has no type 999.
-const OTHERS: [Kind; 8] = [
+const OTHERS: [Kind; 10] = [
     ("F32", 0, 1, 4),
     ("F16", 1, 1, 2),
     ("BF16", 30, 1, 2),
     ("I32", 26, 1, 4),
-    ("IQ2_XXS", 16, 256, 66),
+    ("I64", 27, 1, 8),
+    ("I8", 24, 1, 1),
+    ("Q8_K", 15, 256, 292),
     ("U8", 999, 1, 1),
     ("U32", 999, 1, 4),
-    ("F8_E4M3", 999, 1, 1),
+    ("F8_E4M3", 43, 1, 1),
 ];
 
 pub fn kind(dtype: &str) -> Kind {
-    BLOCKS.into_iter().chain(OTHERS).find(|kind| kind.0 == dtype).unwrap()
+    BLOCKS.into_iter().chain(BOOKS).chain(OTHERS).find(|kind| kind.0 == dtype).unwrap()
 }
 
 #[derive(Clone)]
@@ -100,9 +116,11 @@ fn encoded(value: &Value) -> (u32, Vec<u8>) {
         Value::Bool(flag) => (7, vec![u8::from(*flag)]),
         Value::String(string) => (8, text(string)),
         Value::Array(items) => {
-            let bytes = items.iter().flat_map(|item| encoded(item).1).collect();
-            (9, [word(encoded(&items[0]).0), long(items.len()), bytes].concat())
+            let item = |item: &Value| item.as_i64().map_or_else(|| encoded(item), |whole| (11, whole.to_le_bytes().to_vec()));
+            let bytes = items.iter().flat_map(|own| item(own).1).collect();
+            (9, [word(items.first().map_or(11, |first| item(first).0)), long(items.len()), bytes].concat())
         }
+        Value::Object(_) => (6, word(value["__float__"].as_str().unwrap().parse::<f32>().unwrap().to_bits())),
         number => match number.as_u64() {
             Some(whole) => (4, word(whole as u32)),
             None => (6, word((number.as_f64().unwrap() as f32).to_bits())),

@@ -28,6 +28,8 @@ pub fn formats() -> Vec<Format> {
     });
     let others = [
         Quantized { row_scale: true, ..plain(Code::E2M1, 16, Scale::E4M3) },
+        plain(Code::Int { bits: 4, zero: 8 }, 16, Scale::Float(Float::Bf16)),
+        Quantized { bias: true, ..plain(Code::Int { bits: 4, zero: 0 }, 128, Scale::Float(Float::F32)) },
         plain(Code::E4M3, 32, Scale::E8M0),
         plain(Code::E4M3, 128, Scale::Float(Float::F32)),
     ];
@@ -38,8 +40,8 @@ pub fn formats() -> Vec<Format> {
 fn widths(format: Format) -> Vec<usize> {
     let whole = match format {
         Format::Quantized(Quantized { scale: Scale::Nested | Scale::NestedOdd, .. }) => NESTED_COLUMNS,
-        // Its grid rounds up.
-        Format::Quantized(Quantized { code: Code::E4M3, group: 128, .. }) | Format::Float(_) => 1,
+        // Scales that are a tensor of their own may end in a part of a group.
+        Format::Quantized(Quantized { group: 128, scale: Scale::Float(Float::F32), .. }) | Format::Float(_) => 1,
         Format::Quantized(format) => format.group,
     };
     [33, 48, 704, 2112, 2816].into_iter().filter(|width| width % whole == 0).collect()

@@ -10,6 +10,7 @@ mod control;
 mod drafter;
 mod eval;
 mod primitive;
+mod reordering;
 mod tensors;
 
 use std::collections::{HashMap, HashSet};

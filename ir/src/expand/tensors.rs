@@ -35,7 +35,9 @@ impl Expander<'_> {
             return Err(self.fail(error));
         }
         let because = self.explain(from).join(", ");
-        let tensor = Tensor { name: name.clone(), shape, stacked, blocks, integers: false, site: self.site, because };
+        let in_gguf = self.reordered(&name, &shape)?;
+        let tensor =
+            Tensor { name: name.clone(), shape, stacked, blocks, integers: false, in_gguf, site: self.site, because };
         self.measure(from.span, &tensor.shape[..tensor.shape.len().saturating_sub(1)], 1)?;
         self.measure(from.span, &[tensor.columns()], 1)?;
         let id = TensorId(self.graph.tensors.len());

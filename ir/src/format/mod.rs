@@ -162,7 +162,7 @@ impl Quantized {
         }
         let comes_in_sixteens = match code {
             Code::Book(book) => book.indices().width == 8,
-            _ => matches!(code, Code::Int { bits: 2 | 3 | 6, .. } | Code::E2M1),
+            _ => matches!(code, Code::Int { bits: 2 | 3 | 4 | 6, .. } | Code::E2M1),
         };
         if group == 16 && !comes_in_sixteens {
             return Some(format!("no kernel has {code:?} in groups of 16"));

@@ -1,17 +1,19 @@
 //! The typed graph of primitives that a program expands to, with its tensor contract.
 
+mod amend;
 mod drafter;
 mod text;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Index;
 
+pub use amend::{Amendment, LowRank};
 pub use drafter::{Drafter, Drafts};
 use petgraph::Direction;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, Reversed};
 
-pub use crate::contract::{Blocks, Tensor};
+pub use crate::contract::{Blocks, Reordered, Reordering, Tensor};
 use crate::diagnostic::{Diagnostic, Sources, Span};
 use crate::id::{CacheId, NodeId, SiteId, TensorId, indexes};
 use crate::op::Binary;
@@ -94,6 +96,8 @@ pub struct Graph {
     pub(crate) embedding: Option<NodeId>,
     /// The newest cache of each name.
     pub(crate) cache_names: BTreeMap<String, CacheId>,
+    /// The matrices that take their input through an [`Amendment::input_order`].
+    sorted: BTreeSet<TensorId>,
     pub drafter: Option<Drafter>,
 }
 
@@ -152,6 +156,11 @@ impl Graph {
             needed[found.index()] = true;
         }
         needed
+    }
+
+    /// Whether a matrix has its columns in another order than the program's.
+    pub fn is_sorted(&self, matrix: TensorId) -> bool {
+        self.sorted.contains(&matrix)
     }
 
     /// The same graph with other taps.

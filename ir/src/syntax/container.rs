@@ -52,6 +52,9 @@ pub struct Container {
     bytes: usize,
     pub(crate) config: Vec<(Word, Expr)>,
     pub(crate) require: Vec<Expr>,
+    /// By the endings of names, how a GGUF file has moved the rows of matrices. Of two that match, the later counts.
+    pub(crate) reordered_rows: Vec<(Word, Expr)>,
+    pub(crate) reordered_columns: Vec<(Word, Expr)>,
 }
 
 impl Container {
@@ -100,6 +103,8 @@ impl Container {
         self.assumed.extend(later.assumed);
         self.require.extend(later.require);
         self.ignore.extend(later.ignore);
+        self.reordered_rows.extend(later.reordered_rows);
+        self.reordered_columns.extend(later.reordered_columns);
         self.rules.splice(..0, later.rules);
     }
 
@@ -116,7 +121,8 @@ impl Container {
 }
 
 /// The fields of a container, and of a shared one, besides its name or its model types.
-pub(super) const FIELDS: [&str; 6] = ["use", "config", "assume", "require", "ignore", "tensors"];
+pub(super) const FIELDS: [&str; 8] =
+    ["use", "config", "assume", "require", "ignore", "tensors", "reordered_rows", "reordered_columns"];
 
 impl Reader<'_> {
     /// Gives the last program of a lineage the containers that it lists, each laid over its ancestors'.
@@ -189,6 +195,8 @@ impl Reader<'_> {
             require: fields.get("require").map(|list| self.expressions(list)).unwrap_or_default(),
             ignore: fields.get("ignore").map(|patterns| self.texts(patterns)).unwrap_or_default(),
             rules: fields.get("tensors").map(|rules| self.rules(rules)).unwrap_or_default(),
+            reordered_rows: fields.get("reordered_rows").map(|map| self.by_ending(map)).unwrap_or_default(),
+            reordered_columns: fields.get("reordered_columns").map(|map| self.by_ending(map)).unwrap_or_default(),
             bytes: tree.size(),
             ..Container::default()
         });
@@ -212,6 +220,11 @@ impl Reader<'_> {
             return self.fail(Diagnostic::at(name.span, message));
         }
         Some(shared.clone())
+    }
+
+    /// A map from the endings of tensors' names to expressions.
+    fn by_ending(&mut self, tree: &Tree) -> Vec<(Word, Expr)> {
+        self.entries(tree).into_iter().filter_map(|(ending, value)| Some((ending, self.expression(value)?))).collect()
     }
 
     /// A map of plain data, as a config would have it.

@@ -20,7 +20,7 @@ pub use container::{Container, ContainerKind};
 pub(crate) use drafter::{DrafterPart, DraftsPart};
 use expr::Expr;
 pub use reference::reference;
-pub use rule::Rule;
+pub use rule::{Rule, ends_in};
 pub use tree::Word;
 
 use crate::builtin::Builtin;

@@ -145,6 +145,11 @@ impl<'a> Checker<'a> {
         let mut bound = BTreeSet::from(GIVEN);
         bound.extend(container.config.iter().map(|entry| entry.0.text.as_str()));
         container.require.iter().for_each(|condition| self.expr(condition, &bound));
+        container
+            .reordered_rows
+            .iter()
+            .chain(&container.reordered_columns)
+            .for_each(|entry| self.expr(&entry.1, &bound));
         let mut uses = Vec::new();
         for (_, value) in &container.config {
             self.expr(value, &bound);

@@ -22,6 +22,11 @@ pub enum Rule {
     Stack { from: String, into: String },
 }
 
+/// Whether the last whole segments of a tensor's name are `ending`.
+pub fn ends_in(name: &str, ending: &str) -> bool {
+    name.strip_suffix(ending).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
 impl Reader<'_> {
     pub(super) fn rules(&mut self, tree: &Tree) -> Vec<Rule> {
         self.list(tree).iter().filter_map(|rule| self.rule(rule)).flatten().collect()

@@ -172,7 +172,7 @@ fn format() {
     for (odd, reason) in [
         (Quantized { code: Code::Int { bits: 7, zero: 0 }, ..plain }, "codes of 7 bits"),
         (Quantized { group: 48, ..plain }, "groups of 48"),
-        (Quantized { group: 16, ..plain }, "in groups of 16"),
+        (Quantized { code: Code::NonLinear, group: 16, ..plain }, "in groups of 16"),
         (Quantized { scale: Scale::Nested, ..plain }, "not whole blocks of 256"),
     ] {
         let mut tape = sound.clone();

@@ -54,6 +54,7 @@ pub(super) unsafe fn multiply(isa: Isa, layout: &Layout, format: Quantized, pane
         (Code::Int { bits: 3, zero }, 1) => run!(3, 1, zero: zero),
         (Code::Int { bits: 3, zero }, 2) => run!(3, 2, zero: zero),
         (Code::Int { bits: 4, zero }, 1) => run!(4, 1, zero: zero),
+        (Code::Int { bits: 4, zero }, 2) => run!(4, 2, zero: zero),
         (Code::Int { bits: 5, zero }, 1) => run!(5, 1, zero: zero),
         (Code::Int { bits: 6, zero }, 1) => run!(6, 1, zero: zero),
         (Code::Int { bits: 6, zero }, 2) => run!(6, 2, zero: zero),

@@ -24,7 +24,7 @@ mod text;
 
 pub use conversation::Conversation;
 pub use draft::Draft;
-pub use load::{Loaded, Loader};
+pub use load::{Loaded, Loader, Lora};
 pub use located::{Located, Need};
 pub use progress::{Activity, Progress};
 pub use purpose::{Purpose, USUAL_NEW_TOKENS};

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use hipc_arch::{Checkpoint, Model, Quantization, Random, programs};
+use hipc_arch::{Adapter, Checkpoint, Model, Quantization, Random, programs};
 use hipc_dispatch::{Engine, Portion, Settings};
 use hipc_ir::format::Format;
 use hipc_ir::graph::Graph;
@@ -21,11 +21,23 @@ pub struct Loader {
     pub program_folders: Vec<PathBuf>,
     /// What floating-point matrices become while they load.
     pub quantize: Option<Quantization>,
+    /// Safetensors files whose tensors the program may read as well.
+    pub extra_weights: Vec<PathBuf>,
+    pub adapters: Vec<Lora>,
     /// The context that the user has asked for. A program may choose its RoPE frequencies by it.
     pub context: Option<usize>,
     /// Whether no weight will be read, so that only headers need come from the Hub.
     pub headers_suffice: bool,
     pub progress: Option<Progress>,
+}
+
+/// A LoRA adapter that is to be applied.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lora {
+    /// A path, or a Hugging Face id.
+    pub source: String,
+    /// A factor on its change to each matrix.
+    pub scale: f32,
 }
 
 /// A program that has been checked against a checkpoint. No weight has been read yet.
@@ -74,10 +86,18 @@ impl Loader {
         self.locate(weights, if self.headers_suffice { Need::Headers } else { Need::Weights { vet: &vet } })?.open()
     }
 
+    fn adapter(&self, lora: &Lora) -> Result<(Adapter, f32)> {
+        Ok((Adapter::open(&self.locate(&lora.source, Need::ANYTHING)?.path)?, lora.scale))
+    }
+
     /// Reads headers alone, and accepts a bare config. A broken program is reported before anything is downloaded.
     pub fn open(&self, program: &str, weights: &str) -> Result<Loaded> {
         let named = (program != "auto").then(|| programs::load(program)).transpose()?;
-        let checkpoint = self.checkpoint(weights, named.as_ref())?;
+        let adapters = self.adapters.iter().map(|lora| self.adapter(lora)).collect::<Result<Vec<_>>>()?;
+        let mut checkpoint = self.checkpoint(weights, named.as_ref())?;
+        for path in &self.extra_weights {
+            checkpoint.add_extra_weights(path)?;
+        }
         let (program, definition) = match named {
             Some(named) => (program.to_owned(), named),
             None => programs::choose(&checkpoint, &self.program_folders)?,
@@ -90,6 +110,7 @@ impl Loader {
                 "{weights}: --quantize needs floating-point matrices whose rows are whole groups of 32, and it has none"
             );
         }
+        let model = model.adapted(&definition, checkpoint.kind, &adapters)?;
         Ok(Loaded { program, definition, loader: self.clone(), checkpoint, model })
     }
 

@@ -1,11 +1,11 @@
 //! The arguments that name a program and its weights.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use hipc_arch::{Quantization, RANDOM_FORMATS};
 use hipc_ir::format::Format;
-use hipc_runtime::{Loaded, Loader};
+use hipc_runtime::{Loaded, Loader, Lora};
 
 use super::values::{QUANTIZATIONS, one_of};
 use crate::output::load_progress;
@@ -30,6 +30,26 @@ pub struct BindArgs {
     /// Quantize floating-point matrices while they load
     #[arg(long, value_name = "FORMAT", ignore_case = true, value_parser = one_of(&QUANTIZATIONS))]
     quantize: Option<Quantization>,
+    /// A LoRA adapter: a PEFT folder, a GGUF file or a Hugging Face id, at a scale of 1 unless one is given; may be repeated
+    #[arg(long, value_name = "PATH[:SCALE]", value_parser = lora)]
+    lora: Vec<Lora>,
+    /// A safetensors file of further tensors for the program to read; may be repeated
+    #[arg(long, value_name = "FILE")]
+    extra_weights: Vec<PathBuf>,
+}
+
+/// What follows the last colon is a scale if it is a number, and the whole is not the name of a file.
+fn lora(text: &str) -> Result<Lora, String> {
+    let split = text.rsplit_once(':').filter(|_| !hipc_files::is_present(Path::new(text)));
+    let scaled = split.and_then(|(source, scale)| Some((source, scale.parse::<f32>().ok()?)));
+    let (source, scale) = scaled.unwrap_or((text, 1.0));
+    match split {
+        _ if !scale.is_finite() => Err(format!("the scale {scale} is not a finite number")),
+        Some((path, rest)) if scaled.is_none() && hipc_files::is_present(Path::new(path)) => {
+            Err(format!("the scale `{rest}` is not a number"))
+        }
+        _ => Ok(Lora { source: source.to_owned(), scale }),
+    }
 }
 
 impl BindArgs {
@@ -38,6 +58,8 @@ impl BindArgs {
         Loader {
             program_folders: self.programs.clone(),
             quantize: self.quantize,
+            extra_weights: self.extra_weights.clone(),
+            adapters: self.lora.clone(),
             context,
             headers_suffice: false,
             progress: Some(load_progress()),
@@ -49,9 +71,9 @@ impl BindArgs {
         Loader { headers_suffice: true, ..self.loader(context) }
     }
 
-    /// For weights that serve as a reference.
-    pub fn unquantized(&self) -> Self {
-        Self { programs: self.programs.clone(), quantize: None }
+    /// For weights that serve as a reference, which are neither quantized nor adapted.
+    pub fn for_reference(&self) -> Self {
+        Self { programs: self.programs.clone(), extra_weights: self.extra_weights.clone(), ..Self::default() }
     }
 }
 

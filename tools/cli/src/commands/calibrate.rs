@@ -95,6 +95,12 @@ pub fn main(args: &Args) -> Result<()> {
         "--out and --imatrix must be different files"
     );
     let loaded = args.model.load(None, args.device.context)?;
+    let graph = &loaded.model.graph;
+    ensure!(
+        loaded.model.summary.as_ref().is_none_or(|summary| summary.stored_names.len() == graph.tensors.len()),
+        "{}: Hessians are for a checkpoint's matrices as it stores them, so not with --lora, nor with act-order weights",
+        args.model.weights
+    );
     let corpus = Corpus::open(&args.corpus, &loaded, &args.device)?;
     ensure!(corpus.tokens > 0, "{}: it has no tokens", corpus.name);
     let inputs = hessians::inputs(&loaded.model.graph);

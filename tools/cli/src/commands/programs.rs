@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use anyhow::{Context, Result, bail};
-use hipc_ir::syntax::Program;
+use hipc_ir::syntax::{ContainerKind, Program};
 use hipc_programs::{file, libraries, names, path_of};
 
 use crate::output::print;
@@ -24,8 +24,8 @@ const ABOUT_THE_MODELS: &str = "\
 checkpoint's `config.json`, or by the architecture of a GGUF file. Of a multimodal model, hipc runs the text decoder.
 [Formats](formats.md) describes the containers, and [Authoring](authoring.md) says how to add a model.
 
-Every program that reads `safetensors` also reads MLX's quantized formats, unless it refuses them by name. For most, no file
-from MLX's own converter has been tried, and one whose tensors are spelt otherwise is refused.";
+`gguf` and `mlx` are listed only where a file from llama.cpp's converter, or from mlx-lm, has been tried with the program. Any other
+program takes an MLX file whose tensors are spelt as in `safetensors`, and refuses one that is spelt otherwise.";
 
 /// The arguments of `hipc programs`.
 #[derive(clap::Args)]
@@ -66,9 +66,13 @@ fn programs_in(folder: &str) -> Result<BTreeMap<&'static str, Program>> {
 }
 
 /// Each list of model types that a program has, after the names of the containers that share it.
-fn model_types(program: &Program) -> Vec<(String, &[String])> {
+fn model_types<'a>(name: &str, program: &'a Program) -> Vec<(String, &'a [String])> {
+    let tried_in_mlx: Vec<&str> = file("tried-in-mlx.json").and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
     let mut lists: Vec<(String, &[String])> = Vec::new();
     for (kind, container) in &program.containers {
+        if *kind == ContainerKind::Mlx && !tried_in_mlx.contains(&name) {
+            continue;
+        }
         let types = container.model_types.as_slice();
         match lists.iter_mut().find(|list| list.1 == types) {
             Some((kinds, _)) => *kinds = format!("{kinds}, {kind}"),
@@ -93,7 +97,7 @@ fn listing() -> Result<String> {
         writeln!(text, "{title} ({folder}/)")?;
         for (name, program) in programs_in(folder)? {
             writeln!(text, "  {name:<width$} {}", program.doc)?;
-            for (kinds, types) in model_types(&program) {
+            for (kinds, types) in model_types(name, &program) {
                 writeln!(text, "  {:width$}   {kinds}: {}", "", types.join(", "))?;
             }
         }
@@ -113,7 +117,7 @@ fn models_page() -> Result<String> {
             let link = format!("[{name}](../programs/{folder}/{name}.ron)");
             let parent = program.parent.as_deref().unwrap_or("");
             let mut lists = Vec::new();
-            for (kinds, types) in model_types(&program) {
+            for (kinds, types) in model_types(name, &program) {
                 lists.push(format!("{kinds}: `{}`", types.join("`, `")));
             }
             writeln!(page, "| {link} | {parent} | {} | {} |", program.doc, lists.join("<br>"))?;

@@ -97,7 +97,7 @@ impl Args {
             _ if !path.exists() && !text.contains(['/', '.']) => {
                 bail!("--against {text}: expected reference, cpu, cuda, emulated, direct, serial, rows=R, or a path")
             }
-            _ => self.other_model(&self.model.program, text, &self.model.binding.unquantized()),
+            _ => self.other_model(&self.model.program, text, &self.model.binding.for_reference()),
         }
     }
 
