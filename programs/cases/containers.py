@@ -3,12 +3,14 @@
 
 Needs `pip install numpy torch transformers safetensors mlx-lm`, and llama.cpp's source tree. A case is a folder with a checkpoint
 and its `golden.safetensors`. Its F32 conversion must give the golden logits, and its 8-bit conversion those of the same values in
-F32, with no warning. With `--write`, a case that passes leaves the tool's spelling in spelt/<container>/<case>.json.
+F32, with no warning. A LoRA adapter must change the conversion as it does the checkpoint: see adapters.py. With `--write`, a case
+that passes leaves the tool's spelling in spelt/<container>/<case>.json.
 
 Where a tiny checkpoint trips a tool and published ones do not, spelt/patches/<case>.json has, under `gguf` or `mlx`:
 
     why      The reason.
-    from     Another case to start from, or a folder under this one. The patch's name may then be that of a new case.
+    from     Another case to start from, or a path from this folder. The patch's name may then be that of a new case. A drafter's
+             case has no golden logits, so they are made as for `model`.
     config   A JSON Merge Patch for config.json, which spells the same model in another way.
     model    One that changes the model, for a value that the container cannot hold. The golden logits are then those that hipc's
              reference executor gives on the changed safetensors checkpoint.
@@ -34,13 +36,12 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
-from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from safetensors import safe_open
+import adapters
+from logits import Failure, Limits, Runner, rounding_limits
 from safetensors.numpy import load_file
 
 Json = dict[str, Any]
@@ -48,43 +49,6 @@ Json = dict[str, Any]
 HERE = Path(__file__).resolve().parent
 SPELT = HERE / "spelt"
 CONTAINERS = ["gguf", "mlx"]
-LINES_SHOWN = 30
-F32_LIMIT = 1e-3
-# Where hipc rounds, the median row and the worst may be off by these multiples of the case's simulated rounding error.
-MEDIAN_HEADROOM, WORST_HEADROOM, LEAST_NOISE = 3, 8, 0.005
-# Rounding can flip a top-k, and later rows inherit the change. Such a case has more headroom, and one row in so many is excused.
-FLIP_HEADROOM, EXCUSED_SHARE = 5, 3
-
-
-class Failure(Exception):
-    pass
-
-
-@dataclass
-class Limits:
-    """On the relative L2 error of a row."""
-
-    median: float = F32_LIMIT
-    worst: float = F32_LIMIT
-    excused: int = 0
-
-    def hold(self, found: np.ndarray, expected: np.ndarray, what: str) -> float:
-        if found.shape != expected.shape or not np.isfinite(found).all():
-            raise Failure(f"{what}: the logits must be finite and {expected.shape}, and are {found.shape}")
-        errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        over = np.flatnonzero(errors >= self.worst)
-        if len(over) > self.excused or np.median(errors) >= self.median:
-            raise Failure(f"{what}: off by {np.median(errors):.2g} in the median row and {errors.max():.2g} in the worst, from {over[:1]}")
-        return float(np.median(errors))
-
-
-def rounding_limits(golden: Path, rows: int) -> Limits:
-    with safe_open(golden, "np") as file:
-        notes = file.metadata() or {}
-    noise = max(float(notes.get("noise", 0)), LEAST_NOISE)
-    if notes.get("top_k") == "True":
-        return Limits(FLIP_HEADROOM * noise, WORST_HEADROOM * noise, rows // EXCUSED_SHARE)
-    return Limits(MEDIAN_HEADROOM * noise, WORST_HEADROOM * noise)
 
 
 def merged(config: Json, patch: Json) -> Json:
@@ -105,25 +69,19 @@ def patch_of(name: str, container: str) -> Json:
     return json.loads(file.read_text()).get(container, {}) if file.exists() else {}
 
 
-def check(hipc: list[str], case: Path, converted: Path) -> str:
+def check(hipc: list[str], case: Path, converted: Path, container: str, patch: Json) -> str:
     golden = load_file(case / "golden.safetensors")
-    tokens = ",".join(map(str, golden["tokens"]))
-
-    def logits(name: str, device: str) -> np.ndarray:
-        weights = next((converted / name).glob("*.gguf"), converted / name)
-        with tempfile.TemporaryDirectory() as work:
-            line = [*hipc, "auto", str(weights), "--device", device, "--threads", "1", "--tokens", tokens, "--out", f"{work}/out"]
-            done = subprocess.run(line, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
-            if done.returncode != 0 or "warning" in done.stderr:
-                raise Failure("\n".join([f"{weights} on {device}:", *done.stderr.splitlines()[:LINES_SHOWN]]))
-            return load_file(f"{work}/out")["logits"]
-
-    rounding = rounding_limits(case / "golden.safetensors", len(golden["tokens"]))
-    expected = logits("changed", "reference") if (converted / "changed").exists() else golden["logits"]
-    exact = Limits().hold(logits("exact", "reference"), expected, "F32 on reference")
-    fast = rounding.hold(logits("exact", "cpu"), expected, "F32 on cpu")
-    packed = rounding.hold(logits("packed", "reference"), logits("unpacked", "reference"), "8 bits on reference")
-    return f"{exact:.1e} on reference, {fast:.1e} on cpu, {packed:.1e} in 8 bits"
+    tokens = golden["tokens"] if "tokens" in golden else golden["prompt"]
+    runner = Runner(hipc, tokens)
+    lenient = Runner(hipc, tokens, allows_warnings=True)  # a warning about the checkpoint itself is no fault of the conversion
+    rounding = rounding_limits(case / "golden.safetensors", len(tokens))
+    source = converted / "changed" if (converted / "changed").exists() else case
+    expected = golden["logits"] if source == case and "logits" in golden else lenient.logits(source)
+    exact = Limits().hold(runner.logits(converted / "exact"), expected, "F32 on reference")
+    fast = rounding.hold(runner.logits(converted / "exact", "cpu"), expected, "F32 on cpu")
+    packed = rounding.hold(runner.logits(converted / "packed"), runner.logits(converted / "unpacked"), "8 bits on reference")
+    adapted = adapters.check(lenient, source, converted / "exact", container, patch.get("rename", {}))
+    return f"{exact:.1e} on reference, {fast:.1e} on cpu, {packed:.1e} in 8 bits, {adapted}"
 
 
 def tool_version(container: str, llama_cpp: Path) -> str:
@@ -211,9 +169,11 @@ def run(options: argparse.Namespace, names: list[str], scratch: Path) -> Counter
                 verdict, summary = "unconverted", (converted / "error.txt").read_text().partition("\n")[0]
             else:
                 try:
-                    verdict, summary = "ok", check(hipc, case, converted)
+                    verdict, summary = "ok", check(hipc, case, converted, container, patch)
                 except Failure as failure:
                     verdict, summary = "FAILED", str(failure)
+                    if "unknown model type" in summary and not (SPELT / container / f"{name}.json").exists():
+                        verdict, summary = "unsupported", "no program takes the model type"
             if verdict == "ok" and options.write:
                 (SPELT / container).mkdir(parents=True, exist_ok=True)
                 shutil.copy(converted / "record.json", SPELT / container / f"{name}.json")
