@@ -1,4 +1,4 @@
-//! What kind of file a path names. Its first bytes decide, since tools such as Ollama keep files under their digests.
+//! What kind of file a path names. Its first bytes decide, since some tools keep files under their digests.
 
 use std::io::Read;
 use std::path::Path;

@@ -49,7 +49,7 @@ impl<'a> Changes<'a> {
     pub fn add(&mut self, owner: &Tensor, suffix: &str, shape: &[usize], made: Made) -> TensorId {
         let shape = [&owner.shape[..usize::from(owner.stacked)], shape].concat();
         let name = format!("{}.{suffix}", owner.name);
-        self.tensors.push(Tensor { name, shape, blocks: None, in_gguf: Reordered::default(), ..owner.clone() });
+        self.tensors.push(Tensor { name, shape, blocks: None, in_gguf: Ok(Reordered::default()), ..owner.clone() });
         self.made.push(made);
         TensorId(self.graph.tensors.len() + self.tensors.len() - 1)
     }

@@ -13,8 +13,8 @@ pub struct Tensor {
     pub blocks: Option<Blocks>,
     /// Whether it holds I64.
     pub integers: bool,
-    /// How a GGUF file orders it, whichever kind of checkpoint this is.
-    pub in_gguf: Reordered,
+    /// How a GGUF file orders it, whichever kind of checkpoint this is. The error says why no order describes it.
+    pub in_gguf: Result<Reordered, String>,
     pub site: SiteId,
     /// The values that gave the shape, in words.
     pub because: String,

@@ -1,7 +1,7 @@
 #!/usr/bin/env -S python3 -B
 """Converts tiny checkpoints with each container's own tool, and holds hipc's logits on the results to those of transformers.
 
-Needs `pip install numpy torch transformers safetensors mlx-lm`, and llama.cpp's source tree. A case is a folder with a checkpoint
+Needs `pip install -r requirements.txt`, and llama.cpp's source tree. A case is a folder with a checkpoint
 and its `golden.safetensors`. Its F32 conversion must give the golden logits, and its 8-bit conversion those of the same values in
 F32, with no warning. A LoRA adapter must change the conversion as it does the checkpoint: see adapters.py. With `--write`, a case
 that passes leaves the tool's spelling in spelt/<container>/<case>.json.
@@ -158,6 +158,8 @@ def run(options: argparse.Namespace, names: list[str], scratch: Path) -> Counter
     verdicts: Counter[str] = Counter()
     for container in [options.container] if options.container else CONTAINERS:
         for name in names:
+            if options.recorded and not (SPELT / container / f"{name}.json").exists():
+                continue
             patch = patch_of(name, container)
             source = patch.get("from", name)
             case = (HERE if "/" in source else options.cases) / source
@@ -190,6 +192,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", default=["*"], metavar="GLOB", help="cases, or model types with all their variants")
     parser.add_argument("--container", choices=CONTAINERS, help="default: both")
     parser.add_argument("--programs", type=Path, metavar="DIR", help="a source tree's programs/, to test in place of the built-in ones")
+    parser.add_argument("--recorded", action="store_true", help="only the cases that have a record, each of which must then pass")
     parser.add_argument("--write", action="store_true", help="record the spelling of each case that passes")
     parser.add_argument("--work", type=Path, metavar="DIR", help="keeps the conversions between runs")
     options = parser.parse_args()
@@ -204,7 +207,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         verdicts = run(options, sorted(chosen), Path(scratch))
     print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()))
-    return 1 if verdicts["FAILED"] else 0
+    return 1 if verdicts["FAILED"] or (options.recorded and set(verdicts) != {"ok"}) else 0
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-//! Adapters in GGUF, as llama.cpp's converter writes them.
+//! Adapters in GGUF, as the format's own converter writes them.
 
 use std::path::Path;
 

@@ -53,6 +53,14 @@ impl Adapter {
             FileKind::Json => in_folder(&path.with_file_name("")),
         }
     }
+
+    /// What is assumed in order to fit it to a model of this kind, if anything is.
+    pub fn warning(&self, program: &Program, kind: ContainerKind) -> Option<String> {
+        let crosses = (kind == ContainerKind::Gguf) != (self.kind == ContainerKind::Gguf);
+        let assumption =
+            "the program has no `reordered_rows`, so GGUF's rows are taken to be in the order of safetensors'";
+        (crosses && program.leaves_order_unsaid()).then(|| format!("{}: {assumption}", self.path.display()))
+    }
 }
 
 impl Model {
@@ -160,11 +168,16 @@ impl Fitting<'_> {
     }
 
     /// From the model's rows and columns of a tensor to the adapter's.
-    fn order(&self, tensor: &Tensor) -> Reordered {
-        match (self.model_kind == ContainerKind::Gguf, self.adapter.kind == ContainerKind::Gguf) {
-            (true, false) => tensor.in_gguf,
-            (false, true) => tensor.in_gguf.inverse(),
-            _ => Reordered::default(),
+    fn order(&self, tensor: &Tensor) -> Result<Reordered, String> {
+        let is_model_gguf = self.model_kind == ContainerKind::Gguf;
+        if is_model_gguf == (self.adapter.kind == ContainerKind::Gguf) {
+            return Ok(Reordered::default());
+        }
+        match &tensor.in_gguf {
+            Ok(order) => Ok(if is_model_gguf { *order } else { order.inverse() }),
+            Err(reason) => {
+                Err(format!("its change to `{}` needs a model of its own kind of file: {reason}", tensor.name))
+            }
         }
     }
 
@@ -184,7 +197,7 @@ impl Fitting<'_> {
             return Err(format!("the program reads several rows of `{name}` at once, which an adapter cannot follow"));
         }
         products.iter_mut().flatten().for_each(|product| product.scale *= self.scale);
-        let change = Change { products, order: self.order(tensor) };
+        let change = Change { products, order: self.order(tensor)? };
         let addition = match is_table {
             true => change.for_lookup(tensor, &self.name, changes),
             false => change.for_linear(used.id, self.weights, &self.name, changes),
@@ -200,7 +213,7 @@ impl Fitting<'_> {
         }
         let name = &tensor.name;
         // Converters move the rows of some matrices, and add to the values of some vectors.
-        let may_differ = matches!(used.op, Op::Tensor(_)) || tensor.in_gguf != Reordered::default();
+        let may_differ = matches!(used.op, Op::Tensor(_)) || self.order(tensor) != Ok(Reordered::default());
         if self.adapter.kind != self.model_kind && may_differ || tensor.blocks == Some(Blocks::Transposed) {
             return Err(format!("it has a whole `{name}`, which this {} model may store otherwise", self.model_kind));
         }

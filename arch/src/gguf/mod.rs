@@ -13,7 +13,7 @@ use crate::parts::{PartName, is_hidden};
 
 /// Segments of a key that the config keeps. Deeper keys exist only in damaged files.
 const DEEPEST_KEY: usize = 16;
-/// How llama.cpp's converter starts the name of a drafter that goes with a model.
+/// How the format's own converter starts the name of a drafter that goes with a model.
 const DRAFTER_PREFIXES: [&str; 4] = ["mtp-", "dflash-", "eagle3-", "dspark-"];
 
 /// What the headers of one model's GGUF files hold.

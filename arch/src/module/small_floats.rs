@@ -51,7 +51,8 @@ pub(super) fn eight_bits(method: Method, sizes: &Sizes, parts: &mut Parts) -> Re
     let divides = method == Method::Fp8 { scales_divide: true } && scales.scale != Scale::E8M0;
     let scale = if divides { Scale::Float(Float::F32) } else { scales.scale };
     let format = Quantized { group: scales.kernel_group()?, scale, ..BARE_FP8 };
-    let scaled = Scaled { codes: Module::rows_of(parts.codes, 8, &shape), scales, zeros: Zeros::None, order: None, divides };
+    let scaled =
+        Scaled { codes: Module::rows_of(parts.codes, 8, &shape), scales, zeros: Zeros::None, order: None, divides };
     Module::scaled("FP8".into(), format, shape, scaled)
 }
 

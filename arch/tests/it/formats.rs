@@ -162,7 +162,8 @@ fn every_code_book_and_ternary_type_dequantizes_as_in_gguf_py() {
         let data = |part: &str| fixture.tensor(&format!("{name}.{part}")).unwrap().data().to_vec();
         let expected = Vec::from_iter(data("values").as_chunks::<4>().0.iter().map(|&float| f32::from_le_bytes(float)));
         let columns = expected.len() / 2;
-        let model = load(MATRIX, &keys(2, columns), &[Tensor::new("w.weight", name, &[2, columns], data("bytes"))]).unwrap();
+        let model =
+            load(MATRIX, &keys(2, columns), &[Tensor::new("w.weight", name, &[2, columns], data("bytes"))]).unwrap();
         assert_eq!(values(&model, "w"), expected, "{name}");
     }
 }
@@ -176,7 +177,8 @@ fn cutting_and_stacking_commute_with_looking_up_code_books() {
             // With these bits clear, any two bytes are a small f16, and so are any four high nibbles.
             let bytes = Vec::from_iter((0..ROWS * 2 * size).map(|_| random.u8(..) & 0x3f));
             let planes = vec![plane(".weight", name, 2 * weights, bytes)];
-            let alone = load(MATRIX, &keys(ROWS, 2 * weights), &[Tensor { name: "w.weight".into(), ..planes[0].clone() }]);
+            let alone =
+                load(MATRIX, &keys(ROWS, 2 * weights), &[Tensor { name: "w.weight".into(), ..planes[0].clone() }]);
             Matrix { planes, values: values(&alone.unwrap(), "w").into_iter().map(f64::from).collect() }
         };
         assert_every_layout(&keys(ROWS, 2 * weights), name, matrix);

@@ -58,7 +58,11 @@ fn incomplete_or_contradictory_modules() {
         (GPTQ, "qweight I32 8 4, scales F16 2 4, qzeros I32 1 2", "need zero points in [2, 1]"),
         (GPTQ, "qweight I32 8 4, scales F16 2 4, qzeros I32 2 1, g_idx I32 63", "`w.g_idx` is I32 [63]"),
         (GPTQ, "qweight I32 8 4, scales F16 2 4, qzeros I32 2 1, g_idx I32 64", "does not give each group 32 columns"),
-        (COMPRESSED, "weight I8 4 64, weight_scale F32 4 1, weight_zero_point I8 3 1", "`w.weight_zero_point` is I8 [3, 1]"),
+        (
+            COMPRESSED,
+            "weight I8 4 64, weight_scale F32 4 1, weight_zero_point I8 3 1",
+            "`w.weight_zero_point` is I8 [3, 1]",
+        ),
         (COMPRESSED, "weight_packed I32 4 14, weight_scale F32 4 1", "no kernel has codes of 7 bits"),
         (PLAIN, "weight U32 4 8, scales F16 4 2, biases F16 4 2", "the config declares no quantization"),
         (PLAIN, "weight F16 4 64, weight_scale_2 F32", "`w.weight_scale_2` is a scale that nothing"),
@@ -77,7 +81,10 @@ fn unknown_methods() {
         (json!({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"w": {"quant_algo": "NVFP4_AWQ"}}}), "NVFP4_AWQ"),
         (json!({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}), "W4A8_AWQ"),
         (json!({"quant_method": "compressed-tensors", "format": "marlin-24"}), "marlin-24"),
-        (json!({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-bitmask"}}), "sparse-bitmask"),
+        (
+            json!({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-bitmask"}}),
+            "sparse-bitmask",
+        ),
     ];
     for (table, name) in cases {
         let config = config(4, 64, json!({"quantization_config": table}));

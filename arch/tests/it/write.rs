@@ -116,7 +116,8 @@ fn encoded(value: &Value) -> (u32, Vec<u8>) {
         Value::Bool(flag) => (7, vec![u8::from(*flag)]),
         Value::String(string) => (8, text(string)),
         Value::Array(items) => {
-            let item = |item: &Value| item.as_i64().map_or_else(|| encoded(item), |whole| (11, whole.to_le_bytes().to_vec()));
+            let item =
+                |item: &Value| item.as_i64().map_or_else(|| encoded(item), |whole| (11, whole.to_le_bytes().to_vec()));
             let bytes = items.iter().flat_map(|own| item(own).1).collect();
             (9, [word(items.first().map_or(11, |first| item(first).0)), long(items.len()), bytes].concat())
         }

@@ -4,16 +4,19 @@ use std::sync::Arc;
 
 use hipc_arch::Random;
 use hipc_dispatch::{DeviceKind, Isa, Sampling};
+use hipc_ir::format::Format;
 use hipc_ir::tape::{Kv, digest};
 use hipc_kernels::cpu::VERSION;
 
-use crate::formats::formats;
+use crate::formats::{first_formats, later_formats};
 use crate::support::*;
 
 /// The digest of each version's results, from version 1 on. A line is never edited: if the kernels give other bits, raise
 /// the version and add one. Other tests hold the results against a reference, and this one only notices a change.
 const DIGESTS: [&str; 3] =
     ["7e2fcab4e69a185393c8a3827ea7df57", "f5de3f7e869753f55ee1856adc288c30", "7ccfe362f110fc8252635ccea2d5e111"];
+/// The same for the formats that came with version 3, from then on.
+const LATER_DIGESTS: [&str; 1] = ["?"];
 
 /// Every kernel and every row operation that computes, in primitives alone, so that no change to a library moves a bit.
 /// `Carry` and `NgramLookup` only copy.
@@ -61,8 +64,20 @@ const SAMPLING: Sampling = Sampling {
 
 #[test]
 fn the_kernels_give_the_bits_of_their_version() {
+    assert_eq!(VERSION as usize, DIGESTS.len(), "each version has a digest");
+    assert_digest(first_formats(), DIGESTS[DIGESTS.len() - 1]);
+}
+
+#[test]
+fn the_later_formats_give_the_bits_of_their_version() {
+    assert_eq!(VERSION as usize, 2 + LATER_DIGESTS.len(), "each version has a digest");
+    assert_digest(later_formats(), LATER_DIGESTS[LATER_DIGESTS.len() - 1]);
+}
+
+#[track_caller]
+fn assert_digest(formats: Vec<Format>, expected: &str) {
     let mut results = Vec::new();
-    for format in formats() {
+    for format in formats {
         let mut model = program(STEPS, format);
         model.weights = Arc::new(Random::everywhere(model.graph.clone(), format));
         let prompt = Vec::from_iter((0..40).map(|at| at * 37 % 96));
@@ -81,10 +96,9 @@ fn the_kernels_give_the_bits_of_their_version() {
             }
         }
     }
-    assert_eq!(VERSION as usize, DIGESTS.len(), "each version has a digest");
     assert_eq!(
         digest(&results),
-        DIGESTS[DIGESTS.len() - 1],
+        expected,
         "the CPU's bits have changed: raise `hipc_kernels::cpu::VERSION`, and add this digest"
     );
 }

@@ -13,7 +13,33 @@ const OUTPUTS: usize = 37;
 
 /// Each kind of code and of scale that a reader gives.
 pub fn formats() -> Vec<Format> {
-    let plain = |code, group, scale| Quantized { code, group, scale, bias: false, row_scale: false };
+    let mut later = Vec::new();
+    for format in later_formats() {
+        if !later.contains(&format) {
+            later.push(format);
+        }
+    }
+    [first_formats(), later].concat()
+}
+
+/// The count of GGML's types among the [`first_formats`].
+const FIRST_BLOCK_TYPES: usize = 14;
+
+fn plain(code: Code, group: usize, scale: Scale) -> Quantized {
+    Quantized { code, group, scale, bias: false, row_scale: false }
+}
+
+/// Those that the first digests of `cpu_bits` do not cover.
+pub fn later_formats() -> Vec<Format> {
+    let others = [
+        plain(Code::Int { bits: 4, zero: 8 }, 16, Scale::Float(Float::Bf16)),
+        Quantized { bias: true, ..plain(Code::Int { bits: 4, zero: 0 }, 128, Scale::Float(Float::F32)) },
+    ];
+    BLOCK_TYPES[FIRST_BLOCK_TYPES..].iter().map(|kind| kind.format).chain(others).map(Format::Quantized).collect()
+}
+
+/// The digests of `cpu_bits` depend on this list, so it stays as it is.
+pub fn first_formats() -> Vec<Format> {
     let affine = [
         (2, 32, Float::Bf16),
         (3, 64, Float::F16),
@@ -28,12 +54,15 @@ pub fn formats() -> Vec<Format> {
     });
     let others = [
         Quantized { row_scale: true, ..plain(Code::E2M1, 16, Scale::E4M3) },
-        plain(Code::Int { bits: 4, zero: 8 }, 16, Scale::Float(Float::Bf16)),
-        Quantized { bias: true, ..plain(Code::Int { bits: 4, zero: 0 }, 128, Scale::Float(Float::F32)) },
         plain(Code::E4M3, 32, Scale::E8M0),
         plain(Code::E4M3, 128, Scale::Float(Float::F32)),
     ];
-    let quantized = BLOCK_TYPES.iter().map(|kind| kind.format).chain(affine).chain(others).map(Format::Quantized);
+    let quantized = BLOCK_TYPES[..FIRST_BLOCK_TYPES]
+        .iter()
+        .map(|kind| kind.format)
+        .chain(affine)
+        .chain(others)
+        .map(Format::Quantized);
     [Float::Bf16, Float::F16, Float::F32].map(Format::Float).into_iter().chain(quantized).collect()
 }
 

@@ -6,34 +6,42 @@ use crate::syntax::expr::Expr;
 use crate::syntax::{ContainerKind, Word, ends_in};
 use crate::value::{Outcome, Value};
 
-const EXPECTED: &str = "`[skipped, outer, inner, run]`, or `none`";
+const EXPECTED: &str = "`[skipped, outer, inner, run]`, a reason as text, or `none`";
 
-fn reordering(value: &Value) -> Option<Reordering> {
+/// An order, or the reason why there is none to give.
+type Stated<T> = Result<T, String>;
+
+fn reordering(value: &Value) -> Option<Stated<Reordering>> {
+    if let Some(reason) = value.as_text() {
+        return Some(Err(reason));
+    }
     let [skipped, outer, inner, run] = &value.items()?[..] else { return None };
     let skipped = usize::try_from(skipped.as_int()?).ok()?;
-    Some(Reordering { skipped, outer: outer.as_size()?, inner: inner.as_size()?, run: run.as_size()? })
+    Some(Ok(Reordering { skipped, outer: outer.as_size()?, inner: inner.as_size()?, run: run.as_size()? }))
 }
 
 impl<'a> Expander<'a> {
     /// How a GGUF file orders the tensor `name`, which has this shape. The names in the expressions are those of the
     /// checkpoint's own container, so the answer is the same for every kind of checkpoint.
-    pub(super) fn reordered(&mut self, name: &str, shape: &[usize]) -> Outcome<Reordered> {
+    pub(super) fn reordered(&mut self, name: &str, shape: &[usize]) -> Outcome<Stated<Reordered>> {
         let (Some(gguf), &[.., rows, columns]) = (self.program.containers.get(&ContainerKind::Gguf), shape) else {
-            return Ok(Reordered::default());
+            return Ok(Ok(Reordered::default()));
         };
-        Ok(Reordered {
-            rows: self.along(&gguf.reordered_rows, name, rows)?,
-            columns: self.along(&gguf.reordered_columns, name, columns)?,
-        })
+        let rows = self.along(&gguf.reordered_rows, name, rows)?;
+        let columns = self.along(&gguf.reordered_columns, name, columns)?;
+        Ok(rows.and_then(|rows| Ok(Reordered { rows, columns: columns? })))
     }
 
-    fn along(&mut self, entries: &'a [(Word, Expr)], name: &str, size: usize) -> Outcome<Option<Reordering>> {
-        let Some((_, expr)) = entries.iter().rfind(|(ending, _)| ends_in(name, &ending.text)) else { return Ok(None) };
-        self.in_container(|this| match this.optional(expr, EXPECTED, reordering)? {
-            Some(found) if !found.fits(size) => {
-                Err(this.fail_about(expr, format!("this does not divide the {size} that `{name}` has")))
+    /// An order that does not fit the matrix is no fault of the model, which runs without it.
+    fn along(&mut self, entries: &'a [(Word, Expr)], name: &str, size: usize) -> Outcome<Stated<Option<Reordering>>> {
+        let Some((_, expr)) = entries.iter().rfind(|(ending, _)| ends_in(name, &ending.text)) else {
+            return Ok(Ok(None));
+        };
+        Ok(match self.in_container(|this| this.optional(expr, EXPECTED, reordering))? {
+            Some(Ok(found)) if !found.fits(size) => {
+                Err(format!("the order at {} does not divide {size}", self.program.sources.place(expr.span)))
             }
-            found => Ok(found),
+            found => found.transpose(),
         })
     }
 }

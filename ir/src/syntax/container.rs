@@ -75,6 +75,10 @@ impl Container {
         self.config.iter().map(|entry| &entry.1).chain(&self.require).flat_map(paths).collect()
     }
 
+    pub(crate) fn reorderings(&self) -> impl Iterator<Item = &Expr> {
+        self.reordered_rows.iter().chain(&self.reordered_columns).map(|entry| &entry.1)
+    }
+
     /// The name `layer`, and those of the entries that depend on it, directly or not.
     pub(crate) fn names_by_layer(&self) -> HashSet<&str> {
         let mut users = HashMap::<&str, Vec<&str>>::new();

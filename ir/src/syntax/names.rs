@@ -39,12 +39,19 @@ pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
 }
 
 impl Program {
+    /// Whether it is a user's own from the ground up, and says nothing of how a GGUF file orders the rows of its matrices.
+    pub fn leaves_order_unsaid(&self) -> bool {
+        let is_own = self.parent.is_none() && !self.sources.is_built_in(self.span);
+        is_own && self.containers.values().all(|container| container.reorderings().next().is_none())
+    }
+
     /// A warning for each entry that a user's variant gives and nothing uses, which was probably meant to replace one.
     pub fn unused_entries(&self, container: &Container) -> Vec<String> {
         if self.parent.is_none() || self.sources.is_built_in(self.span) {
             return Vec::new();
         }
         let mut expressions = Vec::from_iter(container.config.iter().map(|entry| &entry.1).chain(&container.require));
+        expressions.extend(self.containers.values().flat_map(Container::reorderings));
         let mut calls = Vec::from_iter(self.body.iter().chain(&self.defaults));
         if let Some(drafter) = &self.drafter {
             calls.extend(&drafter.follow);
@@ -145,11 +152,7 @@ impl<'a> Checker<'a> {
         let mut bound = BTreeSet::from(GIVEN);
         bound.extend(container.config.iter().map(|entry| entry.0.text.as_str()));
         container.require.iter().for_each(|condition| self.expr(condition, &bound));
-        container
-            .reordered_rows
-            .iter()
-            .chain(&container.reordered_columns)
-            .for_each(|entry| self.expr(&entry.1, &bound));
+        container.reorderings().for_each(|order| self.expr(order, &bound));
         let mut uses = Vec::new();
         for (_, value) in &container.config {
             self.expr(value, &bound);

@@ -110,6 +110,9 @@ impl Loader {
                 "{weights}: --quantize needs floating-point matrices whose rows are whole groups of 32, and it has none"
             );
         }
+        for warning in adapters.iter().filter_map(|(adapter, _)| adapter.warning(&definition, checkpoint.kind)) {
+            hipc_dispatch::warn(format_args!("{warning}"));
+        }
         let model = model.adapted(&definition, checkpoint.kind, &adapters)?;
         Ok(Loaded { program, definition, loader: self.clone(), checkpoint, model })
     }

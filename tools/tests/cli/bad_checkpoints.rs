@@ -38,8 +38,8 @@ fn a_config_value_that_the_program_cannot_honour() {
 #[test]
 fn an_unknown_quantization_method() {
     let model = Scratch::with(&["llama"]);
-    model.set_config("quantization_config", json!({"quant_method": "gptq", "bits": 4}));
-    check(&model).refuses(&["config.json", "gptq"]);
+    model.set_config("quantization_config", json!({"quant_method": "hqq", "bits": 4}));
+    check(&model).refuses(&["config.json", "hqq"]);
 }
 
 #[test]

@@ -5,18 +5,12 @@ use std::fs;
 
 use crate::golden::Case;
 use crate::seeded::Seeded;
-use crate::support::{hipc, program_files};
+use crate::spelt::Spelt;
+use crate::support::{hipc, program_files, workspace};
 
 /// What no case covers. The GGUF cases hold a draft head, but their goldens have no drafts. No file of mlx-lm's has been tried
-/// with these `mlx` sections, of which Falcon-H1's and MiniMax-M3's only refuse.
-const WITHOUT_A_GOLDEN: [&str; 6] = [
-    "falcon-h1 in mlx",
-    "gpt-oss in mlx",
-    "minimax-m3-vl in mlx",
-    "qwen3-vl-moe in mlx",
-    "qwen35-mtp in gguf",
-    "qwen4 in mlx",
-];
+/// with these `mlx` sections, of which Falcon-H1's only refuses.
+const WITHOUT_A_GOLDEN: [&str; 4] = ["falcon-h1 in mlx", "qwen3-vl-moe in mlx", "qwen35-mtp in gguf", "qwen4 in mlx"];
 
 /// A built-in program, as its file declares it.
 struct BuiltIn {
@@ -81,6 +75,13 @@ fn every_built_in_program_has_a_case_in_each_of_its_containers() {
     for case in Seeded::all() {
         covered.insert(covered_by(case.weights.root(), None, &programs));
     }
+    for spelt in Spelt::all() {
+        covered.insert(covered_by(spelt.weights.root(), None, &programs));
+    }
+    let tried_in_mlx = Vec::from_iter(covered.iter().filter_map(|pair| pair.strip_suffix(" in mlx")));
+    let claimed: Vec<String> =
+        serde_json::from_slice(&fs::read(workspace().join("programs/tried-in-mlx.json")).unwrap()).unwrap();
+    assert_eq!(claimed, tried_in_mlx, "programs/tried-in-mlx.json must list the programs that have a case in MLX");
     let mut uncovered = Vec::new();
     for program in &programs {
         for container in &program.containers {

@@ -1,5 +1,6 @@
 //! The `hipc` command, as a user meets it.
 
+mod adapters;
 mod authoring;
 mod bad_checkpoints;
 mod bad_programs;
@@ -25,6 +26,7 @@ mod output_file;
 mod profile;
 mod programs;
 mod project;
+mod real_files;
 mod regimes;
 mod released;
 mod seeded;
@@ -35,6 +37,7 @@ mod serve_limits;
 #[cfg(feature = "server")]
 mod server;
 mod speculation;
+mod spelt;
 mod support;
 mod tape;
 mod tape_diff;
@@ -42,3 +45,6 @@ mod text;
 mod tune;
 mod unread;
 mod verdict;
+#[allow(dead_code, reason = "the tests of `hipc-arch` use the rest")]
+#[path = "../../../arch/tests/it/write.rs"]
+mod write;

@@ -142,7 +142,7 @@ fn checkpoint(case: &Value) -> Vec<u8> {
 }
 
 /// The names that a pattern such as `layers.{0,2}.weight` stands for.
-fn expand(pattern: &str) -> Vec<String> {
+pub fn expand(pattern: &str) -> Vec<String> {
     let Some((before, rest)) = pattern.split_once('{') else {
         return vec![pattern.to_owned()];
     };

@@ -72,7 +72,7 @@ fn weights_beside_the_model_are_named() {
         model.write(name, &shard);
     }
     let outcome = check(model.root());
-    outcome.warns(&["00004.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "merge it"]);
+    outcome.warns(&["00004.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "--lora"]);
     assert!(!outcome.stderr.contains("training_args") && !outcome.stderr.contains("golden"), "{}", outcome.stderr);
 
     // One file of several was chosen on purpose.

@@ -15,7 +15,7 @@ pub(crate) struct Kinds {
     /// Regular expressions that cut text, by the names that rows give them.
     pub patterns: HashMap<String, String>,
     pub gguf: Vec<Kind>,
-    /// Names of models and pre-tokenizers that llama.cpp has and no row does, each with the reason.
+    /// Names of models and pre-tokenizers that GGUF files have and no row does, each with the reason.
     pub refused: HashMap<String, String>,
     /// Tokens that end a reply. GGUF conversion keeps only one EOS id, so the others are found by their spelling.
     pub stop_spellings: Vec<String>,

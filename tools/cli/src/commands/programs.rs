@@ -24,7 +24,7 @@ const ABOUT_THE_MODELS: &str = "\
 checkpoint's `config.json`, or by the architecture of a GGUF file. Of a multimodal model, hipc runs the text decoder.
 [Formats](formats.md) describes the containers, and [Authoring](authoring.md) says how to add a model.
 
-`gguf` and `mlx` are listed only where a file from llama.cpp's converter, or from mlx-lm, has been tried with the program. Any other
+`gguf` and `mlx` are listed only where a file from that format's own converter has been tried with the program. Any other
 program takes an MLX file whose tensors are spelt as in `safetensors`, and refuses one that is spelt otherwise.";
 
 /// The arguments of `hipc programs`.
@@ -67,7 +67,8 @@ fn programs_in(folder: &str) -> Result<BTreeMap<&'static str, Program>> {
 
 /// Each list of model types that a program has, after the names of the containers that share it.
 fn model_types<'a>(name: &str, program: &'a Program) -> Vec<(String, &'a [String])> {
-    let tried_in_mlx: Vec<&str> = file("tried-in-mlx.json").and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+    let tried_in_mlx: Vec<&str> =
+        file("tried-in-mlx.json").and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
     let mut lists: Vec<(String, &[String])> = Vec::new();
     for (kind, container) in &program.containers {
         if *kind == ContainerKind::Mlx && !tried_in_mlx.contains(&name) {

@@ -13,6 +13,11 @@ use super::client::{Client, Fault, MOST_TRIES, Part, RemoteFile, back_off};
 /// The most that one request asks for. The Hub serves its largest files only in ranges.
 const RANGE_BYTES: u64 = 1 << 30;
 
+/// A mirror may list weights as git lists a small file, so the size counts too.
+fn is_worth_resuming(remote: &RemoteFile) -> bool {
+    remote.is_large || remote.bytes > 1 << 20
+}
+
 /// The digest that gives a file's contents their id on the Hub, as far as it has been fed.
 enum Checksum {
     /// Of a large file's bytes.
@@ -99,7 +104,7 @@ impl Filling<'_> {
         let mut vain_tries = 0;
         while self.bytes < total {
             // A small file comes in one part, so a wrong answer that was cut short spoils no later try.
-            if !self.remote.is_large {
+            if !is_worth_resuming(self.remote) {
                 self.empty()?;
             }
             let fault = match client.part(commit, self.remote, self.bytes..total.min(self.bytes + RANGE_BYTES)) {
@@ -144,7 +149,7 @@ pub(super) fn complete(
     let mut digest = Checksum::start(remote);
     let left = io::copy(file, digest.input())?;
     let mut filling = Filling { remote, file, bytes: left, digest };
-    if remote.is_large && (1..=remote.bytes).contains(&left) {
+    if is_worth_resuming(remote) && (1..=remote.bytes).contains(&left) {
         filling.fill(client, commit, show)?;
         if filling.keep_if_right()? {
             return Ok(());

@@ -22,6 +22,10 @@ pub struct Request {
     pub token: Option<String>,
     /// The first byte of the range, if it asks for one.
     pub from: Option<usize>,
+    /// The last, likewise.
+    to: Option<usize>,
+    /// The bytes of the answer's body.
+    pub sent: usize,
 }
 
 /// What the Hub has, how it behaves, and what it was asked.
@@ -34,6 +38,8 @@ pub struct State {
     pub cut_after: Option<usize>,
     /// Nothing of a large file is sent from this byte on.
     pub stuck_at: Option<usize>,
+    /// It is listed for anyone, but no file is sent.
+    pub is_gated: bool,
     pub ignores_ranges: bool,
     pub corrupts_large_files: bool,
     pub is_down: bool,
@@ -98,6 +104,8 @@ fn read_request(stream: &TcpStream) -> Option<Request> {
         path: after("GET ").or(after("CONNECT "))?.split(' ').next()?.to_owned(),
         token: after("authorization: Bearer ").map(str::to_owned),
         from: after("range: bytes=").map(|range| range.split('-').next().unwrap().parse().unwrap()),
+        to: after("range: bytes=").map(|range| range.split_once('-').unwrap().1.parse().unwrap()),
+        sent: 0,
     })
 }
 
@@ -119,19 +127,23 @@ impl State {
         }
         let model = format!("/api/models/{REPOSITORY}");
         let tree = format!("{model}/tree/{commit}?recursive=true");
-        if request.path == format!("{model}/revision/main") {
-            return Answer::new("200 OK", json!({"sha": commit}).to_string());
+        let refusal = |status, code: &str| Answer::new(status, "").with_header(format!("x-error-code: {code}"));
+        match request.path.strip_prefix(&format!("{model}/revision/")) {
+            Some("main" | "refs%2Fpr%2F1") => return Answer::new("200 OK", json!({"sha": commit}).to_string()),
+            Some(_) => return refusal("404 Not Found", "RevisionNotFound"),
+            None => {}
         }
         if let Some(cursor) = request.path.strip_prefix(&tree) {
             let first = cursor.strip_prefix("&cursor=").map_or(0, |first| first.parse().unwrap());
             return self.page(first, &format!("http://127.0.0.1:{port}{tree}"));
         }
         match request.path.strip_prefix(&format!("/{REPOSITORY}/resolve/{commit}/")) {
+            Some(_) if self.is_gated => refusal("403 Forbidden", "GatedRepo"),
             Some(path) if is_large(path) => {
                 Answer::new("302 Found", "").with_header(format!("location: http://localhost:{port}/large/{path}"))
             }
             Some(path) => Answer::new("307 Temporary Redirect", "").with_header(format!("location: /small/{path}")),
-            None => Answer::new("404 Not Found", ""),
+            None => refusal("401 Unauthorized", "RepoNotFound"),
         }
     }
 
@@ -154,6 +166,7 @@ impl State {
         }
         let from = if self.ignores_ranges { None } else { request.from };
         let start = from.unwrap_or(0);
+        bytes.truncate(from.and(request.to).map_or(usize::MAX, |last| last + 1));
         let mut answer = Answer::new(if from.is_some() { "206 Partial Content" } else { "200 OK" }, &bytes[start..]);
         answer.sent = answer.sent.min(self.cut_after.unwrap_or(usize::MAX));
         answer.sent = answer.sent.min(self.stuck_at.unwrap_or(usize::MAX) - start);
@@ -172,7 +185,7 @@ impl Hub {
                 let Some(request) = read_request(&stream) else { continue };
                 let mut state = state.lock().unwrap();
                 let Answer { status, headers, body, sent } = state.answer(&request, port);
-                state.requests.push(request);
+                state.requests.push(Request { sent, ..request });
                 let length = body.len();
                 let head =
                     format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {length}\r\n{headers}\r\n");
