@@ -167,6 +167,9 @@ impl Quantized {
         if group == 16 && !comes_in_sixteens {
             return Some(format!("no kernel has {code:?} in groups of 16"));
         }
+        if matches!(code, Code::Book(_)) && (scale != Scale::NestedOdd || self.bias) {
+            return Some(format!("no kernel has {code:?} with a bias, or with other scales than odd ones"));
+        }
         if scale.is_nested() && !columns.is_multiple_of(NESTED_COLUMNS) {
             return Some(format!("{columns} columns are not whole blocks of {NESTED_COLUMNS}"));
         }

@@ -2,7 +2,9 @@
 
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
-use hipc_ir::format::{Book, Indices};
+use std::mem::MaybeUninit;
+
+use hipc_ir::format::{Book, NESTED_COLUMNS, Scale};
 use hipc_ir::tape::STRIP;
 
 use super::simd::Simd;
@@ -11,6 +13,12 @@ use crate::layout::{Planes, TILE, VECTOR_BYTES, byte_mask, planes};
 /// Words of four columns in a strip.
 pub(super) const QUADS: usize = STRIP / 4;
 
+/// Room for the indices of a strip: up to four vectors, with two in each lane.
+pub(super) type StripRoom = [MaybeUninit<[u32; TILE]>; 4];
+/// The same for each strip of the longest block.
+pub(super) type Prepared = [StripRoom; NESTED_COLUMNS / STRIP];
+pub(super) const UNPREPARED: Prepared = [[MaybeUninit::uninit(); 4]; NESTED_COLUMNS / STRIP];
+
 /// Where a format's codes come from. `BITS` is the width of its levels.
 ///
 /// # Safety
@@ -18,9 +26,16 @@ pub(super) const QUADS: usize = STRIP / 4;
 pub(super) trait Source {
     /// Whether a code has four bits and selects its level from a table. If not, it is the level.
     const TABLE: bool;
+    /// The kind of scale, if all its formats have one kind and no bias. Their code is then compiled for that alone.
+    const ONLY_SCALE: Option<Scale> = None;
+
+    /// Does what must be done for a block before its first strip is read. `strips` is where its codes start.
+    #[inline(always)]
+    unsafe fn prepare<S: Simd>(&self, _strips: *const u8, _prepared: &mut Prepared) {}
 
     /// The words that hold the codes of a whole strip, which must be at this address. Those that it does not need are zero.
-    unsafe fn words<S: Simd, const BITS: usize>(&self, strip: *const u8) -> [S::I; QUADS];
+    /// `prepared` is the strip's part of what was prepared for its block.
+    unsafe fn words<S: Simd, const BITS: usize>(&self, strip: *const u8, prepared: &StripRoom) -> [S::I; QUADS];
 
     /// The codes of the columns `4J..4J + 4`, one in each byte, moved up by `lift`.
     unsafe fn quad<S: Simd, const BITS: usize, const J: usize>(words: &[S::I; QUADS], lift: usize) -> S::I;
@@ -33,7 +48,7 @@ impl Source for Direct {
     const TABLE: bool = false;
 
     #[inline(always)]
-    unsafe fn words<S: Simd, const BITS: usize>(&self, strip: *const u8) -> [S::I; QUADS] {
+    unsafe fn words<S: Simd, const BITS: usize>(&self, strip: *const u8, _: &StripRoom) -> [S::I; QUADS] {
         let mut words = [S::splat(0); QUADS];
         for nth in 0..BITS {
             words[nth] = S::load(strip.add(nth * VECTOR_BYTES));
@@ -59,8 +74,8 @@ impl Source for Tabled {
     const TABLE: bool = true;
 
     #[inline(always)]
-    unsafe fn words<S: Simd, const BITS: usize>(&self, strip: *const u8) -> [S::I; QUADS] {
-        Direct.words::<S, 4>(strip)
+    unsafe fn words<S: Simd, const BITS: usize>(&self, strip: *const u8, prepared: &StripRoom) -> [S::I; QUADS] {
+        Direct.words::<S, 4>(strip, prepared)
     }
 
     #[inline(always)]
@@ -69,11 +84,17 @@ impl Source for Tabled {
     }
 }
 
-/// Codes from a book whose entries have `WIDTH` columns.
+/// Codes from a book whose entries have `WIDTH` columns. Its blocks have [`NESTED_COLUMNS`].
 pub(super) struct FromBook<const WIDTH: usize> {
     /// There is one for every value that the bits of an index can have.
     entries: &'static [u32],
-    indices: Indices,
+    /// The bits of an index above its low byte, and the bytes that a row has of those in a strip.
+    high_bits: usize,
+    high_bytes: usize,
+    /// Places in a strip.
+    signs_at: Option<usize>,
+    high_at: usize,
+    strip_bytes: usize,
 }
 
 impl<const WIDTH: usize> FromBook<WIDTH> {
@@ -81,42 +102,68 @@ impl<const WIDTH: usize> FromBook<WIDTH> {
         let indices = book.indices();
         let entries = book.entries();
         assert!(indices.width == WIDTH && entries.len() == 256 << indices.high_bits);
-        Self { entries, indices }
+        Self {
+            entries,
+            high_bits: indices.high_bits,
+            high_bytes: indices.bytes() - indices.high_at(),
+            signs_at: indices.is_signed.then_some(TILE * indices.signs_at()),
+            high_at: TILE * indices.high_at(),
+            strip_bytes: TILE * indices.bytes(),
+        }
     }
 
-    /// The entry of a strip's nth index. `high` has the bits of all its indices above their low bytes.
+    /// The entry of a strip's nth index.
     #[inline(always)]
-    unsafe fn entry<S: Simd>(&self, strip: *const u8, high: S::I, nth: usize) -> S::I {
-        let high_bits = self.indices.high_bits;
-        let low = S::and(S::shr(S::load(strip.add(nth / 4 * VECTOR_BYTES)), nth % 4 * 8), S::splat(255));
-        let high = S::and(S::shr(high, nth * high_bits), S::splat(((1 << high_bits) - 1) << 8));
-        S::gather(self.entries.as_ptr(), S::or(low, high))
+    unsafe fn entry<S: Simd>(&self, prepared: &StripRoom, nth: usize) -> S::I {
+        let vector = prepared[nth / 4 * 2 + nth % 2].as_ptr().cast::<u16>();
+        S::gather(self.entries.as_ptr(), vector.add(nth / 2 % 2))
     }
 }
 
 impl<const WIDTH: usize> Source for FromBook<WIDTH> {
     const TABLE: bool = true;
+    const ONLY_SCALE: Option<Scale> = Some(Scale::NestedOdd);
+
+    /// Joins the two parts of each index. Loading an index that has only just been stored is slow, so this does a whole
+    /// block's ahead of their use. Of four indices, one vector has the first and the third, and the next the other two.
+    #[inline(always)]
+    unsafe fn prepare<S: Simd>(&self, strips: *const u8, prepared: &mut Prepared) {
+        const HALVES: u32 = 0x0001_0001;
+        let high_mask = S::splat((((1 << self.high_bits) - 1) << 8) * HALVES);
+        for (nth, room) in prepared.iter_mut().enumerate() {
+            let strip = strips.add(nth * self.strip_bytes);
+            let high = match self.high_bytes {
+                0 => S::splat(0),
+                1 => S::and(S::load_i8(strip.add(self.high_at)), S::splat(255)),
+                _ => S::load_u16(strip.add(self.high_at)),
+            };
+            // The upper half has the bits of the index that is two further on.
+            let high = S::or(S::shl(high, 8), S::shl(high, 24 - 2 * self.high_bits));
+            for vector in 0..STRIP / WIDTH / 2 {
+                let low = S::shr(S::load(strip.add(vector / 2 * VECTOR_BYTES)), vector % 2 * 8);
+                let own_high = S::shr(high, (vector / 2 * 4 + vector % 2) * self.high_bits);
+                let both = S::or(S::and(low, S::splat(255 * HALVES)), S::and(own_high, high_mask));
+                S::store(room[vector].as_mut_ptr().cast(), S::float_bits(both));
+            }
+        }
+    }
 
     /// Each of the first four has two quads, the first in its low nibbles.
     #[inline(always)]
-    unsafe fn words<S: Simd, const BITS: usize>(&self, strip: *const u8) -> [S::I; QUADS] {
-        let indices = self.indices;
-        let signs = if indices.is_signed { S::load(strip.add(TILE * indices.signs_at())) } else { S::splat(0) };
-        let high_at = strip.add(TILE * indices.high_at());
-        let high = match indices.bytes() - indices.high_at() {
-            0 => S::splat(0),
-            1 => S::shl(S::load_i8(high_at), 8),
-            _ => S::shl(S::load_u16(high_at), 8),
+    unsafe fn words<S: Simd, const BITS: usize>(&self, strip: *const u8, prepared: &StripRoom) -> [S::I; QUADS] {
+        let signs = match self.signs_at {
+            Some(at) => S::load(strip.add(at)),
+            None => S::splat(0),
         };
         let mut words = [S::splat(0); QUADS];
         // Written out, so that every shift is a constant.
         macro_rules! fill {
             ($($pair:literal)*) => {$(
                 let digits = if const { WIDTH == 8 } {
-                    self.entry::<S>(strip, high, $pair)
+                    self.entry::<S>(prepared, $pair)
                 } else {
-                    let second = self.entry::<S>(strip, high, 2 * $pair + 1);
-                    S::or(self.entry::<S>(strip, high, 2 * $pair), S::shl(second, 4))
+                    let second = self.entry::<S>(prepared, 2 * $pair + 1);
+                    S::or(self.entry::<S>(prepared, 2 * $pair), S::shl(second, 4))
                 };
                 words[$pair] = S::or(digits, S::and(S::shl(signs, 3 - $pair), S::splat(0x8888_8888)));
             )*};

@@ -14,7 +14,7 @@ use std::mem::MaybeUninit;
 use hipc_ir::format::{Book, Code, E2M1_DOUBLED, NON_LINEAR, Quantized};
 use hipc_ir::tape::{INT8_BLOCK_BYTES, STRIP};
 
-use super::codes::{Direct, FromBook, QUADS, Source, Tabled, field};
+use super::codes::{Direct, FromBook, Prepared, QUADS, Source, Tabled, UNPREPARED, field};
 use super::panel::{AHEAD, Panel};
 use super::simd::{Dot, Isa, Simd, Uses, Vectorized};
 use super::widen::factors;
@@ -186,11 +186,12 @@ impl<C: Source, const BITS: usize, const GROUPS: usize> Integers<'_, C, BITS, GR
     ) {
         let layout = self.layout;
         let block_strips = layout.block_columns / STRIP;
-        let biased = self.format.bias || self.levels.shortfall != 0.0;
+        let biased = C::ONLY_SCALE.is_none() && (self.format.bias || self.levels.shortfall != 0.0);
         let mut ahead = first.wrapping_add(AHEAD);
         let stride = layout.block_bytes.div_ceil(block_strips);
         let mut block = first.add(layout.blocks_at);
         let mut within = 0;
+        let mut prepared = [UNPREPARED; T];
         for nth in 0..layout.matrix.columns.div_ceil(STRIP) {
             for line in 0..=Self::CODE_BITS {
                 for t in 0..T {
@@ -198,7 +199,12 @@ impl<C: Source, const BITS: usize, const GROUPS: usize> Integers<'_, C, BITS, GR
                 }
             }
             ahead = ahead.wrapping_add(stride);
-            let strip = self.unpack::<S, T>(block, apart, within, biased);
+            if within == 0 {
+                for t in 0..T {
+                    self.source.prepare::<S>(block.add(t * apart + layout.codes_at), &mut prepared[t]);
+                }
+            }
+            let strip = self.unpack::<S, T>(block, apart, within, biased, &prepared);
             let at = nth * INT8_BLOCK_BYTES;
             let (twos, last) = inputs.as_chunks::<2>();
             let (two_sums, last_sums) = sums.as_chunks_mut::<2>();
@@ -226,15 +232,17 @@ impl<C: Source, const BITS: usize, const GROUPS: usize> Integers<'_, C, BITS, GR
         apart: usize,
         within: usize,
         biased: bool,
+        prepared: &[Prepared; T],
     ) -> Strip<S, T, GROUPS> {
         let Self { layout, format, ref levels, .. } = *self;
         let zeros = [S::splat_float(0.0); T];
         let mut scales = [zeros; GROUPS];
         let mut biases = [zeros; GROUPS];
-        let nth = (within * STRIP) >> format.group.trailing_zeros();
+        let scale = C::ONLY_SCALE.unwrap_or(format.scale);
+        let nth = if GROUPS == 2 { 2 * within } else { (within * STRIP) >> format.group.trailing_zeros() };
         macro_rules! group {
             ($group:expr) => {{
-                let stored = factors::<S, T>(format.scale, block.add(layout.scales_at), nth + $group, block, apart);
+                let stored = factors::<S, T>(scale, block.add(layout.scales_at), nth + $group, block, apart);
                 for t in 0..T {
                     scales[$group][t] = S::mul(stored[t], S::splat_float(levels.factor));
                 }
@@ -264,7 +272,7 @@ impl<C: Source, const BITS: usize, const GROUPS: usize> Integers<'_, C, BITS, GR
         let codes = block.add(layout.codes_at + within * layout.strip_bytes);
         let mut words = [[S::splat(0); QUADS]; T];
         for t in 0..T {
-            words[t] = self.source.words::<S, BITS>(codes.add(t * apart));
+            words[t] = self.source.words::<S, BITS>(codes.add(t * apart), prepared[t].get_unchecked(within));
         }
         let mut operands = [[[S::splat(0); T]; QUADS]; 2];
         each_quad!(J => {

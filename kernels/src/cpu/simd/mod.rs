@@ -52,12 +52,11 @@ pub(super) trait Simd {
     /// Adds the products of each lane's bytes with the signed bytes of `x`, as [`Self::DOT`] says.
     unsafe fn dot_bytes(sums: Self::I, bytes: Self::I, x: Self::I) -> Self::I;
 
-    /// The word of `table` at each lane's index, which must be inside it.
+    /// For each lane, the word of `table` at its index, which must be inside it. The lanes' indices lie a word apart.
     #[inline(always)]
-    unsafe fn gather(table: *const u32, indices: Self::I) -> Self::I {
-        let mut lanes = [0u32; 16];
-        Self::store(lanes.as_mut_ptr().cast(), Self::float_bits(indices));
-        Self::load(lanes.map(|index| *table.add(index as usize)).as_ptr().cast())
+    unsafe fn gather(table: *const u32, indices: *const u16) -> Self::I {
+        let words: [u32; 16] = std::array::from_fn(|lane| *table.add(indices.add(2 * lane).read().into()));
+        Self::load(words.as_ptr().cast())
     }
 
     /// The least lane. None is NaN.

@@ -30,6 +30,30 @@ pub unsafe fn with_avx2(code: impl Vectorized) {
     code.run::<Avx2<false>>()
 }
 
+/// [`Simd::gather`], as two loads and a blend for each lane. The gather instruction is microcode on many processors. On Zen 3
+/// it takes half as long again, and nothing else runs beside it.
+#[inline(always)]
+unsafe fn gather(table: *const u32, indices: *const u16) -> I {
+    // A volatile read keeps an index a load, which is cheaper than taking it out of a register.
+    macro_rules! lane {
+        ($nth:expr) => {
+            _mm256_set1_ps(*table.cast::<f32>().add(indices.add(2 * $nth).read_volatile().into()))
+        };
+    }
+    macro_rules! eight {
+        ($first:literal) => {{
+            let lanes_01 = _mm256_blend_ps::<0b0000_0010>(lane!($first), lane!($first + 1));
+            let lanes_23 = _mm256_blend_ps::<0b0000_1000>(lane!($first + 2), lane!($first + 3));
+            let lanes_45 = _mm256_blend_ps::<0b0010_0000>(lane!($first + 4), lane!($first + 5));
+            let lanes_67 = _mm256_blend_ps::<0b1000_0000>(lane!($first + 6), lane!($first + 7));
+            let low = _mm256_blend_ps::<0b0000_1100>(lanes_01, lanes_23);
+            let high = _mm256_blend_ps::<0b1100_0000>(lanes_45, lanes_67);
+            _mm256_castps_si256(_mm256_blend_ps::<0b1111_0000>(low, high))
+        }};
+    }
+    [eight!(0), eight!(8)]
+}
+
 /// Sixteen lanes as one AVX-512 register, with or without the instructions for byte and bf16 products.
 struct Avx512<const VNNI: bool, const BF16: bool>;
 
@@ -66,7 +90,7 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         fn look_up(table: &[u8; 16], bytes: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), bytes)
         }
-        fn gather(table: *const u32, indices: __m512i) -> __m512i { _mm512_i32gather_epi32::<4>(indices, table.cast()) }
+        fn gather(table: *const u32, indices: *const u16) -> __m512i { transmute::<I, __m512i>(gather(table, indices)) }
         fn dot_bytes(sums: __m512i, bytes: __m512i, x: __m512i) -> __m512i {
             if VNNI { _mm512_dpbusd_epi32(sums, bytes, x) } else { _mm512_add_epi16(sums, _mm512_maddubs_epi16(bytes, x)) }
         }
@@ -130,9 +154,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let table = [_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())); 2];
             both!(_mm256_shuffle_epi8(table, bytes))
         }
-        fn gather(table: *const u32, indices: I) -> I {
-            [_mm256_i32gather_epi32::<4>(table.cast(), indices[0]), _mm256_i32gather_epi32::<4>(table.cast(), indices[1])]
-        }
+        fn gather(table: *const u32, indices: *const u16) -> I { gather(table, indices) }
         fn dot_bytes(sums: I, bytes: I, x: I) -> I {
             if VNNI {
                 return both!(_mm256_dpbusd_avx_epi32(sums, bytes, x));
