@@ -63,7 +63,7 @@ mod sorted;
 mod survey;
 mod transposed;
 
-pub use adapter::Adapter;
+pub use adapter::{Adapter, AdapterFloats};
 pub use beside::ADAPTER_FILES;
 pub use blocks::{BLOCK_TYPES, BlockType};
 pub use checkpoint::{CONFIG_FILES, Checkpoint, SIDE_FILES};

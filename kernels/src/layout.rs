@@ -98,7 +98,11 @@ impl Layout {
         let block_bytes = codes_at + block_columns / STRIP * strip_bytes;
         let row_major = order == Order::Rows && matches!(matrix.format, Format::Float(_));
         let tiles = 2 * matrix.rows.div_ceil(2 * TILE);
-        let tile_bytes = blocks_at + blocks * block_bytes;
+        let tile_bytes = match matrix.format {
+            // The CPU reads no padding beside floats, and a matrix as narrow as an adapter's would be half padding.
+            Format::Float(float) if !row_major => TILE * float.bytes() * matrix.columns.next_multiple_of(2),
+            _ => blocks_at + blocks * block_bytes,
+        };
         Self {
             matrix,
             order,

@@ -36,6 +36,8 @@ pub(super) struct Change {
     pub products: Vec<Option<Product>>,
     /// From the model's rows and columns to the adapter's.
     pub order: Reordered,
+    /// Whether factors of F32 are held as F16.
+    pub narrows: bool,
 }
 
 fn place(order: Option<Reordering>, at: usize) -> usize {
@@ -45,6 +47,10 @@ fn place(order: Option<Reordering>, at: usize) -> usize {
 impl Change {
     fn first(&self) -> &Product {
         self.products.iter().flatten().next().expect("a change has a product")
+    }
+
+    fn float(&self, factor: &View) -> Float {
+        if self.narrows && factor.float() == Float::F32 { Float::F16 } else { factor.float() }
     }
 
     /// The largest, to which the others are padded with zeros.
@@ -90,13 +96,13 @@ impl Change {
                 tensor,
                 &format!("{name}_down"),
                 &[rank, columns],
-                Made::of_floats(change.first().right.float(), down),
+                Made::of_floats(change.float(&change.first().right), down),
             ),
             up: changes.add(
                 tensor,
                 &format!("{name}_up"),
                 &[rows, rank],
-                Made::of_floats(change.first().left.float(), up),
+                Made::of_floats(change.float(&change.first().left), up),
             ),
             scale: change.scale(),
             gains,
@@ -116,13 +122,13 @@ impl Change {
                 table,
                 &format!("{name}_rows"),
                 &[table.rows(), rank],
-                Made::of_floats(change.first().left.float(), down),
+                Made::of_floats(change.float(&change.first().left), down),
             ),
             up: changes.add(
                 table,
                 &format!("{name}_columns"),
                 &[table.columns(), rank],
-                Made::of_floats(change.first().right.float(), up),
+                Made::of_floats(change.float(&change.first().right), up),
             ),
             scale: change.scale(),
             gains: None,

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use change::Change;
 pub use file::Adapter;
 use hipc_ir::TensorId;
-use hipc_ir::format::Weights;
+use hipc_ir::format::{Float, Format, Weights};
 use hipc_ir::graph::{Blocks, Graph, Op, Reordered, Tensor};
 use hipc_ir::syntax::{ContainerKind, Program};
 use pairs::Pairs;
@@ -63,14 +63,37 @@ impl Adapter {
     }
 }
 
+/// The floats in which a model holds its adapters' pairs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum AdapterFloats {
+    /// F32 becomes F16, unless the matrix that it changes is F32 too. PEFT saves F32, whose bytes would cost decode twice as
+    /// much, and F16 still has more bits than the inputs of that matrix get.
+    #[default]
+    Narrow,
+    AsStored,
+}
+
 impl Model {
     /// The model with each adapter added at its scale. `program` and `kind` are those that it was bound with.
-    pub fn adapted(self, program: &Program, kind: ContainerKind, adapters: &[(Adapter, f32)]) -> Result<Model, Error> {
+    pub fn adapted(
+        self,
+        program: &Program,
+        kind: ContainerKind,
+        adapters: &[(Adapter, f32)],
+        floats: AdapterFloats,
+    ) -> Result<Model, Error> {
         let mut changes = Changes::new(&self.graph);
         for (nth, (adapter, scale)) in adapters.iter().enumerate() {
             let name = format!("lora{nth}");
-            let fitting =
-                Fitting { adapter, scale: *scale, name, model_kind: kind, graph: &self.graph, weights: &self.weights };
+            let fitting = Fitting {
+                adapter,
+                scale: *scale,
+                name,
+                model_kind: kind,
+                floats,
+                graph: &self.graph,
+                weights: &self.weights,
+            };
             fitting.add_to(program, &mut changes).map_err(|cause| Error::file(&adapter.path, cause))?;
         }
         if changes.is_empty() {
@@ -88,6 +111,7 @@ struct Fitting<'a> {
     /// What its tensors are called in the graph, after the names of those that they change.
     name: String,
     model_kind: ContainerKind,
+    floats: AdapterFloats,
     graph: &'a Graph,
     weights: &'a Arc<dyn Weights>,
 }
@@ -197,7 +221,8 @@ impl Fitting<'_> {
             return Err(format!("the program reads several rows of `{name}` at once, which an adapter cannot follow"));
         }
         products.iter_mut().flatten().for_each(|product| product.scale *= self.scale);
-        let change = Change { products, order: self.order(tensor)? };
+        let narrows = self.floats == AdapterFloats::Narrow && self.weights.format(used.id) != Format::Float(Float::F32);
+        let change = Change { products, order: self.order(tensor)?, narrows };
         let addition = match is_table {
             true => change.for_lookup(tensor, &self.name, changes),
             false => change.for_linear(used.id, self.weights, &self.name, changes),

@@ -149,13 +149,15 @@ impl Builder<'_> {
     fn term(&mut self, addition: LowRank, first: Op, inputs: &[NodeId], len: usize) -> NodeId {
         let up = &self.graph.tensors[addition.up];
         let products = len / (up.rows() / up.experts());
-        let mut narrow = self.add(first, inputs.to_vec(), products * up.columns());
-        if addition.scale != 1.0 {
-            let scale = self.add(Op::Row(RowOp::Scalar(Real::new(addition.scale))), Vec::new(), 1);
-            narrow = self.binary(Binary::Mul, narrow, scale);
-        }
+        let narrow = self.add(first, inputs.to_vec(), products * up.columns());
         let inputs = [narrow].into_iter().chain(Inputs::of(inputs).ids).collect();
-        self.add(Op::Linear(addition.up), inputs, len)
+        let term = self.add(Op::Linear(addition.up), inputs, len);
+        if addition.scale == 1.0 {
+            return term;
+        }
+        // Here the scale joins the kernel that adds the term. Between the two products it would be a launch of its own.
+        let scale = self.add(Op::Row(RowOp::Scalar(Real::new(addition.scale))), Vec::new(), 1);
+        self.binary(Binary::Mul, term, scale)
     }
 
     /// What makes `base` into `gains * (base + term)`.

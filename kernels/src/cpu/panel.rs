@@ -100,8 +100,13 @@ impl<P: Product> Vectorized for (P, &Panel<'_>) {
         let pace = 64usize.div_ceil(sweeps);
         let distance = if sweeps > 1 { panel.tile_bytes } else { AHEAD };
         for tile in panel.tiles.start..panel.tiles.start + run {
+            // A tile past the matrix's last row is padding, whose sums are not stored. It need not be fetched.
+            if tile * TILE >= panel.width {
+                break;
+            }
+            let apart = if (tile + run) * TILE < panel.width { run * panel.tile_bytes } else { 0 };
             let first = panel.weights.add(tile * panel.tile_bytes);
-            let mut tiles = Tiles { first, apart: run * panel.tile_bytes, ahead: first.wrapping_add(distance), pace };
+            let mut tiles = Tiles { first, apart, ahead: first.wrapping_add(distance), pace };
             let mut done = 0;
             while done < vectors {
                 let at = BlockPlace { first: done, tile, apart: run };

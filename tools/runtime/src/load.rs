@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use hipc_arch::{Adapter, Checkpoint, Model, Quantization, Random, programs};
+use hipc_arch::{Adapter, AdapterFloats, Checkpoint, Model, Quantization, Random, programs};
 use hipc_dispatch::{Engine, Portion, Settings};
 use hipc_ir::format::Format;
 use hipc_ir::graph::Graph;
@@ -24,6 +24,7 @@ pub struct Loader {
     /// Safetensors files whose tensors the program may read as well.
     pub extra_weights: Vec<PathBuf>,
     pub adapters: Vec<Lora>,
+    pub adapter_floats: AdapterFloats,
     /// The context that the user has asked for. A program may choose its RoPE frequencies by it.
     pub context: Option<usize>,
     /// Whether no weight will be read, so that only headers need come from the Hub.
@@ -113,7 +114,7 @@ impl Loader {
         for warning in adapters.iter().filter_map(|(adapter, _)| adapter.warning(&definition, checkpoint.kind)) {
             hipc_dispatch::warn(format_args!("{warning}"));
         }
-        let model = model.adapted(&definition, checkpoint.kind, &adapters)?;
+        let model = model.adapted(&definition, checkpoint.kind, &adapters, self.adapter_floats)?;
         Ok(Loaded { program, definition, loader: self.clone(), checkpoint, model })
     }
 

@@ -90,6 +90,10 @@ impl LoweringArgs {
 }
 
 impl DeviceArgs {
+    pub fn is_reference(&self) -> bool {
+        self.device == Some(DeviceKind::Reference)
+    }
+
     pub fn settings(&self, context: usize) -> Settings {
         let mut settings = usual_settings(self.device, context);
         settings.threads = self.threads.unwrap_or(settings.threads);

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use hipc_arch::{Quantization, RANDOM_FORMATS};
+use hipc_arch::{AdapterFloats, Quantization, RANDOM_FORMATS};
 use hipc_ir::format::Format;
 use hipc_runtime::{Loaded, Loader, Lora};
 
+use super::DeviceArgs;
 use super::values::{QUANTIZATIONS, one_of};
 use crate::output::load_progress;
 
@@ -60,6 +61,7 @@ impl BindArgs {
             quantize: self.quantize,
             extra_weights: self.extra_weights.clone(),
             adapters: self.lora.clone(),
+            adapter_floats: AdapterFloats::Narrow,
             context,
             headers_suffice: false,
             progress: Some(load_progress()),
@@ -94,10 +96,11 @@ impl ModelArgs {
     }
 
     /// For a model that is to run, on its own weights or on random ones.
-    pub fn load(&self, random: Option<Format>, context: Option<usize>) -> Result<Loaded> {
-        match random {
-            Some(_) => self.describe(random, context),
-            None => self.binding.loader(context).open_weights(&self.program, &self.weights),
+    pub fn load(&self, random: Option<Format>, device: &DeviceArgs) -> Result<Loaded> {
+        if random.is_some() {
+            return self.describe(random, device.context);
         }
+        let adapter_floats = if device.is_reference() { AdapterFloats::AsStored } else { AdapterFloats::Narrow };
+        Loader { adapter_floats, ..self.binding.loader(device.context) }.open_weights(&self.program, &self.weights)
     }
 }

@@ -94,7 +94,7 @@ pub fn main(args: &Args) -> Result<()> {
         args.out.as_deref().map(destination) != args.imatrix.as_deref().map(destination),
         "--out and --imatrix must be different files"
     );
-    let loaded = args.model.load(None, args.device.context)?;
+    let loaded = args.model.load(None, &args.device)?;
     let graph = &loaded.model.graph;
     ensure!(
         loaded.model.summary.as_ref().is_none_or(|summary| summary.stored_names.len() == graph.tensors.len()),

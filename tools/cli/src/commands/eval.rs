@@ -188,7 +188,7 @@ struct Figure {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let loaded = args.model.load(None, args.device.context)?;
+    let loaded = args.model.load(None, &args.device)?;
     let corpus = Corpus::open(&args.corpus, &loaded, &args.device)?;
     let vocabulary = loaded.model.graph.vocabulary();
     let scored = corpus.tokens - corpus.windows;

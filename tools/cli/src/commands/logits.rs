@@ -37,7 +37,7 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let loaded = args.model.load(None, args.device.context)?;
+    let loaded = args.model.load(None, &args.device)?;
     let tokens = loaded.given_tokens(&args.tokens.0)?;
     let graph = &loaded.model.graph;
     let mut file = OutputFile::create(&args.out)?;

@@ -109,7 +109,7 @@ struct Profile {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let loaded = args.model.load(args.random.random, args.device.context)?;
+    let loaded = args.model.load(args.random.random, &args.device)?;
     let sampling = args.sampling.measured(&loaded.checkpoint)?;
     let trace_file = args.trace.as_deref().map(OutputFile::create).transpose()?;
     let mut engine = load_engine(args, &loaded)?;

@@ -72,7 +72,7 @@ struct Reply {
 
 pub fn main(args: &Args) -> Result<()> {
     let started = Instant::now();
-    let loaded = &args.model.load(None, args.device.context)?;
+    let loaded = &args.model.load(None, &args.device)?;
     let tokenizer = match Text::tokenizer_of(&loaded.checkpoint) {
         Err(error) if args.tokens.is_some() && args.stop.is_empty() => {
             tracing::warn!("printing token ids: {error}");

@@ -62,7 +62,7 @@ pub fn main(args: &Args) -> Result<()> {
     if api_key.is_none() && !port.is_local() {
         tracing::warn!("anyone who can reach {} may use this server; --api-key prevents that", args.host);
     }
-    let loaded = args.model.load(None, args.device.context)?;
+    let loaded = args.model.load(None, &args.device)?;
     let text = Text::of(&loaded.checkpoint)?;
     ensure!(text.tokenizer.is_some(), "{}: it has no tokenizer, which a server needs", args.model.weights);
     let prefixes = args.prefixes.unwrap_or(LEAST_PREFIXES);

@@ -60,7 +60,7 @@ pub fn main(args: &Args) -> Result<()> {
         settings.device = DeviceKind::Cuda;
     }
 
-    let loaded = args.model.load(args.random.random, args.device.context)?;
+    let loaded = args.model.load(args.random.random, &args.device)?;
     let room =
         loaded.context(args.device.context, 2, args.depth.unwrap_or(0) + args.prompt.unwrap_or(0) + 2 * USUAL_DEPTH)?;
     let left_by = |taken: usize| room.saturating_sub(taken).max(1);

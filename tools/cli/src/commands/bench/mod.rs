@@ -84,7 +84,7 @@ struct Report {
 
 pub fn main(args: &Args) -> Result<()> {
     let started = Instant::now();
-    let loaded = args.model.load(args.random.random, args.device.context)?;
+    let loaded = args.model.load(args.random.random, &args.device)?;
     let sampling = args.sampling.measured(&loaded.checkpoint)?;
     if args.draft.draft.is_some() {
         return drafts::main(args, &loaded, &sampling);

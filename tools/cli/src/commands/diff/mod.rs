@@ -189,7 +189,7 @@ fn warn_of_idle_patterns(args: &Args, loaded: &Loaded, against: &Against) {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let loaded = args.model.load(args.random.random, args.device.context)?;
+    let loaded = args.model.load(args.random.random, &args.device)?;
     let against = args.against()?;
     let tokens = args.tokens(&loaded, &against)?;
     warn_of_idle_patterns(args, &loaded, &against);
