@@ -320,7 +320,7 @@ impl<'a> Binder<'a> {
                 side_files.push((suffix, file));
             }
         }
-        for suffix in parts::ignored() {
+        for suffix in parts::ignored(self.scheme) {
             self.claim(name, &suffix);
         }
         let codes = match (codes_file, side_files.first()) {

@@ -97,7 +97,14 @@ impl Checkpoint {
 
     /// The same checkpoint, whose files have only their headers. Nothing that binding does then depends on a value.
     pub fn without_values(mut self) -> Self {
-        self.catalog.iter_mut().for_each(|catalog| catalog.lacks_values = true);
+        if let Some(catalog) = &mut self.catalog {
+            catalog.lacks_values = true;
+            if self.scheme.sorts_columns() {
+                catalog
+                    .warnings
+                    .push("headers do not show act-order, so the tape will differ once the weights are here".into());
+            }
+        }
         self
     }
 
@@ -105,9 +112,6 @@ impl Checkpoint {
         let names = names_in(folder)?;
         let ggufs = gguf::list_models(names.iter().map(String::as_str));
         let has_config = names.contains("config.json");
-        if !has_config && ggufs.is_empty() && names.contains(beside::ADAPTER_FILES[0]) {
-            return Err(Error::file(folder, IS_ADAPTER));
-        }
         // Safetensors cannot be read without a config. If there is none, any that lie beside a GGUF file are no model.
         let files = if ggufs.is_empty() || has_config { safetensors::in_folder(folder, &names)? } else { None };
         // Nor is an index whose shards have all been deleted.
@@ -117,6 +121,7 @@ impl Checkpoint {
             (None, several @ [_, _, ..]) => {
                 Err(Error::file(folder, format!("name one of its GGUF files: {}", several.join(", "))))
             }
+            (None, []) if names.contains(beside::ADAPTER_FILES[1]) => Err(Error::file(folder, IS_ADAPTER)),
             (None, []) if !has_config => Err(Error::file(folder, "it holds no safetensors or GGUF file")),
             (files, _) => Self::with_config(&folder.join("config.json"), folder, files),
         }

@@ -68,6 +68,12 @@ impl Model {
         Ok(Model { weights: Arc::new(joined), ..drafter })
     }
 
+    /// Whether a pass has added tensors to those of the checkpoint, for an adapter or for act-order.
+    pub fn is_amended(&self) -> bool {
+        let own = self.graph.tensors.len() - self.graph.first_own_tensor();
+        self.summary.as_ref().is_some_and(|summary| summary.stored_names.len() < own)
+    }
+
     /// What the checkpoint has and the model leaves aside: keys of its config, and weights in other files. With
     /// them come a variant's entries that nothing uses. `program`
     /// and `checkpoint` are those that were bound last.

@@ -15,7 +15,7 @@ impl<'a> PartName<'a> {
         let (rest, extension) = name.rsplit_once('.')?;
         let (rest, count) = rest.rsplit_once("-of-")?;
         let (stem, number) = rest.rsplit_once('-')?;
-        if number.len() != 5 || count.len() != 5 {
+        if number.len() != 5 || count.len() != 5 || count == "00000" {
             return None;
         }
         Some(Self { stem, number: number.parse().ok()?, count: count.parse().ok()?, extension })

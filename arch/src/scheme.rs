@@ -15,7 +15,9 @@ pub(crate) enum Scheme {
     /// The config's `quantization` table.
     Mlx(Map<String, Value>),
     /// Any other, which has a tensor of codes and one of scales.
-    Scaled(Method, Sizes),
+    Scaled(Method, Declared),
+    /// A side file declares one that hipc does not read, as this says. That file may be left over, so floats still load.
+    Unsupported(String),
 }
 
 /// The tool, or the family of tools, whose conventions a [`Scheme::Scaled`] follows.
@@ -43,14 +45,17 @@ pub(crate) enum AwqOrder {
     Gemv,
 }
 
-/// The sizes that a config mentions for any of its modules. A module's shapes must agree with some of them.
+/// What a config says of any of its modules. A module's shapes must agree with some of the sizes.
 #[derive(Debug, Default)]
-pub(crate) struct Sizes {
+pub(crate) struct Declared {
     pub bits: Vec<usize>,
     /// The rows that share a scale.
     pub rows: Vec<usize>,
     /// The columns that share a scale.
     pub columns: Vec<usize>,
+    /// For each group of settings that says: whether it has zero points, and whether its columns are grouped out of order.
+    has_zero_points: Vec<bool>,
+    is_sorted: Vec<bool>,
 }
 
 /// A whole number above 0, however JSON spells it.
@@ -58,7 +63,17 @@ pub(crate) fn size(value: &Value) -> Option<usize> {
     value.as_f64().filter(|number| number.fract() == 0.0 && (1.0..=1e9).contains(number)).map(|number| number as usize)
 }
 
-impl Sizes {
+impl Declared {
+    /// Whether every matrix of integers must have zero points.
+    pub fn needs_zero_points(&self) -> bool {
+        self.has_zero_points.first() == Some(&true) && !self.has_zero_points.contains(&false)
+    }
+
+    /// Whether every matrix with groups must say which group each column is in.
+    pub fn needs_groups(&self) -> bool {
+        self.is_sorted.first() == Some(&true) && !self.is_sorted.contains(&false)
+    }
+
     /// Adds those that a table has, at any depth.
     fn gather(&mut self, table: &Value) {
         for (key, value) in table.as_object().into_iter().flatten() {
@@ -69,6 +84,13 @@ impl Sizes {
                     self.rows.extend(size(&value[0]));
                     self.columns.extend(size(&value[1]));
                 }
+                "symmetric" if table["type"] == "int" => {
+                    self.has_zero_points.push(value == false);
+                    self.is_sorted.push(
+                        table["actorder"] == true || table["actorder"] == "group" || table["actorder"] == "dynamic",
+                    );
+                }
+                "desc_act" => self.is_sorted.push(value == true && table["static_groups"] != true),
                 "input_activations" | "output_activations" | "kv_cache_scheme" => {}
                 _ => self.gather(value),
             }
@@ -115,8 +137,10 @@ impl Scheme {
             let path = folder.join(name);
             hipc_files::is_present(&path).then(|| read_json::<Value>(&path).map(|table| (table, path))).transpose()
         };
-        let keys = ["quantization", "quantization_config", "compression_config"];
-        let own = keys.iter().filter_map(|&key| config.get(key)).find(|table| table.is_object());
+        let table_at = |key| config.get(key).filter(|table| table.is_object());
+        // This older key may also describe sparsity alone.
+        let older = table_at("compression_config").filter(|table| table["config_groups"].is_object());
+        let own = table_at("quantization").or(table_at("quantization_config")).or(older);
         let is_for_modelopt = own.is_none_or(|table| match table["quant_method"].as_str() {
             Some(method) => method.starts_with("modelopt"),
             None => table["bits"].is_null(),
@@ -131,15 +155,28 @@ impl Scheme {
             Some(Value::Object(table)) if !table.contains_key("quant_method") && table.contains_key("bits") => {
                 return Ok(Scheme::Mlx(table.clone()));
             }
+            Some(table) if table["quant_method"] == "gptq" => {
+                // Some tools leave the format's version out of the config.
+                let side = side_file("quantize_config.json")?.and_then(|(side, _)| side.as_object().cloned());
+                let mut both = side.unwrap_or_default();
+                both.extend(table.as_object().cloned().unwrap_or_default());
+                return Declaration { origin, table: &both.into() }.scheme("gptq");
+            }
             Some(table) => return Declaration { origin, table }.scheme("modelopt"),
             None => {}
         }
         for (name, method) in [("quantize_config.json", "gptq"), ("quant_config.json", "awq")] {
             if let Some((table, path)) = side_file(name)? {
-                return Declaration { origin: &path, table: &table }.scheme(method);
+                let scheme = Declaration { origin: &path, table: &table }.scheme(method);
+                return Ok(scheme.unwrap_or_else(|refusal| Scheme::Unsupported(refusal.to_string())));
             }
         }
         Ok(Scheme::None)
+    }
+
+    /// Whether the order of some columns lies in a tensor's values.
+    pub fn sorts_columns(&self) -> bool {
+        matches!(self, Self::Scaled(_, declared) if declared.is_sorted.contains(&true))
     }
 
     pub fn method(&self) -> Option<Method> {
@@ -150,23 +187,25 @@ impl Scheme {
 impl Declaration<'_> {
     /// `usual` is the method if the table names none.
     fn scheme(&self, usual: &str) -> Result<Scheme, Error> {
-        let mut sizes = Sizes::default();
-        sizes.gather(self.table);
+        let mut declared = Declared::default();
+        declared.gather(self.table);
         let named = &self.table["quant_method"];
         let method = match named.as_str().unwrap_or(usual).to_lowercase().as_str() {
             "modelopt" | "modelopt_fp4" | "modelopt_mixed" => {
-                sizes.rows.push(MODELOPT_BLOCK);
-                sizes.columns.push(MODELOPT_BLOCK);
+                declared.rows.push(MODELOPT_BLOCK);
+                declared.columns.push(MODELOPT_BLOCK);
                 self.model_opt()?
             }
             "compressed-tensors" => self.compressed_tensors()?,
-            "fp8" | "fbgemm_fp8" => Method::Fp8 { scales_divide: self.table["weight_scale_semantics"] == "inverse" },
+            "fp8" | "fbgemm_fp8" | "mxfp8" => {
+                Method::Fp8 { scales_divide: self.table["weight_scale_semantics"] == "inverse" }
+            }
             "mxfp4" => Method::Mxfp4,
             "gptq" => self.gptq()?,
             "awq" => self.awq()?,
             _ => return Err(self.refuse("method", named)),
         };
-        Ok(Scheme::Scaled(method, sizes))
+        Ok(Scheme::Scaled(method, declared))
     }
 
     fn refuse(&self, what: &str, name: &Value) -> Error {

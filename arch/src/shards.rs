@@ -39,7 +39,8 @@ impl Index {
 /// The error lists those between which nothing decides.
 pub fn choose(names: &BTreeSet<&str>, index: Option<&Index>) -> Result<Vec<String>, String> {
     let is_candidate = |name: &&str| name.ends_with(".safetensors") && !name.contains('/') && !is_hidden(name);
-    let loose = Vec::from_iter(names.iter().copied().filter(is_candidate).filter(|name| !beside::is_adapter(name)));
+    let loose =
+        Vec::from_iter(names.iter().copied().filter(is_candidate).filter(|name| *name != beside::ADAPTER_FILES[1]));
     let listed = index.map(Index::shards).unwrap_or_default();
     let of_index = || Vec::from_iter(listed.iter().map(|&name| name.to_owned()));
     // A single file wins over an index left from an earlier save, as it does in transformers.
@@ -62,6 +63,10 @@ pub fn choose(names: &BTreeSet<&str>, index: Option<&Index>) -> Result<Vec<Strin
 /// Each set of numbered files that lacks none.
 fn whole_sets(names: &[&str]) -> Vec<Vec<String>> {
     let firsts = names.iter().filter_map(|name| PartName::parse(name)).filter(|part| part.number == 1);
-    let whole = firsts.filter(|first| first.count > 0 && first.all().all(|part| names.contains(&part.as_str())));
-    whole.map(|first| first.all().collect()).collect()
+    let whole = firsts.filter(|first| first.all().all(|part| names.contains(&part.as_str())));
+    // Some sets are numbered from 0, and so have one part more than their names say.
+    let with_zeroth = |first: PartName| {
+        [first.part(0)].into_iter().filter(|part| names.contains(&part.as_str())).chain(first.all()).collect()
+    };
+    whole.map(with_zeroth).collect()
 }

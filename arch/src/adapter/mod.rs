@@ -42,6 +42,12 @@ impl Adapter {
                     "hipc does not read `adapter_model.bin`: save the adapter as safetensors",
                 ));
             }
+            if !hipc_files::is_present(&weights) {
+                return Err(Error::file(
+                    folder,
+                    format!("it has no `{}`. Name a GGUF adapter by its file", ADAPTER_FILES[1]),
+                ));
+            }
             peft::open(&weights)
         };
         if path.is_dir() {

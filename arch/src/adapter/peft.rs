@@ -20,14 +20,17 @@ const PREFIX: &str = "base_model.model.";
 /// The segment under which a wrapper keeps the module that it wraps.
 const WRAPPED: &str = ".base_layer";
 /// Keys that change the mathematics if they are set, each with what it does.
-const REFUSED: [(&str, &str); 4] = [
+const REFUSED: [(&str, &str); 6] = [
     ("alora_invocation_tokens", "applies the adapter only after certain tokens"),
     ("layer_replication", "repeats layers"),
     ("use_qalora", "pools the adapter's input"),
+    ("lora_bias", "gives the adapter a bias of its own"),
+    ("trainable_token_indices", "changes single tokens' embeddings"),
     ("arrow_config", "routes among adapters"),
 ];
-/// Ways to start training that take a part out of the model's own weights. The adapter is then one for those changed weights.
-const CHANGES_THE_MODEL: [&str; 5] = ["pissa", "olora", "corda", "loftq", "lora_ga"];
+/// The ways to start training that leave the model's own weights as they are. The others, such as PiSSA, take a part out of
+/// them, and the adapter is then one for those changed weights.
+const PLAIN_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 
 /// The part of the config that hipc reads.
 #[derive(Deserialize)]
@@ -52,8 +55,9 @@ impl Config {
         if let Some((key, what)) = REFUSED.iter().find(|(key, _)| is_set(key)) {
             return Err(format!("`{key}` {what}, which hipc does not do"));
         }
-        let start = self.others.get("init_lora_weights").and_then(Value::as_str).unwrap_or_default().to_lowercase();
-        if CHANGES_THE_MODEL.iter().any(|method| start.starts_with(method)) {
+        if let Some(start) = self.others.get("init_lora_weights").and_then(Value::as_str)
+            && !PLAIN_STARTS.contains(&start.to_lowercase().as_str())
+        {
             return Err(format!(
                 "`init_lora_weights` is {start}, which changes the model's own weights: save it as plain LoRA"
             ));
@@ -128,10 +132,13 @@ pub(super) fn open(weights: &Path) -> Result<Adapter, Error> {
         let magnitudes = magnitudes.remove(&module);
         // Each further parameter of one module wraps it once more.
         let module = module.trim_end_matches(WRAPPED);
-        let (form, names) = match config.parameters_of(module) {
-            _ if a.name.ends_with("embedding_A") => (Form::Table, vec![module.to_owned()]),
-            parameters if parameters.is_empty() => (Form::Product, vec![module.to_owned()]),
-            parameters => (Form::Parameter, parameters),
+        let parameters = config.parameters_of(module);
+        let (form, names) = if a.name.ends_with("embedding_A") {
+            (Form::Table, vec![module.to_owned()])
+        } else if parameters.is_empty() {
+            (Form::Product, vec![module.to_owned()])
+        } else {
+            (Form::Parameter, parameters)
         };
         pairs.push(Pair { a, b, form, targets: names.iter().map(|name| strengths.target(name)).collect(), magnitudes });
     }

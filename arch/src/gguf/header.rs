@@ -18,9 +18,6 @@ const LONGEST_STRING: u64 = 64 << 20;
 const MOST_NESTING: usize = 4;
 const MOST_RANK: u64 = 8;
 
-/// What every message says of a header that reaches past its bytes.
-const CUT_SHORT: &str = "cut short";
-
 /// The fewest bytes that a value takes, by the number of its type.
 const FEWEST_BYTES: [u64; 13] = [1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8];
 
@@ -85,6 +82,8 @@ struct Cursor<'a> {
     at: usize,
     /// The items of all arrays so far, which [`MOST_ITEMS`] bounds together.
     items: u64,
+    /// Whether a field has reached past the end of the bytes.
+    has_run_out: bool,
     /// The keys so far that are arrays of 64-bit integers, with where their items are.
     long_arrays: Vec<(String, Range<usize>)>,
 }
@@ -94,12 +93,14 @@ type Read<T> = Result<T, String>;
 
 impl<'a> Cursor<'a> {
     fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, at: 0, items: 0, long_arrays: Vec::new() }
+        Self { bytes, at: 0, items: 0, has_run_out: false, long_arrays: Vec::new() }
     }
 
     fn take<const N: usize>(&mut self) -> Read<[u8; N]> {
-        let taken =
-            self.bytes[self.at..].first_chunk().ok_or_else(|| format!("{CUT_SHORT} at byte {}", self.bytes.len()))?;
+        let Some(taken) = self.bytes[self.at..].first_chunk() else {
+            self.has_run_out = true;
+            return Err(format!("cut short at byte {}", self.bytes.len()));
+        };
         self.at += N;
         Ok(*taken)
     }
@@ -119,7 +120,8 @@ impl<'a> Cursor<'a> {
         let size = self.bytes.len();
         let remaining = (size - self.at) as u64;
         if count > remaining / each {
-            return Err(format!("{CUT_SHORT} or damaged: {count} {what} at byte {at} exceed the file's {size} bytes"));
+            self.has_run_out = true;
+            return Err(format!("cut short or damaged: {count} {what} at byte {at} exceed the file's {size} bytes"));
         }
         if count > most {
             return Err(format!("{count} {what} at byte {at} are past the limit of {most}"));
@@ -213,7 +215,8 @@ impl<'a> Cursor<'a> {
 
 /// Whether reading the header runs past the end of these bytes.
 pub(super) fn goes_on(start: &[u8]) -> bool {
-    fields(&mut Cursor::new(start)).is_err_and(|cause| cause.contains(CUT_SHORT))
+    let mut cursor = Cursor::new(start);
+    fields(&mut cursor).is_err() && cursor.has_run_out
 }
 
 /// The header's keys, and its description of each tensor.

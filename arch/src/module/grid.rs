@@ -7,7 +7,7 @@ use hipc_ir::format::Scale;
 use safetensors::Dtype;
 
 use crate::catalog::{Element, Stored};
-use crate::scheme::Sizes;
+use crate::scheme::Declared;
 
 /// The sizes of a group that kernels have, largest first.
 const KERNEL_GROUPS: [usize; 4] = [128, 64, 32, 16];
@@ -50,10 +50,10 @@ pub(super) struct Grid {
     columns: Division,
 }
 
-/// The places that each of `count` blocks has, out of `size`. It is all of them, or one of the `declared` sizes.
+/// The places in each of `count` blocks that cover `size`. It tries, in this order: a declared size that gives whole blocks,
+/// one block for all, and a declared size that leaves the last block short.
 fn block_size(size: usize, count: usize, declared: &[usize]) -> Option<usize> {
     let is_count = |each: &usize| size.div_ceil(*each) == count;
-    // Where the blocks are whole, their size cannot be mistaken for another that is declared.
     let whole = declared.iter().copied().filter(|each| size.is_multiple_of(*each));
     whole.chain([size.max(1)]).chain(declared.iter().copied()).find(is_count)
 }
@@ -87,7 +87,7 @@ impl Grid {
     pub fn of_blocks(
         stored: Stored,
         extent: Extent,
-        sizes: &Sizes,
+        declared: &Declared,
         is_transposed: bool,
         label: &str,
     ) -> Result<Self, String> {
@@ -105,10 +105,10 @@ impl Grid {
             _ => None,
         };
         // Powers of two as scales are the mark of MX formats, whose groups are always of 32.
-        let column_sizes = [&sizes.columns[..], if scale == Scale::E8M0 { &[32] } else { &[] }].concat();
+        let column_sizes = [&declared.columns[..], if scale == Scale::E8M0 { &[32] } else { &[] }].concat();
         let divisions = counts.and_then(|(rows, columns)| {
             let (row_stride, column_stride) = if is_transposed { (1, rows) } else { (columns, 1) };
-            let each_row = block_size(extent.rows, rows, &[&[1], &sizes.rows[..]].concat())?;
+            let each_row = block_size(extent.rows, rows, &[&[1], &declared.rows[..]].concat())?;
             let each_column = block_size(extent.columns, columns, &column_sizes)?;
             Some((
                 rows * columns,
@@ -126,11 +126,17 @@ impl Grid {
         Ok(Self { stored, scale, extent, expert_stride: if has_experts { count } else { 0 }, rows, columns })
     }
 
-    /// The same, where each row has its groups and then some padding.
+    /// One for each group of a row, and then some padding in each row.
     pub fn of_padded_rows(stored: Stored, extent: Extent, group: usize, label: &str) -> Result<Self, String> {
         let scale = stored.element.float().map_or(Scale::E8M0, Scale::Float);
         let padded = stored.columns().max(extent.columns.div_ceil(group));
         Ok(Self { extent, ..Self::of_groups(stored, scale, &[extent.rows], padded * group, group, label)? })
+    }
+
+    /// The factors of the transposed matrices.
+    pub fn transposed(self) -> Self {
+        let extent = Extent { rows: self.extent.columns, columns: self.extent.rows, ..self.extent };
+        Self { extent, rows: self.columns, columns: self.rows, ..self }
     }
 
     pub fn block_columns(&self) -> usize {

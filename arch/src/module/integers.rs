@@ -9,7 +9,7 @@ use super::grid::{Extent, Grid};
 use super::packed::{Packed, Packing};
 use super::{Module, Parts, Scaled, Zeros};
 use crate::catalog::{Element, Stored};
-use crate::scheme::{AwqOrder, Method, Sizes};
+use crate::scheme::{AwqOrder, Declared, Method};
 
 /// How one method lays out a module.
 struct Layout {
@@ -45,18 +45,18 @@ impl Layout {
 /// The module, if the method has integer codes of their dtype. `columns` is what the program expects.
 pub(super) fn module(
     method: Method,
-    sizes: &Sizes,
+    declared: &Declared,
     parts: &mut Parts,
     columns: usize,
 ) -> Option<Result<Module, String>> {
     let layout = Layout::of(method, parts.codes.element)?;
-    Some(Reader { method, sizes, layout, columns }.module(parts))
+    Some(Reader { method, declared, layout, columns }.module(parts))
 }
 
 /// What is known of a module before its tensors are looked at.
 struct Reader<'a> {
     method: Method,
-    sizes: &'a Sizes,
+    declared: &'a Declared,
     layout: Layout,
     columns: usize,
 }
@@ -67,20 +67,29 @@ impl Reader<'_> {
         let scales = parts.take(&[scales], "quantized codes need their scales")?;
         let (codes, shape) = self.codes(parts.codes)?;
         let scales = self.scales(scales, Extent::of(&shape))?;
-        let zeros = match self.method {
-            Method::CompressedTensors => parts.take_any(&[zeros]),
-            _ => Some(parts.take(&[zeros], "these codes need their zero points")?),
+        let zeros = if self.method != Method::CompressedTensors || self.declared.needs_zero_points() {
+            Some(parts.take(&[zeros], "these codes need their zero points")?)
+        } else {
+            parts.take_any(&[zeros])
         };
-        let zeros = zeros.map(|stored| self.zeros(stored, &codes, &scales)).transpose()?;
-        let order = parts.take_any(&[groups]).filter(|_| parts.have_values);
-        let order =
-            order.map(|groups| order_of_columns(&groups, self.columns, scales.block_columns())).transpose()?.flatten();
+        let mut zeros = zeros.map(|stored| self.zeros(stored, &codes, &scales)).transpose()?;
+        let groups = if self.declared.needs_groups() && scales.count() > 1 {
+            Some(parts.take(&[groups], "the config declares act-order")?)
+        } else {
+            parts.take_any(&[groups])
+        };
+        let order = match groups {
+            Some(groups) if parts.have_values => order_of_columns(&groups, self.columns, scales.block_columns())?,
+            _ => None,
+        };
 
         let bits = codes.bits as u8;
         let middle = 1 << (bits - 1);
         // A module may have settings of its own, so the config's word is only a reason to look.
         let is_declared_symmetric = matches!(self.method, Method::Gptq { is_symmetric: true, .. });
-        let zeros = zeros.filter(|zeros| !is_declared_symmetric || (parts.have_values && !zeros.is_all(middle)));
+        if is_declared_symmetric && (!parts.have_values || zeros.as_ref().is_some_and(|zeros| zeros.is_all(middle))) {
+            zeros = None;
+        }
         let group = scales.kernel_group()?;
         let plain = Quantized {
             code: Code::Int { bits, zero: middle },
@@ -107,8 +116,8 @@ impl Reader<'_> {
             (Packing::SignedBytes, _) => {
                 return Ok((Packed { packing, ..Module::rows_of(stored, 8, &stored.shape) }, stored.shape.clone()));
             }
-            (Packing::Rows, [leading @ .., _]) => (leading.to_vec(), &self.sizes.bits[..]),
-            (Packing::RowsDownColumns, &[_, rows]) => (vec![rows], &self.sizes.bits[..]),
+            (Packing::Rows, [leading @ .., _]) => (leading.to_vec(), &self.declared.bits[..]),
+            (Packing::RowsDownColumns, &[_, rows]) => (vec![rows], &self.declared.bits[..]),
             (Packing::ShuffledColumnsAlongRows, &[_, words]) => (vec![words.saturating_mul(8)], &[4][..]),
             _ => (Vec::new(), &[][..]),
         };
@@ -116,7 +125,7 @@ impl Reader<'_> {
         let found = [stored.leading().iter().product(), stored.columns()];
         let fits = |bits: &&usize| **bits <= 8 && Packed::shape_in_words(packing, **bits, rows, columns) == found;
         let Some(&bits) = possible_bits.iter().find(fits) else {
-            let declared = Vec::from_iter(self.sizes.bits.iter().map(usize::to_string)).join(" or ");
+            let declared = Vec::from_iter(self.declared.bits.iter().map(usize::to_string)).join(" or ");
             return Err(format!(
                 "`{}` is {:?}, which contradicts the config's {declared} bits for {columns} columns",
                 stored.name, stored.shape
@@ -134,10 +143,10 @@ impl Reader<'_> {
             Method::Awq(AwqOrder::Gemv) => Grid::of_padded_rows(
                 stored,
                 extent,
-                self.sizes.columns.first().copied().unwrap_or(extent.columns),
+                self.declared.columns.first().copied().unwrap_or(extent.columns),
                 name,
             ),
-            method => Grid::of_blocks(stored, extent, self.sizes, method != Method::CompressedTensors, name),
+            method => Grid::of_blocks(stored, extent, self.declared, method != Method::CompressedTensors, name),
         }
     }
 

@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use grid::Grid;
-use hipc_ir::format::{Float, Format, Quantized, Row, Scale};
+use hipc_ir::format::{Code, Float, Format, Quantized, Row, Scale};
 use packed::{Packed, Packing};
 use parts::Parts;
 use safetensors::Dtype;
@@ -157,10 +157,15 @@ impl Module {
             (Element::Plain(Dtype::U8), &Scheme::Scaled(method, _)) if has_small_floats => {
                 small_floats::four_bits(method, parts)
             }
-            (Element::Plain(Dtype::F8_E4M3), Scheme::Scaled(method, sizes)) if has_small_floats => {
-                small_floats::eight_bits(*method, sizes, parts)
+            (Element::Plain(Dtype::F8_E4M3), Scheme::Scaled(method, declared)) if has_small_floats => {
+                small_floats::eight_bits(*method, declared, parts)
             }
-            (_, Scheme::Scaled(method, sizes)) => integers::module(*method, sizes, parts, columns)?,
+            // Beside FP8, some files have experts of 4-bit floats, two in a signed byte.
+            (Element::Plain(Dtype::I8), &Scheme::Scaled(method @ Method::Fp8 { .. }, _)) => {
+                small_floats::four_bits(method, parts)
+            }
+            (_, Scheme::Unsupported(refusal)) => Err(refusal.clone()),
+            (_, Scheme::Scaled(method, declared)) => integers::module(*method, declared, parts, columns)?,
             _ => return None,
         })
     }
@@ -278,9 +283,19 @@ impl Module {
 
     /// The same module, for a file that stores the matrix as `[in, out]`.
     pub fn transposed(mut self) -> Result<Module, String> {
+        if let (Format::Quantized(format), Coding::Scaled(scaled)) = (self.format, &self.coding)
+            && format.code == Code::E4M3
+            && let [experts @ .., rows, columns] = &self.shape[..]
+        {
+            let scales = scaled.scales.clone().transposed();
+            let format = Quantized { group: scales.kernel_group()?, ..format };
+            let shape = [experts, &[*columns, *rows]].concat();
+            let codes = Packed { packing: Packing::BytesDownColumns, ..Self::rows_of(&self.codes, 8, &shape) };
+            return Self::scaled(self.label, format, shape, Scaled { codes, scales, ..(**scaled).clone() });
+        }
         let (Format::Float(float), [.., rows, columns]) = (self.format, &mut self.shape[..]) else {
             return Err(format!(
-                "`{}` is {} {:?}, but only a matrix of floats can be transposed",
+                "`{}` is {} {:?}, but only a matrix of floats or of FP8 can be transposed",
                 self.codes.name, self.label, self.shape
             ));
         };

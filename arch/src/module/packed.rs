@@ -13,6 +13,8 @@ pub(super) enum Packing {
     Rows,
     /// Each row is signed bytes, which are read with 128 added.
     SignedBytes,
+    /// Each row is the bytes of one column, in one of several matrices.
+    BytesDownColumns,
     /// Each row is a stream that runs down one column of the tensor's words.
     RowsDownColumns,
     /// Each column is a stream that runs down one column of the tensor's words.
@@ -47,6 +49,7 @@ impl Packed {
         match packing {
             Packing::Rows => [rows, words(columns, bits)],
             Packing::SignedBytes => [rows, columns],
+            Packing::BytesDownColumns => [columns, rows],
             Packing::RowsDownColumns => [words(columns, bits), rows],
             Packing::Columns => [words(rows, bits), columns],
             _ => [columns, words(rows, bits)],
@@ -68,6 +71,10 @@ impl Packed {
         match self.packing {
             Packing::Rows => unpack_stream(self.stored.row(row, self.rows), bits, out),
             Packing::SignedBytes => out.extend(self.stored.row(row, self.rows).iter().map(|byte| byte ^ 128)),
+            Packing::BytesDownColumns => {
+                let matrix = self.stored.row(row / pitch, self.rows / pitch);
+                out.extend(matrix[row % pitch..].iter().step_by(pitch));
+            }
             Packing::RowsDownColumns => {
                 let stream = Vec::from_iter(all[row..].iter().step_by(pitch).copied());
                 unpack_stream(stream.as_flattened(), bits, out);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::catalog::Stored;
+use crate::scheme::Scheme;
 
 /// Suffixes of the tensors that hold a module's codes.
 pub(crate) const CODES: [&str; 5] = [".weight", ".weight_packed", ".qweight", ".blocks", ""];
@@ -42,10 +43,13 @@ const NOT_NEEDED: [&str; 16] = [
     "v_bias",
     "weight_shape",
 ];
+/// Those of them that a checkpoint may have in any scheme, or in none.
+const NEVER_NEEDED: [&str; 4] = ["input_scale", "input_global_scale", "k_scale", "v_scale"];
 
 /// The suffixes of the tensors that go with a module, and that nothing reads.
-pub(crate) fn ignored() -> impl Iterator<Item = String> {
-    NOT_NEEDED.iter().map(|segment| format!(".{segment}"))
+pub(crate) fn ignored(scheme: &Scheme) -> impl Iterator<Item = String> {
+    let segments = if scheme.method().is_some() { &NOT_NEEDED[..] } else { &NEVER_NEEDED };
+    segments.iter().map(|segment| format!(".{segment}"))
 }
 
 /// Whether a tensor's name is that of a scale or a zero point for a cache.

@@ -6,7 +6,7 @@ use safetensors::Dtype;
 use super::grid::{Extent, Grid};
 use super::{Coding, Convention, Module, Parts, Scaled, Zeros};
 use crate::catalog::{Element, Stored};
-use crate::scheme::{Method, Sizes};
+use crate::scheme::{Declared, Method};
 
 pub(super) const NVFP4: Quantized =
     Quantized { code: Code::E2M1, group: 16, scale: Scale::E4M3, bias: false, row_scale: false };
@@ -39,15 +39,15 @@ pub(super) fn four_bits(method: Method, parts: &mut Parts) -> Result<Module, Str
 }
 
 /// E4M3 with a scale for the matrix, for each row, or for each block.
-pub(super) fn eight_bits(method: Method, sizes: &Sizes, parts: &mut Parts) -> Result<Module, String> {
+pub(super) fn eight_bits(method: Method, declared: &Declared, parts: &mut Parts) -> Result<Module, String> {
     let suffixes: &[&str] = if matches!(method, Method::Fp8 { .. }) {
         &[".weight_scale_inv", ".weight_scale", ".scale_inv", ".scale"]
     } else {
-        &[".weight_scale"]
+        &[".weight_scale", ".weight_scale_inv"]
     };
     let scales = parts.take(suffixes, "FP8 codes need their scales")?;
     let shape = parts.codes.shape.clone();
-    let scales = Grid::of_blocks(scales, Extent::of(&shape), sizes, false, "FP8")?;
+    let scales = Grid::of_blocks(scales, Extent::of(&shape), declared, false, "FP8")?;
     let divides = method == Method::Fp8 { scales_divide: true } && scales.scale != Scale::E8M0;
     let scale = if divides { Scale::Float(Float::F32) } else { scales.scale };
     let format = Quantized { group: scales.kernel_group()?, scale, ..BARE_FP8 };

@@ -301,3 +301,26 @@ fn an_fp8_grid_rounds_up_within_each_expert() {
     let declared = json!({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}});
     assert_experts(&load(EXPERTS, &config(rows, columns, declared), &tensors).unwrap(), &matrices, "FP8");
 }
+
+#[test]
+fn fp8_that_is_stored_transposed_keeps_its_blocks() {
+    let program = MATRIX.replace("safetensors: (", r#"safetensors: (tensors: [Transpose(["w"])],"#);
+    let (rows, columns) = (40, 96);
+    let codes = finite_bytes(&mut Rng::with_seed(5), rows * columns);
+    let scales = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0];
+    let weight = |at: usize| {
+        let (row, column) = (at / columns, at % columns);
+        e4m3(codes[column * rows + row]) * f64::from(scales[column / 32 * 2 + row / 32])
+    };
+    let expected = Vec::from_iter((0..rows * columns).map(weight));
+    let tensors = [
+        Tensor::new("w.weight", "F8_E4M3", &[columns, rows], codes),
+        Tensor::floats("w.weight_scale_inv", &[3, 2], &scales),
+    ];
+    let declared = json!({"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}});
+    assert_close(
+        &values(&load(&program, &config(rows, columns, declared), &tensors).unwrap(), "w"),
+        &expected,
+        "transposed",
+    );
+}

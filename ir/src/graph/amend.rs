@@ -27,7 +27,7 @@ pub struct LowRank {
     pub down: TensorId,
     pub up: TensorId,
     pub scale: f32,
-    /// A factor for each element of the result and the term together.
+    /// A factor for each element of the result, once the term is in it.
     pub gains: Option<TensorId>,
 }
 
@@ -36,6 +36,7 @@ impl Graph {
     pub fn amended(&self, added: Vec<Tensor>, amendments: &HashMap<Op, Amendment>) -> Graph {
         let mut graph = Graph { nodes: DiGraph::new(), known: HashMap::new(), ..self.clone() };
         graph.tensors.extend(added);
+        graph.head_input = self.head_input();
         // For each old node: the new one that gives its value, and the first that was made for it.
         let mut results = Vec::<NodeId>::new();
         let mut starts = Vec::new();
@@ -58,6 +59,7 @@ impl Graph {
     /// Makes all that names a node name the one that now gives its value.
     fn renumber(&mut self, results: &[NodeId], starts: &[usize]) {
         let mut named = Vec::from_iter(self.hidden.iter_mut().chain(&mut self.logits).chain(&mut self.embedding));
+        named.extend(&mut self.head_input);
         named.extend(self.sites.iter_mut().filter_map(|site| site.gives.as_mut()));
         for mixture in &mut self.mixtures {
             named.extend([
@@ -119,12 +121,14 @@ impl Builder<'_> {
             inputs[0] = self.sorted(Inputs::of(&inputs), order);
             self.graph.sorted.insert(tensor);
         }
-        let base = self.add(with(amendment.replacement.unwrap_or(tensor)), inputs, node.len);
-        let mut result = base;
+        let mut result = self.add(with(amendment.replacement.unwrap_or(tensor)), inputs, node.len);
         for addition in &amendment.additions {
             let term = self.term(*addition, with(addition.down), &unsorted, node.len);
-            let term = addition.gains.map_or(term, |gains| self.with_gains(gains, base, term));
             result = self.binary(Binary::Add, result, term);
+            if let Some(gains) = addition.gains {
+                let gains = self.whole(gains);
+                result = self.binary(Binary::Mul, result, gains);
+            }
         }
         result
     }
@@ -158,13 +162,5 @@ impl Builder<'_> {
         // Here the scale joins the kernel that adds the term. Between the two products it would be a launch of its own.
         let scale = self.add(Op::Row(RowOp::Scalar(Real::new(addition.scale))), Vec::new(), 1);
         self.binary(Binary::Mul, term, scale)
-    }
-
-    /// What makes `base` into `gains * (base + term)`.
-    fn with_gains(&mut self, gains: TensorId, base: NodeId, term: NodeId) -> NodeId {
-        let gains = self.whole(gains);
-        let both = self.binary(Binary::Add, base, term);
-        let scaled = self.binary(Binary::Mul, both, gains);
-        self.binary(Binary::Sub, scaled, base)
     }
 }

@@ -66,6 +66,9 @@ impl Graph {
 
     /// What the last matrix before the logits is given.
     pub(crate) fn head_input(&self) -> Option<NodeId> {
+        if self.head_input.is_some() {
+            return self.head_input;
+        }
         let head = self.recipe(self.logits()).into_iter().rfind(|&id| matches!(self[id].op, Op::Linear(_)))?;
         Some(self[head].inputs[0])
     }

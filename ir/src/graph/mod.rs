@@ -96,6 +96,8 @@ pub struct Graph {
     pub(crate) embedding: Option<NodeId>,
     /// The newest cache of each name.
     pub(crate) cache_names: BTreeMap<String, CacheId>,
+    /// What the head was given before an amendment put other products after it.
+    head_input: Option<NodeId>,
     /// The matrices that take their input through an [`Amendment::input_order`].
     sorted: BTreeSet<TensorId>,
     pub drafter: Option<Drafter>,

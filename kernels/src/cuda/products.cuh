@@ -150,7 +150,8 @@ template <class F, u32 M, u32 N, bool ROUNDED> struct BlockProduct {
     constexpr u32 HALVES = F::GROUP / 16;
     auto values = [](u32 four, u32 pair) { return LIFTED ? two_lifted(four, pair) : two_values<F>(four, pair); };
     // The compiler loads the inputs of all unrolled groups at once, and the registers have room for so many.
-    constexpr u32 UNROLLED = greater(8 * STRIP / (N * F::GROUP), 1u);
+    // A book's indices and entries take as many again.
+    constexpr u32 UNROLLED = greater(8 * STRIP / (N * F::GROUP) / (F::KIND == BOOK ? 2 : 1), 1u);
 #pragma unroll UNROLLED
     for (u32 nth = 0; nth < F::BLOCK_COLUMNS / F::GROUP; nth++) {
       uint2 v[HALVES][N];

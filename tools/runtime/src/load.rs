@@ -88,7 +88,7 @@ impl Loader {
     }
 
     fn adapter(&self, lora: &Lora) -> Result<(Adapter, f32)> {
-        Ok((Adapter::open(&self.locate(&lora.source, Need::ANYTHING)?.path)?, lora.scale))
+        Ok((Adapter::open(&self.locate(&lora.source, Need::Adapter)?.path)?, lora.scale))
     }
 
     /// Reads headers alone, and accepts a bare config. A broken program is reported before anything is downloaded.

@@ -12,6 +12,8 @@ use tempfile::TempDir;
 pub enum Need<'a> {
     /// Its configs and the headers of its weights.
     Headers,
+    /// Its adapter, and not its model.
+    Adapter,
     /// All of it. Before any weights come, `vet` gets a path that has the config, and may refuse it.
     Weights { vet: &'a dyn Fn(&Path) -> Result<()> },
 }

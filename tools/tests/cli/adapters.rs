@@ -94,6 +94,7 @@ fn what_is_not_plain_lora_is_refused_by_name() {
     let changes = [
         ("peft_type", json!("IA3"), "IA3"),
         ("init_lora_weights", json!("pissa_niter_4"), "changes the model's own weights"),
+        ("init_lora_weights", json!("one_of_next_year"), "save it as plain LoRA"),
         ("alora_invocation_tokens", json!([3]), "only after certain tokens"),
         ("alpha_pattern", json!({"(": 2}), "`alpha_pattern` has `(`"),
     ];
@@ -187,4 +188,29 @@ fn an_adapter_crosses_to_gguf_only_as_the_program_says() {
     }
     let released = fs::read_to_string(fixture("released/58b65bc/programs/llama.ron")).unwrap();
     check(&released, "gguf-llama-q8_0").warns(&["no `reordered_rows`"]);
+}
+
+#[test]
+fn a_drafter_takes_a_target_whose_head_is_adapted() {
+    let weights = fixture("draft-mtp-moe");
+    let config: Value = serde_json::from_slice(&fs::read(format!("{weights}/config.json")).unwrap()).unwrap();
+    let size = |key: &str| config[key].as_u64().or(config["text_config"][key].as_u64()).unwrap() as usize;
+    let matrix = |half: &str, shape: [usize; 2]| {
+        let values = Vec::from_iter((0..shape[0] * shape[1]).map(|at| (at as f32).sin() / 4.0));
+        Tensor::floats(&format!("base_model.model.lm_head.lora_{half}.weight"), &shape, &values)
+    };
+    let adapter = Scratch::with(&[]);
+    adapter.write("adapter_config.json", r#"{"peft_type": "LORA"}"#);
+    adapter.write(
+        "adapter_model.safetensors",
+        safetensors(&[matrix("A", [4, size("hidden_size")]), matrix("B", [size("vocab_size"), 4])]),
+    );
+    let reply = |flags: &[&str]| {
+        let run =
+            ["run", "auto", &weights, "--tokens", "5,6,7", "-n", "12", "--temp", "0", "--device", "cpu", "--json"];
+        hipc(&[&run, flags].concat()).json()["tokens"].take()
+    };
+    let adapted = reply(&["--lora", adapter.root()]);
+    assert_eq!(reply(&["--lora", adapter.root(), "--draft", "mtp"]), adapted);
+    assert_ne!(reply(&[]), adapted);
 }

@@ -134,3 +134,30 @@ fn a_whole_float_samples_as_the_integer_does() {
     assert_eq!(reply("3.0"), reply("3"));
     assert_ne!(reply("3.0"), reply("200"));
 }
+
+#[test]
+fn what_a_config_declares_must_be_there() {
+    for (name, part) in
+        [("ct-w4a16-asym-moe", "weight_zero_point"), ("ct-act-order", "weight_g_idx"), ("gptq-act-order", "g_idx")]
+    {
+        let without = with_header(name, |header, _| {
+            let renamed = |(name, entry): (String, Value)| (name.replace(part, "inv_freq"), entry);
+            *header = std::mem::take(header).into_iter().map(renamed).collect();
+        });
+        hipc(&["check", "auto", without.root()]).refuses(&[&format!(".{part}` is missing")]);
+    }
+}
+
+#[test]
+fn a_side_file_counts_where_the_config_is_silent_and_the_weights_are_quantized() {
+    let scratch = Scratch::with(&["gptq-v2-act-order"]);
+    scratch.set_config("quantization_config", json!({"quant_method": "gptq", "bits": 4, "group_size": 32}));
+    assert_is("gptq-v2-act-order", scratch.root());
+
+    let floats = Scratch::with(&["qwen3-moe"]);
+    floats.write("quantize_config.json", r#"{"checkpoint_format": "marlin"}"#);
+    floats.set_config("compression_config", json!({"sparsity_config": {"format": "dense"}}));
+    assert_is("qwen3-moe", floats.root());
+    let scale = "model.layers.0.self_attn.o_proj.output_scale";
+    hipc(&["check", "auto", with_tensor("qwen3-moe", scale, 1).root()]).refuses(&[scale, "unexpected"]);
+}

@@ -44,6 +44,7 @@ ADAPTER_CASES = {
     "llama-patterns": AdapterCase(LLAMA, lora(["q_proj", "v_proj", "down_proj"], alpha=3, **PATTERNS), dtype="float16"),
     "llama-embed-head": AdapterCase(LLAMA, lora(["embed_tokens", "lm_head", "q_proj", "k_proj", "down_proj"])),
     "llama-dora": AdapterCase(LLAMA, lora(["q_proj", "v_proj", "up_proj", "down_proj"], use_dora=True)),
+    "llama-dora-last": AdapterCase(LLAMA, uses={"llama-all-linear": 1, "llama-dora": 1}),
     "llama-two": AdapterCase(LLAMA, uses={"llama-all-linear": 0.5, "llama-patterns": 1.5}),
     "qwen2-tied-embed": AdapterCase(f"{MODELS}/qwen2", lora(["embed_tokens", "k_proj"]), with_embedding=True),
     "qwen2-modules-to-save": AdapterCase(f"{MODELS}/qwen2", lora(["v_proj"], modules_to_save=["lm_head", "input_layernorm"])),

@@ -41,15 +41,17 @@ pub struct BindArgs {
 
 /// What follows the last colon is a scale if it is a number, and the whole is not the name of a file.
 fn lora(text: &str) -> Result<Lora, String> {
-    let split = text.rsplit_once(':').filter(|_| !hipc_files::is_present(Path::new(text)));
-    let scaled = split.and_then(|(source, scale)| Some((source, scale.parse::<f32>().ok()?)));
-    let (source, scale) = scaled.unwrap_or((text, 1.0));
-    match split {
-        _ if !scale.is_finite() => Err(format!("the scale {scale} is not a finite number")),
-        Some((path, rest)) if scaled.is_none() && hipc_files::is_present(Path::new(path)) => {
-            Err(format!("the scale `{rest}` is not a number"))
-        }
-        _ => Ok(Lora { source: source.to_owned(), scale }),
+    let is_present = |path: &str| hipc_files::is_present(Path::new(path));
+    let whole = Lora { source: text.to_owned(), scale: 1.0 };
+    if is_present(text) {
+        return Ok(whole);
+    }
+    let Some((source, rest)) = text.rsplit_once(':') else { return Ok(whole) };
+    match rest.parse::<f32>() {
+        Ok(scale) if scale.is_finite() => Ok(Lora { source: source.to_owned(), scale }),
+        // The colon is that of a Hub id's choice, or of an address.
+        Err(_) if !is_present(source) => Ok(whole),
+        _ => Err(format!("the scale `{rest}` is not a finite number")),
     }
 }
 
@@ -98,7 +100,7 @@ impl ModelArgs {
     /// For a model that is to run, on its own weights or on random ones.
     pub fn load(&self, random: Option<Format>, device: &DeviceArgs) -> Result<Loaded> {
         if random.is_some() {
-            return self.describe(random, device.context);
+            return Ok(self.binding.loader(device.context).open(&self.program, &self.weights)?.randomized(random));
         }
         let adapter_floats = if device.is_reference() { AdapterFloats::AsStored } else { AdapterFloats::Narrow };
         Loader { adapter_floats, ..self.binding.loader(device.context) }.open_weights(&self.program, &self.weights)

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use hipc_arch::Adapter;
 use hipc_dispatch::size;
-use hipc_runtime::hub::{self, Id};
+use hipc_runtime::hub::{self, Id, Removed};
 use hipc_runtime::{Loader, Need};
 use serde_json::json;
 
@@ -39,7 +40,7 @@ pub struct ListArgs {
 #[derive(clap::Args)]
 pub struct RemoveArgs {
     /// `owner/name` for all of a repository, with `@revision` or `:Q4_K_M` for only that
-    #[arg(required = true, value_parser = id)]
+    #[arg(required = true, value_parser = listed_id)]
     models: Vec<Id>,
 }
 
@@ -47,10 +48,19 @@ fn id(text: &str) -> Result<Id, &'static str> {
     Id::parse(text).ok_or("expected a Hugging Face id, such as `owner/name`")
 }
 
+/// An address may be that of one file, which must not stand for all of its repository here.
+fn listed_id(text: &str) -> Result<Id, &'static str> {
+    let parsed = id(text)?;
+    if parsed.to_string() == text { Ok(parsed) } else { Err("expected an id as `hipc list` prints it") }
+}
+
 pub fn pull(args: &PullArgs) -> Result<()> {
     let loader =
         Loader { program_folders: args.programs.clone(), progress: Some(load_progress()), ..Loader::default() };
-    let vet = |path: &_| loader.vet(path, None).context("it was not downloaded, as it would be with --force");
+    let vet = |path: &_| match Adapter::open(path) {
+        Ok(_) => Ok(()),
+        Err(_) => loader.vet(path, None).context("nothing was downloaded (--force takes it anyway)"),
+    };
     let need = if args.force { Need::ANYTHING } else { Need::Weights { vet: &vet } };
     let located = loader.fetch(&args.model, need).with_context(|| args.model.to_string())?;
     if args.json {
@@ -78,8 +88,8 @@ pub fn list(args: &ListArgs) -> Result<()> {
 
 pub fn remove(args: &RemoveArgs) -> Result<()> {
     for model in &args.models {
-        let freed = hub::remove(model).with_context(|| model.to_string())?;
-        print(format!("removed {model}, which frees {}\n", size(freed)))?;
+        let Removed { what, bytes } = hub::remove(model).with_context(|| model.to_string())?;
+        print(format!("removed {what}, which frees {}\n", size(bytes)))?;
     }
     Ok(())
 }

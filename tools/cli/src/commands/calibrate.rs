@@ -95,9 +95,8 @@ pub fn main(args: &Args) -> Result<()> {
         "--out and --imatrix must be different files"
     );
     let loaded = args.model.load(None, &args.device)?;
-    let graph = &loaded.model.graph;
     ensure!(
-        loaded.model.summary.as_ref().is_none_or(|summary| summary.stored_names.len() == graph.tensors.len()),
+        !loaded.model.is_amended(),
         "{}: Hessians are for a checkpoint's matrices as it stores them, so not with --lora, nor with act-order weights",
         args.model.weights
     );

@@ -138,13 +138,15 @@ impl Cache {
         written.with_context(|| format!("cannot write {}", path.display()))
     }
 
-    /// Removes a snapshot's folder, and the names that it has.
-    pub fn forget(&self, snapshot: &Path) -> Result<()> {
-        let mut names = self.names_of(snapshot).into_iter();
-        let removed = names.try_for_each(|name| fs::remove_file(self.files.join("refs").join(name)));
-        removed
-            .and_then(|()| fs::remove_dir_all(snapshot))
-            .with_context(|| format!("cannot remove {}", snapshot.display()))
+    /// Removes the wanted revision's name, and says whether another still names its snapshot. A commit goes with all its names.
+    pub fn forget(&self, snapshot: &Path) -> Result<bool> {
+        let (own, others): (Vec<_>, Vec<_>) =
+            self.names_of(snapshot).into_iter().partition(|name| *name == self.revision || is_digest(&self.revision));
+        for name in own {
+            let path = self.files.join("refs").join(name);
+            fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+        }
+        Ok(!others.is_empty())
     }
 
     /// Where a commit's snapshot has a file, or would have it.

@@ -70,13 +70,17 @@ impl Id {
             let id = Self::from_short(path.trim_end_matches('/'))?;
             return Some(Self { choice: id.choice.or(shown.map(decoded)), ..id });
         };
-        // Any other file stands for the repository's safetensors model.
-        let names_gguf = |inside: &String| inside.ends_with(".gguf") || segments[2] == "tree";
+        // Any other file stands for the model of its folder.
+        let choice = |inside: String| match inside.rsplit_once('/') {
+            _ if inside.ends_with(".gguf") || segments[2] == "tree" => Some(inside),
+            Some((folder, _)) => Some(folder.to_owned()),
+            None => None,
+        };
         let id = Self {
             owner: (*owner).to_owned(),
             name: (*name).to_owned(),
             revision: Some(decoded(revision)),
-            choice: inside.first().map(|inside| decoded(inside)).filter(names_gguf),
+            choice: inside.first().map(|inside| decoded(inside)).and_then(choice),
         };
         id.is_well_formed().then_some(id)
     }
@@ -131,6 +135,7 @@ mod tests {
             ("https://huggingface.co/a/b?show_file_info=m-Q8_0.gguf", "a/b:m-Q8_0.gguf"),
             ("https://huggingface.co/a/b/tree/refs%2Fpr%2F3", "a/b@refs/pr/3"),
             ("https://huggingface.co/a/b/tree/main/Q8_0", "a/b@main:Q8_0"),
+            ("https://huggingface.co/a/b/blob/main/step-5/config.json", "a/b@main:step-5"),
             ("https://huggingface.co/a/b/blob/main/config.json", "a/b@main"),
             ("https://huggingface.co/a/b/resolve/main/x/my%20m.gguf?download=true", "a/b@main:x/my m.gguf"),
         ];

@@ -20,12 +20,12 @@ use cache::Cache;
 pub use cache::folder as cache_folder;
 use client::{Client, Fault, Listing, MOST_TRIES, RemoteFile};
 use hipc_arch::shards::{INDEX, Index};
-use hipc_arch::{CONFIG_FILES, beside};
+use hipc_arch::{Adapter, CONFIG_FILES, beside};
 use hipc_dispatch::Portion;
 pub use id::Id;
 use preview::{Preview, Source};
 use select::Selection;
-pub use stored::{Stored, list, remove};
+pub use stored::{Removed, Stored, list, remove};
 
 use crate::located::{Located, Need};
 use crate::progress::Activity;
@@ -38,7 +38,7 @@ fn is_set(variable: &str) -> bool {
 /// Downloads what is needed and not in the cache, and gives the path to open. With no network, the cache alone serves.
 pub(crate) fn fetch(id: &Id, need: Need, progress: &dyn Fn(Activity, Portion)) -> Result<Located> {
     let cache = Cache::of(id);
-    let earlier = cached(id, &cache);
+    let earlier = cached(id, need, &cache);
     if is_set("HF_HUB_OFFLINE") {
         return Ok(earlier.context("it is not in the cache, and HF_HUB_OFFLINE is set")?.into());
     }
@@ -82,10 +82,10 @@ fn is_refused_write(error: &anyhow::Error) -> bool {
 }
 
 /// The path of a model that the cache has whole.
-fn cached(id: &Id, cache: &Cache) -> Result<PathBuf> {
+fn cached(id: &Id, need: Need, cache: &Cache) -> Result<PathBuf> {
     let snapshot = cache.named_snapshot().context("nothing of it has been fetched")?;
     let names = cache::files_under(&snapshot);
-    let selection = select::select(id, &names, || Ok(Index::read(&snapshot.join(INDEX))?))?;
+    let selection = select::select(id, need, &names, || Ok(Index::read(&snapshot.join(INDEX))?))?;
     if let Some(absent) = selection.files().find(|name| !snapshot.join(name).exists()) {
         bail!("it lacks {absent}");
     }
@@ -109,13 +109,16 @@ impl Remote<'_> {
         let Source { cache, commit, .. } = self.source;
         let snapshot = cache.snapshot(commit);
         let names = Vec::from_iter(self.listing.files.iter().map(|file| file.path.clone()));
-        let selection = select::select(self.id, &names, || self.index(&snapshot))?;
+        let selection = select::select(self.id, need, &names, || self.index(&snapshot))?;
         self.warn_of_adapters(&names, &selection);
         // This refuses an index that names too much before anything large has come.
         let files = selection.files().map(|name| self.file(name)).collect::<Result<Vec<_>>>()?;
         let has_weights = selection.weights.iter().all(|name| snapshot.join(name).exists());
         match need {
             Need::Headers if !has_weights => return self.headers(&selection),
+            Need::Adapter if !has_weights && selection.is_gguf => {
+                self.vet(&selection, &|path| Ok(Adapter::open(path).map(drop)?))?
+            }
             Need::Weights { vet } if !has_weights && !selection.is_adapter() => self.vet(&selection, vet)?,
             _ => {}
         }
@@ -153,7 +156,12 @@ impl Remote<'_> {
         if selection.is_gguf {
             preview.add_header(&self.source, self.file(&selection.weights[0])?)?;
         }
-        vet(&selection.path_in(&preview.folder))
+        let refusal = match vet(&selection.path_in(&preview.folder)) {
+            Ok(()) => return Ok(()),
+            Err(refusal) => format!("{refusal:#}"),
+        };
+        // The folder is about to go, and means nothing to the user.
+        bail!(refusal.replace(&preview.folder.display().to_string(), &self.id.repository()))
     }
 
     fn headers(&self, selection: &Selection) -> Result<Located> {

@@ -8,9 +8,12 @@ use hipc_arch::shards::{self, INDEX, Index};
 use hipc_arch::{ADAPTER_FILES, PartName, SIDE_FILES, list_gguf_models};
 
 use super::id::Id;
+use crate::located::Need;
 
 /// What a repository of several GGUF models means with no choice given.
 const USUAL_CHOICE: &str = "Q4_K_M";
+/// What quantizers put before a type's name, for a recipe of their own.
+const RECIPES: [&str; 2] = ["ud-", "i1-"];
 
 /// The files of one model, or of one adapter.
 #[derive(Debug)]
@@ -44,18 +47,26 @@ impl Selection {
 }
 
 /// The files to fetch among `names`. `read_index` is called only if they have an index, and it matters.
-pub(super) fn select(id: &Id, names: &[String], read_index: impl FnOnce() -> Result<Index>) -> Result<Selection> {
+pub(super) fn select(
+    id: &Id,
+    need: Need,
+    names: &[String],
+    read_index: impl FnOnce() -> Result<Index>,
+) -> Result<Selection> {
     let names = BTreeSet::from_iter(names.iter().map(String::as_str));
-    if id.choice.is_none()
-        && let Some(selection) = safetensors(&names, read_index)?
-    {
-        return Ok(selection);
+    let wants_adapter = matches!(need, Need::Adapter);
+    if id.choice.is_none() {
+        let found = if wants_adapter { adapter(&names) } else { safetensors(&names, read_index)?.or(adapter(&names)) };
+        if let Some(selection) = found {
+            return Ok(selection);
+        }
     }
     let models = list_gguf_models(names.iter().copied());
     let chosen = match (&id.choice, &models[..]) {
         // A drafter is no model, but its whole name may ask for it. So may that of any part.
         (Some(choice), _) if choice.ends_with(".gguf") && names.contains(choice.as_str()) => vec![choice.as_str()],
-        (Some(_), []) => bail!("it has no GGUF files"),
+        (Some(_), []) => bail!("it has no GGUF files, and safetensors are taken only from the top of a repository"),
+        (None, []) if wants_adapter => bail!("it has no adapter"),
         (None, []) => bail!("it has no safetensors or GGUF files"),
         (None, [only]) => vec![*only],
         (choice, _) => fitting(&models, choice.as_deref().unwrap_or(USUAL_CHOICE)),
@@ -67,7 +78,7 @@ pub(super) fn select(id: &Id, names: &[String], read_index: impl FnOnce() -> Res
     Ok(Selection::of_gguf(first))
 }
 
-/// A model in safetensors or, failing that, an adapter.
+/// A model in safetensors.
 pub(super) fn safetensors(
     names: &BTreeSet<&str>,
     read_index: impl FnOnce() -> Result<Index>,
@@ -84,33 +95,41 @@ pub(super) fn safetensors(
         let present = SIDE_FILES.into_iter().chain([INDEX]).filter(|name| names.contains(name));
         return Ok(Some(Selection { side_files: present.map(str::to_owned).collect(), weights, is_gguf: false }));
     }
+    Ok(None)
+}
+
+/// An adapter as PEFT saves it.
+pub(super) fn adapter(names: &BTreeSet<&str>) -> Option<Selection> {
     let [config, matrices] = ADAPTER_FILES;
     let adapter = Selection { side_files: vec![config.to_owned()], weights: vec![matrices.to_owned()], is_gguf: false };
-    Ok((names.contains(config) && names.contains(matrices)).then_some(adapter))
+    (names.contains(config) && names.contains(matrices)).then_some(adapter)
 }
 
 /// A GGUF model's name without its extension and the number of its part.
-pub(super) fn stem(name: &str) -> &str {
+fn stem(name: &str) -> &str {
     PartName::parse(name).map_or_else(|| name.rsplit_once('.').map_or(name, |split| split.0), |part| part.stem)
 }
 
 /// The models whose names end in the choice, or whose folders are it.
 pub(super) fn fitting<'a>(models: &[&'a str], choice: &str) -> Vec<&'a str> {
     let choice = choice.to_lowercase();
-    let fits = |name: &&str| {
-        let stem = stem(name).to_lowercase();
-        let ends_so =
-            stem.strip_suffix(&choice).is_some_and(|rest| rest.is_empty() || rest.ends_with(['-', '.', '/', '_']));
-        ends_so || stem.rsplit_once('/').is_some_and(|(folder, _)| folder == choice)
+    let before_choice = |name: &str| stem(name).to_lowercase().strip_suffix(&choice).map(str::to_owned);
+    let ending_after = |separators: &[char]| {
+        let fits = |name: &&str| before_choice(name).is_some_and(|rest| rest.is_empty() || rest.ends_with(separators));
+        Vec::from_iter(models.iter().copied().filter(fits))
     };
-    let mut fitting = Vec::from_iter(models.iter().copied().filter(fits));
-    // `m-Q4_K_M` is meant before `m-UD-Q4_K_M`, which has the same name with something added.
-    let start = |name: &str| stem(name).to_lowercase().strip_suffix(&choice).map(str::to_owned);
-    let starts = Vec::from_iter(fitting.iter().filter_map(|name| start(name)));
-    fitting.retain(|name| {
-        start(name).is_none_or(|own| !starts.iter().any(|other| own != *other && own.starts_with(other)))
-    });
-    fitting
+    let mut fitting = ending_after(&['-', '.', '/']);
+    // `m-Q4_K_M` is meant before `m-UD-Q4_K_M`.
+    let starts = Vec::from_iter(fitting.iter().filter_map(|name| before_choice(name)));
+    let is_recipe =
+        |own: String| starts.iter().any(|plain| RECIPES.iter().any(|recipe| own == format!("{plain}{recipe}")));
+    fitting.retain(|name| !before_choice(name).is_some_and(is_recipe));
+    if fitting.is_empty() {
+        let is_in_folder =
+            |name: &&str| name.to_lowercase().rsplit_once('/').is_some_and(|(folder, _)| folder == choice);
+        fitting = models.iter().copied().filter(is_in_folder).collect();
+    }
+    if fitting.is_empty() { ending_after(&['_']) } else { fitting }
 }
 
 #[cfg(test)]
@@ -119,7 +138,9 @@ mod tests {
 
     fn select(id: &str, files: &str) -> String {
         let files: Vec<_> = files.split_whitespace().map(str::to_owned).collect();
-        match super::select(&Id::parse(id).unwrap(), &files, || unreachable!("these have no index")) {
+        match super::select(&Id::parse(id).unwrap(), super::Need::ANYTHING, &files, || {
+            unreachable!("these have no index")
+        }) {
             Ok(selection) => Vec::from_iter(selection.files().cloned()).join(" "),
             Err(error) => error.to_string(),
         }
@@ -153,6 +174,14 @@ mod tests {
                 "{listed}"
             );
         }
+    }
+
+    #[test]
+    fn a_choice_never_decides_between_two_models() {
+        assert!(select("a/b", "m-Q4_K_M.gguf m-chat-Q4_K_M.gguf").contains("choose one"));
+        assert_eq!(select("a/b:Q8_0", "m-Q8_0.gguf x_Q8_0.gguf"), "m-Q8_0.gguf");
+        assert_eq!(select("a/b:Q8_0", "m-F16.gguf x_Q8_0.gguf"), "x_Q8_0.gguf");
+        assert_eq!(select("a/b", "m-00001-of-00000.gguf"), "m-00001-of-00000.gguf");
     }
 
     #[test]

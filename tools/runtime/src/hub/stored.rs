@@ -13,6 +13,8 @@ use super::cache::{self, Cache};
 use super::id::{Id, MAIN};
 use super::select::{self, Selection};
 
+const NOT_THERE: &str = "it is not in the cache. `hipc list` shows what is";
+
 /// One model or adapter in the cache, or the remains of a repository that has none.
 #[derive(Debug, Serialize)]
 pub struct Stored {
@@ -68,50 +70,84 @@ fn in_snapshot(id: &Id, snapshot: &Path) -> Vec<Stored> {
     };
     let mut all = Vec::new();
     if let Ok(Some(selection)) = select::safetensors(&names, || Ok(Index::read(&snapshot.join(INDEX))?)) {
-        all.push(stored(None, if selection.is_adapter() { "adapter" } else { "safetensors" }, selection));
+        all.push(stored(None, "safetensors", selection));
     }
-    let models = list_gguf_models(names.iter().copied());
-    for &model in &models {
-        let ending = select::stem(model).rsplit(['-', '.', '/']).next().unwrap_or(model);
-        let choice = if select::fitting(&models, ending) == [model] { ending } else { model };
-        all.push(stored(Some(choice.to_owned()), "gguf", Selection::of_gguf(model)));
+    all.extend(select::adapter(&names).map(|selection| stored(None, "adapter", selection)));
+    // The whole name, since a shorter one might mean another file on the Hub.
+    for model in list_gguf_models(names.iter().copied()) {
+        all.push(stored(Some(model.to_owned()), "gguf", Selection::of_gguf(model)));
     }
     all
 }
 
-/// Removes a repository or, if the id says so, one of its revisions or GGUF models. It gives the bytes that are freed.
-pub fn remove(id: &Id) -> Result<u64> {
-    let cache = Cache::of(id);
-    let folder = cache.folder();
-    ensure!(folder.is_dir(), "it is not in the cache. `hipc list` shows what is");
-    let before = bytes_under(folder);
-    if id.revision.is_some() || id.choice.is_some() {
-        remove_part(id, &cache)?;
-        if cache.snapshots().iter().any(|(commit, _)| !cache::files_under(&cache.snapshot(commit)).is_empty()) {
-            return Ok(before.saturating_sub(bytes_under(folder)));
-        }
-    }
-    fs::remove_dir_all(folder).with_context(|| format!("cannot remove {}", folder.display()))?;
-    Ok(before)
+/// What has gone from the cache.
+pub struct Removed {
+    /// As `list` spelt it.
+    pub what: String,
+    pub bytes: u64,
 }
 
-/// Removes links from one snapshot, and then the blobs that no other link leads to.
-fn remove_part(id: &Id, cache: &Cache) -> Result<()> {
-    let snapshot = cache.named_snapshot().context("the cache lacks that revision. `hipc list` shows what it has")?;
-    let mut names = cache::files_under(&snapshot);
-    if id.choice.is_some() {
-        let selection = select::select(id, &names, || bail!("a GGUF model has no index"))?;
-        names.retain(|name| selection.weights.contains(name));
+/// Removes a repository or, if the id says so, one of its revisions or GGUF models.
+pub fn remove(id: &Id) -> Result<Removed> {
+    let cache = Cache::of(id);
+    let folder = cache.folder();
+    ensure!(folder.is_dir(), NOT_THERE);
+    let before = bytes_under(folder);
+    let mut what = id.clone();
+    match (&id.revision, &id.choice) {
+        (None, None) => remove_folder(folder)?,
+        (_, Some(choice)) => what.choice = Some(remove_gguf(id, choice, &cache)?),
+        (Some(_), None) => remove_revision(&cache)?,
     }
-    let blobs = BTreeSet::from_iter(names.iter().filter_map(|name| blob_of(&snapshot.join(name))));
+    // A download that is under way has a blob, and no link yet.
+    if folder.is_dir() && ["blobs", "snapshots"].iter().all(|inner| cache::files_under(&folder.join(inner)).is_empty())
+    {
+        remove_folder(folder)?;
+    }
+    Ok(Removed { what: what.to_string(), bytes: before.saturating_sub(bytes_under(folder)) })
+}
+
+fn remove_folder(folder: &Path) -> Result<()> {
+    fs::remove_dir_all(folder).with_context(|| format!("cannot remove {}", folder.display()))
+}
+
+/// Its files stay if another branch or tag names them too.
+fn remove_revision(cache: &Cache) -> Result<()> {
+    let snapshot = cache.named_snapshot().context(NOT_THERE)?;
+    if cache.forget(&snapshot)? {
+        return Ok(());
+    }
+    remove_links(cache, cache::files_under(&snapshot).iter().map(|name| snapshot.join(name)).collect())?;
+    remove_folder(&snapshot)
+}
+
+/// Removes one model from the id's revision or, with none, from every snapshot. It gives the name of the model's first file.
+fn remove_gguf(id: &Id, choice: &str, cache: &Cache) -> Result<String> {
+    let snapshots = match id.revision {
+        Some(_) => vec![cache.named_snapshot().context(NOT_THERE)?],
+        None => cache.snapshots().iter().map(|(commit, _)| cache.snapshot(commit)).collect(),
+    };
+    let names = BTreeSet::from_iter(snapshots.iter().flat_map(|snapshot| cache::files_under(snapshot)));
+    let models = list_gguf_models(names.iter().map(String::as_str));
+    let is_whole_name = choice.ends_with(".gguf") && names.contains(choice);
+    let first = match (is_whole_name, &select::fitting(&models, choice)[..]) {
+        (true, _) => choice,
+        (_, [only]) => only,
+        (_, []) => bail!(NOT_THERE),
+        (_, several) => bail!("name one of these whole: {}", several.join(", ")),
+    };
+    let parts = Selection::of_gguf(first).weights;
+    let links = snapshots.iter().flat_map(|snapshot| parts.iter().map(|part| snapshot.join(part)));
+    remove_links(cache, links.filter(|link| hipc_files::is_present(link)).collect())?;
+    Ok(first.to_owned())
+}
+
+/// Removes links from snapshots, and then those of their blobs that no other link leads to.
+fn remove_links(cache: &Cache, links: Vec<PathBuf>) -> Result<()> {
     let remove_file =
         |path: PathBuf| fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()));
-    for name in names {
-        remove_file(snapshot.join(name))?;
-    }
-    if id.choice.is_none() {
-        cache.forget(&snapshot)?;
-    }
+    let blobs = BTreeSet::from_iter(links.iter().filter_map(|link| blob_of(link)));
+    links.into_iter().try_for_each(remove_file)?;
     let snapshots = cache.folder().join("snapshots");
     let in_use =
         BTreeSet::from_iter(cache::files_under(&snapshots).iter().filter_map(|name| blob_of(&snapshots.join(name))));

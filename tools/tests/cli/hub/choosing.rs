@@ -116,12 +116,12 @@ fn what_is_pulled_is_listed_until_it_is_removed() {
     for id in [REPOSITORY, "someone/tiny:Q8_0", "someone/tiny:F16"] {
         setting.hipc(&[], &["pull", id]).prints(&[COMMIT]);
     }
-    assert_eq!(listed(), [REPOSITORY, "someone/tiny:F16", "someone/tiny:Q8_0"]);
+    assert_eq!(listed(), [REPOSITORY, "someone/tiny:m-F16.gguf", "someone/tiny:m-Q8_0.gguf"]);
 
     let blobs = || fs::read_dir(setting.in_cache("blobs")).unwrap().count();
     let before = blobs();
-    setting.hipc(&[], &["rm", "someone/tiny:Q4_0"]).refuses(&["m-F16.gguf"]);
-    setting.hipc(&[], &["rm", "someone/tiny:F16"]).prints(&["removed someone/tiny:F16"]);
+    setting.hipc(&[], &["rm", "someone/tiny:Q4_0"]).refuses(&["not in the cache"]);
+    setting.hipc(&[], &["rm", "someone/tiny:F16"]).prints(&["removed someone/tiny:m-F16.gguf"]);
     setting.assert_has_whole("m-Q8_0.gguf");
     setting.hipc(&[], &["rm", "someone/tiny:Q8_0"]).prints(&["removed"]);
     assert_eq!((listed(), blobs()), (vec![REPOSITORY.to_owned()], before - 1));
@@ -131,4 +131,34 @@ fn what_is_pulled_is_listed_until_it_is_removed() {
     setting.hipc(&[], &["rm", REPOSITORY]).prints(&["removed"]);
     assert!(listed().is_empty() && !setting.in_cache("").exists());
     setting.hipc(&[], &["rm", REPOSITORY]).refuses(&["not in the cache"]);
+}
+
+#[test]
+fn rm_takes_no_more_than_it_is_told_to() {
+    let setting = Setting::new();
+    let succeeds = |words: &[&str]| setting.hipc(&[], words).text();
+    succeeds(&["pull", REPOSITORY]);
+    succeeds(&["pull", "someone/tiny@refs/pr/1"]);
+    succeeds(&["rm", "someone/tiny@refs/pr/1"]);
+    assert_eq!(setting.hipc(&[], &["rm", "https://huggingface.co/someone/tiny/blob/main/README.md"]).code, Some(2));
+    setting.load_with(&[("HF_HUB_OFFLINE", "1")], REPOSITORY).json();
+    succeeds(&["rm", "someone/tiny@main"]);
+    assert!(!setting.in_cache("").exists());
+
+    // One model under two commits, beside the start of another.
+    setting.hub.state().files.insert("m-Q8_0.gguf".into(), fs::read(fixture("gguf-llama-q8_0/model.gguf")).unwrap());
+    succeeds(&["pull", "someone/tiny:Q8_0"]);
+    setting.hub.state().later_commit = Some("ffffffffffffffffffffffffffffffffffffffff");
+    succeeds(&["pull", "someone/tiny:Q8_0"]);
+    fs::write(setting.in_cache("blobs/other.incomplete"), "half").unwrap();
+    succeeds(&["rm", "someone/tiny:Q8_0"]);
+    let left = Vec::from_iter(fs::read_dir(setting.in_cache("blobs")).unwrap().map(|entry| entry.unwrap().file_name()));
+    assert_eq!(left, ["other.incomplete"]);
+}
+
+#[test]
+fn lora_fetches_no_model() {
+    let setting = Setting::new();
+    setting.hipc(&[], &["check", "auto", &fixture("llama"), "--lora", REPOSITORY]).refuses(&["it has no adapter"]);
+    assert!(setting.starts().is_empty());
 }
