@@ -74,6 +74,9 @@ impl Checkpoint {
         if path.is_dir() {
             return Ok(Self { is_whole_folder: true, ..Self::in_folder(path)? });
         }
+        if beside::ADAPTER_FILES.iter().any(|name| path.ends_with(name)) {
+            return Err(Error::file(path, IS_ADAPTER));
+        }
         match FileKind::of(path)? {
             FileKind::Gguf => Self::from_gguf(path, parent),
             FileKind::Safetensors => {
@@ -112,6 +115,7 @@ impl Checkpoint {
         let names = names_in(folder)?;
         let ggufs = gguf::list_models(names.iter().map(String::as_str));
         let has_config = names.contains("config.json");
+        let has_adapter = names.contains(beside::ADAPTER_FILES[1]);
         // Safetensors cannot be read without a config. If there is none, any that lie beside a GGUF file are no model.
         let files = if ggufs.is_empty() || has_config { safetensors::in_folder(folder, &names)? } else { None };
         // Nor is an index whose shards have all been deleted.
@@ -121,7 +125,7 @@ impl Checkpoint {
             (None, several @ [_, _, ..]) => {
                 Err(Error::file(folder, format!("name one of its GGUF files: {}", several.join(", "))))
             }
-            (None, []) if names.contains(beside::ADAPTER_FILES[1]) => Err(Error::file(folder, IS_ADAPTER)),
+            (files, []) if has_adapter && (files.is_none() || !has_config) => Err(Error::file(folder, IS_ADAPTER)),
             (None, []) if !has_config => Err(Error::file(folder, "it holds no safetensors or GGUF file")),
             (files, _) => Self::with_config(&folder.join("config.json"), folder, files),
         }

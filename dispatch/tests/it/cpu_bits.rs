@@ -16,7 +16,7 @@ use crate::support::*;
 const DIGESTS: [&str; 3] =
     ["7e2fcab4e69a185393c8a3827ea7df57", "f5de3f7e869753f55ee1856adc288c30", "7ccfe362f110fc8252635ccea2d5e111"];
 /// The same for the formats that came with version 3, from then on.
-const LATER_DIGESTS: [&str; 1] = ["?"];
+const LATER_DIGESTS: [&str; 1] = ["efbc1d46d93aa8c3234fde7026506325"];
 
 /// Every kernel and every row operation that computes, in primitives alone, so that no change to a library moves a bit.
 /// `Carry` and `NgramLookup` only copy.

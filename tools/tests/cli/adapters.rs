@@ -130,7 +130,9 @@ fn a_tensor_that_would_be_left_out_is_refused() {
 #[test]
 fn a_model_and_an_adapter_are_told_apart() {
     let adapter = fixture("adapters/llama-all-linear");
-    hipc(&["check", "auto", &adapter]).refuses(&["this is an adapter", "--lora"]);
+    for file in ["", "adapter_config.json", "adapter_model.safetensors"] {
+        hipc(&["check", "auto", &format!("{adapter}/{file}")]).refuses(&["this is an adapter", "--lora"]);
+    }
     check_with(&fixture("gguf-llama-q8_0/model.gguf")).refuses(&["not a LoRA adapter"]);
     hipc(&["check", "auto", &fixture("qwen3-moe"), "--lora", &adapter]).refuses(&["adapter_model.safetensors"]);
     assert_eq!(check_with(&format!("{adapter}:strong")).code, Some(2));
