@@ -67,14 +67,12 @@ template <class S> struct Matmul {
   DEVICE void multiply(u32 item, const u16* const (&x)[N], Cursor& cursor, u32& place, float (&sums)[1][N][4]) const {
     // The cursor comes to the start of an item once in this loop.
     constexpr u32 TURNING_STAGE = (STAGES - S::DEPTH % STAGES) % STAGES;
-    // The registers have no room for the inputs and factors of several wide blocks at once.
-    constexpr u32 UNROLLED = F::BLOCK_COLUMNS >= 128 ? 1 : S::STAGE_BLOCKS;
     const Cursor next = segment_of(item + divide_up(S::DEPTH, STAGES));
 #pragma unroll 1
     for (u32 first = 0; first < STAGES * S::STAGE_BLOCKS; first += S::STAGE_BLOCKS) {
       wait_for_copies<S::DEPTH - 1>();
       __syncwarp();
-#pragma unroll UNROLLED
+#pragma unroll S::UNROLLED_BLOCKS
       for (u32 nth = 0; nth < S::STAGE_BLOCKS; nth++) {
         if (first + (WHOLE_STAGES ? 0 : nth) >= blocks) break;
         const u32 column = (first_block + first + nth) * F::BLOCK_COLUMNS;

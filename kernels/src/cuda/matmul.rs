@@ -1,5 +1,6 @@
 //! Specializes `matmul.cuh`: its geometry, and the row programs before it and after it.
 
+use hipc_ir::format::Format;
 use hipc_ir::primitive::linear::{Input, Matmul, Sequel};
 use hipc_ir::tape::{Encoding, Kernel, RowType};
 
@@ -24,6 +25,22 @@ impl Segment {
     fn new(layout: Layout) -> Self {
         let stage_blocks = STAGE_BYTES.div_ceil(layout.block_bytes).min(layout.blocks.div_ceil(WARPS));
         Self { stages: layout.blocks.div_ceil(WARPS * stage_blocks), stage_blocks }
+    }
+}
+
+/// How many blocks of a stage the loop over them unrolls, for a sweep of so many vectors.
+///
+/// The compiler loads the inputs and factors of all those blocks at once, and spills what the registers have no room for.
+fn unrolled_blocks(layout: Layout, stage_blocks: usize, sweep: usize) -> usize {
+    const WIDE_BLOCK_COLUMNS: usize = 128;
+    const FRAGMENT_VECTORS: usize = 8;
+    let has_bias = matches!(layout.matrix.format, Format::Quantized(format) if format.bias);
+    if layout.block_columns >= WIDE_BLOCK_COLUMNS {
+        1
+    } else if has_bias && sweep > FRAGMENT_VECTORS {
+        stage_blocks.min(2)
+    } else {
+        stage_blocks
     }
 }
 
@@ -105,6 +122,7 @@ pub(super) fn code(kernel: &Kernel, matmul: &Matmul, tuning: &Tuning) -> KernelC
         .spec(input_type)
         .numbers(&[("VECTORS", vectors), ("TILES", products.tiles), ("GRID", blocks)])
         .numbers(&[("STAGES", stages), ("STAGE_BLOCKS", stage_blocks), ("DEPTH", depth)])
+        .numbers(&[("UNROLLED_BLOCKS", unrolled_blocks(layout, stage_blocks, matmul.sweep))])
         .line(format!("DEVICE static const u8* input(const Args& args, Shared& shared, u32 rows) {{ {input} }}"))
         .line(format!("DEVICE static void sequel(const Args& args, Shared& shared, u32 rows) {{ {sequel} }}"))
         .end();
