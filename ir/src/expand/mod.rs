@@ -12,10 +12,12 @@ mod eval;
 mod primitive;
 mod reordering;
 mod tensors;
+mod written;
 
 use std::collections::{HashMap, HashSet};
 
 pub use drafter::link;
+pub use written::{FileFacts, written};
 
 use crate::diagnostic::{Diagnostic, Report, Span};
 use crate::graph::{Graph, Op, Site};

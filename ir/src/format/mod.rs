@@ -95,6 +95,19 @@ impl Float {
         if matches!(self, Self::F32) { 4 } else { 2 }
     }
 
+    /// Fills `out` from the start of little-endian `bytes`.
+    fn read_all(self, bytes: &[u8], out: &mut [f32]) {
+        let bytes = &bytes[..out.len() * self.bytes()];
+        let halves = bytes.as_chunks().0.iter().map(|&half| u16::from_le_bytes(half));
+        match self {
+            Self::F32 => {
+                out.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, &word)| *value = f32::from_le_bytes(word))
+            }
+            Self::F16 => out.iter_mut().zip(halves).for_each(|(value, bits)| *value = f16::from_bits(bits).to_f32()),
+            Self::Bf16 => out.iter_mut().zip(halves).for_each(|(value, bits)| *value = bf16::from_bits(bits).to_f32()),
+        }
+    }
+
     /// Element `at` of little-endian `bytes`.
     #[inline]
     pub fn read(self, bytes: &[u8], at: usize) -> f32 {
@@ -193,9 +206,7 @@ impl Format {
     /// The value of each column of a row.
     pub fn dequantize(self, row: &Row, out: &mut [f32]) {
         let format = match self {
-            Self::Float(float) => {
-                return out.iter_mut().enumerate().for_each(|(at, value)| *value = float.read(&row.codes, at));
-            }
+            Self::Float(float) => return float.read_all(&row.codes, out),
             Self::Quantized(format) => format,
         };
         let looked_up: Vec<u8>;

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use super::{Graph, Op};
-use crate::id::NodeId;
+use crate::id::{NodeId, TensorId};
 use crate::primitive::logits::Scores;
 
 /// How a drafter comes by its tokens.
@@ -62,6 +62,12 @@ impl Graph {
     pub fn writes(&self, draft: bool) -> impl Iterator<Item = NodeId> {
         let first_in_forward = self.drafter.as_ref().map_or(usize::MAX, |drafter| drafter.first_in_forward);
         self.ids().filter(move |&id| self[id].op.writes_state() && (id.0 >= first_in_forward) == draft)
+    }
+
+    /// The last matrix before the logits.
+    pub fn head(&self) -> Option<TensorId> {
+        let matrix_of = |id: NodeId| if let Op::Linear(matrix) = self[id].op { Some(matrix) } else { None };
+        self.recipe(self.logits()).into_iter().rev().find_map(matrix_of)
     }
 
     /// What the last matrix before the logits is given.

@@ -2,6 +2,7 @@
 
 mod amend;
 mod drafter;
+mod stages;
 mod text;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -12,6 +13,7 @@ pub use drafter::{Drafter, Drafts};
 use petgraph::Direction;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, Reversed};
+pub use stages::{Stage, Stages};
 
 pub use crate::contract::{Blocks, Reordered, Reordering, Tensor};
 use crate::diagnostic::{Diagnostic, Sources, Span};
@@ -98,6 +100,8 @@ pub struct Graph {
     pub(crate) cache_names: BTreeMap<String, CacheId>,
     /// What the head was given before an amendment put other products after it.
     head_input: Option<NodeId>,
+    /// For a [`Stage`], which may have no table of tokens, the whole graph's [`Graph::token_limit`].
+    token_limit: Option<usize>,
     /// The matrices that take their input through an [`Amendment::input_order`].
     sorted: BTreeSet<TensorId>,
     pub drafter: Option<Drafter>,
@@ -180,6 +184,15 @@ impl Graph {
         self.chain(site).last().unwrap_or(&self.sites[site])
     }
 
+    /// A node's operation and its size, for a message.
+    pub fn describe(&self, id: NodeId) -> String {
+        let operation = self[id].op.describe(&self.tensors, &self.ngrams);
+        match self[id].op {
+            Op::Linear(matrix) | Op::Lookup(matrix) => format!("`{operation}` of {:?}", self.tensors[matrix].shape),
+            _ => format!("`{operation}` of {} elements", self[id].len),
+        }
+    }
+
     pub fn layer_of(&self, id: NodeId) -> Option<usize> {
         self.sites[self[id].site].layer
     }
@@ -209,7 +222,7 @@ impl Graph {
 
     /// One more than the largest token id that every table has a row for.
     pub fn token_limit(&self) -> usize {
-        self.fewest_rows(&Op::Token).unwrap_or(self.vocabulary())
+        self.token_limit.or_else(|| self.fewest_rows(&Op::Token)).unwrap_or(self.vocabulary())
     }
 
     /// The positions that every table has a row for, if any table is by position.

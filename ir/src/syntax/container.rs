@@ -55,22 +55,27 @@ pub struct Container {
     /// By the endings of names, how a GGUF file has moved the rows of matrices. Of two that match, the later counts.
     pub(crate) reordered_rows: Vec<(Word, Expr)>,
     pub(crate) reordered_columns: Vec<(Word, Expr)>,
+    /// What a GGUF file that hipc writes has, where `config` and `rules` do not show it. Of two with one name, the later counts.
+    pub(crate) written_keys: Vec<(Word, Expr)>,
+    pub(crate) written_tensors: Vec<(Word, Expr)>,
+}
+
+/// The dotted path under `cfg` that an expression is, if it is one.
+pub(crate) fn key_path(expr: &Expr) -> Option<String> {
+    match &expr.kind {
+        expr::ExprKind::Name(name) if name == "cfg" => Some(String::new()),
+        expr::ExprKind::Field(table, key) => {
+            key_path(table).map(|path| if path.is_empty() { key.clone() } else { format!("{path}.{key}") })
+        }
+        _ => None,
+    }
 }
 
 impl Container {
     /// The dotted paths under `cfg` that it mentions.
     pub fn keys(&self) -> std::collections::BTreeSet<String> {
-        fn path(expr: &Expr) -> Option<String> {
-            match &expr.kind {
-                expr::ExprKind::Name(name) if name == "cfg" => Some(String::new()),
-                expr::ExprKind::Field(table, key) => {
-                    path(table).map(|path| if path.is_empty() { key.clone() } else { format!("{path}.{key}") })
-                }
-                _ => None,
-            }
-        }
         fn paths(expr: &Expr) -> Vec<String> {
-            path(expr).map_or_else(|| expr.children().into_iter().flat_map(paths).collect(), |path| vec![path])
+            key_path(expr).map_or_else(|| expr.children().into_iter().flat_map(paths).collect(), |path| vec![path])
         }
         self.config.iter().map(|entry| &entry.1).chain(&self.require).flat_map(paths).collect()
     }
@@ -109,6 +114,8 @@ impl Container {
         self.ignore.extend(later.ignore);
         self.reordered_rows.extend(later.reordered_rows);
         self.reordered_columns.extend(later.reordered_columns);
+        self.written_keys.extend(later.written_keys);
+        self.written_tensors.extend(later.written_tensors);
         self.rules.splice(..0, later.rules);
     }
 
@@ -125,8 +132,18 @@ impl Container {
 }
 
 /// The fields of a container, and of a shared one, besides its name or its model types.
-pub(super) const FIELDS: [&str; 8] =
-    ["use", "config", "assume", "require", "ignore", "tensors", "reordered_rows", "reordered_columns"];
+pub(super) const FIELDS: [&str; 10] = [
+    "use",
+    "config",
+    "assume",
+    "require",
+    "ignore",
+    "tensors",
+    "reordered_rows",
+    "reordered_columns",
+    "written_keys",
+    "written_tensors",
+];
 
 impl Reader<'_> {
     /// Gives the last program of a lineage the containers that it lists, each laid over its ancestors'.
@@ -134,11 +151,15 @@ impl Reader<'_> {
         let own = lineage.last()?;
         for kind in [ContainerKind::Safetensors, ContainerKind::Gguf] {
             let mut laid = Container::default();
-            let mut is_whole = own.contains_key(kind.name());
+            let mut is_whole = true;
             for tree in lineage.iter().filter_map(|fields| fields.get(kind.name())) {
                 is_whole &= self.lay_own(&mut laid, tree, true).is_some();
             }
-            self.program.containers.extend(is_whole.then_some((kind, laid)));
+            if is_whole && own.contains_key(kind.name()) {
+                self.program.containers.insert(kind, laid);
+            } else if is_whole && kind == ContainerKind::Gguf && !laid.model_types.is_empty() {
+                self.program.inherited_gguf = Some(laid);
+            }
         }
         let has_mlx = own.contains_key(ContainerKind::Mlx.name());
         let has_base = self.program.containers.contains_key(&ContainerKind::Safetensors);
@@ -199,8 +220,10 @@ impl Reader<'_> {
             require: fields.get("require").map(|list| self.expressions(list)).unwrap_or_default(),
             ignore: fields.get("ignore").map(|patterns| self.texts(patterns)).unwrap_or_default(),
             rules: fields.get("tensors").map(|rules| self.rules(rules)).unwrap_or_default(),
-            reordered_rows: fields.get("reordered_rows").map(|map| self.by_ending(map)).unwrap_or_default(),
-            reordered_columns: fields.get("reordered_columns").map(|map| self.by_ending(map)).unwrap_or_default(),
+            reordered_rows: fields.get("reordered_rows").map(|map| self.by_path(map)).unwrap_or_default(),
+            reordered_columns: fields.get("reordered_columns").map(|map| self.by_path(map)).unwrap_or_default(),
+            written_keys: fields.get("written_keys").map(|map| self.by_path(map)).unwrap_or_default(),
+            written_tensors: fields.get("written_tensors").map(|map| self.by_path(map)).unwrap_or_default(),
             bytes: tree.size(),
             ..Container::default()
         });
@@ -226,8 +249,8 @@ impl Reader<'_> {
         Some(shared.clone())
     }
 
-    /// A map from the endings of tensors' names to expressions.
-    fn by_ending(&mut self, tree: &Tree) -> Vec<(Word, Expr)> {
+    /// A map to expressions, from the paths of keys or the endings of tensors' names.
+    fn by_path(&mut self, tree: &Tree) -> Vec<(Word, Expr)> {
         self.entries(tree).into_iter().filter_map(|(ending, value)| Some((ending, self.expression(value)?))).collect()
     }
 

@@ -16,6 +16,7 @@ mod variant;
 
 use std::collections::BTreeMap;
 
+pub(crate) use container::key_path;
 pub use container::{Container, ContainerKind};
 pub(crate) use drafter::{DrafterPart, DraftsPart};
 use expr::Expr;
@@ -85,6 +86,8 @@ pub struct Program {
     /// The program that it extends, as it names that.
     pub parent: Option<String>,
     pub containers: BTreeMap<ContainerKind, Container>,
+    /// For a program with no `gguf` container, that of its nearest ancestor which has one.
+    pub(crate) inherited_gguf: Option<Container>,
     pub(crate) span: Span,
     pub(crate) body: Vec<Call>,
     pub(crate) drafter: Option<DrafterPart>,
@@ -110,6 +113,11 @@ impl Program {
             Some(drafter) if drafter.inside => Role::Head,
             Some(_) => Role::Drafter,
         }
+    }
+
+    /// The container by which its checkpoints are written as GGUF. A family that has none shares its parent's architecture there.
+    pub fn gguf_to_write(&self) -> Option<&Container> {
+        self.containers.get(&ContainerKind::Gguf).or(self.inherited_gguf.as_ref())
     }
 
     pub fn parse(file: &File, libraries: Libraries) -> Result<Program, Report> {

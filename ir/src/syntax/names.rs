@@ -52,6 +52,8 @@ impl Program {
         }
         let mut expressions = Vec::from_iter(container.config.iter().map(|entry| &entry.1).chain(&container.require));
         expressions.extend(self.containers.values().flat_map(Container::reorderings));
+        let written = self.containers.values().flat_map(|own| own.written_keys.iter().chain(&own.written_tensors));
+        expressions.extend(written.map(|entry| &entry.1));
         let mut calls = Vec::from_iter(self.body.iter().chain(&self.defaults));
         if let Some(drafter) = &self.drafter {
             calls.extend(&drafter.follow);
