@@ -83,7 +83,7 @@ pub(crate) struct Found<'a> {
 }
 
 /// What a `Cut` counts: one expert's rows, or a vector's elements.
-fn extent(tensor: &Tensor) -> usize {
+pub(crate) fn extent(tensor: &Tensor) -> usize {
     if tensor.shape.len() == 1 + usize::from(tensor.stacked) {
         tensor.columns()
     } else {

@@ -12,7 +12,7 @@ use crate::bind::{Binder, Problem};
 use crate::binding::{Binding, Bound};
 use crate::catalog::{Catalog, Stored};
 use crate::checkpoint::Checkpoint;
-use crate::keys;
+use crate::known;
 use crate::module::parts;
 use crate::names::{Names, has_prefix};
 use crate::scheme::{Method, Scheme};
@@ -186,7 +186,7 @@ fn is_left_by_quantizer(scheme: &Scheme, name: &str, stored: &Stored) -> bool {
 
 /// Whether a checkpoint may hold the tensor `name` without using it.
 pub(crate) fn is_optional(graph: &Graph, name: &str) -> bool {
-    graph.unused.iter().any(|unused| has_prefix(name, unused)) || keys::is_derived_tensor(name)
+    graph.unused.iter().any(|unused| has_prefix(name, unused)) || known::is_derived_tensor(name)
 }
 
 /// Checks the partition of each of the program's own n-gram tables whose sizes and offsets were bound.

@@ -1,47 +1,20 @@
 //! The keys of a config or a GGUF file that a program does not read.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::LazyLock;
+use std::collections::BTreeSet;
 
 use hipc_ir::syntax::{Container, ContainerKind};
-use serde::Deserialize;
 use serde_json::Value;
 use wildmatch::WildMatch;
 
 use crate::checkpoint::{Checkpoint, OUTER_CONFIG, TEXT_CONFIG};
 use crate::error::Error;
+use crate::known::KNOWN;
 use crate::names::{after, has_prefix};
 
 /// Keys that a warning lists. The rest are only counted.
 const MOST_NAMED: usize = 12;
 /// Characters of a value that a message shows.
 const SHOWN: usize = 80;
-
-static KNOWN: LazyLock<Known> =
-    LazyLock::new(|| serde_json::from_str(include_str!("keys.json")).expect("keys.json fits its schema"));
-
-/// The whole of `keys.json`: what is known of some keys, whatever the program. Each entry is a pattern.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Known {
-    /// No forward depends on these.
-    harmless: Vec<String>,
-    /// These change the mathematics. Each comes with what it does.
-    refused: BTreeMap<String, String>,
-    /// Values of `model_type` for multimodal models that take any decoder, and change nothing of its work on text.
-    wrappers: Vec<String>,
-    /// The last segments of tensors that follow from the config. Older code saved them, and transformers computes them anew.
-    derived_tensors: Vec<String>,
-}
-
-pub(crate) fn is_derived_tensor(name: &str) -> bool {
-    name.rsplit('.').next().is_some_and(|last| KNOWN.derived_tensors.iter().any(|derived| derived == last))
-}
-
-/// Whether a checkpoint of this model type runs with the program of the type in its `text_config`.
-pub(crate) fn wraps_any_decoder(model_type: &str) -> bool {
-    KNOWN.wrappers.iter().any(|wrapper| wrapper == model_type)
-}
 
 /// A key whose value is no table, under its dotted path.
 struct Key<'a> {

@@ -9,13 +9,15 @@
 //! | `error` | The crate's error type |
 //! | `file` | Reading and mapping files |
 //! | `blocks` | GGML's block types |
+//! | `ggml_type` | The types in which tensors are written |
+//! | `known` | What is known of some keys and tensors |
 //! | `catalog` | The tensors that a checkpoint's headers list |
 //! | `scheme` | The quantization that a config declares |
 //! | `beside` | Weights that lie beside a model's own |
 //! | `parts` | The names of a model's numbered files |
 //! | `shards` | Which safetensors files hold a model |
 //! | `safetensors` | The reader of safetensors files |
-//! | `gguf` | The reader of GGUF files |
+//! | `gguf` | The reader of GGUF files, and the writer of their headers |
 //! | `kind` | What a file is, by its first bytes |
 //! | `checkpoint` | What a path holds: a config and a catalog |
 //! | `programs` | Finding programs |
@@ -24,12 +26,14 @@
 //! | `keys` | The config's keys that a program does not read |
 //! | `quantizable` | Which matrices may be quantized, and to which formats |
 //! | `random` | Seeded random weights |
+//! | `rounding` | Rounding rows to a type, with or without a Hessian |
 //! | `made` | Tensors that a pass adds |
 //! | `sorted` | Matrices whose columns are out of order |
 //! | `binding` | Where each tensor of a contract has its rows |
 //! | `bind` | Finding those places |
 //! | `contract` | The check of a checkpoint against a program's contract |
 //! | `model` | A program joined with a checkpoint |
+//! | `convert` | A checkpoint as a GGUF file would hold it |
 //! | `quantize` | Quantizing a model's matrices as they are read |
 //! | `adapter` | LoRA adapters |
 //! | `survey` | How much of a checkpoint a program explains |
@@ -42,11 +46,14 @@ mod blocks;
 mod catalog;
 mod checkpoint;
 mod contract;
+mod convert;
 mod error;
 mod file;
+mod ggml_type;
 mod gguf;
 mod keys;
 mod kind;
+mod known;
 mod made;
 mod model;
 mod module;
@@ -56,6 +63,7 @@ pub mod programs;
 mod quantizable;
 mod quantize;
 mod random;
+mod rounding;
 mod safetensors;
 mod scheme;
 pub mod shards;
@@ -68,12 +76,15 @@ pub use beside::ADAPTER_FILES;
 pub use blocks::{BLOCK_TYPES, BlockType};
 pub use checkpoint::{CONFIG_FILES, Checkpoint, SIDE_FILES};
 pub use contract::{FormatShare, Summary};
+pub use convert::{Conversion, Draft, FileTensor, Origin, Role};
 pub use error::Error;
 pub use file::{read_text, with_file_at};
-pub use gguf::list_models as list_gguf_models;
+pub use ggml_type::GgmlType;
+pub use gguf::{list_models as list_gguf_models, write as gguf_header};
 pub use kind::HeaderLength;
 pub use model::Model;
 pub use parts::PartName;
 pub use quantize::Quantization;
 pub use random::{RANDOM_FORMATS, Random};
+pub use rounding::{Moments, Objective};
 pub use survey::Survey;

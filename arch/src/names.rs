@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use hipc_ir::syntax::Rule;
 
 use crate::catalog::Catalog;
+use crate::known::is_bare_in_gguf;
 use crate::module::parts::with_dotted_suffix;
 
 /// What follows `prefix` in `name`, if a segment ends there.
@@ -65,6 +66,15 @@ pub fn in_program<'a>(rules: &'a [Rule], name: &str) -> Result<String, &'a Strin
 pub fn in_any_file(rules: &[Rule], name: &str) -> Vec<String> {
     let names = Names::new(rules, None);
     with_wholes(rules, name).map(|name| names.in_file(&name)).collect()
+}
+
+/// The name under which a GGUF file with these rules holds one of the program's tensors, if it can hold it alone. Of several
+/// spellings, it is the first that the rules list.
+pub(crate) fn in_gguf(rules: &[Rule], name: &str) -> Option<String> {
+    let pairs = rules.iter().flat_map(|rule| if let Rule::Rename(pairs) = rule { &pairs[..] } else { &[] });
+    let spelt = rename(name, pairs.map(|(from, to)| (to.as_str(), from.as_str())));
+    let is_read_so = in_program(rules, &spelt).is_ok_and(|read| read == name);
+    is_read_so.then(|| if is_bare_in_gguf(&spelt) { spelt } else { format!("{spelt}.weight") })
 }
 
 /// The names of the parts that a rule cuts a tensor of this name into, if one does.

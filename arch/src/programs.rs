@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use hipc_ir::diagnostic::closest;
 use hipc_ir::limits;
-use hipc_ir::syntax::{File, Outline, Program, Role, Wanted, is_library};
+use hipc_ir::syntax::{ContainerKind, File, Outline, Program, Role, Wanted, is_library};
 
 use crate::checkpoint::Checkpoint;
 use crate::error::Error;
-use crate::{file, keys};
+use crate::{file, known};
 
 /// What goes before a built-in file's path in messages.
 const BUILT_IN: &str = "<built-in>/";
@@ -141,9 +141,12 @@ fn candidates(folders: &[PathBuf]) -> Result<Vec<Candidate>, Error> {
     Ok(all)
 }
 
-/// The model types that a program lists for the checkpoint's kind of file.
-fn types<'a>(program: &'a Program, checkpoint: &Checkpoint) -> &'a [String] {
-    program.containers.get(&checkpoint.kind).map_or(&[], |container| &container.model_types)
+/// Whether a program lists a model type for a kind of file.
+pub(crate) fn lists(program: &Program, kind: ContainerKind, model_type: &str) -> bool {
+    program
+        .containers
+        .get(&kind)
+        .is_some_and(|container| container.model_types.iter().any(|listed| listed == model_type))
 }
 
 /// The first program that lists the checkpoint's class or, failing that, its model type. With `head` only draft heads
@@ -154,25 +157,39 @@ fn listing(checkpoint: &Checkpoint, candidates: &[Candidate], head: bool) -> Res
     // any decoder leaves it to the inner one.
     let outer = checkpoint.model_types.first().map(String::as_str);
     let inner =
-        checkpoint.model_types.get(1).map(String::as_str).filter(|_| outer.is_some_and(keys::wraps_any_decoder));
-    for wanted in [class, outer, inner].into_iter().flatten() {
-        for Candidate { name, file } in candidates {
-            // A file that never spells the type need not be parsed, and so cannot fail. Nor need a built-in one that spells
-            // it only as its parent's name.
-            let lacks_it = |outline: Outline| !outline.model_types.iter().any(|listed| listed == wanted);
-            let is_for_others = || file.is_built_in && Outline::of(file, checkpoint.kind).is_some_and(lacks_it);
-            if !file.text.contains(wanted) || is_for_others() {
-                continue;
-            }
-            let program = parse(&file.name, &file.text)?;
-            let is_head = program.role() == Role::Head;
-            let lists_it = types(&program, checkpoint).iter().any(|listed| listed == wanted);
-            if is_head == head && lists_it {
-                return Ok(Some((name.clone(), program)));
-            }
+        checkpoint.model_types.get(1).map(String::as_str).filter(|_| outer.is_some_and(known::wraps_any_decoder));
+    let mut wanted = [class, outer, inner].into_iter().flatten();
+    wanted.find_map(|wanted| first_to_list(wanted, checkpoint.kind, candidates, head).transpose()).transpose()
+}
+
+/// The same for one class or model type.
+fn first_to_list(
+    wanted: &str,
+    kind: ContainerKind,
+    candidates: &[Candidate],
+    head: bool,
+) -> Result<Option<(String, Program)>, Error> {
+    for Candidate { name, file } in candidates {
+        // A file that never spells the type need not be parsed, and so cannot fail. Nor need a built-in one that spells
+        // it only as its parent's name.
+        let lacks_it = |outline: Outline| !outline.model_types.iter().any(|listed| listed == wanted);
+        let is_for_others = || file.is_built_in && Outline::of(file, kind).is_some_and(lacks_it);
+        if !file.text.contains(wanted) || is_for_others() {
+            continue;
+        }
+        let program = parse(&file.name, &file.text)?;
+        let is_head = program.role() == Role::Head;
+        if is_head == head && lists(&program, kind, wanted) {
+            return Ok(Some((name.clone(), program)));
         }
     }
     Ok(None)
+}
+
+/// The program that `auto` would choose for a GGUF file of this architecture.
+pub(crate) fn for_architecture(architecture: &str, folders: &[PathBuf]) -> Result<Option<Program>, Error> {
+    let found = first_to_list(architecture, ContainerKind::Gguf, &candidates(folders)?, false)?;
+    Ok(found.map(|(_, program)| program))
 }
 
 /// The program for a checkpoint, with its name.

@@ -1,15 +1,16 @@
-//! Quantizes floating-point matrices as they are read, with the rounding of GGML's own quantizer.
+//! Quantizes floating-point matrices as they are read.
 
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use half::f16;
 use hipc_ir::TensorId;
 use hipc_ir::format::{Format, Row, Weights};
 
+use crate::blocks::{BLOCK_TYPES, BlockType};
 use crate::model::Model;
 use crate::quantizable::{self, GROUP};
+use crate::rounding::plain_row;
 
 /// A format to which floating-point matrices can be quantized at load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,43 +20,29 @@ pub enum Quantization {
 }
 
 impl Quantization {
-    fn format(self) -> Format {
-        match self {
-            Self::Q8_0 => quantizable::Q8_0,
-            Self::Q4_0 => quantizable::Q4_0,
-        }
-    }
-
-    /// A group's scale and codes.
-    fn round(self, values: [f32; GROUP]) -> (f32, [u8; GROUP]) {
-        // The value of the largest magnitude, with its sign. A NaN wins, so that it reaches the scale.
-        let mut peak = 0f32;
-        for value in values {
-            if value.abs() > peak.abs() || value.is_nan() {
-                peak = value;
-            }
-        }
-        let scale = if self == Self::Q8_0 { peak.abs() / 127.0 } else { peak / -8.0 };
-        let inverse = if scale == 0.0 { 0.0 } else { scale.recip() };
-        let code = |value: f32| match self {
-            Self::Q8_0 => ((value * inverse).round() + 128.0) as u8,
-            Self::Q4_0 => ((value * inverse + 8.5) as u8).min(15),
+    fn blocks(self) -> &'static BlockType {
+        let name = match self {
+            Self::Q8_0 => "Q8_0",
+            Self::Q4_0 => "Q4_0",
         };
-        (scale, values.map(code))
+        BLOCK_TYPES.iter().find(|blocks| blocks.name == name).expect("both are among GGML's types")
     }
 
-    /// Makes the model's floating-point matrices read as this format. Changes nothing and gives `false` if it has none
-    /// that could be quantized. Of a model with a drafter, only the drafter changes.
+    /// Makes the model's floating-point matrices read as this format, and its head as Q8_0, since an error there goes straight
+    /// into the logits. Changes nothing and gives `false` if it has none that could be quantized. Of a model with a drafter,
+    /// only the drafter changes.
     pub fn apply(self, model: &mut Model) -> bool {
         let source = model.weights.clone();
-        let mut chosen = quantizable::quantizable(&model.graph, GROUP);
         let first_own = model.graph.first_own_tensor();
-        for (id, chosen) in chosen.iter_mut().enumerate() {
+        let head = model.graph.head();
+        let mut types = Vec::new();
+        for (id, fits) in (0..).map(TensorId).zip(quantizable::quantizable(&model.graph, GROUP)) {
             // A drafter's own tensors are numbered after its target's.
-            *chosen &= id >= first_own && matches!(source.format(TensorId(id)), Format::Float(_));
+            let is_chosen = fits && id.0 >= first_own && matches!(source.format(id), Format::Float(_));
+            types.push(is_chosen.then(|| if head == Some(id) { Self::Q8_0 } else { self }.blocks()));
         }
-        let any = chosen.contains(&true);
-        model.weights = Arc::new(Quantizer { source, chosen, to: self });
+        let any = types.iter().any(Option::is_some);
+        model.weights = Arc::new(Quantizer { source, types });
         any
     }
 }
@@ -63,31 +50,22 @@ impl Quantization {
 /// Weights that are another's, with some tensors quantized row by row as they are read.
 struct Quantizer {
     source: Arc<dyn Weights>,
-    /// Whether each tensor is quantized.
-    chosen: Vec<bool>,
-    to: Quantization,
+    /// For each tensor, its type if it is quantized.
+    types: Vec<Option<&'static BlockType>>,
 }
 
 impl Weights for Quantizer {
     fn format(&self, tensor: TensorId) -> Format {
-        if self.chosen[tensor.0] { self.to.format() } else { self.source.format(tensor) }
+        self.types[tensor.0].map_or_else(|| self.source.format(tensor), |blocks| Format::Quantized(blocks.format))
     }
 
     fn read(&self, tensor: TensorId, row: usize, out: &mut Row) {
         self.source.read(tensor, row, out);
-        if !self.chosen[tensor.0] {
-            return;
+        if let (Some(blocks), Format::Float(float)) = (self.types[tensor.0], self.source.format(tensor)) {
+            let mut values = vec![0.0; out.codes.len() / float.bytes()];
+            Format::Float(float).dequantize(out, &mut values);
+            *out = plain_row(blocks, &values);
         }
-        let Format::Float(float) = self.source.format(tensor) else { return };
-        let groups = out.codes.len() / float.bytes() / GROUP;
-        // Codes are shorter than floats, so they can take their place.
-        for group in 0..groups {
-            let values: [f32; GROUP] = std::array::from_fn(|at| float.read(&out.codes, group * GROUP + at));
-            let (scale, codes) = self.to.round(values);
-            out.codes[group * GROUP..][..GROUP].copy_from_slice(&codes);
-            out.scales.groups.extend(f16::from_f32(scale).to_le_bytes());
-        }
-        out.codes.truncate(groups * GROUP);
     }
 
     fn release(&self, tensor: TensorId, rows: Range<usize>) {

@@ -1,6 +1,7 @@
 //! GGML's block types. Each is one row of a table: a [`Quantized`] format, and where a block keeps its planes.
 
 mod books;
+mod join;
 
 use half::f16;
 use hipc_ir::format::{BOOK_COLUMNS, Book, Code, Float, Quantized, Row, Scale};

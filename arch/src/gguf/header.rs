@@ -68,6 +68,12 @@ impl TensorType {
     }
 }
 
+/// The number of the type that a tensor was read with.
+pub(crate) fn type_id(element: Element) -> u32 {
+    let is_it = |&id: &u32| TensorType::from_id(id).is_ok_and(|kind| kind.element == element);
+    (0..=u8::MAX.into()).find(is_it).expect("a GGUF file had this type")
+}
+
 /// The refusal of a tensor type that hipc does not read.
 fn unsupported(id: u32) -> String {
     let refused = REFUSED.iter().find(|&&(refused, _)| refused == id);

@@ -1,11 +1,13 @@
 //! GGUF files, whole or split.
 
 mod header;
+pub mod write;
 
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
+pub(crate) use self::header::type_id;
 use crate::catalog::{Catalog, Stored};
 use crate::error::Error;
 use crate::file::Mapped;
@@ -133,7 +135,7 @@ fn add_later_parts(catalog: &mut Catalog, folder: &Path, split: PartName) {
 }
 
 /// The keys under the architecture, as nested tables.
-fn config(keys: &Map<String, Value>, architecture: &str) -> Value {
+pub(crate) fn config(keys: &Map<String, Value>, architecture: &str) -> Value {
     let mut config = Value::Object(Map::new());
     for (key, value) in keys {
         let Some(path) = key.strip_prefix(architecture).and_then(|rest| rest.strip_prefix('.')) else { continue };

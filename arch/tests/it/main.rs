@@ -8,6 +8,7 @@ mod large;
 mod quantize;
 mod reference;
 mod refusals;
+mod rounding;
 mod rules;
 mod shards;
 mod write;

@@ -226,8 +226,8 @@ impl Loaded {
         self.engine_of(&Model { graph, weights: self.model.weights.clone(), summary: None }, settings)
     }
 
-    /// `model` is this one, perhaps with a drafter.
-    pub(crate) fn engine_of(&self, model: &Model, settings: &Settings) -> Result<Engine> {
+    /// `model` is this one, perhaps with a drafter or with other formats.
+    pub fn engine_of(&self, model: &Model, settings: &Settings) -> Result<Engine> {
         let show = |stage, portion| self.loader.report(Activity::Engine(stage), portion);
         let engine = Engine::new(model.graph.clone(), model.weights.clone(), settings, &show);
         self.blame(engine)
