@@ -11,7 +11,8 @@ use tokenizers::AddedToken;
 use crate::files::{read_object, read_text};
 use crate::keys::Keys;
 use crate::kinds::KINDS;
-use crate::template::{ChatTemplate, SpecialTokens};
+use crate::template::{SpecialTokens, TemplateSources};
+use crate::tokenizer::InFolder;
 use crate::{Error, Tokenizer};
 
 impl Tokenizer {
@@ -30,7 +31,9 @@ impl Tokenizer {
         let legacy = read_object(&folder.join("special_tokens_map.json"))?;
         let special = special_tokens(config.map, &legacy);
         add_config_tokens(&mut inner, config, &special)?;
-        let template = template(folder, config, &special).transpose();
+        let sources = template_sources(folder, config);
+        let template =
+            sources.clone().and_then(|sources| sources.map(|sources| sources.parse(&special)).transpose()).transpose();
 
         let id_of = |name: &str| special.get(name).and_then(|token| inner.token_to_id(token));
         let class = config.get::<String>("tokenizer_class")?;
@@ -46,7 +49,10 @@ impl Tokenizer {
             opening.push(bos);
         }
         let stop_tokens = id_of("eos_token").into_iter().collect();
-        Ok(Some(Self::new(origin, inner, opening, always_bos, template, stop_tokens)))
+        let mut tokenizer = Self::new(origin, inner, opening, always_bos, template, stop_tokens);
+        let templates = sources.ok().flatten().map(|sources| sources.by_name).unwrap_or_default();
+        tokenizer.in_folder = InFolder { special, templates };
+        Ok(Some(tokenizer))
     }
 }
 
@@ -116,17 +122,17 @@ fn post_processor_opening(inner: &tokenizers::Tokenizer) -> tokenizers::Result<V
     Ok(probe.get_ids().iter().copied().take(count).collect())
 }
 
-/// The first chat template among `chat_template.jinja`, the config and `chat_template.json`.
-fn template(folder: &Path, config: Keys<'_>, special: &SpecialTokens) -> Result<Option<ChatTemplate>, Error> {
+/// The chat templates of the first to have any among `chat_template.jinja`, the config and `chat_template.json`.
+fn template_sources(folder: &Path, config: Keys<'_>) -> Result<Option<TemplateSources>, Error> {
     let path = folder.join("chat_template.jinja");
     if let Some(source) = read_text(&path)? {
-        return ChatTemplate::new(path.display().to_string(), &source, special).map(Some);
+        return Ok(Some(TemplateSources::single(path.display().to_string(), source)));
     }
-    if let Some(template) = ChatTemplate::from_key(config, "chat_template", special)? {
-        return Ok(Some(template));
+    if let Some(sources) = TemplateSources::from_key(config, "chat_template")? {
+        return Ok(Some(sources));
     }
     let path = folder.join("chat_template.json");
     let origin = path.display().to_string();
     let map = read_object(&path)?;
-    ChatTemplate::from_key(Keys { origin: &origin, map: &map }, "chat_template", special)
+    TemplateSources::from_key(Keys { origin: &origin, map: &map }, "chat_template")
 }

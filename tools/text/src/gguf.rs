@@ -14,18 +14,19 @@ use crate::kinds::{BosRule, KINDS, Kind};
 use crate::template::{ChatTemplate, SpecialTokens};
 use crate::{Error, Tokenizer};
 
-const MODEL: &str = "tokenizer.ggml.model";
-const PRE: &str = "tokenizer.ggml.pre";
-const TOKENS: &str = "tokenizer.ggml.tokens";
-const TYPES: &str = "tokenizer.ggml.token_type";
-const MERGES: &str = "tokenizer.ggml.merges";
+pub(crate) const MODEL: &str = "tokenizer.ggml.model";
+pub(crate) const PRE: &str = "tokenizer.ggml.pre";
+pub(crate) const TOKENS: &str = "tokenizer.ggml.tokens";
+pub(crate) const TYPES: &str = "tokenizer.ggml.token_type";
+pub(crate) const MERGES: &str = "tokenizer.ggml.merges";
 
 // Values of `tokenizer.ggml.token_type`.
-const NORMAL: i32 = 1;
-const UNKNOWN: i32 = 2;
-const CONTROL: i32 = 3;
-const USER_DEFINED: i32 = 4;
-const UNUSED: i32 = 5;
+pub(crate) const NORMAL: i32 = 1;
+pub(crate) const UNKNOWN: i32 = 2;
+pub(crate) const CONTROL: i32 = 3;
+pub(crate) const USER_DEFINED: i32 = 4;
+pub(crate) const UNUSED: i32 = 5;
+pub(crate) const BYTE: i32 = 6;
 
 /// How a vocabulary of characters spells a space.
 const SPACE: &str = "\u{2581}";
@@ -249,7 +250,7 @@ fn bpe(kind: &Kind, vocab: Vocab, merges: Merges, special: &SpecialTokens) -> to
 }
 
 /// Puts the stages that `tokenizer.json` would list around the model.
-fn assemble(
+pub(crate) fn assemble(
     model: BPE,
     added: Vec<AddedToken>,
     kind: &Kind,

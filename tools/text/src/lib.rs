@@ -8,6 +8,7 @@ mod call;
 mod chat;
 mod defaults;
 mod dialect;
+mod export;
 mod files;
 mod folder;
 mod gguf;
@@ -26,6 +27,7 @@ mod tokenizer;
 
 pub use chat::{Call, Chat, Message};
 pub use defaults::Defaults;
+pub use export::Exported;
 #[cfg(feature = "grammar")]
 pub use grammar::{Grammar, Grammars};
 pub use reply::{Answer, Expected, Piece, Reply, Tool};

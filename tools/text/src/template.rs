@@ -31,6 +31,46 @@ pub(crate) struct Rendered {
     pub history: usize,
 }
 
+/// The name of the template that serves plain chats.
+pub(crate) const DEFAULT_TEMPLATE: &str = "default";
+
+/// The templates that one file or key has, as text.
+#[derive(Clone)]
+pub(crate) struct TemplateSources {
+    origin: String,
+    pub by_name: BTreeMap<String, String>,
+}
+
+impl TemplateSources {
+    pub fn single(origin: String, source: String) -> Self {
+        Self { origin, by_name: BTreeMap::from([(DEFAULT_TEMPLATE.to_owned(), source)]) }
+    }
+
+    /// The value of `key` is a string, or a list of named templates.
+    pub fn from_key(keys: Keys<'_>, key: &str) -> Result<Option<Self>, Error> {
+        /// One item of a list of templates.
+        #[derive(Deserialize)]
+        struct Named {
+            name: String,
+            template: String,
+        }
+
+        let origin = format!("{}: `{key}`", keys.origin);
+        if !keys.map.get(key).is_some_and(serde_json::Value::is_array) {
+            return Ok(keys.get(key)?.map(|source| Self::single(origin, source)));
+        }
+        let templates: Vec<Named> = keys.require(key)?;
+        Ok(Some(Self { origin, by_name: templates.into_iter().map(|named| (named.name, named.template)).collect() }))
+    }
+
+    /// The default one.
+    pub fn parse(&self, special: &SpecialTokens) -> Result<ChatTemplate, Error> {
+        let source = self.by_name.get(DEFAULT_TEMPLATE);
+        let source = source.ok_or_else(|| Error::new(&self.origin, "has no template named `default`"))?;
+        ChatTemplate::new(self.origin.clone(), source, special)
+    }
+}
+
 /// A checkpoint's Jinja template, parsed and ready to render chats.
 pub(crate) struct ChatTemplate {
     origin: String,
@@ -44,27 +84,9 @@ impl ChatTemplate {
         Ok(Self { origin, source: source.to_owned(), environment })
     }
 
-    /// The template under `key`: a string, or a list of named templates of which `default` serves plain chats.
+    /// The template under `key`.
     pub fn from_key(keys: Keys<'_>, key: &str, special: &SpecialTokens) -> Result<Option<Self>, Error> {
-        /// One item of a list of templates.
-        #[derive(Deserialize)]
-        struct Named {
-            name: String,
-            template: String,
-        }
-
-        let source: Option<String> = if keys.map.get(key).is_some_and(serde_json::Value::is_array) {
-            let templates: Vec<Named> = keys.require(key)?;
-            let Some(default) = templates.into_iter().find(|named| named.name == "default") else {
-                return Err(keys.error(key, "has no template named `default`"));
-            };
-            Some(default.template)
-        } else {
-            keys.get(key)?
-        };
-        let Some(source) = source else { return Ok(None) };
-        let origin = format!("{}: `{key}`", keys.origin);
-        Self::new(origin, &source, special).map(Some)
+        TemplateSources::from_key(keys, key)?.map(|sources| sources.parse(special)).transpose()
     }
 
     pub fn source(&self) -> &str {

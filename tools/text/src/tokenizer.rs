@@ -1,8 +1,10 @@
 //! Prompts to token ids. `folder.rs` and `gguf.rs` build the tokenizer.
 
+use std::collections::BTreeMap;
+
 use crate::dialect::Dialect;
 use crate::shield::Shield;
-use crate::template::{ChatTemplate, Rendered};
+use crate::template::{ChatTemplate, Rendered, SpecialTokens};
 use crate::{Chat, Error};
 
 /// A checkpoint's vocabulary, chat template and special tokens.
@@ -11,7 +13,7 @@ pub struct Tokenizer {
     pub(crate) origin: String,
     pub(crate) inner: tokenizers::Tokenizer,
     /// What a raw prompt opens with: as a rule BOS, or nothing.
-    opening: Vec<u32>,
+    pub(crate) opening: Vec<u32>,
     /// Whether chats get `opening` too, should their template omit it.
     open_chats: bool,
     /// A broken template keeps its error until a chat needs it, so that raw prompts still work.
@@ -25,6 +27,15 @@ pub struct Tokenizer {
     /// See [`Tokenizer::with_limit`].
     limit: usize,
     pub(crate) guesses: Vec<Error>,
+    pub(crate) in_folder: InFolder,
+}
+
+/// What a folder's files say, and only the writer of GGUF needs.
+#[derive(Default)]
+pub(crate) struct InFolder {
+    pub special: SpecialTokens,
+    /// The text of each chat template, by its name.
+    pub templates: BTreeMap<String, String>,
 }
 
 /// The tokens that a reply follows.
@@ -74,6 +85,7 @@ impl Tokenizer {
             markers,
             limit: usize::MAX,
             guesses: Vec::new(),
+            in_folder: InFolder::default(),
         }
     }
 
@@ -93,7 +105,7 @@ impl Tokenizer {
         self.encode_after(&self.opening, text, |text| self.plain_ids(text))
     }
 
-    fn plain_ids(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
+    pub(crate) fn plain_ids(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
         Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec())
     }
 

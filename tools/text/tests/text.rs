@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use hipc_text::{Defaults, Expected, Message, Piece, Prompt, Reply, Tokenizer};
+use hipc_text::{Defaults, Expected, Exported, Message, Piece, Prompt, Reply, Tokenizer};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
@@ -463,4 +463,48 @@ fn defaults_come_from_gguf_sampling_keys() {
     let keys = json!({ "general.sampling.temp": 1, "general.sampling.top_k": 64, "general.sampling.min_p": 0.25 });
     let expected = Defaults { temperature: Some(1.0), top_k: Some(64), min_p: Some(0.25), ..Defaults::default() };
     assert_eq!(Defaults::from_gguf(&object(keys)), expected);
+}
+
+#[test]
+fn a_folder_that_is_written_as_gguf_keys_gives_the_same_ids() {
+    for name in KINDS {
+        let fixture = Fixture::new(name);
+        let vocabulary = fixture.gguf["tokenizer.ggml.tokens"].as_array().unwrap().len();
+        let model = fixture.gguf["tokenizer.ggml.model"].as_str().unwrap();
+        let Exported { keys, losses } = fixture.folder().export(model, vocabulary, &Defaults::default()).unwrap();
+        assert!(losses.is_empty(), "{name}: {losses:?}");
+        for key in ["tokenizer.ggml.model", "tokenizer.ggml.eos_token_id", "tokenizer.chat_template"] {
+            assert_eq!(keys[key], fixture.gguf[key], "{name}: {key}");
+        }
+        fixture.check(&Tokenizer::from_gguf("written.gguf", &keys).unwrap().unwrap(), name);
+    }
+}
+
+#[test]
+fn rules_that_gguf_has_no_name_for_are_not_written() {
+    let mut fixture = Fixture::new("qwen2");
+    fixture.files["tokenizer.json"]["normalizer"] = json!({"type": "Lowercase"});
+    let error = fixture.folder().export("any", 4000, &Defaults::default()).unwrap_err();
+    assert!(error.to_string().contains("tokenizer.json: it cannot be written as GGUF"), "{error}");
+}
+
+#[test]
+fn every_template_is_written_and_what_gguf_cannot_keep_is_named() {
+    let mut fixture = Fixture::new("qwen2").without_template();
+    let templates =
+        json!([{"name": "default", "template": "{% unknown %}"}, {"name": "tool_use", "template": "tools"}]);
+    fixture.files["tokenizer_config.json"]["chat_template"] = templates;
+    let keys = fixture.folder().export("any", 4000, &Defaults::default()).unwrap().keys;
+    assert!(keys["tokenizer.chat_template"] == "{% unknown %}" && keys["tokenizer.chat_template.tool_use"] == "tools");
+
+    let mut fixture = Fixture::new("qwen2").with_template("{{ sep_token }}{{ messages[0].content }}");
+    let marker = fixture.files["tokenizer.json"]["added_tokens"][0]["content"].clone();
+    fixture.files["tokenizer.json"]["added_tokens"][0]["lstrip"] = json!(true);
+    fixture.files["tokenizer_config.json"]["sep_token"] = marker.clone();
+    let defaults = Defaults { stop_tokens: vec![40, 41, 42], ..Defaults::default() };
+    let losses = fixture.folder().export("any", 4000, &defaults).unwrap().losses;
+    let causes = Vec::from_iter(losses.iter().map(hipc_text::Error::cause)).join("\n");
+    for part in [&format!("text beside {marker} gets other ids"), "a chat gets other ids", "will not end a reply"] {
+        assert!(causes.contains(part), "{causes}");
+    }
 }
