@@ -6,6 +6,7 @@ mod args;
 mod commands;
 mod input;
 mod output;
+mod quantize;
 mod signals;
 mod tally;
 
@@ -54,6 +55,8 @@ enum Command {
     Eval(commands::eval::Args),
     /// Collect each linear's Hessian on a text
     Calibrate(commands::calibrate::Args),
+    /// Write a model as a GGUF file, rounded against what its matrices read
+    Quantize(commands::quantize::Args),
     /// Write a starting program for a checkpoint, from the nearest built-in one
     New(commands::new::Args),
     /// Download a model from the Hugging Face Hub
@@ -116,6 +119,7 @@ pub fn main() -> ExitCode {
         Command::Profile(args) => commands::profile::main(&args),
         Command::Eval(args) => commands::eval::main(&args),
         Command::Calibrate(args) => commands::calibrate::main(&args),
+        Command::Quantize(args) => commands::quantize::main(&args),
         Command::New(args) => commands::new::main(&args),
         #[cfg(feature = "hub")]
         Command::Pull(args) => commands::cache::pull(&args),

@@ -49,6 +49,15 @@ impl<'a> OutputFile<'a> {
         Ok(Self { path, target, draft: draft.with_context(|| format!("cannot write {}", path.display()))? })
     }
 
+    /// Where it is until it is whole, for a writer that does not go from start to end.
+    pub fn draft_path(&self) -> &Path {
+        self.draft.path()
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.target.parent().unwrap_or(&self.target)
+    }
+
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.draft.as_file_mut().write_all(bytes).with_context(|| format!("cannot write {}", self.path.display()))
     }
@@ -99,6 +108,10 @@ pub fn load_progress() -> Progress {
 
 pub fn token_progress(what: &str, tokens: usize) -> ProgressBar {
     progress(what, tokens, "{pos}/{len} tokens")
+}
+
+pub fn step_progress(what: &str, steps: usize) -> ProgressBar {
+    progress(what, steps, "{pos}/{len}")
 }
 
 pub fn settings_progress(what: &str, settings: usize) -> ProgressBar {

@@ -26,7 +26,11 @@ fn built_in_programs() -> Vec<BuiltIn> {
         let name = path.file_stem().unwrap().to_str().unwrap().to_owned();
         let text = fs::read_to_string(&path).unwrap();
         let has_section = |section: &str| text.contains(&format!("{section}: ("));
-        let containers = Vec::from_iter(["safetensors", "mlx", "gguf"].into_iter().filter(|kind| has_section(kind)));
+        // A section that lists no model type says only how the family is written.
+        let is_only_written =
+            |kind: &str| text.split_whitespace().collect::<String>().contains(&format!("{kind}:(model_types:[],"));
+        let is_read = |kind: &&str| has_section(kind) && !(*kind == "gguf" && is_only_written(kind));
+        let containers = Vec::from_iter(["safetensors", "mlx", "gguf"].into_iter().filter(is_read));
         assert!(!containers.is_empty(), "no container was found in {name}");
         programs.push(BuiltIn { name, is_drafter: has_section("drafter"), containers });
     }

@@ -26,6 +26,7 @@ mod output_file;
 mod profile;
 mod programs;
 mod project;
+mod quantize;
 mod real_files;
 mod regimes;
 mod released;

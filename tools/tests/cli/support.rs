@@ -173,13 +173,18 @@ impl Scratch {
 
     /// Makes the last element of a BF16 tensor of a sharded checkpoint NaN.
     pub fn plant_nan(&self, tensor: &str) {
+        self.plant(tensor, 0x7fc0);
+    }
+
+    /// The same with any bits.
+    pub fn plant(&self, tensor: &str, bits: u16) {
         let index = fs::read(self.path("model.safetensors.index.json")).unwrap();
         let index: Value = serde_json::from_slice(&index).unwrap();
         let shard = index["weight_map"][tensor].as_str().unwrap();
         let mut bytes = fs::read(self.path(shard)).unwrap();
         let (header, start) = header(&bytes);
         let end = start + header[tensor]["data_offsets"][1].as_u64().unwrap() as usize;
-        bytes[end - 2..end].copy_from_slice(&0x7fc0_u16.to_le_bytes());
+        bytes[end - 2..end].copy_from_slice(&bits.to_le_bytes());
         self.write(shard, bytes);
     }
 }

@@ -47,9 +47,14 @@ impl<'a> Source<'a> {
             let ids = args.tokens.as_ref().map_or(&[][..], |list| &list.0[..]);
             return Ok(Self::Tokens(loaded.given_tokens(ids)?));
         };
+        Self::of_file(path, loaded, "--tokens works without one")
+    }
+
+    /// `advice` is for a checkpoint that has no tokenizer.
+    fn of_file(path: &'a Path, loaded: &Loaded, advice: &str) -> Result<Self> {
         let Some(tokenizer) = Text::tokenizer_of(&loaded.checkpoint)? else {
             let origin = loaded.checkpoint.origin.display();
-            bail!("{origin}: it has no tokenizer, which text needs; --tokens works without one");
+            bail!("{origin}: it has no tokenizer, which text needs; {advice}");
         };
         Ok(Self::Text(path, Box::new(tokenizer)))
     }
@@ -81,20 +86,20 @@ impl<'a> Corpus<'a> {
     /// Reads the text once, to count it: a fault in it then shows before any work is done.
     pub fn open(args: &'a CorpusArgs, loaded: &Loaded, device: &DeviceArgs) -> Result<Self> {
         let source = Source::open(args, loaded)?;
-        let name = source.name();
         let window = match args.window.or(device.context) {
             Some(window) => window,
             None => loaded.context(None, 0, USUAL_WINDOW)?,
         };
-        let mut corpus = Self {
-            source,
-            name,
-            window,
-            most_windows: args.windows.unwrap_or(usize::MAX),
-            rows: args.rows,
-            tokens: 0,
-            windows: 0,
-        };
+        Self::counted(source, window, args.windows.unwrap_or(usize::MAX), args.rows)
+    }
+
+    /// The same for a whole file, with a window for a batch.
+    pub fn of_file(path: &'a Path, loaded: &Loaded, window: usize) -> Result<Self> {
+        Self::counted(Source::of_file(path, loaded, "leave out -f")?, window, usize::MAX, window)
+    }
+
+    fn counted(source: Source<'a>, window: usize, most_windows: usize, rows: usize) -> Result<Self> {
+        let mut corpus = Self { name: source.name(), source, window, most_windows, rows, tokens: 0, windows: 0 };
         let mut tokens = 0;
         let mut windows = 0;
         corpus.each_window(|window| {

@@ -5,6 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use hipc_ir::graph::{Graph, Op};
 use hipc_ir::op::index;
 use hipc_ir::{NodeId, TensorId};
+use hipc_runtime::Loaded;
+
+/// The notes of a file of Hessians.
+pub const FORMAT: &str = "hipc-calibration";
+pub const VERSION: u32 = 1;
 
 /// The matrices that multiply the same vectors. With experts, each has a matrix of its own.
 pub struct Input {
@@ -24,6 +29,15 @@ pub struct Use {
 }
 
 impl Input {
+    pub fn first_use(&self) -> Use {
+        *self.uses.first().expect("an input has a use")
+    }
+
+    /// Whether a node multiplies by one of these matrices.
+    pub fn is_used_by(&self, graph: &Graph, id: NodeId) -> bool {
+        matches!(graph[id].op, Op::Linear(matrix) if self.tensors.contains(&matrix))
+    }
+
     pub fn has_experts(&self) -> bool {
         self.uses.iter().any(|used| used.ids.is_some())
     }
@@ -51,6 +65,28 @@ pub fn inputs(graph: &Graph) -> Vec<Input> {
         inputs.entry((&uses[&tensor], experts)).or_insert(empty).tensors.push(tensor);
     }
     inputs.into_values().collect()
+}
+
+/// The checkpoint's names for a matrix: one, or one for each expert.
+fn stored(loaded: &Loaded, tensor: TensorId) -> &[String] {
+    loaded.model.summary.as_ref().map_or(&[], |summary| &summary.stored_names[tensor.0])
+}
+
+/// What each matrix's Hessians are called: as the checkpoint calls it. If it is cut from a tensor whose parts have different
+/// inputs, a colon and the part's name follow.
+pub fn names_in_the_file(loaded: &Loaded, inputs: &[Input]) -> BTreeMap<TensorId, Vec<String>> {
+    let mut inputs_of = BTreeMap::<&String, BTreeSet<usize>>::new();
+    for (at, input) in inputs.iter().enumerate() {
+        for name in input.tensors.iter().flat_map(|&tensor| stored(loaded, tensor)) {
+            inputs_of.entry(name).or_default().insert(at);
+        }
+    }
+    let names_of = |tensor: TensorId| {
+        let part = loaded.model.graph.tensors[tensor].name.rsplit('.').next().unwrap_or_default();
+        let name = |whole: &String| if inputs_of[whole].len() > 1 { format!("{whole}:{part}") } else { whole.clone() };
+        (tensor, stored(loaded, tensor).iter().map(name).collect())
+    };
+    inputs.iter().flat_map(|input| input.tensors.iter().copied()).map(names_of).collect()
 }
 
 /// The sum for one expert of one input.

@@ -6,21 +6,17 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use hipc_dispatch::{Feed, Sampling, Want};
-use hipc_ir::TensorId;
 use hipc_ir::syntax::{ContainerKind, Rule};
 use hipc_runtime::Loaded;
 use indicatif::ProgressBar;
 use rayon::prelude::*;
 
 use crate::analysis::corpus::{Corpus, CorpusArgs};
-use crate::analysis::hessians::{self, Input, Sum};
+use crate::analysis::hessians::{self, FORMAT, Input, Sum, VERSION};
 use crate::analysis::imatrix;
 use crate::analysis::tensor_file::{self, Entry};
 use crate::args::{DeviceArgs, ModelArgs, count};
 use crate::output::{OutputFile, destination, print, print_json, token_progress};
-
-const FORMAT: &str = "hipc-calibration";
-const VERSION: u32 = 1;
 
 /// The arguments of `hipc calibrate`.
 #[derive(clap::Args)]
@@ -121,35 +117,13 @@ pub fn main(args: &Args) -> Result<()> {
     report(args, &corpus, &Coverage::new(&loaded, &inputs, &totals), &totals, readings.len())
 }
 
-/// The checkpoint's names for a matrix: one, or one for each expert.
-fn stored(loaded: &Loaded, tensor: TensorId) -> &[String] {
-    loaded.model.summary.as_ref().map_or(&[], |summary| &summary.stored_names[tensor.0])
-}
-
-/// What each matrix's Hessians are called: as the checkpoint calls it. If it is cut from a tensor whose parts have different
-/// inputs, a colon and the part's name follow.
-fn names_in_the_file(loaded: &Loaded, inputs: &[Input]) -> BTreeMap<TensorId, Vec<String>> {
-    let mut inputs_of = BTreeMap::<&String, BTreeSet<usize>>::new();
-    for (at, input) in inputs.iter().enumerate() {
-        for name in input.tensors.iter().flat_map(|&tensor| stored(loaded, tensor)) {
-            inputs_of.entry(name).or_default().insert(at);
-        }
-    }
-    let names_of = |tensor: TensorId| {
-        let part = loaded.model.graph.tensors[tensor].name.rsplit('.').next().unwrap_or_default();
-        let name = |whole: &String| if inputs_of[whole].len() > 1 { format!("{whole}:{part}") } else { whole.clone() };
-        (tensor, stored(loaded, tensor).iter().map(name).collect())
-    };
-    inputs.iter().flat_map(|input| input.tensors.iter().copied()).map(names_of).collect()
-}
-
 /// Lists all matrices, and then all row counts. Linears that read one input have one Hessian, which is stored under the
 /// name of the first, its owner. A note names the owner of each of the others.
 fn header(loaded: &Loaded, inputs: &[Input], whole: bool) -> Result<Vec<u8>> {
     let mut matrices = Vec::new();
     let mut counts = Vec::new();
     let mut shared = BTreeMap::new();
-    let names = names_in_the_file(loaded, inputs);
+    let names = hessians::names_in_the_file(loaded, inputs);
     for input in inputs {
         let owners = &names[&input.tensors[0]];
         let mut shape = if whole { vec![input.width, input.width] } else { vec![input.width] };

@@ -12,6 +12,7 @@ pub mod logits;
 pub mod new;
 pub mod profile;
 pub mod programs;
+pub mod quantize;
 pub mod run;
 #[cfg(feature = "server")]
 pub mod serve;

@@ -71,7 +71,8 @@ fn model_types<'a>(name: &str, program: &'a Program) -> Vec<(String, &'a [String
         file("tried-in-mlx.json").and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
     let mut lists: Vec<(String, &[String])> = Vec::new();
     for (kind, container) in &program.containers {
-        if *kind == ContainerKind::Mlx && !tried_in_mlx.contains(&name) {
+        let is_only_written = *kind == ContainerKind::Gguf && container.model_types.is_empty();
+        if is_only_written || (*kind == ContainerKind::Mlx && !tried_in_mlx.contains(&name)) {
             continue;
         }
         let types = container.model_types.as_slice();
