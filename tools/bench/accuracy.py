@@ -22,10 +22,15 @@ from safetensors.numpy import load_file
 GGML_TYPE_BF16 = 30
 
 
+def load_peer(model: Path, context: int, threads: int) -> llama_cpp.Llama:
+    """It keeps the logits of every position."""
+    cache = {"type_k": GGML_TYPE_BF16, "type_v": GGML_TYPE_BF16}
+    return llama_cpp.Llama(str(model), n_ctx=context, n_threads=threads, n_threads_batch=threads, logits_all=True, verbose=False, **cache)
+
+
 def peer_logits(model: Path, text: bytes, count: int, threads: int) -> tuple[list[int], np.ndarray]:
     """The text's first tokens, and llama.cpp's logits for each."""
-    cache = {"type_k": GGML_TYPE_BF16, "type_v": GGML_TYPE_BF16}
-    peer = llama_cpp.Llama(str(model), n_ctx=count, n_threads=threads, n_threads_batch=threads, logits_all=True, verbose=False, **cache)
+    peer = load_peer(model, count, threads)
     tokens = peer.tokenize(text)[:count]
     if len(tokens) < count:
         sys.exit(f"error: the text has {len(tokens)} tokens, and --tokens asks for {count}")
