@@ -8,7 +8,8 @@ safetensors`, with which hipc's file is also scored under llama.cpp's own execut
     tools/bench/quantize.py hipc llama-quantize HuggingFaceTB/SmolLM2-135M-Instruct GPL-3 work/ --cases Q4_0 Q4_K_M size
 
 A case is a type for every matrix but the embedding, which is Q8_0; or a preset; or `size`, which gives `--size` the bytes of
-llama.cpp's Q4_K_M. What is in the work folder already is used again, so give each model and each build a folder of its own.
+llama.cpp's Q4_K_M. What is in the work folder already is used again, so give each model and each build a folder of its own. A second
+run with another text only scores.
 """
 
 import argparse
@@ -71,7 +72,7 @@ class Bench:
         return self.hipc("eval", weights, "-f", self.args.text, *windows, "--device", "cpu", *flags)
 
     def expected(self) -> Path:
-        logits = self.path("logits.safetensors")
+        logits = self.path(f"logits-{Path(self.args.text).name}.safetensors")
         if not logits.exists():
             self.evaluate(self.args.model, "--save-logits", logits)
         return logits
