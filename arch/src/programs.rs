@@ -156,10 +156,14 @@ fn listing(checkpoint: &Checkpoint, candidates: &[Candidate], head: bool) -> Res
     // The outer type decides, since a drafter's config wraps that of the family it drafts for. Only a wrapper that takes
     // any decoder leaves it to the inner one.
     let outer = checkpoint.model_types.first().map(String::as_str);
-    let inner =
-        checkpoint.model_types.get(1).map(String::as_str).filter(|_| outer.is_some_and(known::wraps_any_decoder));
-    let mut wanted = [class, outer, inner].into_iter().flatten();
-    wanted.find_map(|wanted| first_to_list(wanted, checkpoint.kind, candidates, head).transpose()).transpose()
+    let is_wrapper = outer.is_some_and(known::wraps_any_decoder);
+    let inner = if is_wrapper { checkpoint.model_types.get(1).map(String::as_str) } else { None };
+    for wanted in [class, outer, inner].into_iter().flatten() {
+        if let Some(found) = first_to_list(wanted, checkpoint.kind, candidates, head)? {
+            return Ok(Some(found));
+        }
+    }
+    Ok(None)
 }
 
 /// The same for one class or model type.

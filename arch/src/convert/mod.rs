@@ -58,6 +58,11 @@ impl Conversion {
         conversion.map_err(|cause| Error::file(checkpoint.path(), format!("it cannot be written as GGUF: {cause}")))
     }
 
+    /// The program's tensors that get a type, which is all but the exact ones.
+    pub fn matrices(&self) -> impl Iterator<Item = TensorId> {
+        self.tensors.iter().filter(|tensor| tensor.role != Role::Exact).flat_map(FileTensor::holds)
+    }
+
     /// The source's matrix that one of the file's comes from.
     pub fn origin(&self, matrix: TensorId) -> Origin {
         self.origins.as_ref().map_or(Origin { tensor: matrix, order: Reordered::default() }, |origins| origins[&matrix])

@@ -58,9 +58,10 @@ impl Converted {
                 converted.origins.insert(id, Origin { tensor: source, order });
                 continue;
             }
-            let values = alignment.small.remove(&id).filter(|_| !tensor.integers);
-            let values =
-                values.ok_or_else(|| format!("nothing in the checkpoint gives the file's `{}`", tensor.name))?;
+            let values = match alignment.small.remove(&id) {
+                Some(values) if !tensor.integers => values,
+                _ => return Err(format!("nothing in the checkpoint gives the file's `{}`", tensor.name)),
+            };
             let columns = tensor.columns();
             let moved = |at: usize| {
                 values[converted.source_row(id, order, at / columns) * columns + source_of(order.columns, at % columns)]

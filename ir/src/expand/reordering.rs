@@ -21,8 +21,8 @@ fn reordering(value: &Value) -> Option<Stated<Reordering>> {
 }
 
 impl<'a> Expander<'a> {
-    /// How a GGUF file orders the tensor `name`, which has this shape. A vector's elements count as rows. The names in the expressions are those of the
-    /// checkpoint's own container, so the answer is the same for every kind of checkpoint.
+    /// How a GGUF file orders the tensor `name`, which has this shape. A vector's elements count as rows. The names in the
+    /// expressions are those of the checkpoint's own container, so the answer is the same for every kind of checkpoint.
     pub(super) fn reordered(&mut self, name: &str, shape: &[usize]) -> Outcome<Stated<Reordered>> {
         let Some(gguf) = self.program.containers.get(&ContainerKind::Gguf) else { return Ok(Ok(Reordered::default())) };
         let (rows, columns) = match *shape {

@@ -64,10 +64,15 @@ impl Graph {
         self.ids().filter(move |&id| self[id].op.writes_state() && (id.0 >= first_in_forward) == draft)
     }
 
+    /// The last product before the logits.
+    fn head_product(&self) -> Option<NodeId> {
+        self.recipe(self.logits()).into_iter().rfind(|&id| matches!(self[id].op, Op::Linear(_)))
+    }
+
     /// The last matrix before the logits.
     pub fn head(&self) -> Option<TensorId> {
-        let matrix_of = |id: NodeId| if let Op::Linear(matrix) = self[id].op { Some(matrix) } else { None };
-        self.recipe(self.logits()).into_iter().rev().find_map(matrix_of)
+        let Op::Linear(matrix) = self[self.head_product()?].op else { return None };
+        Some(matrix)
     }
 
     /// What the last matrix before the logits is given.
@@ -75,8 +80,7 @@ impl Graph {
         if self.head_input.is_some() {
             return self.head_input;
         }
-        let head = self.recipe(self.logits()).into_iter().rfind(|&id| matches!(self[id].op, Op::Linear(_)))?;
-        Some(self[head].inputs[0])
+        Some(self[self.head_product()?].inputs[0])
     }
 
     /// The nodes that compute `root` from `from`, inputs first, unless they look at other rows.

@@ -31,9 +31,11 @@ impl Tokenizer {
         let legacy = read_object(&folder.join("special_tokens_map.json"))?;
         let special = special_tokens(config.map, &legacy);
         add_config_tokens(&mut inner, config, &special)?;
-        let sources = template_sources(folder, config);
-        let template =
-            sources.clone().and_then(|sources| sources.map(|sources| sources.parse(&special)).transpose()).transpose();
+        let (template, templates) = match template_sources(folder, config) {
+            Ok(Some(sources)) => (Some(sources.parse(&special)), sources.by_name),
+            Ok(None) => (None, BTreeMap::new()),
+            Err(error) => (Some(Err(error)), BTreeMap::new()),
+        };
 
         let id_of = |name: &str| special.get(name).and_then(|token| inner.token_to_id(token));
         let class = config.get::<String>("tokenizer_class")?;
@@ -50,7 +52,6 @@ impl Tokenizer {
         }
         let stop_tokens = id_of("eos_token").into_iter().collect();
         let mut tokenizer = Self::new(origin, inner, opening, always_bos, template, stop_tokens);
-        let templates = sources.ok().flatten().map(|sources| sources.by_name).unwrap_or_default();
         tokenizer.in_folder = InFolder { special, templates };
         Ok(Some(tokenizer))
     }

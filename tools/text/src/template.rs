@@ -35,7 +35,6 @@ pub(crate) struct Rendered {
 pub(crate) const DEFAULT_TEMPLATE: &str = "default";
 
 /// The templates that one file or key has, as text.
-#[derive(Clone)]
 pub(crate) struct TemplateSources {
     origin: String,
     pub by_name: BTreeMap<String, String>,

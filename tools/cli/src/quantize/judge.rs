@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use hipc_arch::Model;
+use hipc_dispatch::noise;
 use hipc_ir::graph::Stage;
 use rayon::prelude::*;
 use serde::Serialize;
@@ -31,18 +32,13 @@ pub struct Tally {
     worst_error: f64,
 }
 
-fn relative_error(original: &[f32], other: &[f32]) -> f64 {
-    let squares = |value: f32| f64::from(value).powi(2);
-    let apart: f64 = original.iter().zip(other).map(|(one, other)| squares(one - other)).sum();
-    (apart / original.iter().copied().map(squares).sum::<f64>().max(f64::MIN_POSITIVE)).sqrt()
-}
-
 impl Tally {
     pub fn add(&mut self, originals: &[f32], others: &[f32], vocabulary: usize) -> Result<()> {
         ensure!(originals.iter().chain(others).all(|logit| logit.is_finite()), "a logit is not finite");
         let compare = |(original, other): (&[f32], &[f32])| {
             let (expected, found) = (Softmax::new(original), Softmax::new(other));
-            (expected.kl(&found), expected.best == found.best, relative_error(original, other))
+            let error = noise::Distance::new(other, original).error(0.0);
+            (expected.kl(&found), expected.best == found.best, error)
         };
         let rows: Vec<_> = originals.par_chunks(vocabulary).zip(others.par_chunks(vocabulary)).map(compare).collect();
         for (kl, is_same, error) in rows {

@@ -84,14 +84,12 @@ impl<'a> Rounder<'a> {
 
     /// Writes every matrix.
     pub fn run(mut self, calibration: Calibration, activity: &str) -> Result<Scarce> {
-        let of_role = |wanted: fn(Role) -> bool| {
-            let tensors = self.conversion.tensors.iter().filter(move |tensor| wanted(tensor.role));
-            Vec::from_iter(tensors.flat_map(|tensor| tensor.holds()))
-        };
-        let embeddings = of_role(|role| matches!(role, Role::Embedding { .. }));
-        let all = of_role(|role| role != Role::Exact);
+        let all = Vec::from_iter(self.conversion.matrices());
         let bar = step_progress(activity, all.len());
-        embeddings.into_iter().try_for_each(|table| self.write_plainly(table))?;
+        let embeddings = self.conversion.tensors.iter().filter(|tensor| matches!(tensor.role, Role::Embedding { .. }));
+        for table in embeddings.flat_map(|tensor| tensor.holds()) {
+            self.write_plainly(table)?;
+        }
 
         let mut stages = StagesByInput::new(&self.conversion.model.graph, self.setup);
         let mut original = None;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use hipc_arch::{Conversion, Moments, Role};
+use hipc_arch::{Conversion, Moments};
 use hipc_ir::TensorId;
 use hipc_ir::graph::Reordering;
 use hipc_runtime::Loaded;
@@ -48,9 +48,7 @@ impl StoredHessians {
 
         let names = hessians::names_in_the_file(loaded, &hessians::inputs(&loaded.model.graph));
         let mut entries = HashMap::new();
-        for tensor in
-            conversion.tensors.iter().filter(|tensor| tensor.role != Role::Exact).flat_map(|tensor| tensor.holds())
-        {
+        for tensor in conversion.matrices() {
             let origin = conversion.origin(tensor);
             // A table that is only looked up has none.
             let Some(names) = names.get(&origin.tensor) else { continue };
