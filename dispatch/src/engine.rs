@@ -53,6 +53,7 @@ pub struct Engine {
     /// The device, in words.
     name: String,
     kept_tuning: Option<KeptTuning>,
+    host_cache_bytes: u64,
     pub(crate) state: State,
     /// Whether it has as many sequences as memory allowed.
     pub(crate) has_spare_sequences: bool,
@@ -85,7 +86,7 @@ impl Engine {
         progress: Progress,
     ) -> Result<Engine> {
         settings.check()?;
-        let Resident { executor, compiler, state, name, kept_tuning } =
+        let Resident { executor, compiler, state, name, kept_tuning, host_cache_bytes } =
             Loader { graph: &graph, weights: &weights, settings, progress }.load()?;
         unchanged(&*weights)?;
         Ok(Engine {
@@ -93,6 +94,7 @@ impl Engine {
             compiler,
             name,
             kept_tuning,
+            host_cache_bytes,
             state,
             has_spare_sequences: settings.spare_sequences,
             token_limit: graph.token_limit(),
@@ -116,6 +118,11 @@ impl Engine {
     /// The device, in words.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The host's memory that it may come to use for its caches. The system counts that as free until it is written.
+    pub fn promised_host_bytes(&self) -> u64 {
+        self.host_cache_bytes
     }
 
     /// How the kernels are fitted to the card. Only a GPU has a tuning.

@@ -189,6 +189,12 @@ impl Fit {
         }
     }
 
+    /// The bytes of the caches that are in the host's memory.
+    pub fn host_cache_bytes(&self) -> u64 {
+        let has_host = self.compiler.target.is_host() || self.shares.len() > 1;
+        if has_host { self.footprint(DeviceId(self.shares.len() - 1)).caches } else { 0 }
+    }
+
     /// Unless its size was given, halves the cache until the device fits or one full context is left.
     fn squeeze(&mut self, device: DeviceId, available: u64, settings: &Settings) -> bool {
         let mut tokens = self.sequences * self.context;
@@ -207,7 +213,7 @@ impl Fit {
         let mut fit = search.placed(compiler.options.placement)?;
         let whole = fit.footprint(DeviceId::MAIN);
         let may_move = !compiler.target.is_host() && settings.lowering.placement.main_layers.is_none();
-        if may_move && !search.fits(&fit) {
+        if may_move && settings.neighbours.is_none() && !search.fits(&fit) {
             fit =
                 search.with_the_hosts_help()?.ok_or_else(|| Error::Memory { needed: whole, room: room.to_string() })?;
         }

@@ -37,7 +37,7 @@ pub use hipc_kernels::cpu::Isa;
 pub use hipc_kernels::cuda::{Card, FEW_ROWS, Knob, Thresholds, Tuning};
 pub use probe::{Probe, Seen, Span};
 pub use progress::{Portion, Progress, Stage};
-pub use settings::{DeviceKind, Overlap, Sampling, Settings};
+pub use settings::{DeviceKind, Neighbours, Overlap, Sampling, Settings};
 pub use shadow::{Compared, shadow};
 pub use warning::warn;
 pub use workload::Workload;

@@ -30,6 +30,7 @@ pub(crate) struct Resident {
     pub name: String,
     /// Present for a GPU, if the settings have a folder for tunings.
     pub kept_tuning: Option<KeptTuning>,
+    pub host_cache_bytes: u64,
 }
 
 /// What a load starts from.
@@ -56,7 +57,7 @@ impl Loader<'_> {
         let is_placed = self.settings.lowering.placement.main_layers.is_some();
         match self.on_the_gpu() {
             Err(Error::NoDriver) => tracing::info!("running on the CPU: no NVIDIA driver was found"),
-            Err(error @ Error::Memory { .. }) if is_placed => return Err(error),
+            Err(error @ Error::Memory { .. }) if is_placed || self.settings.neighbours.is_some() => return Err(error),
             Err(cause @ (Error::Device(_) | Error::Memory { .. })) => {
                 warn(format_args!("running on the CPU, since the GPU cannot be used: {cause}"))
             }
@@ -92,6 +93,7 @@ impl Loader<'_> {
         Ok(Resident {
             executor,
             state: self.state(&fit),
+            host_cache_bytes: fit.host_cache_bytes(),
             compiler: fit.compiler,
             name: "reference".into(),
             kept_tuning: None,
@@ -137,7 +139,8 @@ impl Loader<'_> {
             executor.bind_all(tapes)?;
             tracing::info!("bound {} tape(s) in {:.0?}", executor.ready_keys().len(), started.elapsed());
         }
-        Ok(Resident { executor: Box::new(executor), compiler: fit.compiler, state, name, kept_tuning })
+        let host_cache_bytes = fit.host_cache_bytes();
+        Ok(Resident { executor: Box::new(executor), compiler: fit.compiler, state, name, kept_tuning, host_cache_bytes })
     }
 
     /// The CPU compiles nothing, so it takes each tape when a batch first needs it.

@@ -39,7 +39,11 @@ impl Room {
         let free = device.available_bytes()?;
         let Description { name, shares_host_memory, graph_node_bytes: node_bytes, .. } = device.description();
         let mut room = Self { name, free, available: free, ..Self::of_the_host() };
-        if !compiler.target.is_host() {
+        let promised = settings.neighbours.map_or(0, |others| others.promised_host_bytes);
+        room.host = room.host.saturating_sub(promised);
+        if compiler.target.is_host() {
+            room.available = free.saturating_sub(promised);
+        } else {
             if settings.graphs {
                 let mut wanted = 0;
                 for key in compiler.with_drafter(Key::serving(1, 1, false)) {

@@ -1,5 +1,6 @@
 //! Every choice that changes how a model runs.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use hipc_ir::limits;
@@ -32,6 +33,13 @@ pub enum Overlap {
     Stressed,
 }
 
+/// The other models that are loaded.
+#[derive(Clone, Copy, Debug)]
+pub struct Neighbours {
+    /// Their [`Engine::promised_host_bytes`](crate::Engine::promised_host_bytes) together.
+    pub promised_host_bytes: u64,
+}
+
 /// How a model is loaded, and how much it makes room for.
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -55,6 +63,9 @@ pub struct Settings {
     pub cache_tokens: Option<usize>,
     /// The most bytes of a GPU's memory to use, if not all that is free.
     pub gpu_memory: Option<u64>,
+    /// What other models of this process hold, if any are loaded. This one then fits whole on its device or is refused,
+    /// since unloading one of them is better than running partly on the CPU.
+    pub neighbours: Option<Neighbours>,
     /// The most rows in a batch. Without it, what suits the device.
     pub batch_rows: Option<usize>,
     /// Where compiled kernels are kept between runs.
@@ -86,6 +97,7 @@ impl Settings {
             spare_sequences: false,
             cache_tokens: None,
             gpu_memory: None,
+            neighbours: None,
             batch_rows: None,
             kernel_cache: None,
             tuning_cache: None,
@@ -120,6 +132,8 @@ impl Settings {
 /// How a sequence picks its tokens. The filters apply in the order of the fields.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
+    /// What is added to the logits of some tokens.
+    pub biases: BTreeMap<u32, f32>,
     /// Divides the positive logits of tokens that the sequence has, and multiplies the negative ones.
     pub repetition_penalty: f32,
     /// Taken once from the logit of each token that the reply has, and once for each time that it has it.
@@ -137,7 +151,11 @@ pub struct Sampling {
 }
 
 impl Sampling {
+    /// Each sequence has room for so many biases in the row table.
+    pub const MOST_BIASES: usize = 1024;
+
     pub const GREEDY: Self = Self {
+        biases: BTreeMap::new(),
         repetition_penalty: 1.0,
         presence_penalty: 0.0,
         frequency_penalty: 0.0,
@@ -154,6 +172,10 @@ impl Sampling {
     }
 
     pub(crate) fn check(&self) -> crate::Result<()> {
+        if self.biases.len() > Self::MOST_BIASES || self.biases.values().any(|bias| !(-1e6..=1e6).contains(bias)) {
+            let fault = format!("at most {} tokens may have a bias, of at most 1e6 either way", Self::MOST_BIASES);
+            return Err(crate::Error::Usage(fault));
+        }
         let ranges = [
             ("temperature", self.temperature, 0.0..=f32::MAX),
             ("top-p", self.top_p, 0.0..=1.0),

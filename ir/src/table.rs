@@ -89,10 +89,13 @@ words! {
         /// Where the tentative tokens up to its own are, and how many. They take every penalty too.
         tentative_at: u32,
         tentative_count: u32,
+        /// Where its logit biases start, or [`NO_BIASES`]: their count, then a token and a float for each, sorted by token.
+        biases: u32,
     }
 }
 
 pub const NO_SLOT: u32 = u32::MAX;
+pub const NO_BIASES: u32 = 0;
 /// Sampled in place of a token when a logit is not finite.
 pub const NOT_FINITE: u32 = u32::MAX;
 

@@ -2,11 +2,11 @@
 
 use super::job::Job;
 use super::{Running, Scheduler};
+use crate::state::Pages;
 use crate::{Result, Sampling, Sequence};
 
 /// Tokens that two prompts must share, beyond what could be reused, for a point to be saved where they part.
 const WORTH_SAVING: usize = 16;
-use crate::state::Pages;
 
 impl Scheduler {
     /// Starts requests until one has no place or does not fit.
@@ -16,11 +16,15 @@ impl Scheduler {
         }
     }
 
-    /// Whether a request waits, and its tokens fit beside those that run, with a page for each to grow by.
+    /// Whether a request waits, needs no prompt that is still running, and fits beside those that run, with a page for each to grow by.
     fn next_fits(&self) -> bool {
         let Some(job) = self.waiting.front() else { return false };
         if self.running.is_empty() {
             return true;
+        }
+        let is_awaited = |running: &Running| !running.decodes && job.request.follows == Some(running.job.id);
+        if self.prefixes.is_on() && self.running.iter().any(is_awaited) {
+            return false;
         }
         let holders = self.holders();
         let new_tokens = job.tokens.len() - self.prefixes.held(&self.engine, job.reusable(), &holders);
@@ -54,7 +58,7 @@ impl Scheduler {
                     self.totals.prompt_tokens += job.prompt as u64;
                     self.totals.cached_tokens += cached as u64;
                 }
-                self.running.push(Running { job, sequence, decodes: false, saves });
+                self.running.push(Running { job, sequence, decodes: false, saves, mask: None });
             }
             Err(error) => self.ended.push((job.id, Err(error))),
         }

@@ -1,11 +1,10 @@
 //! One request on its way through the scheduler.
 
-use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use hipc_ir::table::NOT_FINITE;
 
-use super::{Finish, Generated, Request, RequestId, Round, Token};
+use super::{Each, Finish, Generated, Request, RequestId, Round, Token};
 use crate::{Engine, Error, Result};
 
 /// A request and its reply so far. It outlives its sequence if it is preempted.
@@ -20,35 +19,18 @@ pub(super) struct Job {
     /// The prompt's tokens that did not have to run. It is known once the job has first started.
     pub cached: Option<usize>,
     pub rounds: Vec<Round>,
+    /// The rows of its prompt whose logits have scored the token after them.
+    pub scored: usize,
     submitted: Instant,
     /// The time from its submission to its first sample.
     prefill: Option<Duration>,
-}
-
-/// What a batch has given a job.
-pub(super) struct Sampled<'a> {
-    pub tokens: &'a [u32],
-    /// What the second row was fed, the third, and so on. A sample counts only while these equal the samples before it.
-    pub assumed: &'a [u32],
-    /// One row for each token, if the job wants them.
-    pub logits: &'a [f32],
-}
-
-impl Sampled<'_> {
-    /// A row's sample, with its log-probability and so many of the likeliest tokens if those are asked for.
-    fn token(&self, row: usize, logprobs: Option<usize>) -> Token {
-        let id = self.tokens[row];
-        let Some(count) = logprobs else { return Token { id, logprob: None, likeliest: Vec::new() } };
-        let width = self.logits.len() / self.tokens.len();
-        Token::scored(id, &self.logits[row * width..][..width], count)
-    }
 }
 
 impl Job {
     pub fn new(id: RequestId, mut request: Request) -> Self {
         let tokens = std::mem::take(&mut request.prompt);
         let submitted = Instant::now();
-        Self { id, request, prompt: tokens.len(), tokens, cached: None, rounds: Vec::new(), submitted, prefill: None }
+        Self { id, request, prompt: tokens.len(), tokens, cached: None, rounds: Vec::new(), scored: 0, submitted, prefill: None }
     }
 
     pub fn reply(&self) -> &[u32] {
@@ -60,9 +42,10 @@ impl Job {
         self.tokens[self.tokens.len() - 1]
     }
 
-    /// The tokens that may come from a saved prefix. The last one must run, for its logits.
+    /// The tokens that may come from a saved prefix. Those whose logits are still wanted must run.
     pub fn reusable(&self) -> &[u32] {
-        &self.tokens[..self.tokens.len() - 1]
+        let first_wanted = if self.is_scoring() { self.scored } else { self.tokens.len() - 1 };
+        &self.tokens[..first_wanted]
     }
 
     /// New tokens that it may still have.
@@ -70,41 +53,57 @@ impl Job {
         self.request.new_tokens - self.reply().len()
     }
 
-    /// Adds the samples that count to the reply, and says how it has ended, if it has.
-    pub fn take(
-        &mut self,
-        engine: &Engine,
-        sampled: Sampled,
-        each: &mut dyn FnMut(RequestId, Token) -> ControlFlow<()>,
-    ) -> Result<Option<Finish>> {
+    /// Whether some of its prompt's tokens have yet to be scored.
+    pub fn is_scoring(&self) -> bool {
+        self.request.scores_prompt && self.scored + 1 < self.prompt
+    }
+
+    /// The tokens that its constraint allows next, if it has one and that rules any out.
+    pub fn allowed(&mut self) -> Result<Option<Vec<u32>>> {
+        let Some(constraint) = self.request.constraint.as_mut() else { return Ok(None) };
+        constraint.allowed(&self.tokens[self.prompt..]).map_err(Error::Usage)
+    }
+
+    /// Scores the next token of its prompt, by the logits of the row before it.
+    pub fn score(&mut self, logits: &[f32]) -> Result<Token> {
+        if !logits.iter().all(|logit| logit.is_finite()) {
+            return Err(Error::NotFinite(self.scored));
+        }
+        self.scored += 1;
+        let id = self.tokens[self.scored];
+        if id as usize >= logits.len() {
+            return Err(Error::Token { token: id, vocabulary: logits.len() });
+        }
+        Ok(Token { is_of_prompt: true, ..Token::scored(id, logits, self.request.logprobs.unwrap_or(0)) })
+    }
+
+    /// Adds a sample to the reply, and says how that has ended, if it has. `logits` are read only for log-probabilities.
+    pub fn take(&mut self, engine: &Engine, id: u32, logits: &[f32], each: Each) -> Result<Option<Finish>> {
         if self.prefill.is_none() {
             self.prefill = Some(self.submitted.elapsed());
         }
         if self.remaining() == 0 {
             return Ok(Some(Finish::Length));
         }
-        for (row, &id) in sampled.tokens.iter().enumerate() {
-            if id == NOT_FINITE {
-                return Err(Error::NotFinite(self.tokens.len() - 1));
-            }
-            self.tokens.push(id);
-            if self.request.stop_tokens.contains(&id) {
-                return Ok(Some(Finish::Stop));
-            }
-            let token = sampled.token(row, self.request.logprobs);
-            if each(self.id, token).is_break() {
-                return Ok(Some(Finish::Stop));
-            }
-            if self.remaining() == 0 || self.tokens.len() > engine.context() {
-                return Ok(Some(Finish::Length));
-            }
-            // A head may score more tokens than the model can read.
-            engine.admit_after(0, &[id])?;
-            // The next row's sample counts only if that row was fed this token.
-            if sampled.assumed.get(row) != Some(&id) {
-                break;
-            }
+        if id == NOT_FINITE {
+            return Err(Error::NotFinite(self.tokens.len() - 1));
         }
+        self.tokens.push(id);
+        if self.request.stop_tokens.contains(&id) {
+            return Ok(Some(Finish::Stop));
+        }
+        let token = match self.request.logprobs {
+            Some(count) => Token::scored(id, logits, count),
+            None => Token { id, is_of_prompt: false, logprob: None, likeliest: Vec::new() },
+        };
+        if each(self.id, token).is_break() {
+            return Ok(Some(Finish::Stop));
+        }
+        if self.remaining() == 0 || self.tokens.len() > engine.context() {
+            return Ok(Some(Finish::Length));
+        }
+        // A head may score more tokens than the model can read.
+        engine.admit_after(0, &[id])?;
         Ok(None)
     }
 

@@ -24,6 +24,9 @@ use crate::{Engine, Error, Feed, Probe, Result, Sampling, Sequence, Want};
 /// Rows of a batch in which all want logits, which bounds its scratch.
 pub(crate) const LOGIT_ROWS: usize = 128;
 
+/// Is given each new token, and may end its request.
+type Each<'a> = &'a mut dyn FnMut(RequestId, Token) -> ControlFlow<()>;
+
 /// A request that has started, with its sequence.
 struct Running {
     job: Job,
@@ -32,6 +35,8 @@ struct Running {
     decodes: bool,
     /// The lengths at which its sequence is saved.
     saves: Vec<usize>,
+    /// The tokens that its constraint allows next, if that rules any out.
+    mask: Option<Vec<u32>>,
 }
 
 impl Running {
@@ -184,32 +189,43 @@ impl Scheduler {
 
     /// For each of the tokens, the logits of the next, on a scheduler that has no request. Saved prefixes are dropped.
     pub fn logits(&mut self, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
+        let mut rows = Vec::new();
+        self.read_text(tokens, false, &mut |engine| {
+            let width = engine.state.shape.vocabulary;
+            rows.extend(engine.logits()?.chunks(width).map(<[f32]>::to_vec));
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(rows)
+    }
+
+    /// Runs a text in batches whose rows all have logits and, with `hidden`, each layer's residual. `read` takes what it
+    /// needs after each, and may stop early. The scheduler has no request, and saved prefixes are dropped.
+    pub fn read_text(
+        &mut self,
+        tokens: &[u32],
+        hidden: bool,
+        read: &mut dyn FnMut(&mut Engine) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
         self.prefixes.evict_all(&mut self.engine);
         self.engine.admit_after(0, tokens)?;
         let sequence = self.engine.open(Sampling::GREEDY)?;
-        let rows = self.feed_for_logits(&sequence, tokens);
+        let mut feed_all = || {
+            for tokens in tokens.chunks(self.engine.batch_rows().min(LOGIT_ROWS)) {
+                self.engine.run_batch(&[Feed { sequence: &sequence, tokens, want: Want::All }], hidden)?;
+                if read(&mut self.engine)?.is_break() {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        let outcome = feed_all();
         self.engine.close(sequence);
-        rows
-    }
-
-    /// Appends tokens to a sequence, and gives a row of logits for each.
-    fn feed_for_logits(&mut self, sequence: &Sequence, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
-        let width = self.engine.state.shape.vocabulary;
-        let mut rows = Vec::new();
-        for tokens in tokens.chunks(self.engine.batch_rows().min(LOGIT_ROWS)) {
-            self.engine.run_batch(&[Feed { sequence, tokens, want: Want::All }], false)?;
-            let logits = self.engine.logits()?;
-            rows.extend(logits.chunks(width).map(<[f32]>::to_vec));
-        }
-        Ok(rows)
+        outcome
     }
 
     /// Runs one batch for all running requests, and gives those that have ended. `each` is given every new token but a stop
     /// token, and may end its request.
-    pub fn advance(
-        &mut self,
-        each: &mut dyn FnMut(RequestId, Token) -> ControlFlow<()>,
-    ) -> Vec<(RequestId, Result<Generated>)> {
+    pub fn advance(&mut self, each: Each) -> Vec<(RequestId, Result<Generated>)> {
         self.start_waiting();
         self.constrain();
         match self.run_batch(each) {
@@ -219,7 +235,7 @@ impl Scheduler {
         std::mem::take(&mut self.ended)
     }
 
-    /// Gives each constrained request that may sample in this batch its allowed tokens.
+    /// Works out the mask of each constrained request that may sample in this batch.
     fn constrain(&mut self) {
         let mut failed = Vec::new();
         for (at, running) in self.running.iter_mut().enumerate() {
@@ -227,21 +243,31 @@ impl Scheduler {
             if !may_sample {
                 continue;
             }
-            let job = &mut running.job;
-            let Some(constraint) = job.request.constraint.as_mut() else { continue };
-            match constraint.allowed(&job.tokens[job.prompt..]) {
-                Ok(allowed) => self.engine.state.allow(running.sequence.0, allowed.as_deref()),
-                Err(cause) => failed.push(Ending { at, outcome: Err(Error::Usage(cause)) }),
+            match running.job.allowed() {
+                Ok(allowed) => running.mask = allowed,
+                Err(error) => failed.push(Ending { at, outcome: Err(error) }),
             }
         }
         self.end(failed);
     }
 
+    /// Tells the device what each constrained turn may sample.
+    fn apply_masks(&mut self, turns: &[Turn]) {
+        for turn in turns {
+            let Running { job, sequence, mask, .. } = &self.running[turn.at];
+            if job.request.constraint.is_some() {
+                let mask = if self.samples_on_the_host(turn) { None } else { mask.as_deref() };
+                self.engine.state.allow(sequence.0, mask);
+            }
+        }
+    }
+
     /// Runs and settles one batch. When pages are short, saved prefixes go first, then tentative rows, and then the
     /// youngest request. One request alone always fits.
-    fn run_batch(&mut self, each: &mut dyn FnMut(RequestId, Token) -> ControlFlow<()>) -> Result<Vec<Ending>> {
+    fn run_batch(&mut self, each: Each) -> Result<Vec<Ending>> {
         let mut turns = self.turns(true);
         while !turns.is_empty() {
+            self.apply_masks(&turns);
             let orders = Vec::from_iter(turns.iter().map(|turn| turn.order(&self.running)));
             if let Some(took) = self.engine.run(&orders, false, Probe::None)? {
                 return self.settle(&turns, took, each);

@@ -15,12 +15,16 @@ pub struct Request {
     pub stop_tokens: Vec<u32>,
     /// Asks for each token's log-probability, and for this many of the likeliest.
     pub logprobs: Option<usize>,
+    /// Asks the same of every token of the prompt but the first. None of it can then come from a saved prefix.
+    pub scores_prompt: bool,
+    /// An earlier request with the same prompt. This one starts when that prompt has run, and so shares it.
+    pub follows: Option<RequestId>,
     pub constraint: Option<Box<dyn Constraint>>,
 }
 
 impl Request {
     pub fn new(prompt: Vec<u32>, sampling: Sampling, new_tokens: usize) -> Self {
-        Self { prompt, settled: 0, sampling, new_tokens, stop_tokens: Vec::new(), logprobs: None, constraint: None }
+        Self { prompt, settled: 0, sampling, new_tokens, stop_tokens: Vec::new(), logprobs: None, scores_prompt: false, follows: None, constraint: None }
     }
 }
 
@@ -35,12 +39,13 @@ pub trait Constraint: Send {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RequestId(pub(super) u64);
 
-/// One token of a reply.
+/// One token of a reply, or of a prompt that is scored.
 ///
 /// Log-probabilities are those of the model's own logits, before any penalty, temperature or filter.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Token {
     pub id: u32,
+    pub is_of_prompt: bool,
     pub logprob: Option<f32>,
     /// Tokens with their log-probabilities, the likeliest first.
     pub likeliest: Vec<(u32, f32)>,
@@ -64,7 +69,7 @@ impl Token {
                 likeliest.truncate(count);
             }
         }
-        Self { id, logprob: Some(logprob_of(logits[id as usize])), likeliest }
+        Self { id, is_of_prompt: false, logprob: Some(logprob_of(logits[id as usize])), likeliest }
     }
 }
 

@@ -1,48 +1,65 @@
 //! What each running request keeps of a batch that has run.
 
-use std::ops::ControlFlow;
 use std::time::Duration;
 
-use super::job::Sampled;
 use super::turns::Turn;
-use super::{Ending, Finish, RequestId, Round, Running, Scheduler, Token};
+use super::{Each, Ending, Finish, Round, Running, Scheduler};
 use crate::{Result, Want};
+
+/// One turn's rows in a batch that has run.
+#[derive(Clone, Copy)]
+struct Rows<'a> {
+    /// The turn's place in the batch.
+    order: usize,
+    logits: &'a [f32],
+    /// It is 0 if the logits have stayed on the device.
+    width: usize,
+}
+
+impl<'a> Rows<'a> {
+    fn logits(self, row: usize) -> &'a [f32] {
+        &self.logits[row * self.width..][..self.width]
+    }
+}
 
 impl Scheduler {
     /// Gives each request its samples and commits its rows. Gives those that have ended.
-    pub(super) fn settle(
-        &mut self,
-        turns: &[Turn],
-        took: Duration,
-        each: &mut dyn FnMut(RequestId, Token) -> ControlFlow<()>,
-    ) -> Result<Vec<Ending>> {
+    pub(super) fn settle(&mut self, turns: &[Turn], took: Duration, each: Each) -> Result<Vec<Ending>> {
         self.time_round(turns, took);
-        // Logits leave the device only for log-probabilities. Otherwise each row of them is empty.
-        let is_scored = turns.iter().any(|turn| self.wants_logprobs(turn));
-        let logits = if is_scored { self.engine.logits()? } else { Vec::new() };
-        let width = if is_scored { self.engine.state.shape.vocabulary } else { 0 };
+        // Logits leave the device only if the host needs them. Otherwise each row of them is empty.
+        let is_read = turns.iter().any(|turn| self.reads_logits(turn));
+        let logits = if is_read { self.engine.logits()? } else { Vec::new() };
+        let width = if is_read { self.engine.state.shape.vocabulary } else { 0 };
 
         let mut endings = Vec::new();
         let mut row = 0;
         for (nth, turn) in turns.iter().enumerate() {
             let wanted = turn.order(&self.running).wanted();
-            if wanted > 0 {
-                let own_logits = &logits[row * width..][..wanted * width];
-                row += wanted;
-                if let Some(outcome) = self.take_samples(nth, turn, own_logits, each).transpose() {
-                    endings.push(Ending { at: turn.at, outcome });
-                    continue;
-                }
-            }
-            if wanted <= 1 {
+            let own = Rows { order: nth, logits: &logits[row * width..][..wanted * width], width };
+            row += wanted;
+            let outcome = match turn.want {
+                Want::Nothing => Ok(None),
+                _ if turn.scores => self.take_scores(turn, own, each),
+                _ => self.take_samples(turn, own, each),
+            };
+            if let Some(outcome) = outcome.transpose() {
+                endings.push(Ending { at: turn.at, outcome });
+            } else if !turn.is_ahead() {
                 self.save_if_due(turn.at)?;
             }
         }
         Ok(endings)
     }
 
-    fn wants_logprobs(&self, turn: &Turn) -> bool {
-        turn.want != Want::Nothing && self.running[turn.at].job.request.logprobs.is_some()
+    fn reads_logits(&self, turn: &Turn) -> bool {
+        let wants_logprobs = turn.want != Want::Nothing && self.running[turn.at].job.request.logprobs.is_some();
+        wants_logprobs || turn.scores || self.samples_on_the_host(turn)
+    }
+
+    /// What a constraint allows in a row depends on the drafts before it, which the host learns only after the batch. So
+    /// such a turn runs with no mask, and the host samples each row again with its own.
+    pub(super) fn samples_on_the_host(&self, turn: &Turn) -> bool {
+        turn.is_ahead() && self.running[turn.at].job.request.constraint.is_some()
     }
 
     /// Tells the pace what a round has cost. A batch that has a prompt in it says nothing of that.
@@ -56,22 +73,59 @@ impl Scheduler {
         self.pace.timed(turns.len(), drafts, took.as_secs_f64() / rounds as f64);
     }
 
-    /// Gives the batch's `nth` turn its samples, and commits the rows that led to those that count. Says how its request
-    /// has ended, if it has.
-    fn take_samples(
-        &mut self,
-        nth: usize,
-        turn: &Turn,
-        logits: &[f32],
-        each: &mut dyn FnMut(RequestId, Token) -> ControlFlow<()>,
-    ) -> Result<Option<Finish>> {
+    /// Scores a part of a prompt. If that is its end, the last row's sample starts the reply.
+    fn take_scores(&mut self, turn: &Turn, rows: Rows, each: Each) -> Result<Option<Finish>> {
+        let running = &mut self.running[turn.at];
+        let job = &mut running.job;
+        // After a preemption, rows run again that have been scored already.
+        let first_position = self.engine.length(&running.sequence) - turn.tokens.len();
+        for row in job.scored - first_position..turn.tokens.len() {
+            if job.is_scoring() {
+                let token = job.score(rows.logits(row))?;
+                if each(job.id, token).is_break() {
+                    return Ok(Some(Finish::Stop));
+                }
+                continue;
+            }
+            let sample = self.engine.batch.samples(&self.engine.state, rows.order)[row];
+            let outcome = job.take(&self.engine, sample, rows.logits(row), each);
+            self.totals.generated_tokens += job.reply().len() as u64;
+            running.decodes = true;
+            return outcome;
+        }
+        Ok(None)
+    }
+
+    /// Adds a turn's samples to its reply, for as long as each is what the next row was fed, which `assumed` has.
+    fn extend_reply(&mut self, turn: &Turn, rows: Rows, assumed: &[u32], each: Each) -> Result<Option<Finish>> {
+        let on_the_host = self.samples_on_the_host(turn);
         let Running { job, sequence, .. } = &mut self.running[turn.at];
+        let engine = &mut self.engine;
+        for row in 0..=assumed.len() {
+            let sample = if on_the_host {
+                engine.state.allow(sequence.0, job.allowed()?.as_deref());
+                engine.batch.sample_again(&engine.state, rows.order, row, rows.logits(row))
+            } else {
+                engine.batch.samples(&engine.state, rows.order)[row]
+            };
+            let finish = job.take(engine, sample, rows.logits(row), each)?;
+            if finish.is_some() || assumed.get(row) != Some(&sample) {
+                return Ok(finish);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Gives a turn its samples, and commits the rows that led to those that count. Says how its request has ended, if it
+    /// has.
+    fn take_samples(&mut self, turn: &Turn, rows: Rows, each: Each) -> Result<Option<Finish>> {
+        let Running { job, sequence, .. } = &self.running[turn.at];
         let before = job.tokens.len();
         // The first tentative row has the request's own newest token.
         let assumed = self.engine.state.tentative(sequence.0).get(1..).unwrap_or_default().to_vec();
-        let tokens = self.engine.batch.samples(&self.engine.state, nth);
-        let outcome = job.take(&self.engine, Sampled { tokens, assumed: &assumed, logits }, each);
+        let outcome = self.extend_reply(turn, rows, &assumed, each);
 
+        let Running { job, sequence, .. } = &self.running[turn.at];
         let new_tokens = job.tokens.len() - before;
         self.totals.generated_tokens += new_tokens as u64;
         if turn.is_ahead() {

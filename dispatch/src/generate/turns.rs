@@ -2,7 +2,7 @@
 
 use hipc_ir::limits::TENTATIVE;
 
-use super::{Running, Scheduler};
+use super::{LOGIT_ROWS, Running, Scheduler};
 use crate::Want;
 use crate::state::{Keep, MOST_VERIFIED, Order};
 
@@ -22,6 +22,8 @@ pub(super) struct Turn {
     pub drafts: usize,
     /// Further forwards of the target, each on the token that the last one sampled.
     pub repeats: usize,
+    /// Whether it is a part of a prompt that is being scored.
+    pub scores: bool,
 }
 
 impl Turn {
@@ -44,7 +46,7 @@ impl Turn {
 
     /// Whether it runs past the request's newest token. Its rows are then tentative, and it takes more pages than it must.
     pub fn is_ahead(&self) -> bool {
-        self.want == Want::All
+        self.want == Want::All && !self.scores
     }
 }
 
@@ -117,7 +119,7 @@ impl Scheduler {
         let room = self.engine.context() - job.tokens.len();
         // A length that was asked for is kept to, even past the reply's end.
         let useful = if self.speculation.length.is_some() { room } else { room.min(job.remaining() - 1) };
-        let mut drafts = if job.request.constraint.is_some() { 0 } else { length.min(useful) };
+        let mut drafts = length.min(useful);
         let mut tokens = vec![job.newest()];
         // Where the engine has no drafter, guesses are fed in place of its drafts.
         if drafts > 0
@@ -130,18 +132,26 @@ impl Scheduler {
         }
         let repeats = (burst - 1).min(room);
         let want = if tokens.len() + drafts + repeats > 1 { Want::All } else { Want::Last };
-        Turn { at, tokens, want, drafts, repeats }
+        Turn { at, tokens, want, drafts, repeats, scores: false }
     }
 
     /// Gives the rows that the decoding turns leave to the prompts, oldest first.
+    ///
+    /// Prompts that are scored take their turns apart from the others. Every row of their batch then wants logits, so it
+    /// needs only the few tapes of that kind.
     fn add_prefill_turns(&self, turns: &mut Vec<Turn>) {
         let mut left = self.engine.batch_rows();
-        if !turns.is_empty() {
-            let taken: usize = turns.iter().map(Turn::rows).sum();
+        let taken: usize = turns.iter().map(Turn::rows).sum();
+        if taken > 0 {
             left = (left - taken).min(self.prefill_share());
         }
+        let oldest = self.running.iter().find(|running| !running.decodes);
+        let scores = oldest.is_some_and(|running| running.job.is_scoring());
+        if scores {
+            left = left.min(LOGIT_ROWS.saturating_sub(taken));
+        }
         for (at, running) in self.running.iter().enumerate() {
-            if running.decodes {
+            if running.decodes || running.job.is_scoring() != scores {
                 continue;
             }
             let known = self.engine.length(&running.sequence);
@@ -151,9 +161,13 @@ impl Scheduler {
             let end = all.min(known + left).min(next_save.unwrap_or(all));
             if end > known {
                 let tokens = running.job.tokens[known..end].to_vec();
-                let want = if end == all { Want::Last } else { Want::Nothing };
+                let want = match (scores, end == all) {
+                    (true, _) => Want::All,
+                    (false, true) => Want::Last,
+                    (false, false) => Want::Nothing,
+                };
                 left -= tokens.len();
-                turns.push(Turn { at, tokens, want, drafts: 0, repeats: 0 });
+                turns.push(Turn { at, tokens, want, drafts: 0, repeats: 0, scores });
             }
         }
     }

@@ -126,6 +126,7 @@ fn runs(compiler: &Compiler, key: Key, kind: Kind, seed: u64) -> Vec<Run> {
         Kind::Partial => [Want::Nothing, Want::Last],
     };
     let filtered = Sampling {
+        biases: (0..300).map(|nth| (7 * nth, nth as f32 % 5.0 - 2.0)).collect(),
         repetition_penalty: 1.3,
         presence_penalty: 0.5,
         frequency_penalty: 0.25,

@@ -204,11 +204,13 @@ impl State {
         (open.sampling.clone(), open.reply)
     }
 
-    /// Sets those two, and writes the sequence's penalized and banned tokens anew.
+    /// Sets those two, and writes the sequence's biased, penalized and banned tokens anew.
     pub fn set_sampling(&mut self, sequence: usize, sampling: Sampling, reply: usize) {
         self.with(sequence, |state, open| {
             open.sampling = sampling;
             open.reply = reply;
+            open.sampling.biases.retain(|&token, _| (token as usize) < state.shape.vocabulary);
+            state.write_biases(sequence, &open.sampling);
             if open.sampling.has_penalty() {
                 let region = state.words.region(sequence);
                 state.words.change(region.seen..region.banned).fill(0);
@@ -218,12 +220,24 @@ impl State {
         self.allow(sequence, None);
     }
 
+    fn write_biases(&mut self, sequence: usize, sampling: &Sampling) {
+        if sampling.biases.is_empty() {
+            return;
+        }
+        let mut words = vec![sampling.biases.len() as u32];
+        for (&token, bias) in &sampling.biases {
+            words.extend([token, bias.to_bits()]);
+        }
+        let start = self.words.region(sequence).biases;
+        self.words.change(start..start + words.len()).copy_from_slice(&words);
+    }
+
     /// Bans the tokens that the settings ban, and those that are not in `allowed`, which has a bit for each token.
     pub fn allow(&mut self, sequence: usize, allowed: Option<&[u32]>) {
         self.with(sequence, |state, open| {
             let region = state.words.region(sequence);
             let vocabulary = state.shape.vocabulary;
-            let banned = state.words.change(region.banned..region.pages);
+            let banned = state.words.change(region.banned..region.biases);
             if let Some(allowed) = allowed {
                 for (at, word) in banned.iter_mut().enumerate() {
                     // The last word may have bits past the vocabulary, which stay 0.

@@ -8,6 +8,7 @@ use std::ops::Range;
 use hipc_ir::limits::TENTATIVE;
 use hipc_ir::table::Table;
 
+use crate::Sampling;
 use super::{MOST_LAG, Shape};
 
 /// Rows that the forwards of one chain may have in all.
@@ -28,12 +29,18 @@ pub(super) struct Region {
     pub seen: usize,
     pub counts: usize,
     pub banned: usize,
+    pub biases: usize,
     pub pages: usize,
 }
 
-/// The words of one sequence's region: two sets of tokens, a count for each token, and its page table.
+/// The words of one sequence's region: two sets of tokens, a count for each token, its biases and its page table.
 pub(crate) fn region_words(vocabulary: usize, page_words: usize) -> usize {
-    2 * vocabulary.div_ceil(32) + vocabulary.div_ceil(2) + page_words
+    2 * vocabulary.div_ceil(32) + vocabulary.div_ceil(2) + bias_words(vocabulary) + page_words
+}
+
+/// A count, and then a token and a float for each bias.
+fn bias_words(vocabulary: usize) -> usize {
+    1 + 2 * vocabulary.min(Sampling::MOST_BIASES)
 }
 
 impl Words {
@@ -78,8 +85,9 @@ impl Words {
         let seen = self.staging().end + sequence * region_words(vocabulary, page_words);
         let counts = seen + set_words;
         let banned = counts + count_words;
-        let pages = banned + set_words;
-        Region { seen, counts, banned, pages }
+        let biases = banned + set_words;
+        let pages = biases + bias_words(vocabulary);
+        Region { seen, counts, banned, biases, pages }
     }
 
     /// Lends words to be written, and notes that a device must be sent them.

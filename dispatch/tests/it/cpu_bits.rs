@@ -55,6 +55,7 @@ const SAMPLING: Sampling = Sampling {
     presence_penalty: 0.5,
     frequency_penalty: 0.25,
     banned: Vec::new(),
+    biases: std::collections::BTreeMap::new(),
     temperature: 2.0,
     top_k: 40,
     top_p: 0.95,

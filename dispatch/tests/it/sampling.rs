@@ -1,6 +1,6 @@
 //! The sampler, on logits that are given outright.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use hipc_arch::Model;
 use hipc_dispatch::{Capacity, DeviceKind, Feed, Finish, Request, Sampling, Settings, Speculation, Want};
@@ -36,6 +36,7 @@ const PLAIN: Sampling = Sampling {
     presence_penalty: 0.0,
     frequency_penalty: 0.0,
     banned: Vec::new(),
+    biases: BTreeMap::new(),
     temperature: 1.0,
     top_k: 0,
     top_p: 1.0,
@@ -83,6 +84,8 @@ fn filters_keep_what_they_should() {
         (Sampling { min_p: 0.2, ..PLAIN }, vec![1, 2, 3, 4]),
         (Sampling { top_k: 3, top_p: 0.7, ..PLAIN }, vec![1, 3]),
         (Sampling { banned: vec![1, 5], top_k: 2, ..PLAIN }, vec![3, 4]),
+        (Sampling { biases: BTreeMap::from([(0, 9.0), (1, -9.0), (77, 1.0)]), top_k: 1, ..PLAIN }, vec![0]),
+        (Sampling { biases: BTreeMap::from([(1, -9.0)]), top_k: 2, ..PLAIN }, vec![3, 4]),
     ];
     for (sampling, kept) in cases {
         assert_eq!(
@@ -103,6 +106,8 @@ fn a_gpu_draws_what_the_cpu_draws() {
         Sampling { top_k: 2000, min_p: 0.3, banned: (0..1500).collect(), ..PLAIN },
         Sampling { top_p: 0.1, repetition_penalty: 1.3, ..PLAIN },
         Sampling { top_k: 5000, top_p: 0.0, ..PLAIN },
+        Sampling { biases: (0..1000).map(|nth| (3 * nth + 3, nth as f32 % 7.0 - 2.5)).collect(), top_k: 40, ..PLAIN },
+        Sampling { biases: BTreeMap::from([(0, 9.0)]), ..PLAIN },
     ];
     for sampling in cases {
         let [cpu, gpu] = tape_devices().map(|device| draws(&model, device, &sampling, 32));

@@ -238,3 +238,61 @@ fn log_probabilities_are_the_models_own() {
         (0, 10.0)
     ]));
 }
+
+#[test]
+fn a_scored_prompt_has_the_log_probabilities_of_its_logits_in_any_crowd() {
+    for name in ["llama", "qwen35"] {
+        let model = built_in(name);
+        let settings = Settings { batch_rows: Some(48), cache_tokens: Some(256), ..settings(DeviceKind::Cpu, 200) };
+        let mut crowd = scheduler(&model, &settings, Capacity { running: 4, prefixes: 2 }, Speculation::default());
+        let prompts = [1, 2, 49, 130, 130, 97].map(|length| tokens(&model, length, 1));
+        let mut ids = Vec::new();
+        for (nth, prompt) in prompts.iter().enumerate() {
+            crowd.submit(Request::new(tokens(&model, 60, nth as u64), Sampling::GREEDY, 120)).unwrap();
+            let request = Request::new(prompt.clone(), Sampling::GREEDY, nth % 2);
+            ids.push(crowd.submit(Request { scores_prompt: true, logprobs: Some(0), ..request }).unwrap());
+        }
+        let mut seen = HashMap::<_, Vec<Token>>::new();
+        while !crowd.is_idle() {
+            crowd.advance(&mut |id, token| {
+                seen.entry(id).or_default().push(token);
+                ControlFlow::Continue(())
+            });
+        }
+        assert!(crowd.stats().preemptions > 0);
+        for (nth, (id, prompt)) in ids.iter().zip(&prompts).enumerate() {
+            let found = seen.remove(id).unwrap_or_default();
+            assert_eq!(found.len(), prompt.len() - 1 + nth % 2);
+            for (at, (token, row)) in found.iter().zip(crowd.logits(prompt).unwrap()).enumerate() {
+                let total: f64 = row.iter().map(|&logit| f64::from(logit).exp()).sum();
+                let expected = f64::from(row[token.id as usize]) - total.ln();
+                assert!((f64::from(token.logprob.unwrap()) - expected).abs() < 1e-4, "{name}, {nth} at {at}");
+                assert_eq!(token.is_of_prompt.then_some(&token.id), prompt.get(at + 1));
+            }
+        }
+    }
+}
+
+#[test]
+fn requests_that_follow_another_share_its_prompt() {
+    for name in ["llama", "gemma4-e", "qwen35"] {
+        let model = built_in(name);
+        let settings = Settings { batch_rows: Some(32), ..settings(DeviceKind::Cpu, 200) };
+        let mut crowd = scheduler(&model, &settings, Capacity { running: 4, prefixes: 2 }, Speculation::default());
+        let request = |seed| Request {
+            settled: 149,
+            ..Request::new(tokens(&model, 150, 1), Sampling { temperature: 1.0, seed, ..Sampling::GREEDY }, 9)
+        };
+        let first = crowd.submit(request(0)).unwrap();
+        let others = [1, 2].map(|seed| crowd.submit(Request { follows: Some(first), ..request(seed) }).unwrap());
+        let mut ended = HashMap::new();
+        while !crowd.is_idle() {
+            ended.extend(crowd.advance(&mut |_, _| ControlFlow::Continue(())));
+        }
+        let mut solo = scheduler(&model, &settings, Capacity::ONE, Speculation::default());
+        for (id, seed) in others.into_iter().zip(1..) {
+            let found = ended.remove(&id).unwrap().unwrap();
+            assert_eq!((found.cached, found.tokens), (149, generate(&mut solo, request(seed)).tokens), "{name}");
+        }
+    }
+}

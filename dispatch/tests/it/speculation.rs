@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hipc_arch::{Model, programs};
 use hipc_dispatch::{
-    Capacity, DeviceKind, Finish, Generated, Request, Sampling, Scheduler, Settings, Speculation, look_back,
+    Capacity, Constraint, DeviceKind, Finish, Generated, Request, Sampling, Scheduler, Settings, Speculation, look_back,
 };
 use hipc_ir::TensorId;
 use hipc_ir::format::{Format, Row, Weights};
@@ -237,4 +237,38 @@ fn looking_back_continues_the_longest_match() {
     assert_eq!(look_back(&[2, 3, 4, 2, 3, 7, 8, 9, 6, 2, 3], 9), [7, 8, 9, 6]);
     assert_eq!(look_back(&[1, 2, 1, 2, 1], 5), [2, 1, 2, 1, 2]);
     assert!(look_back(&[1, 2, 3, 1], 5).is_empty() && look_back(&[1], 5).is_empty());
+}
+
+/// Bans a third of the tokens. Which third depends on the reply's last token.
+struct Shifting;
+
+impl Constraint for Shifting {
+    fn allowed(&mut self, reply: &[u32]) -> Result<Option<Vec<u32>>, String> {
+        let banned = 0x4924_9249u32 << (reply.last().unwrap_or(&0) % 3);
+        Ok(Some(vec![!banned; 64]))
+    }
+}
+
+#[test]
+fn drafts_are_accepted_under_a_constraint_and_change_no_token() {
+    let devices = [(DeviceKind::Cpu, 60), (gpu(), 10)];
+    for ((device, length), (target, drafter)) in devices.into_iter().flat_map(|on| [(on, ("llama", "llama")), (on, ("qwen35", "qwen35"))]) {
+        let mut settings = Settings { batch_rows: Some(8), ..settings(device, 100) };
+        settings.lowering.exact = true;
+        let mut plain = alone(&built_in(target), &settings, Speculation::default());
+        let mut drafting = alone(&with_model(target, drafter), &settings, fixed(3));
+        let mut hits = 0;
+        for sampling in samplings(1) {
+            let request = || Request {
+                constraint: Some(Box::new(Shifting)),
+                ..Request::new(vec![1, 2, 3], Sampling { top_k: 5, ..sampling.clone() }, length)
+            };
+            let expected = generate(&mut plain, request());
+            let found = generate(&mut drafting, request());
+            assert_eq!(found.tokens, expected.tokens, "{target} on {device:?}, {sampling:?}");
+            assert!(found.tokens.windows(2).all(|pair| pair[1] % 32 % 3 != pair[0] % 3));
+            hits += accepted(&found);
+        }
+        assert!(hits > 0, "{target} on {device:?}");
+    }
 }

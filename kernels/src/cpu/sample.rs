@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 
 use hipc_ir::op::{index, rank};
 use hipc_ir::primitive::logits::Sample;
-use hipc_ir::table::{NOT_FINITE, Row, Table};
+use hipc_ir::table::{NO_BIASES, NOT_FINITE, Row, Table};
 use hipc_ir::tape::Kernel;
 
 use super::{Call, math};
@@ -101,18 +101,17 @@ pub(super) unsafe fn run(kernel: &Kernel, work: &Sample, call: &Call, rows: usiz
     call.threads.run(rows, &|row| {
         // SAFETY: the logits and the ids have this row.
         let floats = |operand| unsafe { call.floats(operand, row * width, width) };
-        let token = sample(floats(work.logits), work.ids.map(floats), work.vocabulary, call.table, row);
+        let token = sample(floats(work.logits), work.ids.map(floats), work.vocabulary, call.table, &call.table.row(row));
         // SAFETY: the tokens have a word for this row, which only this task writes.
         unsafe { *call.address(work.tokens).cast::<u32>().add(row) = token };
     });
 }
 
-/// The token for one row of the table, or [`NOT_FINITE`]. With `ids`, only those tokens have a logit.
-pub fn sample(raw: &[f32], ids: Option<&[f32]>, vocabulary: usize, table: Table, row: usize) -> u32 {
+/// The token for one row, or [`NOT_FINITE`]. With `ids`, only those tokens have a logit.
+pub fn sample(raw: &[f32], ids: Option<&[f32]>, vocabulary: usize, table: Table, row: &Row) -> u32 {
     if math::fold(raw, 0.0, |logit| logit * 0.0, |a, b| a + b).is_nan() {
         return NOT_FINITE;
     }
-    let row = table.row(row);
     SCRATCH.with_borrow_mut(|Scratch { logits, kept }| {
         logits.clear();
         match ids {
@@ -122,7 +121,8 @@ pub fn sample(raw: &[f32], ids: Option<&[f32]>, vocabulary: usize, table: Table,
             }
             None => logits.extend(raw),
         }
-        penalize(logits, table, &row);
+        add_biases(logits, table, row);
+        penalize(logits, table, row);
         members(&table.0[row.banned as usize..], vocabulary).for_each(|token| logits[token] = f32::NEG_INFINITY);
         let best = math::fold(logits, f32::NEG_INFINITY, |logit| logit, |a, b| if b > a { b } else { a });
         if !best.is_finite() {
@@ -135,9 +135,21 @@ pub fn sample(raw: &[f32], ids: Option<&[f32]>, vocabulary: usize, table: Table,
         kept.clear();
         let candidates = logits.iter().zip(0..).map(|(&logit, token)| Candidate { logit, token });
         kept.extend(candidates.filter(|candidate| scaled(candidate.logit) > REACH));
-        filter(kept, &row, |logit| math::exp(scaled(logit)));
-        draw(&row, kept.iter().map(|candidate| (scaled(candidate.logit), candidate.token)))
+        filter(kept, row, |logit| math::exp(scaled(logit)));
+        draw(row, kept.iter().map(|candidate| (scaled(candidate.logit), candidate.token)))
     })
+}
+
+fn add_biases(logits: &mut [f32], table: Table, row: &Row) {
+    if row.biases == NO_BIASES {
+        return;
+    }
+    let start = row.biases as usize;
+    let count = table.0[start] as usize;
+    let (pairs, _) = table.0[start + 1..][..2 * count].as_chunks::<2>();
+    for &[token, bias] in pairs {
+        logits[token as usize] += f32::from_bits(bias);
+    }
 }
 
 /// Top-k, top-p and min-p, in that order. Tokens that tie with the last one kept are kept too. `weight` gives a logit's

@@ -1,4 +1,4 @@
-// One row's logits, as the sampler and its survey see them: after penalties and bans. The grid's y is the row.
+// One row's logits, as the sampler and its survey see them: after biases, penalties and bans. The grid's y is the row.
 
 template <class S> struct Logits {
   // Each warp of a launch has one group of logits, of which each lane has so many.
@@ -11,7 +11,7 @@ template <class S> struct Logits {
   const float *const raw, *const ids;
   u64* const tops;
   const u32 banned = row.banned;
-  const bool penalized = row.penalty != 1 || row.presence != 0 || row.frequency != 0;
+  const bool penalized = row.penalty != 1 || row.presence != 0 || row.frequency != 0 || row.biases != 0;
 
   DEVICE Logits(const Args& args)
       : row(row_at(args, block_y())), table(args.table), raw(S::logits(args) + u64(block_y()) * S::SCORED),
@@ -29,7 +29,22 @@ template <class S> struct Logits {
     return is_in(banned, token_at(at)) ? -infinity() : value;
   }
 
-  DEVICE float penalize(u32 token, float value) const {
+  // A binary search of the row's biases.
+  DEVICE float biased(u32 token, float value) const {
+    if (row.biases == 0) return value;
+    const u32* const pairs = table + row.biases + 1;
+    u32 low = 0, high = table[row.biases];
+#pragma unroll 1
+    while (high - low > 1) {
+      const u32 middle = (low + high) / 2;
+      if (pairs[2 * middle] <= token) low = middle;
+      else high = middle;
+    }
+    return pairs[2 * low] == token ? value + __uint_as_float(pairs[2 * low + 1]) : value;
+  }
+
+  DEVICE float penalize(u32 token, float unbiased) const {
+    const float value = biased(token, unbiased);
     u32 count = 0;
 #pragma unroll 1
     for (u32 i = 0; i < row.tentative_count; i++) count += table[row.tentative_at + i] == token;

@@ -193,7 +193,7 @@ impl Executor for Reference {
         }
         let token = |row| {
             let ids = scores.ids.map(|ids| self.value(ids, row));
-            sample(self.value(scores.logits, row), ids, graph.vocabulary(), table, row)
+            sample(self.value(scores.logits, row), ids, graph.vocabulary(), table, &table.row(row))
         };
         self.tokens = (0..table.header().wanted as usize).map(token).collect();
         Ok(())

@@ -1,9 +1,11 @@
 //! Writes a planned forward into the row table: its header, its rows and their fetched floats.
 
 use hipc_ir::graph::Drafts;
-use hipc_ir::table::{Header, Row, Table};
+use hipc_ir::table::{Header, NO_BIASES, Row, Table};
+use hipc_kernels::cpu::sample::sample;
 
 use super::{Batch, Counts, Lane, Role, Run};
+use crate::Sampling;
 use crate::state::{NEVER_BEHIND, State};
 
 /// The next free places in a forward's table, where the rows that want logits come first.
@@ -56,6 +58,16 @@ impl Batch {
         for (out, word) in state.words.change(at..at + Table::row_offset(rows)).iter_mut().zip(words) {
             *out = word;
         }
+    }
+
+    /// Samples one of an order's tentative rows again, on the host, with the tokens that its sequence bans by now. The batch
+    /// has run, and the order's rows are not yet committed.
+    pub fn sample_again(&self, state: &State, order: usize, row: usize, logits: &[f32]) -> u32 {
+        let lane = &self.lanes[order];
+        let run = Run { lane: order, role: Role::Target, positions: lane.start..lane.end, wanted: lane.end - lane.start };
+        let settings = state.sampler_row(lane.sequence, &state.get(lane.sequence).sampling);
+        let row = self.row(state, &run, lane.start + row, settings);
+        sample(logits, None, state.shape.vocabulary, state.words.table(), &row)
     }
 
     /// Adds what differs between the rows of a run.
@@ -147,27 +159,34 @@ impl State {
             if is_drafter && open.shown != NEVER_BEHIND {
                 open.shown = run.positions.end;
             }
-            let region = state.words.region(lane.sequence);
-            let sampling = &open.sampling;
             Row {
-                pages: region.pages as u32,
+                pages: state.words.region(lane.sequence).pages as u32,
                 sequence: lane.sequence as u32,
                 taken_before: taken_before as u32,
                 taken_after: taken_after as u32,
-                temperature: sampling.temperature,
-                top_k: sampling.top_k,
-                top_p: sampling.top_p,
-                min_p: sampling.min_p,
-                penalty: sampling.repetition_penalty,
-                presence: sampling.presence_penalty,
-                frequency: sampling.frequency_penalty,
-                seed_low: sampling.seed as u32,
-                seed_high: (sampling.seed >> 32) as u32,
-                seen: region.seen as u32,
-                banned: region.banned as u32,
-                counts: region.counts as u32,
-                ..Row::default()
+                ..state.sampler_row(lane.sequence, &open.sampling)
             }
         })
+    }
+
+    /// A row that has only a sequence's settings for the sampler.
+    fn sampler_row(&self, sequence: usize, sampling: &Sampling) -> Row {
+        let region = self.words.region(sequence);
+        Row {
+            temperature: sampling.temperature,
+            top_k: sampling.top_k,
+            top_p: sampling.top_p,
+            min_p: sampling.min_p,
+            penalty: sampling.repetition_penalty,
+            presence: sampling.presence_penalty,
+            frequency: sampling.frequency_penalty,
+            seed_low: sampling.seed as u32,
+            seed_high: (sampling.seed >> 32) as u32,
+            seen: region.seen as u32,
+            banned: region.banned as u32,
+            counts: region.counts as u32,
+            biases: if sampling.biases.is_empty() { NO_BIASES } else { region.biases as u32 },
+            ..Row::default()
+        }
     }
 }
