@@ -19,7 +19,7 @@ use crate::{safetensors, shards};
 pub const CONFIG_FILES: [&str; 4] =
     ["config.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json"];
 /// All the files that go with such weights.
-pub const SIDE_FILES: [&str; 10] = [
+pub const SIDE_FILES: [&str; 11] = [
     CONFIG_FILES[0],
     CONFIG_FILES[1],
     CONFIG_FILES[2],
@@ -30,6 +30,7 @@ pub const SIDE_FILES: [&str; 10] = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 ];
 /// Where a multimodal config has its text model's keys, and where a program finds the keys that those replace.
 pub(crate) const TEXT_CONFIG: &str = "text_config";

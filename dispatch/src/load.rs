@@ -140,7 +140,14 @@ impl Loader<'_> {
             tracing::info!("bound {} tape(s) in {:.0?}", executor.ready_keys().len(), started.elapsed());
         }
         let host_cache_bytes = fit.host_cache_bytes();
-        Ok(Resident { executor: Box::new(executor), compiler: fit.compiler, state, name, kept_tuning, host_cache_bytes })
+        Ok(Resident {
+            executor: Box::new(executor),
+            compiler: fit.compiler,
+            state,
+            name,
+            kept_tuning,
+            host_cache_bytes,
+        })
     }
 
     /// The CPU compiles nothing, so it takes each tape when a batch first needs it.

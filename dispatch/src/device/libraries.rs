@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use libloading::Library;
 
@@ -82,6 +82,14 @@ impl Opened {
     }
 }
 
+/// The `sys.path` of the Python that hipc runs in, if it runs in one.
+static EMBEDDING_PYTHON: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+/// Has the libraries looked for first among these folders of Python packages. It counts before any model is loaded, once.
+pub fn set_python_path(packages: Vec<PathBuf>) {
+    _ = EMBEDDING_PYTHON.set(packages);
+}
+
 /// The folders that may hold the libraries: pip's, and then those of conda and the toolkit. None is relative, so the
 /// working directory never decides what code is loaded.
 static FOLDERS: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
@@ -100,9 +108,10 @@ static FOLDERS: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
     folders
 });
 
-/// The library folders of NVIDIA's wheels: for the user's `python3`, and then for each Python under these prefixes.
+/// The library folders of NVIDIA's wheels: for the Python that hipc runs in, or else the user's `python3`,
+/// and then for each Python under these prefixes.
 fn wheel_folders(prefixes: &[PathBuf]) -> Vec<PathBuf> {
-    let mut packages = python_path();
+    let mut packages = EMBEDDING_PYTHON.get().cloned().unwrap_or_else(python_path);
     for python in prefixes.iter().flat_map(|prefix| entries(&prefix.join("lib"), "python3")) {
         packages.push(python.join("site-packages"));
         packages.push(python.join("dist-packages"));

@@ -25,6 +25,7 @@ use hipc_ir::tape::{Kernel, Place, STRIP, Work};
 use hipc_kernels::Target;
 use hipc_kernels::cuda::Tuning;
 pub(crate) use host::available_bytes as host_bytes;
+pub use libraries::set_python_path;
 
 use crate::{Result, Span};
 

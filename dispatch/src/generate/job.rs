@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use hipc_ir::table::NOT_FINITE;
 
-use super::{Each, Finish, Generated, Request, RequestId, Round, Token};
+use super::{Each, Finish, Generated, Origin, Request, RequestId, Round, Token};
 use crate::{Engine, Error, Result};
 
 /// A request and its reply so far. It outlives its sequence if it is preempted.
@@ -30,7 +30,17 @@ impl Job {
     pub fn new(id: RequestId, mut request: Request) -> Self {
         let tokens = std::mem::take(&mut request.prompt);
         let submitted = Instant::now();
-        Self { id, request, prompt: tokens.len(), tokens, cached: None, rounds: Vec::new(), scored: 0, submitted, prefill: None }
+        Self {
+            id,
+            request,
+            prompt: tokens.len(),
+            tokens,
+            cached: None,
+            rounds: Vec::new(),
+            scored: 0,
+            submitted,
+            prefill: None,
+        }
     }
 
     pub fn reply(&self) -> &[u32] {
@@ -74,7 +84,7 @@ impl Job {
         if id as usize >= logits.len() {
             return Err(Error::Token { token: id, vocabulary: logits.len() });
         }
-        Ok(Token { is_of_prompt: true, ..Token::scored(id, logits, self.request.logprobs.unwrap_or(0)) })
+        Ok(Token { origin: Origin::Prompt, ..Token::scored(id, logits, self.request.logprobs.unwrap_or(0)) })
     }
 
     /// Adds a sample to the reply, and says how that has ended, if it has. `logits` are read only for log-probabilities.
@@ -89,13 +99,16 @@ impl Job {
             return Err(Error::NotFinite(self.tokens.len() - 1));
         }
         self.tokens.push(id);
-        if self.request.stop_tokens.contains(&id) {
-            return Ok(Some(Finish::Stop));
-        }
         let token = match self.request.logprobs {
             Some(count) => Token::scored(id, logits, count),
-            None => Token { id, is_of_prompt: false, logprob: None, likeliest: Vec::new() },
+            None => Token { id, origin: Origin::Reply, logprob: None, likeliest: Vec::new() },
         };
+        if self.request.stop_tokens.contains(&id) {
+            if self.request.scores_prompt {
+                _ = each(self.id, Token { origin: Origin::Stop, ..token });
+            }
+            return Ok(Some(Finish::Stop));
+        }
         if each(self.id, token).is_break() {
             return Ok(Some(Finish::Stop));
         }

@@ -16,7 +16,7 @@ pub use guess::{Guess, Speculation, look_back};
 use job::Job;
 use pace::Pace;
 use prefixes::{MakesWay, Prefixes};
-pub use request::{Capacity, Constraint, Finish, Generated, Request, RequestId, Round, Stats, Token};
+pub use request::{Capacity, Constraint, Finish, Generated, Origin, Request, RequestId, Round, Stats, Token};
 use turns::Turn;
 
 use crate::{Engine, Error, Feed, Probe, Result, Sampling, Sequence, Want};

@@ -24,7 +24,17 @@ pub struct Request {
 
 impl Request {
     pub fn new(prompt: Vec<u32>, sampling: Sampling, new_tokens: usize) -> Self {
-        Self { prompt, settled: 0, sampling, new_tokens, stop_tokens: Vec::new(), logprobs: None, scores_prompt: false, follows: None, constraint: None }
+        Self {
+            prompt,
+            settled: 0,
+            sampling,
+            new_tokens,
+            stop_tokens: Vec::new(),
+            logprobs: None,
+            scores_prompt: false,
+            follows: None,
+            constraint: None,
+        }
     }
 }
 
@@ -45,10 +55,19 @@ pub struct RequestId(pub(super) u64);
 #[derive(Clone, Debug, PartialEq)]
 pub struct Token {
     pub id: u32,
-    pub is_of_prompt: bool,
+    pub origin: Origin,
     pub logprob: Option<f32>,
     /// Tokens with their log-probabilities, the likeliest first.
     pub likeliest: Vec<(u32, f32)>,
+}
+
+/// What a token is to its request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Prompt,
+    Reply,
+    /// It has ended the reply. Only a request that scores its prompt is shown this one.
+    Stop,
 }
 
 impl Token {
@@ -69,7 +88,7 @@ impl Token {
                 likeliest.truncate(count);
             }
         }
-        Self { id, is_of_prompt: false, logprob: Some(logprob_of(logits[id as usize])), likeliest }
+        Self { id, origin: Origin::Reply, logprob: Some(logprob_of(logits[id as usize])), likeliest }
     }
 }
 

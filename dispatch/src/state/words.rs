@@ -8,8 +8,8 @@ use std::ops::Range;
 use hipc_ir::limits::TENTATIVE;
 use hipc_ir::table::Table;
 
-use crate::Sampling;
 use super::{MOST_LAG, Shape};
+use crate::Sampling;
 
 /// Rows that the forwards of one chain may have in all.
 const STAGED_ROWS: usize = 1024;

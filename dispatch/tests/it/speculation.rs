@@ -252,7 +252,9 @@ impl Constraint for Shifting {
 #[test]
 fn drafts_are_accepted_under_a_constraint_and_change_no_token() {
     let devices = [(DeviceKind::Cpu, 60), (gpu(), 10)];
-    for ((device, length), (target, drafter)) in devices.into_iter().flat_map(|on| [(on, ("llama", "llama")), (on, ("qwen35", "qwen35"))]) {
+    for ((device, length), (target, drafter)) in
+        devices.into_iter().flat_map(|on| [(on, ("llama", "llama")), (on, ("qwen35", "qwen35"))])
+    {
         let mut settings = Settings { batch_rows: Some(8), ..settings(device, 100) };
         settings.lowering.exact = true;
         let mut plain = alone(&built_in(target), &settings, Speculation::default());

@@ -8,6 +8,8 @@ pub struct Conversation<'a> {
     tokenizer: &'a Tokenizer,
     raw: bool,
     messages: Vec<Message>,
+    /// How many after the system message are left out of prompts.
+    forgotten: usize,
 }
 
 impl<'a> Conversation<'a> {
@@ -19,7 +21,8 @@ impl<'a> Conversation<'a> {
         if !raw && !tokenizer.has_chat_template() {
             tracing::warn!("this checkpoint has no chat template, so the prompt is continued as it is");
         }
-        let mut conversation = Self { tokenizer, raw: raw || !tokenizer.has_chat_template(), messages: Vec::new() };
+        let mut conversation =
+            Self { tokenizer, raw: raw || !tokenizer.has_chat_template(), messages: Vec::new(), forgotten: 0 };
         if let Some(system) = system {
             conversation.add("system", system);
         }
@@ -34,23 +37,58 @@ impl<'a> Conversation<'a> {
         self.messages.pop();
     }
 
-    /// Forgets the oldest question and its answer, if the newest message is not one of them.
+    pub fn is_raw(&self) -> bool {
+        self.raw
+    }
+
+    /// All of them, even those that are forgotten.
+    pub fn messages(&self) -> &[Message] {
+        &self.messages
+    }
+
+    pub fn replace(&mut self, messages: Vec<Message>) {
+        self.messages = messages;
+        self.forgotten = 0;
+    }
+
+    /// The place of the first message after the system message.
+    fn first_turn(&self) -> usize {
+        usize::from(self.system().is_some())
+    }
+
+    pub fn system(&self) -> Option<&str> {
+        self.messages.first().filter(|first| first.role == "system").map(|first| first.content.as_str())
+    }
+
+    pub fn set_system(&mut self, text: Option<&str>) {
+        self.messages.splice(..self.first_turn(), text.map(|text| Message::new("system", text)));
+    }
+
+    /// Drops all but the system message.
+    pub fn clear(&mut self) {
+        self.replace(self.messages[..self.first_turn()].to_vec());
+    }
+
+    /// Leaves the oldest question and its answer out of later prompts, if a later question remains.
     pub fn forget(&mut self) -> bool {
-        let first = usize::from(self.messages.first().is_some_and(|message| message.role == "system"));
-        let has_older_turn = self.messages.len() > first + 2;
-        if has_older_turn {
-            self.messages.drain(first..first + 2);
-        }
-        has_older_turn
+        let remembered = &self.messages[self.first_turn() + self.forgotten..];
+        let before_next = remembered.iter().skip(1).position(|message| message.role == "user");
+        before_next.inspect(|count| self.forgotten += count + 1).is_some()
+    }
+
+    /// Undoes [`Self::forget`].
+    pub fn remember_all(&mut self) {
+        self.forgotten = 0;
     }
 
     /// The prompt for the next reply.
     pub fn prompt(&self) -> Result<Prompt> {
+        let (system, turns) = self.messages.split_at(self.first_turn());
+        let messages = [system, &turns[self.forgotten..]].concat();
         let prompt = if self.raw {
-            let text = String::from_iter(self.messages.iter().map(|message| message.content.as_str()));
-            Prompt::raw(self.tokenizer.encode(&text)?)
+            Prompt::raw(self.tokenizer.encode(&String::from_iter(messages.into_iter().map(|message| message.content)))?)
         } else {
-            self.tokenizer.encode_chat(&self.messages.clone().into())?
+            self.tokenizer.encode_chat(&messages.into())?
         };
         ensure!(!prompt.tokens.is_empty(), "the prompt is empty");
         Ok(prompt)

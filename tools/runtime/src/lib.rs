@@ -10,6 +10,7 @@
 
 mod conversation;
 mod draft;
+mod embedded;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod load;
@@ -24,6 +25,7 @@ mod text;
 
 pub use conversation::Conversation;
 pub use draft::Draft;
+pub use embedded::Embedding;
 pub use load::{Loaded, Loader, Lora};
 pub use located::{Located, Need};
 pub use progress::{Activity, Progress};

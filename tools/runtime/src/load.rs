@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use hipc_arch::{Adapter, AdapterFloats, Checkpoint, Model, Quantization, Random, programs};
 use hipc_dispatch::{Engine, Portion, Settings};
 use hipc_ir::format::Format;
@@ -143,7 +143,9 @@ pub(crate) fn warn_of_unread(model: &Model, program: &Program, checkpoint: &Chec
 pub(crate) fn blame(checkpoint: &Path, error: hipc_dispatch::Error) -> anyhow::Error {
     use hipc_dispatch::Error::{Context, Memory, NotFinite, Token};
     match error {
-        Context { .. } | Memory { .. } | NotFinite(_) | Token { .. } => anyhow!("{}: {error}", checkpoint.display()),
+        Context { .. } | Memory { .. } | NotFinite(_) | Token { .. } => {
+            anyhow::Error::from(error).context(checkpoint.display().to_string())
+        }
         _ => error.into(),
     }
 }

@@ -52,7 +52,7 @@ impl Purpose {
             Self::OneReply { prompt_tokens, .. } => Some(prompt_tokens),
             Self::Chat { .. } | Self::Serve(_) => None,
         };
-        let scores_texts = matches!(self, Self::Chat { scores_texts: true });
+        let scores_texts = matches!(self, Self::Chat { scores_texts: true } | Self::Serve(_));
         Workload { running: self.capacity().running, drafts: draft.most_drafts(), only_prompt, scores_texts }
     }
 }

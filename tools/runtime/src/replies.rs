@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 
-use hipc_dispatch::{Constraint, Generated, Request, RequestId, Sampling, Scheduler, Stats, Token};
+use hipc_dispatch::{Constraint, Finish, Generated, Origin, Request, RequestId, Sampling, Scheduler, Stats, Token};
 use hipc_text::{Expected, Piece, Prompt, Reply};
 
 use crate::text::Text;
@@ -18,8 +18,14 @@ pub struct Ask {
     pub expected: Expected,
     /// Whether the reply goes on past the model's stop tokens.
     pub ignores_stop_tokens: bool,
+    /// Further tokens that end it, whatever that says.
+    pub stop_tokens: Vec<u32>,
     /// Asks for each token's log-probability, and for this many of the likeliest.
     pub logprobs: Option<usize>,
+    /// Asks the same of the prompt's tokens.
+    pub scores_prompt: bool,
+    /// An earlier reply to the same prompt, which this one shares.
+    pub follows: Option<RequestId>,
     pub constraint: Option<Box<dyn Constraint>>,
 }
 
@@ -27,17 +33,34 @@ impl Ask {
     /// Plain text, which ends before the first of `stops`.
     pub fn new(prompt: Prompt, sampling: Sampling, max_tokens: usize, stops: Vec<String>) -> Self {
         let expected = Expected { stops, ..Expected::default() };
-        Self { prompt, sampling, max_tokens, expected, ignores_stop_tokens: false, logprobs: None, constraint: None }
+        Self {
+            prompt,
+            sampling,
+            max_tokens,
+            expected,
+            ignores_stop_tokens: false,
+            stop_tokens: Vec::new(),
+            logprobs: None,
+            scores_prompt: false,
+            follows: None,
+            constraint: None,
+        }
     }
 
     /// What the scheduler needs of it.
     pub fn into_request(self, text: &Text) -> Request {
+        let mut stop_tokens = self.stop_tokens;
+        if !self.ignores_stop_tokens {
+            stop_tokens.extend(text.stop_tokens());
+        }
         Request {
             prompt: self.prompt.tokens,
             settled: self.prompt.settled,
             sampling: self.sampling,
             new_tokens: self.max_tokens,
-            stop_tokens: if self.ignores_stop_tokens { Vec::new() } else { text.stop_tokens() },
+            stop_tokens,
+            scores_prompt: self.scores_prompt,
+            follows: self.follows,
             logprobs: self.logprobs,
             constraint: self.constraint,
         }
@@ -134,7 +157,9 @@ impl Drop for Replies<'_> {
 impl Reading<'_> {
     /// Gives nothing for a token that cannot be decoded, which fails the reply.
     fn take(&mut self, token: Token) -> Option<Output> {
-        let Some(reply) = &mut self.reply else { return Some(Output { token, pieces: Vec::new() }) };
+        let Some(reply) = self.reply.as_mut().filter(|_| token.origin == Origin::Reply) else {
+            return Some(Output { token, pieces: Vec::new() });
+        };
         match reply.push(token.id) {
             Ok(pieces) => Some(Output { token, pieces }),
             Err(fault) => {
@@ -153,6 +178,7 @@ impl Reading<'_> {
             return Err(Failure::Text(fault));
         }
         let generated = outcome.map_err(Failure::Engine)?;
-        Ok(Ending { rest: self.reply.map(Reply::finish).unwrap_or_default(), generated })
+        let has_cut = generated.finish == Finish::Length;
+        Ok(Ending { rest: self.reply.map(|reply| reply.finish(has_cut)).unwrap_or_default(), generated })
     }
 }

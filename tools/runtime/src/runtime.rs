@@ -1,5 +1,6 @@
 //! A model on its device, ready to reply.
 
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -51,5 +52,15 @@ impl Runtime {
     /// For each of the tokens, the logits of the next.
     pub fn logits(&mut self, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
         self.scheduler.logits(tokens).map_err(|error| blame(&self.checkpoint, error))
+    }
+
+    /// See [`Scheduler::read_text`].
+    pub fn read_text(
+        &mut self,
+        tokens: &[u32],
+        hidden: bool,
+        read: &mut dyn FnMut(&mut Engine) -> hipc_dispatch::Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        self.scheduler.read_text(tokens, hidden, read).map_err(|error| blame(&self.checkpoint, error))
     }
 }

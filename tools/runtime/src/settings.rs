@@ -1,5 +1,6 @@
 //! The defaults of a load and of a reply, and how a user's choices are laid over them.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use hipc_dispatch::{DeviceKind, Sampling, Settings};
@@ -40,6 +41,7 @@ impl SamplingChoices {
     /// What is not chosen comes from the checkpoint, or else from hipc. The seed is then a new one.
     pub fn over(self, checkpoint: &Defaults) -> Sampling {
         Sampling {
+            biases: BTreeMap::new(),
             temperature: self.temperature.or(checkpoint.temperature).unwrap_or(0.7),
             top_k: self.top_k.or(checkpoint.top_k).unwrap_or(0),
             top_p: self.top_p.or(checkpoint.top_p).unwrap_or(1.0),

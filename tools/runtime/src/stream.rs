@@ -1,21 +1,21 @@
-//! One reply of plain text, as an iterator.
+//! One reply with no tools, as an iterator.
 
 use std::collections::VecDeque;
 use std::path::Path;
 
 use anyhow::Result;
 use hipc_dispatch::Generated;
-use hipc_text::Piece;
+use hipc_text::{Piece, Said};
 
 use crate::load::blame;
 use crate::replies::{Ask, Ending, Failure, Output, Replies};
 
 /// What a [`Stream`] gives: any number of tokens, and then the end or a fault.
 pub enum Event {
-    /// A new token, and the text that has become certain with it.
-    Token { id: u32, text: String },
-    /// With the text that was still held back.
-    End { text: String, generated: Generated },
+    /// A new token, and what has become certain with it.
+    Token { id: u32, said: Said },
+    /// With what was still held back.
+    End { said: Said, generated: Generated },
 }
 
 /// The events of one reply. The model runs only while the next is asked for, and dropping the stream ends the reply.
@@ -25,13 +25,11 @@ pub struct Stream<'a> {
     ready: VecDeque<Result<Event>>,
 }
 
-/// The content of a reply, without its thoughts and calls. A plain reply has nothing else.
-fn content(pieces: Vec<Piece>) -> String {
-    let texts = pieces.into_iter().filter_map(|piece| match piece {
-        Piece::Content(text) => Some(text),
-        Piece::Reasoning(_) | Piece::Call(_) => None,
-    });
-    texts.collect()
+/// A stream's reply has no calls, so any run of its pieces makes a whole.
+fn said(pieces: Vec<Piece>) -> Said {
+    let mut said = Said::default();
+    said.extend(pieces);
+    said
 }
 
 impl<'a> Stream<'a> {
@@ -42,20 +40,29 @@ impl<'a> Stream<'a> {
 
     /// Takes the end of the reply, if that is the next event and has no text. It runs nothing.
     pub fn take_silent_end(&mut self) -> Option<Generated> {
-        let is_silent_end = |event: &mut Result<Event>| matches!(event, Ok(Event::End { text, .. }) if text.is_empty());
+        let is_silent_end =
+            |event: &mut Result<Event>| matches!(event, Ok(Event::End { said, .. }) if said.content.is_empty());
         match self.ready.pop_front_if(is_silent_end)? {
             Ok(Event::End { generated, .. }) => Some(generated),
             _ => None,
         }
     }
 
+    /// The next event, or nothing once `is_interrupted` says so. That is asked before each batch, of a long prompt too.
+    pub fn next_unless(&mut self, is_interrupted: impl Fn() -> bool) -> Option<Result<Event>> {
+        while self.ready.is_empty() && !self.replies.is_idle() && !is_interrupted() {
+            self.advance();
+        }
+        self.ready.pop_front()
+    }
+
     fn advance(&mut self) {
         let ended = self.replies.advance(|_, Output { token, pieces }| {
-            self.ready.push_back(Ok(Event::Token { id: token.id, text: content(pieces) }));
+            self.ready.push_back(Ok(Event::Token { id: token.id, said: said(pieces) }));
         });
         for (_, outcome) in ended {
             self.ready.push_back(match outcome {
-                Ok(Ending { rest, generated }) => Ok(Event::End { text: content(rest), generated }),
+                Ok(Ending { rest, generated }) => Ok(Event::End { said: said(rest), generated }),
                 Err(Failure::Engine(error)) => Err(blame(self.checkpoint, error)),
                 Err(Failure::Text(error)) => Err(error.into()),
             });
@@ -67,9 +74,6 @@ impl Iterator for Stream<'_> {
     type Item = Result<Event>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        while self.ready.is_empty() && !self.replies.is_idle() {
-            self.advance();
-        }
-        self.ready.pop_front()
+        self.next_unless(|| false)
     }
 }

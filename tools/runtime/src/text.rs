@@ -1,6 +1,8 @@
 //! What a checkpoint says of text: its tokenizer, and its own settings for a reply.
 
-use anyhow::Result;
+use std::path::Path;
+
+use anyhow::{Result, bail};
 use hipc_arch::Checkpoint;
 use hipc_ir::syntax::ContainerKind;
 use hipc_text::{Defaults, Tokenizer};
@@ -15,6 +17,18 @@ pub struct Text {
 impl Text {
     pub fn of(checkpoint: &Checkpoint) -> Result<Self> {
         Ok(Self { tokenizer: Self::tokenizer_of(checkpoint)?, defaults: Self::defaults_of(checkpoint)? })
+    }
+
+    /// With the chat template in a file, if one is given, in place of the checkpoint's.
+    pub fn with_template(self, file: Option<&Path>) -> Result<Self> {
+        let tokenizer = match (self.tokenizer, file) {
+            (Some(tokenizer), Some(file)) => Some(tokenizer.with_template_file(file)?),
+            (None, Some(file)) => {
+                bail!("{}: a chat template needs a tokenizer, and the checkpoint has none", file.display())
+            }
+            (tokenizer, None) => tokenizer,
+        };
+        Ok(Self { tokenizer, ..self })
     }
 
     pub fn tokenizer_of(checkpoint: &Checkpoint) -> Result<Option<Tokenizer>> {

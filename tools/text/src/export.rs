@@ -151,7 +151,7 @@ impl Tokenizer {
     fn template_keys(&self) -> Map<String, Value> {
         let mut keys = Map::new();
         let mut others = Vec::new();
-        for (name, source) in &self.in_folder.templates {
+        for (name, source) in &self.template_texts {
             if name == DEFAULT_TEMPLATE {
                 keys.insert("tokenizer.chat_template".into(), source.as_str().into());
             } else {
@@ -175,7 +175,7 @@ impl Tokenizer {
             types.push(match (&token, added.get(&id)) {
                 (None, _) => UNUSED,
                 (Some(token), _) if has_bytes && is_byte(token) => BYTE,
-                (Some(token), _) if has_bytes && self.in_folder.special.get("unk_token") == Some(token) => UNKNOWN,
+                (Some(token), _) if has_bytes && self.named_tokens.get("unk_token") == Some(token) => UNKNOWN,
                 (_, Some(added)) if added.special => CONTROL,
                 (_, Some(_)) => USER_DEFINED,
                 (_, None) => NORMAL,
@@ -201,7 +201,7 @@ impl Tokenizer {
 
     /// The tokens that have a meaning of their own.
     fn special_keys(&self, vocabulary: usize, defaults: &Defaults) -> Map<String, Value> {
-        let named = |name: &str| self.in_folder.special.get(name).and_then(|token| self.inner.token_to_id(token));
+        let named = |name: &str| self.named_tokens.get(name).and_then(|token| self.inner.token_to_id(token));
         let mut stops = self.stop_tokens().to_vec();
         stops.extend(defaults.stop_tokens.iter().filter(|id| !self.stop_tokens().contains(id)));
         let ids = [

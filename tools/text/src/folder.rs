@@ -11,8 +11,7 @@ use tokenizers::AddedToken;
 use crate::files::{read_object, read_text};
 use crate::keys::Keys;
 use crate::kinds::KINDS;
-use crate::template::{SpecialTokens, TemplateSources};
-use crate::tokenizer::InFolder;
+use crate::template::{SpecialTokens, TOOL_TEMPLATE, TemplateSources, Templates};
 use crate::{Error, Tokenizer};
 
 impl Tokenizer {
@@ -31,10 +30,10 @@ impl Tokenizer {
         let legacy = read_object(&folder.join("special_tokens_map.json"))?;
         let special = special_tokens(config.map, &legacy);
         add_config_tokens(&mut inner, config, &special)?;
-        let (template, templates) = match template_sources(folder, config) {
+        let (templates, template_texts) = match template_sources(folder, config) {
             Ok(Some(sources)) => (Some(sources.parse(&special)), sources.by_name),
             Ok(None) => (None, BTreeMap::new()),
-            Err(error) => (Some(Err(error)), BTreeMap::new()),
+            Err(error) => (Some(Templates::broken(error)), BTreeMap::new()),
         };
 
         let id_of = |name: &str| special.get(name).and_then(|token| inner.token_to_id(token));
@@ -42,7 +41,7 @@ impl Tokenizer {
         let always_bos = class.is_some_and(|class| KINDS.classes_with_bos.contains(&class));
         let wants_bos = always_bos
             || config.get::<bool>("add_bos_token")? == Some(true)
-            || matches!(&template, Some(Ok(template)) if template.opens_with_bos());
+            || templates.as_ref().is_some_and(Templates::open_with_bos);
         let mut opening = post_processor_opening(&inner).map_err(|error| Error::new(&origin, error))?;
         if opening.is_empty()
             && wants_bos
@@ -51,8 +50,8 @@ impl Tokenizer {
             opening.push(bos);
         }
         let stop_tokens = id_of("eos_token").into_iter().collect();
-        let mut tokenizer = Self::new(origin, inner, opening, always_bos, template, stop_tokens);
-        tokenizer.in_folder = InFolder { special, templates };
+        let mut tokenizer = Self::new(origin, inner, opening, always_bos, templates, stop_tokens, special);
+        tokenizer.template_texts = template_texts;
         Ok(Some(tokenizer))
     }
 }
@@ -127,7 +126,10 @@ fn post_processor_opening(inner: &tokenizers::Tokenizer) -> tokenizers::Result<V
 fn template_sources(folder: &Path, config: Keys<'_>) -> Result<Option<TemplateSources>, Error> {
     let path = folder.join("chat_template.jinja");
     if let Some(source) = read_text(&path)? {
-        return Ok(Some(TemplateSources::single(path.display().to_string(), source)));
+        let mut sources = TemplateSources::single(path.display().to_string(), source);
+        let for_tools = read_text(&folder.join(format!("additional_chat_templates/{TOOL_TEMPLATE}.jinja")))?;
+        sources.by_name.extend(for_tools.map(|source| (TOOL_TEMPLATE.to_owned(), source)));
+        return Ok(Some(sources));
     }
     if let Some(sources) = TemplateSources::from_key(config, "chat_template")? {
         return Ok(Some(sources));

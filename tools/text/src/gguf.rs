@@ -11,7 +11,7 @@ use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrap
 
 use crate::keys::Keys;
 use crate::kinds::{BosRule, KINDS, Kind};
-use crate::template::{ChatTemplate, SpecialTokens};
+use crate::template::{SpecialTokens, TOOL_TEMPLATE, TemplateSources, Templates};
 use crate::{Error, Tokenizer};
 
 pub(crate) const MODEL: &str = "tokenizer.ggml.model";
@@ -55,19 +55,21 @@ impl Tokenizer {
         let model = bpe(kind, vocab, merges, &special).map_err(|error| keys.error(MERGES, error))?;
         let inner = assemble(model, added, kind, nfc, space_prefix).map_err(|error| keys.error(TOKENS, error))?;
 
-        let template = ChatTemplate::from_key(keys, "tokenizer.chat_template", &special).transpose();
+        let templates = template_sources(keys)
+            .map(|found| Some(found?.parse(&special)))
+            .unwrap_or_else(|error| Some(Templates::broken(error)));
         let always_bos = kind.bos == BosRule::Always;
         let needs_bos =
             always_bos || keys.get("tokenizer.ggml.add_bos_token")?.unwrap_or(kind.bos == BosRule::ByDefault);
         if needs_bos && bos.is_none() {
             return Err(keys.error("tokenizer.ggml.bos_token_id", "is missing, but this tokenizer adds a BOS"));
         }
-        let wants_bos = needs_bos || matches!(&template, Some(Ok(template)) if template.opens_with_bos());
+        let wants_bos = needs_bos || templates.as_ref().is_some_and(Templates::open_with_bos);
         let opening = match bos {
             Some(bos) if wants_bos => vec![bos],
             _ => Vec::new(),
         };
-        let mut tokenizer = Self::new(origin.to_owned(), inner, opening, always_bos, template, stop_tokens);
+        let mut tokenizer = Self::new(origin.to_owned(), inner, opening, always_bos, templates, stop_tokens, special);
         tokenizer.guesses = guesses(keys, kind)?;
         Ok(Some(tokenizer))
     }
@@ -131,6 +133,15 @@ fn token_id(keys: Keys<'_>, name: &str, count: usize) -> Result<Option<u32>, Err
             _ => Err(keys.error(&key, format!("is {id}, but there are {count} tokens"))),
         },
     }
+}
+
+/// Any template but the default one has a key of its own.
+fn template_sources(keys: Keys<'_>) -> Result<Option<TemplateSources>, Error> {
+    let Some(mut sources) = TemplateSources::from_key(keys, "tokenizer.chat_template")? else { return Ok(None) };
+    if let Some(source) = keys.get(&format!("tokenizer.chat_template.{TOOL_TEMPLATE}"))? {
+        sources.by_name.insert(TOOL_TEMPLATE.to_owned(), source);
+    }
+    Ok(Some(sources))
 }
 
 /// The spellings of the tokens that a chat template knows by name.

@@ -30,7 +30,7 @@ pub use defaults::Defaults;
 pub use export::Exported;
 #[cfg(feature = "grammar")]
 pub use grammar::{Grammar, Grammars};
-pub use reply::{Answer, Expected, Piece, Reply, Tool};
+pub use reply::{Answer, Expected, MadeCall, Piece, Reply, Said, Tool};
 pub use tokenizer::{Prompt, Tokenizer};
 
 /// A fault in a checkpoint's tokenizer, chat template or generation settings, or in what they are given.

@@ -9,6 +9,19 @@ pub(crate) static ANY: Value = Value::Bool(true);
 
 const TYPES: [&str; 7] = ["string", "number", "integer", "boolean", "null", "array", "object"];
 
+/// The narrowest of [`TYPES`] that a value has.
+pub(crate) fn type_name(value: &Value) -> &'static str {
+    match value {
+        Value::Null => "null",
+        Value::Bool(_) => "boolean",
+        Value::Number(number) if number.is_f64() => "number",
+        Value::Number(_) => "integer",
+        Value::String(_) => "string",
+        Value::Array(_) => "array",
+        Value::Object(_) => "object",
+    }
+}
+
 /// One kind of value that a schema allows.
 #[derive(Clone, Copy)]
 pub(crate) enum Alternative<'a> {
@@ -39,10 +52,6 @@ impl Alternative<'_> {
             | (Self::Typed("object", _), Value::Object(_)) => true,
             _ => false,
         }
-    }
-
-    pub fn is_string(self) -> bool {
-        matches!(self, Self::Exactly(Value::String(_)) | Self::Typed("string", _))
     }
 }
 
@@ -116,6 +125,7 @@ fn array<'a>(schema: &'a Value, keyword: &str) -> Option<&'a [Value]> {
 }
 
 /// The schema of an object's property.
+#[cfg(feature = "grammar")]
 pub(crate) fn property<'a>(object: &'a Value, key: &str) -> &'a Value {
     object["properties"].get(key).or(object.get("additionalProperties")).unwrap_or(&ANY)
 }

@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tokenizers::{Model, NormalizedString, OffsetReferential, OffsetType, PreTokenizer};
 
 /// The noncharacters that stand for the values 0 to 15.
@@ -48,9 +48,13 @@ impl Shield {
         match value {
             Value::String(text) => self.hide(text).into(),
             Value::Array(items) => items.iter().map(|item| self.hide_in(item)).collect(),
-            Value::Object(fields) => fields.iter().map(|(key, item)| (self.hide(key), self.hide_in(item))).collect(),
+            Value::Object(fields) => self.hide_in_object(fields).into(),
             _ => value.clone(),
         }
+    }
+
+    pub fn hide_in_object(&self, fields: &Map<String, Value>) -> Map<String, Value> {
+        fields.iter().map(|(key, item)| (self.hide(key), self.hide_in(item))).collect()
     }
 
     /// Whether `rest` starts with a spelling, or is the start of one that the template's own text might complete.

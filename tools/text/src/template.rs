@@ -17,11 +17,17 @@ use crate::tojson::tojson;
 /// Spellings by the variable that a template knows them as, such as `bos_token`.
 pub(crate) type SpecialTokens = BTreeMap<String, String>;
 
+/// What a template is given, by name.
+type Variables = Map<String, serde_json::Value>;
+
 /// Errors give a place as this name and a line number.
 const NAME: &str = "chat template";
 
 /// A template is a program, which may loop for hours or double a string until no memory is left.
-const LIMITS: Limits = Limits { cpu: Duration::from_secs(2), bytes: 512 << 20 };
+pub(crate) const LIMITS: Limits = Limits { cpu: Duration::from_secs(2), bytes: 512 << 20 };
+
+/// A run of these marks the end of a message that is to be continued. No hidden character is spelled with so many.
+const BREAK_OFF: char = *crate::shield::NIBBLES.end();
 
 /// A chat, as its template writes it.
 #[derive(Serialize, Deserialize)]
@@ -31,8 +37,17 @@ pub(crate) struct Rendered {
     pub history: usize,
 }
 
+impl Rendered {
+    fn parting_from(history: &str, text: String) -> Self {
+        let shared = text.bytes().zip(history.bytes()).take_while(|(a, b)| a == b).count();
+        Self { history: text.floor_char_boundary(shared), text }
+    }
+}
+
 /// The name of the template that serves plain chats.
 pub(crate) const DEFAULT_TEMPLATE: &str = "default";
+/// That of the one for chats with tools, if they have their own.
+pub(crate) const TOOL_TEMPLATE: &str = "tool_use";
 
 /// The templates that one file or key has, as text.
 pub(crate) struct TemplateSources {
@@ -62,11 +77,36 @@ impl TemplateSources {
         Ok(Some(Self { origin, by_name: templates.into_iter().map(|named| (named.name, named.template)).collect() }))
     }
 
-    /// The default one.
-    pub fn parse(&self, special: &SpecialTokens) -> Result<ChatTemplate, Error> {
-        let source = self.by_name.get(DEFAULT_TEMPLATE);
-        let source = source.ok_or_else(|| Error::new(&self.origin, "has no template named `default`"))?;
-        ChatTemplate::new(self.origin.clone(), source, special)
+    pub fn parse(&self, special: &SpecialTokens) -> Templates {
+        let parse = |name: &str| Some(ChatTemplate::new(self.origin.clone(), self.by_name.get(name)?, special));
+        let missing = || Err(Error::new(&self.origin, "has no template named `default`"));
+        Templates { plain: parse(DEFAULT_TEMPLATE).unwrap_or_else(missing), with_tools: parse(TOOL_TEMPLATE) }
+    }
+}
+
+/// A checkpoint's chat templates. A broken one keeps its error until a chat needs it, so that raw prompts still work.
+pub(crate) struct Templates {
+    plain: Result<ChatTemplate, Error>,
+    with_tools: Option<Result<ChatTemplate, Error>>,
+}
+
+impl Templates {
+    /// What could not even be read.
+    pub fn broken(error: Error) -> Self {
+        Self { plain: Err(error), with_tools: None }
+    }
+
+    pub fn for_chat(&self, has_tools: bool) -> Result<&ChatTemplate, Error> {
+        self.with_tools.as_ref().filter(|_| has_tools).unwrap_or(&self.plain).as_ref().map_err(Error::clone)
+    }
+
+    /// The text of all that can be used.
+    pub fn sources(&self) -> String {
+        [&self.plain].into_iter().chain(&self.with_tools).flatten().map(ChatTemplate::source).collect()
+    }
+
+    pub fn open_with_bos(&self) -> bool {
+        self.plain.as_ref().is_ok_and(ChatTemplate::opens_with_bos)
     }
 }
 
@@ -81,11 +121,6 @@ impl ChatTemplate {
     pub fn new(origin: String, source: &str, special: &SpecialTokens) -> Result<Self, Error> {
         let environment = environment(source, special).map_err(|error| Error::new(&origin, error))?;
         Ok(Self { origin, source: source.to_owned(), environment })
-    }
-
-    /// The template under `key`.
-    pub fn from_key(keys: Keys<'_>, key: &str, special: &SpecialTokens) -> Result<Option<Self>, Error> {
-        TemplateSources::from_key(keys, key)?.map(|sources| sources.parse(special)).transpose()
     }
 
     pub fn source(&self) -> &str {
@@ -104,14 +139,33 @@ impl ChatTemplate {
     }
 
     /// Writes a chat with its generation prompt, within the limits on time and memory.
-    pub fn render(&self, variables: &Map<String, serde_json::Value>) -> Result<Rendered, Error> {
-        let both_ways = || {
+    pub fn render(&self, variables: &Variables) -> Result<Rendered, Error> {
+        self.confined(|| {
             let text = self.render_once(variables, true)?;
             let history = self.render_once(variables, false).unwrap_or_else(|_| text.clone());
-            let shared = text.bytes().zip(history.bytes()).take_while(|(a, b)| a == b).count();
-            Ok(Rendered { history: text.floor_char_boundary(shared), text })
-        };
-        match hipc_confine::run(LIMITS, &|| true, both_ways) {
+            Ok(Rendered::parting_from(&history, text))
+        })
+    }
+
+    /// The same for a reply that goes on with the last message, whose content is then the end of the text.
+    pub fn render_unfinished(&self, mut variables: Variables) -> Result<Rendered, Error> {
+        self.confined(|| {
+            let messages = variables["messages"].as_array_mut().expect("a chat has a list of messages");
+            let mut last = messages.pop().unwrap_or_default();
+            let history = self.render_once(&variables, false).unwrap_or_default();
+
+            let ending = String::from_iter([BREAK_OFF; 9]);
+            last["content"] = format!("{}{ending}", last["content"].as_str().unwrap_or_default()).into();
+            variables["messages"].as_array_mut().expect("a chat has a list of messages").push(last);
+            let whole = self.render_once(&variables, false)?;
+            let lost = || Error::new(&self.origin, "it does not write the last message, so that cannot be continued");
+            let (text, _) = whole.rsplit_once(&ending).ok_or_else(lost)?;
+            Ok(Rendered::parting_from(&history, text.to_owned()))
+        })
+    }
+
+    fn confined(&self, work: impl FnOnce() -> Result<Rendered, Error>) -> Result<Rendered, Error> {
+        match hipc_confine::run(LIMITS, &|| true, work) {
             Ok(done) => done.value,
             Err(stopped) => {
                 Err(Error::new(&self.origin, format!("cannot render the chat: {}", LIMITS.explain(&stopped))))
@@ -119,11 +173,8 @@ impl ChatTemplate {
         }
     }
 
-    fn render_once(
-        &self,
-        variables: &Map<String, serde_json::Value>,
-        generation_prompt: bool,
-    ) -> Result<String, Error> {
+    /// Its cost is unknown, so only confined work may call it.
+    pub fn render_once(&self, variables: &Variables, generation_prompt: bool) -> Result<String, Error> {
         let variables = variables.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value))));
         let variables = variables.chain([("add_generation_prompt", Value::from(generation_prompt))]);
         self.environment

@@ -27,6 +27,11 @@ pub(crate) fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs
     Ok(if ensure_ascii.is_some_and(|flag| flag.is_true()) { escape_to_ascii(&text) } else { text })
 }
 
+/// As `json.dumps` writes it by default, but with every character as itself.
+pub(crate) fn spaced_json(json: &Json) -> String {
+    Layout { indent: None, comma: ", ".to_owned(), colon: ": ".to_owned() }.write(json, 0)
+}
+
 /// The indentation and the separators that `json.dumps` was asked for.
 struct Layout {
     indent: Option<usize>,

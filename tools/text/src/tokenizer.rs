@@ -1,10 +1,14 @@
 //! Prompts to token ids. `folder.rs` and `gguf.rs` build the tokenizer.
 
 use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::OnceLock;
 
+use crate::chat::probe::{self, Findings};
 use crate::dialect::Dialect;
+use crate::files::read_text;
 use crate::shield::Shield;
-use crate::template::{ChatTemplate, Rendered, SpecialTokens};
+use crate::template::{LIMITS, Rendered, SpecialTokens, TemplateSources, Templates};
 use crate::{Chat, Error};
 
 /// A checkpoint's vocabulary, chat template and special tokens.
@@ -16,10 +20,12 @@ pub struct Tokenizer {
     pub(crate) opening: Vec<u32>,
     /// Whether chats get `opening` too, should their template omit it.
     open_chats: bool,
-    /// A broken template keeps its error until a chat needs it, so that raw prompts still work.
-    template: Option<Result<ChatTemplate, Error>>,
+    templates: Option<Templates>,
+    /// The tokens that a template knows by name.
+    pub(crate) named_tokens: SpecialTokens,
     stop_tokens: Vec<u32>,
-    pub(crate) dialect: Dialect,
+    /// They are learned when a chat first needs them.
+    habits: OnceLock<Habits>,
     /// The special tokens.
     special: Shield,
     /// The special tokens, and the other added ones that the template spells.
@@ -27,15 +33,14 @@ pub struct Tokenizer {
     /// See [`Tokenizer::with_limit`].
     limit: usize,
     pub(crate) guesses: Vec<Error>,
-    pub(crate) in_folder: InFolder,
+    /// The text of each of a folder's chat templates, by its name. Only the writer of GGUF needs it.
+    pub(crate) template_texts: BTreeMap<String, String>,
 }
 
-/// What a folder's files say, and only the writer of GGUF needs.
-#[derive(Default)]
-pub(crate) struct InFolder {
-    pub special: SpecialTokens,
-    /// The text of each chat template, by its name.
-    pub templates: BTreeMap<String, String>,
+/// How a checkpoint's templates write chats, and its model replies.
+struct Habits {
+    findings: Findings,
+    dialect: Dialect,
 }
 
 /// The tokens that a reply follows.
@@ -63,29 +68,26 @@ impl Tokenizer {
         inner: tokenizers::Tokenizer,
         opening: Vec<u32>,
         open_chats: bool,
-        template: Option<Result<ChatTemplate, Error>>,
+        templates: Option<Templates>,
         stop_tokens: Vec<u32>,
+        named_tokens: SpecialTokens,
     ) -> Self {
-        let source = match &template {
-            Some(Ok(template)) => template.source(),
-            _ => "",
-        };
-        let dialect = Dialect::recognize(source, &inner);
         let special = shield(&inner, "");
-        let markers = shield(&inner, source);
+        let markers = shield(&inner, &templates.as_ref().map(Templates::sources).unwrap_or_default());
         Self {
             origin,
             inner,
             opening,
             open_chats,
-            template,
+            templates,
+            named_tokens,
             stop_tokens,
-            dialect,
+            habits: OnceLock::new(),
             special,
             markers,
             limit: usize::MAX,
             guesses: Vec::new(),
-            in_folder: InFolder::default(),
+            template_texts: BTreeMap::new(),
         }
     }
 
@@ -102,7 +104,7 @@ impl Tokenizer {
     /// Encodes raw text with exactly the BOS that the model expects: never missing, and never doubled if the text
     /// starts with it. No EOS is added, since the model is to continue the text.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.encode_after(&self.opening, text, |text| self.plain_ids(text))
+        self.encode_after(&self.opening, text, self.limit, |text| self.plain_ids(text))
     }
 
     pub(crate) fn plain_ids(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
@@ -111,38 +113,110 @@ impl Tokenizer {
 
     /// Refuses a text that is far past the limit, before anything else is done with it.
     pub fn admit(&self, text: &str) -> Result<(), Error> {
-        self.refuse_if_huge(text, &|text| self.plain_ids(text))
+        self.refuse_if_huge(text, self.limit, &|text| self.plain_ids(text))
     }
 
     /// Whether the checkpoint has a chat template, be it usable or not.
     pub fn has_chat_template(&self) -> bool {
-        self.template.is_some()
+        self.templates.is_some()
     }
 
-    /// Whether the chat template reads a variable of this name.
-    pub fn template_reads(&self, variable: &str) -> bool {
-        matches!(&self.template, Some(Ok(template)) if template.source().contains(variable))
+    /// With the Jinja template in a file, in place of the checkpoint's own.
+    pub fn with_template_file(self, path: &Path) -> Result<Self, Error> {
+        let source = read_text(path)?.ok_or_else(|| Error::new(path.display(), "there is no such file"))?;
+        let templates = TemplateSources::single(path.display().to_string(), source).parse(&self.named_tokens);
+        let template = templates.for_chat(false)?;
+        if !template.source().contains("messages") {
+            return Err(Error::new(path.display(), "it never reads `messages`, so it is no chat template"));
+        }
+        let markers = shield(&self.inner, template.source());
+        Ok(Self { templates: Some(templates), markers, habits: OnceLock::new(), ..self })
     }
 
-    /// The token that opens a tool call, if the template writes calls in a form that [`Reply`](crate::Reply) reads.
+    /// Learns what the templates can write, which is otherwise done when a chat first needs it. A process that forks for
+    /// its chats calls this before, so that it is done once.
+    pub fn study_templates(&self) {
+        self.habits();
+    }
+
+    fn habits(&self) -> &Habits {
+        self.habits.get_or_init(|| {
+            let findings = self.findings().unwrap_or_default();
+            Habits { dialect: Dialect::new(findings.choice, &self.inner), findings }
+        })
+    }
+
+    /// Nothing if no template works, or if trying one passes the limits. Using it then says why.
+    fn findings(&self) -> Option<Findings> {
+        let templates = self.templates.as_ref()?;
+        let plain = templates.for_chat(false).or_else(|_| templates.for_chat(true)).ok()?;
+        let with_tools = templates.for_chat(true).unwrap_or(plain);
+        let done = hipc_confine::run(LIMITS, &|| true, || probe::study(plain, with_tools, &self.inner));
+        Some(done.ok()?.value)
+    }
+
+    pub(crate) fn dialect(&self) -> &Dialect {
+        &self.habits().dialect
+    }
+
+    /// A token that every tool call needs and nothing else does, if there is one.
     pub fn call_marker(&self) -> Option<u32> {
-        self.dialect.calls.map(|calls| calls.open)
+        self.dialect().call_token().filter(|_| self.dialect().is_native)
+    }
+
+    /// Whether a prompt ends inside a thought. `None` if it leaves the choice to the model.
+    pub(crate) fn leaves_thought_open(&self, prompt: &Prompt) -> Option<bool> {
+        let Dialect { marks, thoughts, .. } = self.dialect();
+        let mut marked = String::new();
+        for &id in prompt.generation_prompt() {
+            match marks.of_token(id) {
+                Some(mark) => marked.push(mark),
+                None => marked.push_str(&String::from_utf8_lossy(&self.bytes(id))),
+            }
+        }
+        thoughts.as_ref()?.left_open(&marked)
+    }
+
+    /// The text of some tokens, with special ones spelled out. An id that the vocabulary lacks is an error.
+    pub fn decode(&self, ids: &[u32]) -> Result<String, Error> {
+        if let Some(id) = ids.iter().find(|&&id| self.inner.id_to_token(id).is_none()) {
+            return Err(Error::new(&self.origin, format!("token {id} is not in the vocabulary")));
+        }
+        self.inner.decode(ids, false).map_err(|error| Error::new(&self.origin, format!("cannot decode: {error}")))
+    }
+
+    /// Encodes raw text of any length. Only `with_opening` does it get what [`Self::encode`] puts first.
+    pub fn encode_whole(&self, text: &str, with_opening: bool) -> Result<Vec<u32>, Error> {
+        let opening: &[u32] = if with_opening { &self.opening } else { &[] };
+        self.encode_after(opening, text, usize::MAX, |text| self.plain_ids(text))
     }
 
     /// Renders the checkpoint's template with `add_generation_prompt` and encodes it, as `apply_chat_template` does in
-    /// transformers, except that a marker spelled in a message stays text. A template that is absent, or cannot be
+    /// transformers, except that a marker spelled in a message stays text, and that what the template cannot write is
+    /// put in a form that it can. A template that is absent, or cannot be
     /// parsed or rendered, is an error.
     pub fn encode_chat(&self, chat: &Chat) -> Result<Prompt, Error> {
-        let template = match &self.template {
-            Some(template) => template.as_ref().map_err(Error::clone)?,
-            None => return Err(Error::new(&self.origin, "the checkpoint has no chat template; give it raw text")),
-        };
-        let variables = chat.template_variables(&self.markers, &self.special);
-        let Rendered { text, history } = template.render(&variables)?;
+        self.encode_chat_within(chat, self.limit)
+    }
+
+    /// The same for a chat of any length.
+    pub fn encode_whole_chat(&self, chat: &Chat) -> Result<Prompt, Error> {
+        self.encode_chat_within(chat, usize::MAX)
+    }
+
+    fn encode_chat_within(&self, chat: &Chat, limit: usize) -> Result<Prompt, Error> {
+        let no_template = || Error::new(&self.origin, "the checkpoint has no chat template; give it raw text");
+        let has_tools = !chat.tools.is_empty();
+        let template = self.templates.as_ref().ok_or_else(no_template)?.for_chat(has_tools)?;
+        let Habits { findings, dialect } = self.habits();
+        let manner = if has_tools { &findings.with_tools } else { &findings.plain };
+        let variables = manner.variables(&chat.shielded(&self.markers, &self.special).adapted(manner, dialect));
+        let Rendered { text, history } =
+            if chat.continues { template.render_unfinished(variables)? } else { template.render(&variables)? };
         let encode = |text: &str| self.markers.encode(&self.inner, text);
         let opening: &[u32] = if self.open_chats { &self.opening } else { &[] };
-        let tokens = self.encode_after(opening, &text, encode)?;
-        let tail = self.encode_after(&[], &text[history..], encode)?;
+        let tokens = self.encode_after(opening, &text, limit, encode)?;
+        let tail = self.encode_after(&[], &text[history..], limit, encode)?;
         Ok(Prompt { settled: tokens.len().saturating_sub(tail.len()), tokens })
     }
 
@@ -156,23 +230,29 @@ impl Tokenizer {
         &self,
         opening: &[u32],
         text: &str,
+        limit: usize,
         encode: impl Fn(&str) -> tokenizers::Result<Vec<u32>>,
     ) -> Result<Vec<u32>, Error> {
-        self.refuse_if_huge(text, &encode)?;
+        self.refuse_if_huge(text, limit, &encode)?;
         let ids = encode(text).map_err(|error| self.unencodable(&error))?;
         let rest = ids.strip_prefix(opening).unwrap_or(&ids);
         Ok([opening, rest].concat())
     }
 
     /// Encodes ever longer starts of a text, until one is past the limit or the rest is short.
-    fn refuse_if_huge(&self, text: &str, encode: &dyn Fn(&str) -> tokenizers::Result<Vec<u32>>) -> Result<(), Error> {
+    fn refuse_if_huge(
+        &self,
+        text: &str,
+        limit: usize,
+        encode: &dyn Fn(&str) -> tokenizers::Result<Vec<u32>>,
+    ) -> Result<(), Error> {
         /// More than the tokens that cutting a text in the middle of a word can add.
         const SLACK: usize = 64;
-        let mut cut = self.limit.saturating_mul(8);
+        let mut cut = limit.saturating_mul(8);
         while cut < text.len() {
             let start = &text[..text.floor_char_boundary(cut)];
-            if encode(start).map_err(|error| self.unencodable(&error))?.len() > self.limit + SLACK {
-                let cause = format!("it has more than {} tokens, and so is past the context", self.limit);
+            if encode(start).map_err(|error| self.unencodable(&error))?.len() > limit + SLACK {
+                let cause = format!("it has more than {limit} tokens, and so is past the context");
                 return Err(Error { too_long: true, ..Error::new("the prompt", cause) });
             }
             cut *= 2;

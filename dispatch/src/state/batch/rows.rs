@@ -64,7 +64,8 @@ impl Batch {
     /// has run, and the order's rows are not yet committed.
     pub fn sample_again(&self, state: &State, order: usize, row: usize, logits: &[f32]) -> u32 {
         let lane = &self.lanes[order];
-        let run = Run { lane: order, role: Role::Target, positions: lane.start..lane.end, wanted: lane.end - lane.start };
+        let run =
+            Run { lane: order, role: Role::Target, positions: lane.start..lane.end, wanted: lane.end - lane.start };
         let settings = state.sampler_row(lane.sequence, &state.get(lane.sequence).sampling);
         let row = self.row(state, &run, lane.start + row, settings);
         sample(logits, None, state.shape.vocabulary, state.words.table(), &row)

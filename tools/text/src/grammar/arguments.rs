@@ -8,9 +8,12 @@ use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
 use super::lark::{Rules, TEXT, literal};
+use super::spelling::{sequence, up_to, written};
 use crate::Tool;
-use crate::dialect::Tag;
-use crate::schema::{ANY, Alternative, alternatives, property};
+use crate::dialect::Tags;
+use crate::dialect::cursor::{is_of_a_key, is_of_a_name};
+use crate::dialect::pattern::{Filling, Marks};
+use crate::schema::{ANY, Alternative, alternatives, property, type_name};
 
 /// Objects and arrays inside each other, through references too.
 const NESTING: usize = 32;
@@ -44,7 +47,7 @@ struct Property<'a> {
     required: bool,
 }
 
-/// The rules for one property of an object in the quoted syntax.
+/// The rules for one property of an object whose members stand between commas.
 struct Entry {
     /// The rule of its key and value, for when it comes first.
     first: String,
@@ -67,51 +70,66 @@ impl<'a> Arguments<'a> {
         either(choices)
     }
 
-    /// See [`Syntax::Tagged`](crate::dialect::Syntax::Tagged).
-    pub fn tagged(mut self, tag: &Tag, gap: &str) -> Result<String, String> {
-        let close = literal(&format!("{gap}{}{gap}", tag.close));
+    /// See [`Syntax::Python`](crate::dialect::Syntax::Python). Values are written as JSON, which is read there too.
+    pub fn python(mut self) -> Result<String, String> {
         let mut choices = Vec::new();
         for object in self.objects()? {
-            let mut sequence = literal("");
+            let mut entries = Vec::new();
             for Property { key, schema, required } in properties(object)? {
-                if key.contains(&tag.after_name) {
+                if key.is_empty() || !key.chars().all(is_of_a_name) {
                     return Err(format!("the model's calls cannot spell the key {key:?}"));
                 }
-                let open = literal(&format!("{}{key}{}{gap}", tag.before_name, tag.after_name));
-                let value = self.bare(schema, &close).map_err(|cause| format!("`{key}`: {cause}"))?;
-                sequence += &format!(" ({open} {value}){}", optional_unless(required));
+                let value = self.json(json!({ "allOf": [schema] })).map_err(|cause| format!("`{key}`: {cause}"))?;
+                let first = self.rules.rule(&format!("{} {value}", literal(&format!("{key}="))))?;
+                let later = self.rules.rule(&format!(r#"(", " {first}){}"#, optional_unless(required)))?;
+                entries.push(Entry { first, later, required });
             }
-            choices.push(sequence);
+            choices.push(format!(r#""(" ({}) ")""#, entry_sequences(&entries).join(" | ")));
         }
         either(choices)
     }
 
-    /// A value and its closing tag.
-    fn bare(&mut self, schema: &'a Value, close: &str) -> Result<String, String> {
+    /// See [`Syntax::Tagged`](crate::dialect::Syntax::Tagged).
+    pub fn tagged(mut self, tags: &Tags, marks: &Marks) -> Result<String, String> {
+        let mut choices = Vec::new();
+        for object in self.objects()? {
+            let mut in_order = literal("");
+            for Property { key, schema, required } in properties(object)? {
+                if key.is_empty() || key.trim() != key || key.starts_with('/') || !key.chars().all(is_of_a_key) {
+                    return Err(format!("the model's calls cannot spell the key {key:?}"));
+                }
+                let tagged = self.in_tags(key, schema, tags, marks).map_err(|cause| format!("`{key}`: {cause}"))?;
+                in_order += &format!(" {tagged}{}", optional_unless(required));
+            }
+            choices.push(in_order);
+        }
+        either(choices)
+    }
+
+    /// A value between its tags.
+    fn in_tags(&mut self, key: &str, schema: &'a Value, tags: &Tags, marks: &Marks) -> Result<String, String> {
+        let filling = |kind| Filling { key, kind, ..Filling::default() };
+        let open = |kind| sequence(&(written(&tags.open, filling(kind)) + &tags.pad), marks);
+        let close = format!("{}{}{}", tags.pad, written(&tags.close, filling("")), tags.after);
         let alternatives = self.alternatives(schema)?;
         let mut choices = Vec::new();
         if let Some(names) = named_strings(&alternatives) {
-            choices.push(self.rules.terminal(&format!("({names}) {close}"))?);
+            choices.push(format!("{} {}", open("string"), up_to(self.rules, &names, &close, marks)?));
         }
         for alternative in alternatives {
-            let choice = match alternative {
+            let (kind, json) = match alternative {
                 Alternative::Exactly(Value::String(_)) => continue,
-                Alternative::Exactly(value) => format!("{} {close}", self.json(json!({ "const": value }))?),
-                Alternative::Typed("string", schema) => self.bare_string(schema, close)?,
-                Alternative::Typed(name, schema) => format!("{} {close}", self.json(only(name, schema))?),
+                Alternative::Exactly(value) => (type_name(value), json!({ "const": value })),
+                Alternative::Typed("string", schema) => {
+                    self.honours(schema)?;
+                    choices.push(format!("{} {}", open("string"), up_to(self.rules, &string(schema)?, &close, marks)?));
+                    continue;
+                }
+                Alternative::Typed(name, schema) => (name, only(name, schema)),
             };
-            choices.push(choice);
+            choices.push(format!("{} {} {}", open(kind), self.json(json)?, sequence(&close, marks)));
         }
         either(choices)
-    }
-
-    /// A string and its closing tag. The rule is lazy, so the string ends at the first closing tag.
-    fn bare_string(&mut self, schema: &Value, close: &str) -> Result<String, String> {
-        self.honours(schema)?;
-        let name = self.rules.name();
-        let whole = self.rules.terminal(&format!("({}) {close}", string(schema)?))?;
-        self.rules.define(&format!("{name}[lazy]"), &whole)?;
-        Ok(name)
     }
 
     /// The name of the rule for a value in the quoted syntax. Each schema gets one rule.

@@ -8,7 +8,7 @@ const FARTHEST: f64 = 9.22337203685477e18;
 /// No reply has room for more characters or items than this, so such a limit says nothing.
 const OUT_OF_REACH: f64 = (1 << 24) as f64;
 /// Keywords whose own keys are names, and not keywords.
-const BY_NAME: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
+pub(super) const BY_NAME: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
 
 pub(super) fn bring_within_reach(schema: &mut Value) {
     let keywords = match schema {

@@ -3,6 +3,9 @@
 mod arguments;
 mod bounds;
 mod lark;
+mod lenient;
+mod reply;
+mod spelling;
 
 use std::sync::Arc;
 
@@ -10,7 +13,7 @@ use llguidance::api::{StopReason, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
-use crate::dialect::Dialect;
+use self::lenient::{Loosening, loosen};
 use crate::{Answer, Error, Expected, Prompt, Tokenizer};
 
 /// A vocabulary, indexed for grammars.
@@ -30,7 +33,7 @@ impl Grammars {
         let Some(&first) = stops.first() else {
             return Err(Error::new(&tokenizer.origin, "the checkpoint has no stop token to end constrained output"));
         };
-        let mut markers = dialect_markers(tokenizer.dialect);
+        let mut markers = Vec::from_iter(tokenizer.dialect().marks.all().iter().map(|mark| mark.id));
         markers.extend(&stops);
         let words: Vec<Vec<u8>> = (0..vocabulary as u32).map(|id| word(tokenizer, &markers, id)).collect();
         let trie = TokTrie::from(&TokRxInfo::new(vocabulary as u32, first), &words).with_eos_tokens(&stops);
@@ -41,19 +44,47 @@ impl Grammars {
         Ok(Self(factory))
     }
 
-    /// The grammar of a reply to `prompt`. A schema that cannot be enforced, or that nothing fits, is an error.
+    /// The grammar of a reply to `prompt`. A strict schema that cannot be enforced, or one that nothing fits, is an error.
     pub fn compile(&self, tokenizer: &Tokenizer, prompt: &Prompt, expected: &Expected) -> Result<Grammar, Error> {
-        let mut expected = expected.clone();
-        if let Answer::Json(schema) = &mut expected.answer {
+        let compile = |how| self.compile_loosened(tokenizer, prompt, expected, how);
+        let whole = compile(Loosening::Nothing);
+        let is_lenient_answer = matches!(expected.answer, Answer::Json { strict: false, .. });
+        if whole.is_ok() || !(is_lenient_answer || expected.tools.iter().any(|tool| !tool.strict)) {
+            return whole;
+        }
+        compile(Loosening::HardPatterns).or_else(|_| compile(Loosening::AllButShape)).or(whole)
+    }
+
+    /// `how` applies to the schemas that are not strict.
+    fn compile_loosened(
+        &self,
+        tokenizer: &Tokenizer,
+        prompt: &Prompt,
+        expected: &Expected,
+        how: Loosening,
+    ) -> Result<Grammar, Error> {
+        let prepare = |schema: &mut serde_json::Value, strict: bool| {
             bounds::bring_within_reach(schema);
+            loosen(schema, if strict { Loosening::Nothing } else { how });
+        };
+        let mut expected = expected.clone();
+        if let Answer::Json { schema, strict } = &mut expected.answer {
+            prepare(schema, *strict);
         }
         for tool in &mut expected.tools {
-            bounds::bring_within_reach(&mut tool.parameters);
+            prepare(&mut tool.parameters, tool.strict);
         }
-        let source = lark::reply(expected.dialect(tokenizer), prompt, &expected).map_err(fault)?;
+        let writer = reply::Writer { rules: lark::Rules::default(), dialect: tokenizer.dialect(), expected: &expected };
+        let source = writer.source(tokenizer.leaves_thought_open(prompt)).map_err(fault)?;
         let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(source)));
         matcher.compute_mask_or_eos().map_err(fault)?;
         Ok(Grammar { matcher, consumed: 0 })
+    }
+}
+
+impl Clone for Grammar {
+    fn clone(&self) -> Self {
+        Self { matcher: self.matcher.deep_clone(), consumed: self.consumed }
     }
 }
 
@@ -67,21 +98,6 @@ impl Grammar {
         let mask = self.matcher.compute_mask_or_eos().map_err(fault)?;
         Ok(mask.as_slice()[..mask.len().div_ceil(32)].to_vec())
     }
-}
-
-/// The tokens that mark thoughts and calls.
-fn dialect_markers(dialect: Dialect) -> Vec<u32> {
-    let mut markers = Vec::new();
-    if let Some(thoughts) = dialect.thoughts {
-        markers.extend([thoughts.open, thoughts.close]);
-    }
-    if let Some(calls) = dialect.calls {
-        markers.extend([calls.open, calls.close]);
-        if let Some(quote) = calls.quote {
-            markers.push(quote);
-        }
-    }
-    markers
 }
 
 /// A token's bytes, as llguidance takes them. A special token or a marker gets a prefix, so that no text matches it

@@ -1,0 +1,308 @@
+//! Reads one tool call from the text that a model has written so far.
+//!
+//! A call whose meaning is clear is read, whatever its slips. Any other is [`Halt::Unclear`], and none is guessed at.
+
+mod declared;
+mod json;
+mod literal;
+mod strings;
+mod tagged;
+pub(crate) mod write;
+
+use declared::Declared;
+use json::Json;
+use literal::{Literals, Style, Within};
+use tagged::Tagged;
+
+use crate::Tool;
+use crate::dialect::cursor::{Cursor, Halt, Read, is_of_a_name};
+use crate::dialect::pattern::{Part, is_mark};
+use crate::dialect::rows::Envelope;
+use crate::dialect::{Dialect, Syntax};
+
+/// Keys of an envelope that models write in place of their own format's.
+const NAME_KEYS: [&str; 2] = ["name", "tool_name"];
+const ARGUMENTS_KEYS: [&str; 3] = ["arguments", "parameters", "args"];
+/// Keys of an envelope that say nothing of what the call means.
+const IDLE_KEYS: [&str; 3] = ["id", "tool_call_id", "type"];
+
+/// What a call's text starts with.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Start {
+    /// The opening of a section.
+    Section,
+    /// The call itself, with no such opening.
+    Bare,
+    /// The call itself, after another of its section.
+    Later,
+}
+
+/// Reads the calls of one reply.
+#[derive(Clone, Copy)]
+pub(crate) struct Reader<'a> {
+    pub dialect: &'a Dialect,
+    pub tools: &'a [Tool],
+    /// Whether a grammar holds the model to the exact form.
+    pub is_enforced: bool,
+}
+
+/// A call, as far as it could be read.
+pub(crate) struct Attempt {
+    /// Empty until it is known.
+    pub name: String,
+    /// JSON that later text can only add to. It is closed only if the call is whole.
+    pub arguments: String,
+    pub outcome: Read<Whole>,
+}
+
+/// The end of a call that has been read.
+#[derive(Clone, Copy)]
+pub(crate) struct Whole {
+    /// The bytes of its text.
+    pub length: usize,
+    /// Whether its section has another.
+    pub goes_on: bool,
+}
+
+/// One call that is being read.
+struct Reading<'a, 'b> {
+    reader: Reader<'b>,
+    cursor: Cursor<'a>,
+    start: Start,
+    name: String,
+    json: Json,
+}
+
+impl Reader<'_> {
+    pub fn read(self, cursor: Cursor, start: Start) -> Attempt {
+        let mut reading = Reading { reader: self, cursor, start, name: String::new(), json: Json::default() };
+        let outcome = reading.call();
+        let Reading { name, json: Json { mut text, certain }, .. } = reading;
+        if outcome.is_ok() {
+            text.push('}');
+        } else {
+            text.truncate(certain);
+        }
+        let length = cursor.until(reading.cursor).len();
+        Attempt { name, arguments: text, outcome: outcome.map(|goes_on| Whole { length, goes_on }) }
+    }
+}
+
+impl<'b> Reading<'_, 'b> {
+    fn style(&self) -> Style<'b> {
+        let dialect = self.reader.dialect;
+        let quote = match &dialect.calls.syntax {
+            Syntax::Quoted { quote } => quote.solid().next(),
+            _ => None,
+        };
+        let quote = if let Some(Part::Literal(quote)) = quote { Some(quote) } else { None };
+        Style { marks: &dialect.marks, quote, is_python: matches!(dialect.calls.syntax, Syntax::Python) }
+    }
+
+    /// Says whether another call follows in its section.
+    fn call(&mut self) -> Read<bool> {
+        let calls = &self.reader.dialect.calls;
+        if self.start == Start::Section {
+            let opened = self.cursor.eat_any(&calls.opens)?.ok_or(Halt::Unclear)?;
+            self.name = opened.name.to_owned();
+        }
+        if !calls.heads.is_empty() {
+            let head = self.cursor.eat_any(&calls.heads)?.ok_or(Halt::Unclear)?;
+            self.take_name(head.name)?;
+        }
+        match &calls.syntax {
+            Syntax::Json | Syntax::Quoted { .. } => self.arguments()?,
+            Syntax::Envelope(envelope) => self.envelope(envelope)?,
+            Syntax::Python => {
+                self.cursor.expect('(')?;
+                self.members(')')?;
+            }
+            Syntax::Tagged(tags) => Tagged {
+                style: self.style(),
+                declared: &self.declared(),
+                cursor: &mut self.cursor,
+                json: &mut self.json,
+                calls,
+                tags,
+                is_enforced: self.reader.is_enforced,
+                keys: Vec::new(),
+                is_mended: false,
+            }
+            .members()?,
+        }
+        // Where a head is only a name, any word after a mention of the marker would pass for a call.
+        if self.has_plain_head() && self.json.text == "{" && self.tool(&self.name).is_none() {
+            return Err(Halt::Unclear);
+        }
+        self.json.settle();
+        self.ending()
+    }
+
+    fn tool(&self, name: &str) -> Option<&'b Tool> {
+        self.reader.tools.iter().find(|tool| tool.name == name)
+    }
+
+    /// A name that a call spells twice must be the same. With no marker, only a known one makes a call.
+    fn take_name(&mut self, name: &str) -> Read<()> {
+        let is_name = !name.is_empty() && name.chars().all(is_of_a_name);
+        let agrees = self.name.is_empty() || self.name == name;
+        if !is_name || !agrees || (self.start == Start::Bare && self.tool(name).is_none()) {
+            return Err(Halt::Unclear);
+        }
+        self.name = name.to_owned();
+        Ok(())
+    }
+
+    fn declared(&self) -> Declared<'b> {
+        self.tool(&self.name).map_or_else(Declared::anything, |tool| Declared::whole(&tool.parameters))
+    }
+
+    fn members(&mut self, close: char) -> Read<()> {
+        let declared = self.declared();
+        Literals { style: self.style(), cursor: &mut self.cursor, json: &mut self.json, depth: 0 }
+            .members(close, &declared)
+    }
+
+    /// An object, a string that spells one, or null.
+    fn arguments(&mut self) -> Read<()> {
+        if self.cursor.eat('{')? {
+            return self.members('}');
+        }
+        self.cursor = self.cursor.after_space();
+        let text = if self.cursor.eat_text("null")? { String::new() } else { self.string()? };
+        let mut inner = Cursor::whole(if text.is_empty() { "{}" } else { &text });
+        inner.expect('{')?;
+        let declared = self.declared();
+        Literals { style: self.style(), cursor: &mut inner, json: &mut self.json, depth: 0 }.members('}', &declared)?;
+        if inner.has_stopped()? { Ok(()) } else { Err(Halt::Unclear) }
+    }
+
+    fn string(&mut self) -> Read<String> {
+        let style = self.style();
+        self.cursor = self.cursor.after_space();
+        if !self.cursor.peek()?.is_some_and(|next| style.is_quote(next)) {
+            return Err(Halt::Unclear);
+        }
+        strings::plain(&mut self.cursor, style)
+    }
+
+    fn skip_value(&mut self) -> Read<()> {
+        let declared = Declared::anything();
+        let mut literals =
+            Literals { style: self.style(), cursor: &mut self.cursor, json: &mut Json::default(), depth: 0 };
+        literals.value(&declared, Within::Object { close: '}', declared: &declared }).map(drop)
+    }
+
+    /// See [`Syntax::Envelope`].
+    fn envelope(&mut self, envelope: &Envelope) -> Read<()> {
+        if self.start != Start::Later {
+            self.cursor.eat('[')?;
+        }
+        self.cursor.expect('{')?;
+        let mut has_name = false;
+        let mut has_arguments = false;
+        // Arguments that come before the name are read after it, by its schema.
+        let mut early_arguments = None;
+        while let Some(key) = self.style().key(&mut self.cursor)? {
+            if envelope.keys.is_none() && !has_name {
+                self.take_name(&key)?;
+                self.arguments()?;
+                (has_name, has_arguments) = (true, true);
+            } else if NAME_KEYS.contains(&key.as_str()) && !has_name {
+                let name = self.string()?;
+                self.take_name(&name)?;
+                has_name = true;
+            } else if ARGUMENTS_KEYS.contains(&key.as_str()) && !has_arguments && has_name {
+                self.arguments()?;
+                has_arguments = true;
+            } else if ARGUMENTS_KEYS.contains(&key.as_str()) && !has_arguments {
+                early_arguments = Some(self.cursor);
+                self.skip_value()?;
+                has_arguments = true;
+            } else if IDLE_KEYS.contains(&key.as_str()) && self.is_idle(&key) {
+                self.skip_value()?;
+            } else {
+                return Err(Halt::Unclear);
+            }
+            if !self.cursor.eat(',')? {
+                break;
+            }
+        }
+        // With no marker, an object that only has a name may be an answer.
+        if !has_name || (!has_arguments && self.start == Start::Bare) {
+            return Err(Halt::Unclear);
+        }
+        if let Some(early) = early_arguments {
+            let after = std::mem::replace(&mut self.cursor, early);
+            self.arguments()?;
+            self.cursor = after;
+        } else if !has_arguments {
+            self.json.text.push('{');
+        }
+        // If a brace is lost and the last argument is an object, it may be that object's.
+        let is_closed = self.cursor.eat('}')?;
+        if !is_closed && (self.json.text.ends_with('}') || !has_arguments || self.start == Start::Bare) {
+            return Err(Halt::Unclear);
+        }
+        let close = std::slice::from_ref(&self.reader.dialect.calls.close);
+        if is_closed || self.cursor.sees(close)? || self.cursor.has_stopped()? || self.cursor.peek_solid()? == Some(']')
+        {
+            Ok(())
+        } else {
+            Err(Halt::Unclear)
+        }
+    }
+
+    /// Whether a key beside the arguments cannot have strayed from among them.
+    fn is_idle(&self, key: &str) -> bool {
+        !self.declared().names(key) || self.json.text.contains(&format!("\"{key}\":"))
+    }
+
+    /// What follows the arguments. A lost closing marker is forgiven where the model has plainly moved on.
+    fn ending(&mut self) -> Read<bool> {
+        let calls = &self.reader.dialect.calls;
+        let is_envelope = matches!(calls.syntax, Syntax::Envelope(_));
+        if !matches!(calls.syntax, Syntax::Tagged(_)) {
+            self.cursor.eat('}')?;
+        }
+        self.cursor.eat_pattern(&calls.tail)?;
+        let has_bracket = is_envelope && self.cursor.eat(']')?;
+        if !calls.close.is_blank() && self.cursor.eat_pattern(&calls.close)?.is_some() {
+            return Ok(false);
+        }
+        if self.cursor.sees(&calls.opens)? {
+            return Ok(false);
+        }
+        let mut ahead = self.cursor;
+        _ = ahead.eat(',')? || ahead.eat(';')?;
+        let next_call = if is_envelope { ahead.peek_solid()? == Some('{') } else { self.sees_a_head(ahead)? };
+        if next_call && !has_bracket {
+            self.cursor = ahead;
+            return Ok(true);
+        }
+        let is_clear = match self.cursor.peek_solid()? {
+            None => calls.close.is_blank() || self.cursor.has_stopped()?,
+            // A format with no closing marker may go on with prose, but not with the remains of a value.
+            Some(next) => calls.close.is_blank() && self.start != Start::Bare && self.is_prose(next),
+        };
+        if is_clear { Ok(false) } else { Err(Halt::Unclear) }
+    }
+
+    /// A head that is only a name would match any word, so there the arguments must follow.
+    fn sees_a_head(&self, mut ahead: Cursor) -> Read<bool> {
+        let calls = &self.reader.dialect.calls;
+        let Some(head) = ahead.eat_any(&calls.heads)? else { return Ok(false) };
+        let is_only_a_name = self.has_plain_head();
+        let has_arguments = is_only_a_name && matches!(ahead.peek_solid()?, Some('(' | '{'));
+        Ok(!head.name.is_empty() && (!is_only_a_name || has_arguments))
+    }
+
+    /// Whether a call's head may be its name alone.
+    fn has_plain_head(&self) -> bool {
+        self.reader.dialect.calls.heads.iter().any(|head| head.solid().count() == 1)
+    }
+
+    fn is_prose(&self, next: char) -> bool {
+        is_mark(next) || (self.cursor.rest.starts_with('\n') && next.is_alphanumeric())
+    }
+}

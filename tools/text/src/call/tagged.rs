@@ -1,0 +1,278 @@
+//! Reads arguments that each stand in a tag. Nothing is escaped there, so a string may spell any tag, and a tag that is
+//! lost looks like a longer string. What follows a tag tells them apart.
+
+use super::declared::Declared;
+use super::json::Json;
+use super::literal::{self, NESTING, Presence, Style};
+use crate::dialect::cursor::{Cursor, Halt, Read};
+use crate::dialect::pattern::{Filling, Pattern, is_mark};
+use crate::dialect::{Calls, Tags};
+
+/// A text of more bytes than this is none of `true`, `false` and `null`, with any padding.
+const LONGEST_CONSTANT: usize = 16;
+
+/// The arguments of one call.
+pub(super) struct Tagged<'a, 'b> {
+    pub cursor: &'b mut Cursor<'a>,
+    pub json: &'b mut Json,
+    pub style: Style<'b>,
+    pub calls: &'b Calls,
+    pub tags: &'b Tags,
+    pub declared: &'b Declared<'b>,
+    /// Whether a grammar has held the model to the exact form.
+    pub is_enforced: bool,
+    pub keys: Vec<&'a str>,
+    /// Whether a closing tag has had to be supplied.
+    pub is_mended: bool,
+}
+
+/// What the text of one value has held so far.
+#[derive(Default)]
+struct Inside {
+    /// Opening tags that have not been closed.
+    open_tags: usize,
+    /// Whether it quotes the start of a call, whose tags are then not this call's.
+    quotes_a_call: bool,
+    /// Where the text stood after the last closing tag that no opening tag explains.
+    lone_close: Option<usize>,
+}
+
+impl<'a> Tagged<'a, '_> {
+    /// Reads every argument. The JSON is left open.
+    pub fn members(&mut self) -> Read<()> {
+        self.json.text.push('{');
+        while let Some(Filling { key, kind, .. }) = self.cursor.eat_pattern(&self.tags.open)? {
+            if self.keys.contains(&key) {
+                return Err(Halt::Unclear);
+            }
+            self.keys.push(key);
+            let declared = self.declared.property(key);
+            let before = self.json.push_key(key, self.style.marks);
+            self.cursor.eat_text(&self.tags.pad)?;
+
+            let mut text = "";
+            let outcome = self.text_of_value(key, &mut text);
+            let is_said_to_be_text = kind == "string" && declared.takes("string");
+            if outcome == Err(Halt::More) && (is_said_to_be_text || self.is_surely_text(text, &declared)) {
+                self.json.push_unfinished_string(text, self.style.marks);
+            }
+            outcome?;
+            if is_said_to_be_text {
+                self.json.push_string(text, self.style.marks);
+            } else if self.value(text, &declared, 0)? == Presence::Empty {
+                literal::leave_out(self.json, before, self.declared.requires(key))?;
+            }
+            self.json.settle();
+        }
+        Ok(())
+    }
+
+    /// Whether a value that starts with `text` can only be a string.
+    fn is_surely_text(&self, text: &str, declared: &Declared) -> bool {
+        let solid = text.trim_start();
+        let may_be_other = |first: char| "[{-".contains(first) || first.is_ascii_digit() || is_mark(first);
+        let is_no_literal = declared.is_text() || !solid.starts_with(may_be_other);
+        declared.takes("string") && solid.trim_end().len() > LONGEST_CONSTANT && is_no_literal
+    }
+
+    fn value(&mut self, text: &str, declared: &Declared, depth: usize) -> Read<Presence> {
+        let has_tags = Cursor::whole(text).eat_pattern(&self.tags.open)?.is_some();
+        if let Some(item) = self.tags.item.as_deref().filter(|_| has_tags && !declared.is_text()) {
+            return self.nested(text, item, declared, depth + 1);
+        }
+        if declared.takes("string") && !literal::spells_other_than_a_string(text, declared) {
+            self.json.push_string(text, self.style.marks);
+            return Ok(Presence::Written);
+        }
+        // Where tags stand in tags, that is how an empty array or object looks.
+        if self.tags.item.is_some() && text.is_empty() && (declared.takes("array") || declared.takes("object")) {
+            self.json.text.push_str(if declared.takes("array") { "[]" } else { "{}" });
+            return Ok(Presence::Written);
+        }
+        literal::typed(text, declared, self.json, self.style, depth)
+    }
+
+    /// An array or an object that is written as tags. `item` is the key of an array's items.
+    fn nested(&mut self, text: &str, item: &str, declared: &Declared, depth: usize) -> Read<Presence> {
+        let children = self.children(text)?;
+        let is_array = declared.takes("array") && children.iter().all(|(key, _)| *key == item);
+        if depth > NESTING || !(is_array || declared.takes("object")) {
+            return Err(Halt::Unclear);
+        }
+        self.json.text.push(if is_array { '[' } else { '{' });
+        for (nth, &(key, text)) in children.iter().enumerate() {
+            if is_array {
+                self.json.separate();
+                if self.value(text, &declared.items(), depth)? == Presence::Empty {
+                    return Err(Halt::Unclear);
+                }
+                continue;
+            }
+            if children[..nth].iter().any(|(earlier, _)| *earlier == key) {
+                return Err(Halt::Unclear);
+            }
+            let before = self.json.push_key(key, self.style.marks);
+            if self.value(text, &declared.property(key), depth)? == Presence::Empty {
+                literal::leave_out(self.json, before, declared.requires(key))?;
+            }
+        }
+        self.json.text.push(if is_array { ']' } else { '}' });
+        Ok(Presence::Written)
+    }
+
+    /// The key and the text of each outermost tag in a text.
+    fn children<'t>(&self, text: &'t str) -> Read<Vec<(&'t str, &'t str)>> {
+        let mut cursor = Cursor::whole(text);
+        let mut children = Vec::new();
+        while let Some(Filling { key, .. }) = cursor.eat_pattern(&self.tags.open)? {
+            let open = self.tags.open.write(Filling { key, ..Filling::default() });
+            let close = self.tags.close.write(Filling { key, ..Filling::default() });
+            let start = cursor;
+            let mut unclosed = 1;
+            while unclosed > 0 {
+                if cursor.eat_text(&close)? {
+                    unclosed -= 1;
+                } else if cursor.eat_text(&open)? {
+                    unclosed += 1;
+                } else {
+                    cursor.take()?;
+                }
+            }
+            let with_close = start.until(cursor);
+            children.push((key, &with_close[..with_close.len() - close.len()]));
+        }
+        if cursor.has_stopped()? { Ok(children) } else { Err(Halt::Unclear) }
+    }
+
+    /// Takes a value and its closing tag. `text` gets as much of the value as is certain.
+    fn text_of_value(&mut self, key: &str, text: &mut &'a str) -> Read<()> {
+        if let Some([open, close]) = self.tags.verbatim.as_ref().filter(|_| !self.is_enforced)
+            && self.cursor.eat_text(&open.write(Filling::default()))?
+        {
+            let end = close.write(Filling::default()) + &self.tags.close.write(Filling::default());
+            return self.up_to(&end, text);
+        }
+        if self.is_enforced {
+            let close = self.tags.close.write(Filling { key, ..Filling::default() });
+            return self.up_to(&format!("{}{close}{}", self.tags.pad, self.tags.after), text);
+        }
+        let start = *self.cursor;
+        let mut inside = Inside::default();
+        loop {
+            let padded = start.until(*self.cursor);
+            *text = padded.strip_suffix(self.tags.pad.as_str()).unwrap_or(padded);
+            if self.ends_here(key, padded, &mut inside)? {
+                return Ok(());
+            }
+            self.cursor.take()?;
+        }
+    }
+
+    fn up_to(&mut self, end: &str, text: &mut &'a str) -> Read<()> {
+        let start = *self.cursor;
+        loop {
+            *text = start.until(*self.cursor);
+            if self.cursor.eat_text(end)? {
+                return Ok(());
+            }
+            self.cursor.take()?;
+        }
+    }
+
+    /// Whether the value, which has `text` so far, ends at the cursor. If so, its closing tag is taken.
+    fn ends_here(&mut self, key: &str, text: &str, inside: &mut Inside) -> Read<bool> {
+        let here = *self.cursor;
+        let next = here.peek()?.ok_or(Halt::Unclear)?;
+        let starts = |pattern: &Pattern| pattern.may_start_with(next);
+
+        let mut after = here;
+        if starts(&self.tags.close)
+            && let Some(closed) = after.eat_pattern(&self.tags.close)?
+            && (closed.key.is_empty() || closed.key == key || inside.open_tags > 0)
+        {
+            if inside.open_tags > 0 {
+                inside.open_tags -= 1;
+                return Ok(false);
+            }
+            if after.sees(std::slice::from_ref(&self.tags.open))? || self.ends_call(after)? {
+                // Two closing tags in a row may be a slip, or the end of a text about tags.
+                let is_doubled = inside.lone_close.is_some_and(|end| text[end.min(text.len())..].trim().is_empty());
+                if is_doubled || (self.is_mended && inside.lone_close.is_some()) {
+                    return Err(Halt::Unclear);
+                }
+                *self.cursor = after;
+                return Ok(true);
+            }
+            inside.lone_close = Some(text.len() + here.until(after).len());
+            return Ok(false);
+        }
+
+        let mut heads = self.calls.opens.iter().chain(&self.calls.heads).filter(|pattern| starts(pattern));
+        if let Some(head) = heads.next()
+            && here.sees(std::slice::from_ref(head))?
+        {
+            inside.quotes_a_call = true;
+        }
+        if starts(&self.tags.open)
+            && let Some(opened) = after.eat_pattern(&self.tags.open)?
+        {
+            return self.ends_at_an_opening(opened.key, text, inside);
+        }
+        let end_of_call = if self.calls.tail.is_blank() { &self.calls.close } else { &self.calls.tail };
+        if starts(end_of_call) && inside.open_tags == 0 && !inside.quotes_a_call && self.ends_call(here)? {
+            return self.supply_close(text, inside);
+        }
+        Ok(false)
+    }
+
+    /// The same, where the tag of the argument `key` opens inside a value.
+    fn ends_at_an_opening(&mut self, key: &str, text: &str, inside: &mut Inside) -> Read<bool> {
+        let nests = self.tags.item.is_some() && (text.is_empty() || text.starts_with(is_mark));
+        let is_awaited = self.declared.names(key) && !self.keys.contains(&key);
+        if is_awaited && !inside.quotes_a_call && !nests {
+            // Only if the call would lack the argument is it clear that this is no text.
+            let is_clear = inside.open_tags == 0 && self.declared.requires(key);
+            return if is_clear { self.supply_close(text, inside) } else { Err(Halt::Unclear) };
+        }
+        // One in the middle of a line is only mentioned.
+        let is_on_its_own = text.is_empty() || text.ends_with(self.tags.pad.as_str());
+        if is_on_its_own || inside.quotes_a_call {
+            inside.open_tags += 1;
+        }
+        Ok(false)
+    }
+
+    /// Ends a value that has no closing tag, unless it seems to have a damaged one.
+    fn supply_close(&mut self, text: &str, inside: &Inside) -> Read<bool> {
+        let last_line = text.trim_end().lines().last().unwrap_or_default();
+        let has_remains = last_line.contains(|character| "<>".contains(character) || is_mark(character));
+        // With no padding, white space before the next tag may be the value's or the template's.
+        let has_loose_space = self.tags.pad.is_empty() && text.ends_with(char::is_whitespace);
+        if has_remains || has_loose_space || inside.lone_close.is_some() {
+            return Err(Halt::Unclear);
+        }
+        self.is_mended = true;
+        Ok(true)
+    }
+
+    /// Whether the call ends here for good: no closing tag of a value follows before the next call, or the reply's end.
+    fn ends_call(&self, mut ahead: Cursor) -> Read<bool> {
+        let calls = self.calls;
+        let has_tail = !calls.tail.is_blank() && ahead.eat_pattern(&calls.tail)?.is_some();
+        if ahead.eat_pattern(&calls.close)?.is_none() {
+            let next_call = has_tail && (ahead.sees(&calls.heads)? || ahead.sees(&calls.opens)?);
+            return Ok(next_call || ahead.has_stopped()?);
+        }
+        while let Some(next) = ahead.peek()? {
+            let starts = |pattern: &Pattern| pattern.may_start_with(next);
+            if calls.opens.iter().any(starts) && ahead.sees(&calls.opens)? {
+                return Ok(true);
+            }
+            if starts(&self.tags.close) && ahead.sees(std::slice::from_ref(&self.tags.close))? {
+                return Ok(false);
+            }
+            ahead.take()?;
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,121 @@
+//! What one template can write, and the variables in the form that it reads them.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::{Call, Chat, Message};
+use crate::dialect::rows::ROWS;
+
+/// The variable by which templates set how hard a model thinks.
+pub(super) const EFFORT: &str = "reasoning_effort";
+
+/// What a template has shown that it can write. The default is one that takes any chat as it is.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Manner {
+    pub lacks: Lacks,
+    /// Whether a past call's arguments must be JSON text, and not an object.
+    pub wants_arguments_as_text: bool,
+    /// Whether it writes calls only if the content beside them is null.
+    pub wants_null_content: bool,
+    /// Whether a call's id must have nine letters and digits.
+    pub wants_short_ids: bool,
+    /// Whether every tool must have a description and parameters.
+    pub wants_whole_tools: bool,
+    /// The key of a past thought, if not `reasoning_content`.
+    pub reasoning_key: Option<String>,
+    /// The switches that change its prompt, and the efforts that it knows, by their places in `dialects.json`.
+    pub switches: Vec<usize>,
+    pub efforts: Vec<usize>,
+}
+
+/// What a template refuses, or leaves out in silence.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Lacks {
+    pub system: bool,
+    /// One that is not the first message.
+    pub later_system: bool,
+    /// Two messages in a row with one role.
+    pub repeated_roles: bool,
+    pub tools: bool,
+    pub calls: bool,
+    pub several_calls: bool,
+    pub results: bool,
+    /// A thought, content and calls in one message.
+    pub thought_beside_content: bool,
+}
+
+impl Manner {
+    pub fn variables(&self, chat: &Chat) -> Map<String, Value> {
+        let messages = chat.messages.iter().map(|message| self.message(message)).collect();
+        let tools = chat.tools.iter().map(|tool| self.tool(tool)).collect();
+        let mut variables = Map::from_iter([("documents".to_owned(), Value::Null)]);
+        self.set_thinking(chat, &mut variables);
+        variables.extend(chat.variables.clone());
+        variables.insert("messages".to_owned(), messages);
+        variables.insert("tools".to_owned(), if chat.tools.is_empty() { Value::Null } else { tools });
+        variables
+    }
+
+    /// Sets each switch that the template has, and the nearest effort that it knows.
+    fn set_thinking(&self, chat: &Chat, variables: &mut Map<String, Value>) {
+        let least = ROWS.efforts[0].as_str();
+        let Some(thinks) = chat.thinks.or(chat.effort.as_ref().map(|effort| effort != least)) else { return };
+        for switch in self.switches.iter().map(|&at| &ROWS.switches[at]) {
+            variables.insert(switch.variable.clone(), if thinks { &switch.on } else { &switch.off }.clone());
+        }
+        let effort = match (thinks, &chat.effort) {
+            (true, Some(effort)) => effort,
+            (false, _) if self.switches.is_empty() => least,
+            _ => return,
+        };
+        if self.efforts.is_empty() {
+            return;
+        }
+        let wanted = ROWS.efforts.iter().position(|known| known == effort);
+        // Of two that are as near, the higher is taken.
+        let nearest = wanted.and_then(|wanted| self.efforts.iter().rev().min_by_key(|known| known.abs_diff(wanted)));
+        variables.insert(EFFORT.to_owned(), nearest.map_or(effort, |&at| &ROWS.efforts[at]).into());
+    }
+
+    fn tool(&self, tool: &Value) -> Value {
+        let mut tool = tool.clone();
+        if let Some(function) =
+            tool.get_mut("function").and_then(Value::as_object_mut).filter(|_| self.wants_whole_tools)
+        {
+            function.entry("description").or_insert(json!(""));
+            function.entry("parameters").or_insert(json!({ "type": "object", "properties": {} }));
+        }
+        tool
+    }
+
+    fn message(&self, message: &Message) -> Value {
+        let has_calls = !message.calls.is_empty();
+        let mut fields = json!({ "role": message.role, "content": message.content });
+        if has_calls && message.content.is_empty() && self.wants_null_content {
+            fields["content"] = Value::Null;
+        }
+        if let Some(name) = &message.name {
+            fields["name"] = name.as_str().into();
+        }
+        let has_no_room = has_calls && !message.content.is_empty() && self.lacks.thought_beside_content;
+        if let Some(reasoning) = message.reasoning.as_deref().filter(|_| !has_no_room) {
+            fields[self.reasoning_key.as_ref().unwrap_or(&ROWS.reasoning_keys[0])] = reasoning.into();
+        }
+        if has_calls {
+            fields["tool_calls"] = message.calls.iter().map(|(id, call)| self.call(id, call)).collect();
+        }
+        if let Some(call_id) = &message.call_id {
+            fields["tool_call_id"] = call_id.as_str().into();
+        }
+        fields
+    }
+
+    /// In OpenAI's form.
+    fn call(&self, id: &str, call: &Call) -> Value {
+        let mut arguments = Value::from(call.arguments.clone());
+        if self.wants_arguments_as_text {
+            arguments = crate::tojson::spaced_json(&arguments).into();
+        }
+        json!({ "id": id, "type": "function", "function": { "name": call.name, "arguments": arguments } })
+    }
+}
