@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    hipc_cli::main()
+    hipc_cli::main(std::env::args_os()).into()
 }

@@ -1,7 +1,7 @@
 //! The library's model, over the runtime that `hipc run` and `hipc serve` use.
 
 use anyhow::{Context, anyhow};
-use hipc_runtime::{Ask, Conversation, Draft, Loader, Purpose, Runtime, Text, usual_settings};
+use hipc_runtime::{Ask, Conversation, Embedding, Runtime, Text};
 use hipc_text::{Prompt, Tokenizer};
 
 use crate::error::Error;
@@ -23,19 +23,16 @@ impl Model {
     /// Warnings, such as why a GPU is not used, are `tracing` events. If the program has no subscriber, they go to stderr.
     /// Nothing else is printed.
     pub fn load(program: &str, weights: &str, options: &Options) -> Result<Self, Error> {
-        let load = || {
-            let loaded = Loader { context: options.context, ..Loader::default() }.open_weights(program, weights)?;
-            let text = Text::of(&loaded.checkpoint)?;
-            let purpose = Purpose::Chat { scores_texts: true };
-            let draft = Draft { source: options.draft.clone(), ..Draft::default() };
-            let context = purpose.context(&loaded, options.context, &draft)?;
-            let mut settings = usual_settings(options.device.map(Into::into), context);
-            settings.threads = options.threads.unwrap_or(settings.threads);
-            settings.lowering.exact = options.exact.unwrap_or(false);
-            settings.self_check = options.self_check.unwrap_or(true);
-            Ok(Self { runtime: Runtime::start(&loaded, purpose, &settings, &draft)?, text, settled: Vec::new() })
+        let embedding = Embedding {
+            device: options.device.map(Into::into),
+            threads: options.threads,
+            context: options.context,
+            exact: options.exact.unwrap_or(false),
+            draft: options.draft.clone(),
+            self_check: options.self_check.unwrap_or(true),
         };
-        load().map_err(Error)
+        let (runtime, text) = embedding.load(program, weights).map_err(Error)?;
+        Ok(Self { runtime, text, settled: Vec::new() })
     }
 
     fn tokenizer(&self) -> anyhow::Result<&Tokenizer> {

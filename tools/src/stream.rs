@@ -2,6 +2,7 @@
 
 use hipc_dispatch::Generated;
 use hipc_runtime::Event;
+use hipc_text::Said;
 
 use crate::error::Error;
 
@@ -54,14 +55,14 @@ impl Iterator for Stream<'_> {
 
     fn next(&mut self) -> Option<Self::Item> {
         match self.events.next()? {
-            Ok(Event::Token { id, text }) => {
+            Ok(Event::Token { id, said: Said { content: text, .. } }) => {
                 // If this is the last piece, the finish must be known with it.
                 if let Some(generated) = self.events.take_silent_end() {
                     self.end(&generated);
                 }
                 Some(Ok(Piece { token: Some(id), text }))
             }
-            Ok(Event::End { text, generated }) => {
+            Ok(Event::End { said: Said { content: text, .. }, generated }) => {
                 self.end(&generated);
                 (!text.is_empty()).then_some(Ok(Piece { token: None, text }))
             }

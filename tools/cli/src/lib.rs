@@ -7,20 +7,33 @@ mod commands;
 mod input;
 mod output;
 mod quantize;
+#[cfg(feature = "server")]
+mod served;
 mod signals;
 mod tally;
 
+use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
-use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+const SUCCESS: u8 = 0;
+const FAILURE: u8 = 1;
+
+const EXAMPLES: &str = "\
+Examples:
+  hipc run HuggingFaceTB/SmolLM2-135M-Instruct    Download a model, and chat with it
+  hipc run model.gguf -p 'Why is the sky blue?'   Ask one question
+  hipc serve model.gguf                           Serve agents and a chat page, at http://127.0.0.1:8000
+  hipc batch model.gguf -f in.jsonl --out out.jsonl
+  hipc check mine.ron checkpoint/                 Check a program of your own against its weights";
+
 /// Compiles a language model's step program against its checkpoint, and runs it.
 #[derive(Parser)]
-#[command(name = "hipc", version)]
+#[command(name = "hipc", version, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -32,11 +45,14 @@ struct Cli {
 /// Its subcommands.
 #[derive(Subcommand)]
 enum Command {
-    /// Generate text
+    /// Chat with a model, or ask it one question
     Run(commands::run::Args),
-    /// Serve the OpenAI API over HTTP
+    /// Serve OpenAI's and Anthropic's APIs, and a chat page
     #[cfg(feature = "server")]
     Serve(commands::serve::Args),
+    /// Answer a file of requests, and go on where an earlier run ended
+    #[cfg(feature = "server")]
+    Batch(commands::batch::Args),
     /// Write the logits of given tokens
     Logits(commands::logits::Args),
     /// Check a program's types, and its tensor contract against a checkpoint's headers
@@ -93,8 +109,9 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     Ok(std::io::stdout().write_all(&script)?)
 }
 
-pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+/// Runs the command with these words, of which the first is its name, and gives its exit code.
+pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
+    let cli = Cli::parse_from(words);
     let ours = Targets::new().with_target("hipc", if cli.verbose { Level::INFO } else { Level::WARN });
     let log = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
@@ -110,6 +127,8 @@ pub fn main() -> ExitCode {
         Command::Run(args) => commands::run::main(&args),
         #[cfg(feature = "server")]
         Command::Serve(args) => commands::serve::main(&args),
+        #[cfg(feature = "server")]
+        Command::Batch(args) => commands::batch::main(&args),
         Command::Logits(args) => commands::logits::main(&args),
         Command::Check(args) => commands::check::main(&args),
         Command::Tape(args) => commands::tape::main(&args),
@@ -132,18 +151,18 @@ pub fn main() -> ExitCode {
         Command::Completions { shell } => completions(shell),
     };
     match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) if error.is::<commands::Disagreement>() => ExitCode::FAILURE,
+        Ok(()) => SUCCESS,
+        Err(error) if error.is::<commands::Disagreement>() => FAILURE,
         // Whoever reads our output has seen enough.
         Err(error)
             if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
         {
-            ExitCode::SUCCESS
+            SUCCESS
         }
         Err(error) => {
             let message = format!("{error:#}");
             _ = writeln!(std::io::stderr(), "error: {}", message.strip_prefix("error: ").unwrap_or(&message));
-            ExitCode::FAILURE
+            FAILURE
         }
     }
 }

@@ -70,7 +70,7 @@ impl<'a> OutputFile<'a> {
     }
 }
 
-fn refuse_input(path: &Path) -> Result<()> {
+pub fn refuse_input(path: &Path) -> Result<()> {
     anyhow::ensure!(!hipc_files::is_input(path), "cannot write {}: it is an input of this command", path.display());
     Ok(())
 }

@@ -2,9 +2,25 @@
 
 use std::ffi::{c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{SIGBUS, SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
+
+/// Whether Ctrl-C is only noted, and whether one has been.
+static IS_CAUGHT: AtomicBool = AtomicBool::new(false);
+static HAS_COME: AtomicBool = AtomicBool::new(false);
+
+/// From now on Ctrl-C does not end the process, and [`take_interrupt`] tells of it.
+pub fn catch_interrupts() {
+    IS_CAUGHT.store(true, Relaxed);
+}
+
+/// Whether Ctrl-C has been pressed since the last call.
+pub fn take_interrupt() -> bool {
+    HAS_COME.swap(false, Relaxed)
+}
 
 /// Whether the parent has asked for a signal to be ignored, as `nohup` does.
 fn is_ignored(signal: c_int) -> bool {
@@ -22,6 +38,10 @@ pub fn clean_up_when_interrupted() {
     let Ok(mut signals) = Signals::new(wanted) else { return };
     std::thread::spawn(move || {
         for signal in &mut signals {
+            if signal == SIGINT && IS_CAUGHT.load(Relaxed) {
+                HAS_COME.store(true, Relaxed);
+                continue;
+            }
             hipc_files::remove_temporaries();
             _ = signal_hook::low_level::emulate_default_handler(signal);
         }

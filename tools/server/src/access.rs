@@ -7,6 +7,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use subtle::ConstantTimeEq;
 use wildmatch::WildMatch;
 
+use super::cors::Origin;
 use super::error::{ApiError, Result};
 
 /// What the user has said of who may use the server.
@@ -14,6 +15,8 @@ pub struct Access {
     pub api_key: Option<String>,
     /// Patterns for the server's own names, besides `localhost`.
     pub hosts: Vec<String>,
+    /// The sites whose pages may call it.
+    pub origins: Vec<Origin>,
 }
 
 /// The checks that a request passes first.
@@ -26,20 +29,21 @@ pub(super) struct Gate {
 impl Gate {
     /// A server on the loopback address is guarded by nothing but that, unless it has a key. A web page can get round it
     /// by DNS rebinding: its own name comes to mean this machine, and the browser takes the server for the page's site.
-    pub fn new(access: Access, is_local: bool) -> Self {
+    pub fn new(access: &Access, is_local: bool) -> Self {
         let patterns = access.hosts.iter().map(|host| without_port(host).unwrap_or_else(|| host.clone()));
         let patterns = patterns.chain(["localhost".into(), "*.localhost".into()]);
         let hosts = patterns.map(|pattern| WildMatch::new_case_insensitive(&pattern)).collect();
-        Self { hosts: (is_local && access.api_key.is_none()).then_some(hosts), api_key: access.api_key }
+        Self { hosts: (is_local && access.api_key.is_none()).then_some(hosts), api_key: access.api_key.clone() }
     }
 
     /// Compares in constant time, so that the delay of a refusal does not tell how much of a key was right.
     pub fn check_key(&self, headers: &HeaderMap) -> Result<()> {
-        let given = bearer_token(headers).unwrap_or("");
-        if self.api_key.as_ref().is_none_or(|key| key.as_bytes().ct_eq(given.as_bytes()).into()) {
+        let given = [bearer_token(headers), headers.get("x-api-key").and_then(|key| key.to_str().ok())];
+        let is_given = |key: &String| given.iter().flatten().any(|given| key.as_bytes().ct_eq(given.as_bytes()).into());
+        if self.api_key.as_ref().is_none_or(is_given) {
             return Ok(());
         }
-        let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
+        let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
         Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
     }
 

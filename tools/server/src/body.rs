@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode, header};
-use tokio_stream::StreamExt;
+use futures_util::StreamExt;
 
 use super::error::{ApiError, Result};
 

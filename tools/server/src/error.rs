@@ -1,4 +1,4 @@
-//! Errors in OpenAI's shape.
+//! Errors, in OpenAI's shape and in Anthropic's.
 
 use std::fmt::Display;
 
@@ -10,9 +10,10 @@ use serde_json::{Value, json};
 
 /// Bytes of a message or a field's name, either of which may quote the request.
 const LONGEST: usize = 600;
+const TOO_LONG: &str = "context_length_exceeded";
 
 /// Why a request failed, as its client is told.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ApiError {
     status: u16,
     code: String,
@@ -45,7 +46,7 @@ impl ApiError {
     }
 
     pub fn too_long(param: &str, cause: impl Display) -> Self {
-        Self::field("context_length_exceeded", param, cause)
+        Self::field(TOO_LONG, param, cause)
     }
 
     /// The prompt in `param` could not be encoded.
@@ -74,7 +75,11 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "generation_failed", cause)
     }
 
-    fn status(&self) -> StatusCode {
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    pub fn status(&self) -> StatusCode {
         StatusCode::from_u16(self.status).expect("it was made from a status")
     }
 
@@ -85,6 +90,22 @@ impl ApiError {
             _ => "invalid_request_error",
         };
         json!({ "error": { "message": self.message, "type": kind, "param": self.param, "code": self.code } })
+    }
+
+    /// As Anthropic's protocol has it.
+    pub fn body_for_messages(&self) -> Value {
+        let kind = match self.status() {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "api_error",
+            _ => "invalid_request_error",
+        };
+        // Agents look for these words, and then shorten their history.
+        let opening = if self.code == TOO_LONG { "prompt is too long: " } else { "" };
+        json!({ "type": "error", "error": { "type": kind, "message": format!("{opening}{}", self.message) } })
     }
 }
 
@@ -99,12 +120,14 @@ impl IntoResponse for ApiError {
         if let Some((name, value)) = advice {
             response.headers_mut().insert(name, value);
         }
+        // The outer layer logs it, and gives it the shape of the route's protocol.
+        response.extensions_mut().insert(self);
         response
     }
 }
 
 /// Cuts the middle out of a text that is longer than [`LONGEST`].
-fn shortened(text: impl Display) -> String {
+pub fn shortened(text: impl Display) -> String {
     let text = text.to_string();
     if text.len() <= LONGEST {
         return text;

@@ -1,69 +1,62 @@
-//! The OpenAI-compatible server.
+//! The server, with OpenAI's protocols and Anthropic's.
 //!
 //! HTTP runs on a few threads of its own. A request first takes a *place*, which it keeps until its client has the reply.
-//! It is then checked, rendered and tokenized within limits, and becomes a `worker::Job`. The thread that owns the runtime
-//! takes jobs between batches, and sends each one's events back.
+//! Its protocol in `api` translates it to an `inquiry`, which is checked, rendered and tokenized within limits, and becomes
+//! a `worker::Job`. The thread that owns its model's runtime takes jobs between batches, and sends each one's events back,
+//! for the protocol to write.
 
 mod access;
+mod api;
+mod batch;
 mod body;
-mod chat;
+mod catalog;
 mod connection;
+mod cors;
 mod error;
 mod fields;
 mod health;
+mod inquiry;
 mod listen;
-mod logprobs;
+mod log;
 mod metrics;
 mod model;
+mod page;
 mod places;
 mod prepare;
-mod request;
-mod response;
+mod respond;
 mod routes;
+mod service;
 mod socket;
 mod worker;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
-
-use anyhow::{Result, anyhow};
-use hipc_runtime::Runtime;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use access::Access;
+use anyhow::Result;
+pub use batch::{Answer, Order, answer_all, batch_paths};
+pub use catalog::{Load, Models, Source};
+pub use cors::Origin;
 pub use listen::Port;
-pub use model::Model;
+use model::Model;
 
-/// What all requests share.
+/// What all HTTP requests share.
 struct Server {
-    model: Arc<Model>,
-    metrics: Arc<metrics::Metrics>,
-    health: Arc<health::Health>,
+    service: service::Service,
     gate: access::Gate,
+    origins: Vec<Origin>,
     places: Arc<places::Places>,
-    preparer: prepare::Preparer,
-    jobs: mpsc::Sender<worker::Job>,
 }
 
-/// Serves up to `places` requests at once, until a signal says to stop.
-pub fn serve(port: Port, model: Model, mut runtime: Runtime, access: Access, places: usize) -> Result<()> {
-    let model = Arc::new(model);
-    let replies = runtime.replies(&model.text);
-    let metrics = Arc::new(metrics::Metrics::new(replies.stats()));
-    let health = Arc::new(health::Health::default());
+/// Loads the first model, and serves up to `places` requests at once until a signal says to stop.
+pub fn serve(port: Port, models: Models, access: Access, places: usize) -> Result<()> {
+    let service = service::Service::start(models)?;
+    let catalog = service.catalog.clone();
     let places = Arc::new(places::Places::new(places));
-    let (jobs, inbox) = mpsc::channel();
-    let server = Server {
-        model: model.clone(),
-        metrics: metrics.clone(),
-        health: health.clone(),
-        gate: access::Gate::new(access, port.is_local()),
-        places: places.clone(),
-        preparer: prepare::Preparer::new(model.clone()),
-        jobs,
-    };
-    let id = model.id.clone();
-    let http = std::thread::spawn(move || port.serve(routes::router(server), &id, &places));
-    worker::run(replies, &metrics, &health, &inbox);
-    http.join().map_err(|_| anyhow!("the HTTP thread has failed"))?
+    let gate = access::Gate::new(&access, port.is_local());
+    let server = Server { service, gate, origins: access.origins, places: places.clone() };
+    let served = port.serve(routes::router(server), catalog.id(0), &places);
+    catalog.unload_all();
+    served
 }
 
 /// What a lock of the server guards is sound after any statement, so a panic elsewhere does not spoil it.

@@ -12,7 +12,6 @@ use tokio::sync::oneshot;
 
 use super::connection::{Connection, Listener};
 use super::places::Places;
-use super::prepare;
 
 /// How long a stopping server that has nothing left to compute waits for clients to finish reading.
 const LINGER: Duration = Duration::from_secs(10);
@@ -33,17 +32,14 @@ impl Port {
 
     /// Serves until SIGTERM or SIGINT, and then until the requests that were taken have ended, or a second signal.
     pub(super) fn serve(self, router: Router, model: &str, places: &Places) -> Result<()> {
-        // There are few threads, because the engine needs the cores. Their stacks are large, because templates and
-        // schemas recurse.
-        let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        runtime.worker_threads(2).max_blocking_threads(prepare::MOST_THREADS).thread_stack_size(16 << 20).enable_all();
-        runtime.build()?.block_on(async {
+        super::service::threads()?.block_on(async {
             let mut terminate = signal(SignalKind::terminate())?;
             let mut interrupt = signal(SignalKind::interrupt())?;
             let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
             let address = self.0.local_addr()?;
             let listener = self.0.listen(1024).with_context(|| format!("cannot listen on {address}"))?;
             _ = writeln!(io::stderr(), "Serving {model} at http://{address}/v1");
+            _ = writeln!(io::stderr(), "To chat in a browser, open http://{address}/");
 
             let (stop, stopped) = oneshot::channel::<()>();
             let connections = places.connections.clone();

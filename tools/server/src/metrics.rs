@@ -32,11 +32,18 @@ const OUTCOMES: [&str; 5] = ["finished", "cancelled", "failed", "refused", "busy
 /// Everything that `/metrics` reports.
 #[derive(Default)]
 pub struct Metrics {
-    /// The scheduler's own figures, as it last published them.
-    stats: Mutex<Stats>,
+    /// The figures of each scheduler that has run, as it last published them. A model has one place here.
+    stats: Mutex<Vec<Published>>,
     outcomes: [AtomicU64; OUTCOMES.len()],
     pub first_token: Histogram,
     pub duration: Histogram,
+}
+
+/// One model's figures: those of its scheduler, and the counts of the ones that it had before.
+#[derive(Clone, Copy, Default)]
+struct Published {
+    present: Stats,
+    past: Stats,
 }
 
 /// Times that any thread may add to, counted in the buckets of [`SECONDS`].
@@ -53,12 +60,25 @@ struct Observed {
 }
 
 impl Metrics {
-    pub fn new(stats: Stats) -> Self {
-        Self { stats: Mutex::new(stats), ..Self::default() }
+    pub fn new(models: usize) -> Self {
+        Self { stats: Mutex::new(vec![Published::default(); models]), ..Self::default() }
     }
 
-    pub fn publish(&self, stats: Stats) {
-        *locked(&self.stats) = stats;
+    pub fn publish(&self, model: usize, stats: Stats) {
+        locked(&self.stats)[model].present = stats;
+    }
+
+    /// Keeps the counts of a model that has been unloaded.
+    pub fn retire(&self, model: usize) {
+        let Published { present, past } = &mut locked(&self.stats)[model];
+        let last = std::mem::take(present);
+        *past =
+            sum(*past, Stats { running: 0, waiting: 0, prefixes: 0, pages: 0, free_pages: 0, cached_pages: 0, ..last });
+    }
+
+    pub fn is_idle(&self, model: usize) -> bool {
+        let stats = locked(&self.stats)[model].present;
+        stats.running + stats.waiting == 0
     }
 
     pub fn count(&self, outcome: Outcome) {
@@ -66,7 +86,8 @@ impl Metrics {
     }
 
     pub fn render(&self) -> String {
-        let stats = *locked(&self.stats);
+        let stats =
+            locked(&self.stats).iter().flat_map(|model| [model.present, model.past]).fold(Stats::default(), sum);
         let gauges = [
             ("requests_running", "Requests that are being computed", stats.running),
             ("requests_waiting", "Requests that wait for a place or for pages", stats.waiting),
@@ -121,6 +142,23 @@ impl Histogram {
         text += &format!("hipc_{name}_sum {sum}\n");
         text += &format!("hipc_{name}_count {count}\n");
         text
+    }
+}
+
+fn sum(a: Stats, b: Stats) -> Stats {
+    Stats {
+        running: a.running + b.running,
+        waiting: a.waiting + b.waiting,
+        prefixes: a.prefixes + b.prefixes,
+        pages: a.pages + b.pages,
+        free_pages: a.free_pages + b.free_pages,
+        cached_pages: a.cached_pages + b.cached_pages,
+        preemptions: a.preemptions + b.preemptions,
+        prompt_tokens: a.prompt_tokens + b.prompt_tokens,
+        cached_tokens: a.cached_tokens + b.cached_tokens,
+        generated_tokens: a.generated_tokens + b.generated_tokens,
+        drafted: a.drafted + b.drafted,
+        accepted: a.accepted + b.accepted,
     }
 }
 

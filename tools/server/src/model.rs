@@ -11,23 +11,21 @@ pub struct Model {
     pub(super) id: String,
     pub(super) text: Text,
     pub(super) context: usize,
-    /// When it was loaded, in seconds since 1970.
-    pub(super) created: u64,
-    vocabulary: usize,
+    pub(super) vocabulary: usize,
     /// Built for the first request that needs it.
     grammars: OnceLock<Result<Grammars, hipc_text::Error>>,
 }
 
 impl Model {
     /// `text` has a tokenizer.
-    pub fn new(id: String, text: Text, engine: &Engine) -> Self {
+    pub(super) fn new(id: String, text: Text, engine: &Engine) -> Self {
         let context = engine.context();
         let tokenizer = text.tokenizer.map(|tokenizer| tokenizer.with_limit(context));
+        tokenizer.iter().for_each(Tokenizer::study_templates);
         Self {
             id,
             text: Text { tokenizer, ..text },
             context,
-            created: super::response::now(),
             vocabulary: engine.compiler().graph.vocabulary(),
             grammars: OnceLock::new(),
         }

@@ -32,10 +32,10 @@ impl Drop for Place {
     }
 }
 
-/// A place, in the hands of whatever computes for its request.
-#[derive(Clone)]
+/// A place, in the hands of whatever computes for its request. The default is that of a request with no client.
+#[derive(Clone, Default)]
 pub struct Unfinished {
-    _place: Arc<Place>,
+    _place: Option<Arc<Place>>,
     _counted: Arc<()>,
 }
 
@@ -58,7 +58,7 @@ impl Places {
     }
 
     pub fn begin_work(&self, place: &Arc<Place>) -> Unfinished {
-        Unfinished { _place: place.clone(), _counted: self.unfinished.clone() }
+        Unfinished { _place: Some(place.clone()), _counted: self.unfinished.clone() }
     }
 
     /// Whether nothing is left to compute. Clients may still be reading.

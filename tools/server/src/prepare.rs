@@ -11,13 +11,15 @@ use hipc_confine::{Done, Limits, Stopped};
 use hipc_dispatch::Constraint;
 use hipc_runtime::Ask;
 use hipc_text::Grammar;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 
 use super::Model;
-use super::chat::enforced_field;
+use super::api::Protocol;
 use super::error::{ApiError, Result};
+use super::inquiry::{self, Checked};
 use super::places::Unfinished;
-use super::request::{self, Checked, Delivery, Endpoint};
 
 /// The CPU time of one request, and the part of it that a first turn may have.
 const CPU_TIME: Duration = Duration::from_secs(2);
@@ -30,20 +32,19 @@ const BYTES_FOR_A_TOKEN: u64 = 2 << 10;
 /// Requests that each lane prepares at once.
 const LANE_WIDTH: usize = 2;
 /// For two lanes in each of two stages.
-pub const MOST_THREADS: usize = 4 * LANE_WIDTH;
+pub const THREADS: usize = 4 * LANE_WIDTH;
 /// The engine waits for each mask of a constrained reply. So they too may take [`CPU_TIME`], and this for each token.
 const MASK_TIME: Duration = Duration::from_millis(10);
 
 /// A request that is ready for the scheduler.
 pub struct Prepared {
-    pub ask: Ask,
-    pub delivery: Delivery,
+    /// For each prompt, an ask for each of its replies.
+    pub asks: Vec<Vec<Ask>>,
+    pub checked: Arc<Checked>,
 }
 
-/// The two stages, and what a request may use in both together.
+/// The two stages, which all models share.
 pub struct Preparer {
-    model: Arc<Model>,
-    limits: Limits,
     prompts: Stage,
     schemas: Stage,
 }
@@ -67,60 +68,82 @@ enum Failure {
     Stopped(Stopped),
 }
 
+/// What a request may use in both stages together.
+fn limits_for(model: &Model) -> Limits {
+    let cpu = CPU_TIME * model.context.div_ceil(USUAL_CONTEXT) as u32;
+    Limits { cpu, bytes: BYTES + BYTES_FOR_A_TOKEN * model.context as u64 }
+}
+
 impl Preparer {
-    pub fn new(model: Arc<Model>) -> Self {
-        let cpu = CPU_TIME * model.context.div_ceil(USUAL_CONTEXT) as u32;
-        let limits = Limits { cpu, bytes: BYTES + BYTES_FOR_A_TOKEN * model.context as u64 };
-        Self { model, limits, prompts: Stage::new(), schemas: Stage::new() }
+    pub fn new() -> Self {
+        Self { prompts: Stage::new(), schemas: Stage::new() }
     }
 
     /// Dropping the future ends the work.
-    pub async fn prepare(&self, endpoint: Endpoint, body: Bytes, place: &Unfinished) -> Result<Prepared> {
-        let model = self.model.clone();
-        let check = move |limits: Limits, is_wanted: &dyn Fn() -> bool| {
-            hipc_confine::run(limits, is_wanted, || request::check(&model, endpoint, &body)).map_err(Failure::Stopped)
-        };
-        let done = self.prompts.run(self.limits, place, check).await;
-        let Done { value, cpu } = done.map_err(|failure| self.refusal(endpoint.prompt(), failure))?;
-        let checked = value?;
+    pub async fn prepare(
+        &self,
+        model: &Arc<Model>,
+        protocol: Protocol,
+        body: Bytes,
+        place: &Unfinished,
+    ) -> Result<Prepared> {
+        let check = move |model: &Model| inquiry::check(model, protocol, &body);
+        let Done { value: checked, cpu } = self.read(model, protocol.prompt_field(), place, check).await?;
+        let checked = Arc::new(checked);
 
-        let mut constraint: Option<Box<dyn Constraint>> = None;
-        if let Some(field) = enforced_field(&checked.expected) {
+        let mut grammar = None;
+        if let Some(field) = &checked.enforced_field {
+            let limits = limits_for(model);
             let lost_turn = if cpu > SHORT_TURN { SHORT_TURN } else { Duration::ZERO };
-            let left = Limits { cpu: self.limits.cpu.saturating_sub(cpu + lost_turn), ..self.limits };
-            let compiled = self.schemas.run(left, place, self.compiler(&checked, field)).await;
-            let grammar = compiled.map_err(|failure| self.refusal(field, failure))?;
-            constraint = Some(Box::new(Enforced { grammar, spent: Duration::ZERO }));
+            let left = Limits { cpu: limits.cpu.saturating_sub(cpu + lost_turn), ..limits };
+            let compiled = self.schemas.run(left, place, compiler(model.clone(), checked.clone())).await;
+            grammar = Some(compiled.map_err(|failure| refusal(limits, field, failure))?);
         }
-        Ok(Prepared { delivery: checked.delivery, ask: checked.into_ask(&self.model, constraint) })
+        let constraint = || Some(Box::new(Enforced { grammar: grammar.clone()?, spent: Duration::ZERO }) as _);
+        Ok(Prepared { asks: checked.asks(model, constraint), checked })
     }
 
-    /// A grammar cannot be sent from one process to another. So it is compiled within half of the time, and if that
-    /// succeeds, again in this process. `field` is blamed for a fault.
-    fn compiler(&self, checked: &Checked, field: &'static str) -> impl Turn<Grammar> + use<> {
-        let model = self.model.clone();
-        let prompt = checked.prompt.clone();
-        let expected = checked.expected.clone();
-        move |limits: Limits, is_wanted: &dyn Fn() -> bool| {
-            let invalid = |error: hipc_text::Error| Failure::Refused(ApiError::invalid(field, error.cause()));
-            let grammars = model.grammars().map_err(invalid)?;
-            let compile = || grammars.compile(model.tokenizer(), &prompt, &expected);
-            let half = Limits { cpu: limits.cpu / 2, ..limits };
-            let tried = hipc_confine::run(half, is_wanted, || compile().map(drop));
-            tried.map_err(Failure::Stopped)?.value.map_err(invalid)?;
-            compile().map_err(invalid)
-        }
+    /// The first stage alone. `field` is blamed if the work passes a limit.
+    pub async fn read<T: Serialize + DeserializeOwned + Send + 'static>(
+        &self,
+        model: &Arc<Model>,
+        field: &str,
+        place: &Unfinished,
+        work: impl Fn(&Model) -> Result<T> + Clone + Send + 'static,
+    ) -> Result<Done<T>> {
+        let limits = limits_for(model);
+        let model = model.clone();
+        let turn = move |limits: Limits, is_wanted: &dyn Fn() -> bool| {
+            hipc_confine::run(limits, is_wanted, || work(&model)).map_err(Failure::Stopped)
+        };
+        let done = self.prompts.run(limits, place, turn).await;
+        let Done { value, cpu } = done.map_err(|failure| refusal(limits, field, failure))?;
+        Ok(Done { value: value?, cpu })
     }
+}
 
-    fn refusal(&self, field: &str, failure: Failure) -> ApiError {
-        match failure {
-            Failure::Refused(error) => error,
-            Failure::Stopped(stopped @ (Stopped::Time | Stopped::Memory)) => {
-                let cause = format!("cannot prepare it: {}", self.limits.explain(&stopped));
-                ApiError::field("request_too_costly", field, cause)
-            }
-            Failure::Stopped(stopped) => ApiError::internal(format!("cannot prepare the request: {stopped}")),
+/// A grammar cannot be sent from one process to another. So it is compiled within half of the time, and if that succeeds,
+/// again in this process.
+fn compiler(model: Arc<Model>, checked: Arc<Checked>) -> impl Turn<Grammar> {
+    move |limits: Limits, is_wanted: &dyn Fn() -> bool| {
+        let field = checked.enforced_field.as_deref().unwrap_or_default();
+        let invalid = |error: hipc_text::Error| Failure::Refused(ApiError::invalid(field, error.cause()));
+        let grammars = model.grammars().map_err(invalid)?;
+        let compile = || grammars.compile(model.tokenizer(), &checked.prompts[0], &checked.expected);
+        let half = Limits { cpu: limits.cpu / 2, ..limits };
+        let tried = hipc_confine::run(half, is_wanted, || compile().map(drop));
+        tried.map_err(Failure::Stopped)?.value.map_err(invalid)?;
+        compile().map_err(invalid)
+    }
+}
+
+fn refusal(limits: Limits, field: &str, failure: Failure) -> ApiError {
+    match failure {
+        Failure::Refused(error) => error,
+        Failure::Stopped(stopped @ (Stopped::Time | Stopped::Memory)) => {
+            ApiError::field("request_too_costly", field, format!("cannot prepare it: {}", limits.explain(&stopped)))
         }
+        Failure::Stopped(stopped) => ApiError::internal(format!("cannot prepare the request: {stopped}")),
     }
 }
 

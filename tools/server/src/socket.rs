@@ -1,4 +1,4 @@
-//! What the system knows of a socket that is neither being read nor written.
+//! What the system knows of a socket or a pipe that is neither being read nor written.
 
 use std::os::fd::RawFd;
 
@@ -20,4 +20,12 @@ pub fn has_peer_left(socket: RawFd) -> bool {
     // SAFETY: the call is given one `pollfd`, and is told of one. It changes nothing, whatever the descriptor.
     unsafe { libc::poll(&mut asked, 1, 0) };
     asked.revents & LEFT != 0
+}
+
+/// The bytes in a pipe that its reader has yet to take. Anything else that is open for writing has few or none.
+pub fn unread_bytes(pipe: RawFd) -> usize {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one `int`, and is given a place for one. It changes nothing, whatever the descriptor.
+    unsafe { libc::ioctl(pipe, libc::FIONREAD, &mut bytes) };
+    bytes.max(0) as usize
 }

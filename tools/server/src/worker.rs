@@ -1,11 +1,11 @@
-//! The loop between the clients and the runtime. It never waits for a client.
+//! The loop between the clients and one model's runtime. It never waits for a client.
 
 use std::collections::HashMap;
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
-use hipc_dispatch::{Finish, RequestId, Token};
-use hipc_runtime::{Ask, Ending, Failure, Replies};
+use hipc_dispatch::{Finish, Origin, RequestId, Token};
+use hipc_runtime::{Ask, Ending, Failure, Output, Replies};
 use hipc_text::Piece;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
@@ -17,7 +17,8 @@ use super::places::Unfinished;
 
 /// A request on its way from an HTTP thread to the runtime.
 pub struct Job {
-    pub ask: Ask,
+    /// For each prompt, an ask for each of its replies.
+    pub asks: Vec<Vec<Ask>>,
     /// Told whether the scheduler took the request.
     pub verdict: oneshot::Sender<hipc_dispatch::Result<()>>,
     pub client: Client,
@@ -31,73 +32,181 @@ pub struct Client {
     pub arrived: Instant,
 }
 
-/// A request gives any number of outputs, and then either a failure or both a finish and its usage.
+/// Each of a request's replies, which is a *choice*, gives outputs and then its finish. The request ends with its usage,
+/// or at any time with a failure.
 pub enum Event {
-    Output(Output),
-    Finished(Finish),
+    /// It has a token only if log-probabilities are wanted.
+    Output {
+        choice: usize,
+        pieces: Vec<Piece>,
+        token: Option<Token>,
+    },
+    Finished {
+        choice: usize,
+        finish: Finish,
+    },
     Used(Usage),
     Failed(ApiError),
 }
 
-/// What has been added to a reply.
-#[derive(Default)]
-pub struct Output {
-    pub pieces: Vec<Piece>,
-    /// Only if log-probabilities are wanted.
-    pub tokens: Vec<Token>,
-}
-
-/// A request's counts of tokens.
+/// A request's counts of tokens. A prompt counts once, however many replies it has.
+#[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub prompt: usize,
     pub cached: usize,
     pub completion: usize,
+    /// Those of the completion up to the last that gave reasoning.
+    pub reasoning: usize,
 }
 
 /// A request that the runtime has taken.
 struct Active {
     client: Client,
-    prompt_tokens: usize,
+    /// Its replies that have not ended.
+    open: Vec<RequestId>,
+    usage: Usage,
     /// Whether its first token has come.
     started: bool,
 }
 
-/// Returns when no job is left and none can come.
-pub fn run(mut replies: Replies, metrics: &Metrics, health: &Health, inbox: &Receiver<Job>) {
-    let mut active = HashMap::<RequestId, Active>::new();
-    loop {
-        let awaited = if active.is_empty() { inbox.recv().ok() } else { None };
-        if active.is_empty() && awaited.is_none() {
+/// One reply that the runtime has taken.
+struct Choice {
+    /// The id of its request's first reply, which names the request.
+    request: RequestId,
+    index: usize,
+    /// Whether it is the first reply to its prompt.
+    leads: bool,
+    tokens: usize,
+    reasoning_tokens: usize,
+}
+
+/// One model's requests.
+pub struct Worker<'a> {
+    /// The model's place among those that are served.
+    model: usize,
+    metrics: &'a Metrics,
+    health: &'a Health,
+    requests: HashMap<RequestId, Active>,
+    choices: HashMap<RequestId, Choice>,
+}
+
+impl<'a> Worker<'a> {
+    pub fn new(model: usize, metrics: &'a Metrics, health: &'a Health) -> Self {
+        Self { model, metrics, health, requests: HashMap::new(), choices: HashMap::new() }
+    }
+
+    /// Returns when no job is left and none can come.
+    pub fn run(mut self, mut replies: Replies, inbox: &Receiver<Job>) {
+        loop {
+            let awaited = if self.requests.is_empty() { inbox.recv().ok() } else { None };
+            if self.requests.is_empty() && awaited.is_none() {
+                return;
+            }
+            for Job { asks, verdict, client } in awaited.into_iter().chain(inbox.try_iter()) {
+                _ = verdict.send(self.submit(&mut replies, asks, client));
+            }
+            let abandoned = Vec::from_iter(self.requests.extract_if(|_, request| request.client.events.is_closed()));
+            for (_, request) in abandoned {
+                self.cancel(&mut replies, &request);
+                self.metrics.count(Outcome::Cancelled);
+            }
+            self.metrics.publish(self.model, replies.stats());
+            if !self.requests.is_empty() {
+                self.run_batch(&mut replies);
+            }
+        }
+    }
+
+    /// Takes all of a request's replies, or none.
+    fn submit(&mut self, replies: &mut Replies, asks: Vec<Vec<Ask>>, client: Client) -> hipc_dispatch::Result<()> {
+        let mut request = Active { client, open: Vec::new(), usage: Usage::default(), started: false };
+        for of_one_prompt in asks {
+            request.usage.prompt += of_one_prompt[0].prompt.tokens.len();
+            let mut leader = None;
+            for ask in of_one_prompt {
+                let id =
+                    replies.submit(Ask { follows: leader, ..ask }).inspect_err(|_| self.cancel(replies, &request))?;
+                let index = request.open.len();
+                request.open.push(id);
+                let choice =
+                    Choice { request: request.open[0], index, leads: leader.is_none(), tokens: 0, reasoning_tokens: 0 };
+                self.choices.insert(id, choice);
+                leader.get_or_insert(id);
+            }
+        }
+        self.requests.insert(request.open[0], request);
+        Ok(())
+    }
+
+    fn cancel(&mut self, replies: &mut Replies, request: &Active) {
+        for &id in &request.open {
+            replies.cancel(id);
+            self.choices.remove(&id);
+        }
+    }
+
+    fn run_batch(&mut self, replies: &mut Replies) {
+        self.health.begin_batch();
+        let ended = replies.advance(|id, output| self.take(id, output));
+        self.health.end_batch(ended.iter().any(|(_, outcome)| is_fault_of_the_engine(outcome)));
+        self.metrics.publish(self.model, replies.stats());
+        for (id, outcome) in ended {
+            let Some(choice) = self.choices.remove(&id) else { continue };
+            match outcome {
+                Ok(ending) => self.end(id, &choice, ending),
+                Err(failure) => self.fail(replies, choice.request, failure),
+            }
+        }
+    }
+
+    fn take(&mut self, id: RequestId, Output { token, pieces }: Output) {
+        let Some(choice) = self.choices.get_mut(&id) else { return };
+        let Some(request) = self.requests.get_mut(&choice.request) else { return };
+        if token.origin != Origin::Prompt {
+            choice.tokens += 1;
+            if !std::mem::replace(&mut request.started, true) {
+                self.metrics.first_token.observe(request.client.arrived.elapsed());
+            }
+        }
+        if pieces.iter().any(|piece| matches!(piece, Piece::Reasoning(_))) {
+            choice.reasoning_tokens = choice.tokens;
+        }
+        request.send(choice.index, pieces, token.logprob.is_some().then_some(token));
+    }
+
+    fn end(&mut self, id: RequestId, choice: &Choice, Ending { rest, generated }: Ending) {
+        let Some(mut request) = self.requests.remove(&choice.request) else { return };
+        request.open.retain(|&open| open != id);
+        request.usage.cached += if choice.leads { generated.cached } else { 0 };
+        request.usage.completion += generated.tokens.len();
+        request.usage.reasoning += choice.reasoning_tokens;
+        request.send(choice.index, rest, None);
+        let finished = Event::Finished { choice: choice.index, finish: generated.finish };
+        if !request.open.is_empty() {
+            _ = request.client.events.send(finished);
+            self.requests.insert(choice.request, request);
             return;
         }
-        for Job { ask, verdict, client } in awaited.into_iter().chain(inbox.try_iter()) {
-            let prompt_tokens = ask.prompt.tokens.len();
-            let taken = replies.submit(ask).map(|id| {
-                active.insert(id, Active { client, prompt_tokens, started: false });
-            });
-            _ = verdict.send(taken);
-        }
-        for (id, _) in active.extract_if(|_, request| request.client.events.is_closed()) {
-            replies.cancel(id);
-            metrics.count(Outcome::Cancelled);
-        }
-        metrics.publish(replies.stats());
-        if active.is_empty() {
-            continue;
-        }
-        health.begin_batch();
-        let ended = replies.advance(|id, output| {
-            if let Some(request) = active.get_mut(&id) {
-                request.take(output, metrics);
-            }
-        });
-        health.end_batch(ended.iter().any(|(_, outcome)| is_fault_of_the_engine(outcome)));
-        metrics.publish(replies.stats());
-        for (id, outcome) in ended {
-            if let Some(request) = active.remove(&id) {
-                request.end(outcome, metrics);
-            }
-        }
+        let Client { events, place, arrived } = request.client;
+        // A client that has its answer must find its place free, and its request counted.
+        drop(place);
+        self.metrics.count(Outcome::Finished);
+        self.metrics.duration.observe(arrived.elapsed());
+        _ = events.send(finished);
+        _ = events.send(Event::Used(request.usage));
+    }
+
+    /// One reply's failure is its whole request's.
+    fn fail(&mut self, replies: &mut Replies, request: RequestId, failure: Failure) {
+        let Some(request) = self.requests.remove(&request) else { return };
+        self.cancel(replies, &request);
+        self.metrics.publish(self.model, replies.stats());
+        drop(request.client.place);
+        self.metrics.count(Outcome::Failed);
+        _ = request.client.events.send(Event::Failed(match failure {
+            Failure::Text(fault) => ApiError::internal(fault.cause()),
+            Failure::Engine(error) => ApiError::failed(error),
+        }));
     }
 }
 
@@ -107,42 +216,10 @@ fn is_fault_of_the_engine(outcome: &Result<Ending, Failure>) -> bool {
 }
 
 impl Active {
-    fn take(&mut self, hipc_runtime::Output { token, pieces }: hipc_runtime::Output, metrics: &Metrics) {
-        if !std::mem::replace(&mut self.started, true) {
-            metrics.first_token.observe(self.client.arrived.elapsed());
+    /// A client that has gone is noticed before the next batch.
+    fn send(&self, choice: usize, pieces: Vec<Piece>, token: Option<Token>) {
+        if !pieces.is_empty() || token.is_some() {
+            _ = self.client.events.send(Event::Output { choice, pieces, token });
         }
-        send(&self.client.events, pieces, token.logprob.is_some().then_some(token));
-    }
-
-    fn end(self, outcome: Result<Ending, Failure>, metrics: &Metrics) {
-        let Client { events, place, arrived } = self.client;
-        // A client that has its answer must find its place free, and its request counted.
-        drop(place);
-        let outcome = outcome.map_err(|failure| match failure {
-            Failure::Text(fault) => ApiError::internal(fault.cause()),
-            Failure::Engine(error) => ApiError::failed(error),
-        });
-        match outcome {
-            Ok(Ending { rest, generated }) => {
-                metrics.count(Outcome::Finished);
-                metrics.duration.observe(arrived.elapsed());
-                send(&events, rest, None);
-                let usage =
-                    Usage { prompt: self.prompt_tokens, cached: generated.cached, completion: generated.tokens.len() };
-                _ = events.send(Event::Finished(generated.finish));
-                _ = events.send(Event::Used(usage));
-            }
-            Err(error) => {
-                metrics.count(Outcome::Failed);
-                _ = events.send(Event::Failed(error));
-            }
-        }
-    }
-}
-
-/// A client that has gone is noticed before the next batch.
-fn send(events: &UnboundedSender<Event>, pieces: Vec<Piece>, token: Option<Token>) {
-    if !pieces.is_empty() || token.is_some() {
-        _ = events.send(Event::Output(Output { pieces, tokens: token.into_iter().collect() }));
     }
 }

@@ -25,7 +25,7 @@ pub const DEVICES: [(&str, DeviceKind); 4] = [
 ];
 
 /// The flags of the device.
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 pub struct DeviceArgs {
     /// The executor [default: cuda if it can run the model, else cpu]
     #[arg(long, value_parser = one_of(&DEVICES))]
@@ -50,7 +50,7 @@ pub struct DeviceArgs {
 }
 
 /// For the commands that give replies.
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 pub struct SelfCheckArgs {
     /// Use a GPU without first holding its kernels against the CPU
     #[arg(long)]
@@ -66,7 +66,7 @@ impl SelfCheckArgs {
 const CACHE_FORMATS: [(&str, Kv); 4] = [("bf16", Kv::Bf16), ("f16", Kv::F16), ("f32", Kv::F32), ("q8", Kv::Q8)];
 
 /// The flags that change a tape.
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 pub struct LoweringArgs {
     /// On a GPU, give any number of rows the bits that one row gets
     #[arg(long)]

@@ -7,7 +7,7 @@ use hipc_runtime::Draft;
 use super::values::{QUANTIZATIONS, count, one_of};
 
 /// The flags of speculation.
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Speculation (the same reply on the CPU; on a GPU, see docs/speculation.md)")]
 pub struct DraftArgs {
     /// The drafter: `ngram`, `mtp` for the checkpoint's own head, or weights

@@ -3,10 +3,12 @@
 mod device;
 mod draft;
 mod model;
+mod name;
 pub mod sampling;
 mod values;
 
 pub use device::{DEVICES, DeviceArgs, LoweringArgs, SelfCheckArgs};
 pub use draft::DraftArgs;
 pub use model::{BindArgs, ModelArgs, RandomArgs};
+pub use name::{ModelName, names_weights};
 pub use values::{TokenList, between, count};

@@ -7,23 +7,21 @@ use hipc_arch::{AdapterFloats, Quantization, RANDOM_FORMATS};
 use hipc_ir::format::Format;
 use hipc_runtime::{Loaded, Loader, Lora};
 
-use super::DeviceArgs;
 use super::values::{QUANTIZATIONS, one_of};
+use super::{DeviceArgs, ModelName};
 use crate::output::load_progress;
 
 /// The program and the weights.
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 pub struct ModelArgs {
-    /// A `.ron` file, a built-in program's name, or `auto`
-    pub program: String,
-    /// A folder, a safetensors or GGUF file, or a Hugging Face id or address, with `:Q8_0` to pick a GGUF file
-    pub weights: String,
+    #[command(flatten)]
+    pub name: ModelName,
     #[command(flatten)]
     pub binding: BindArgs,
 }
 
 /// The flags that say how those are bound.
-#[derive(clap::Args, Default)]
+#[derive(clap::Args, Clone, Default)]
 pub struct BindArgs {
     /// A folder of programs that `auto` tries before the built-in ones; may be repeated
     #[arg(long, value_name = "DIR")]
@@ -75,6 +73,12 @@ impl BindArgs {
         Loader { headers_suffice: true, ..self.loader(context) }
     }
 
+    /// For another model, which only finds its program in the same way.
+    #[cfg(feature = "server")]
+    pub fn for_another_model(&self) -> Self {
+        Self { programs: self.programs.clone(), ..Self::default() }
+    }
+
     /// For weights that serve as a reference, which are neither quantized nor adapted.
     pub fn for_reference(&self) -> Self {
         Self { programs: self.programs.clone(), extra_weights: self.extra_weights.clone(), ..Self::default() }
@@ -92,7 +96,7 @@ pub struct RandomArgs {
 impl ModelArgs {
     /// Reads no weight, and accepts a bare config.
     pub fn describe(&self, random: Option<Format>, context: Option<usize>) -> Result<Loaded> {
-        let loaded = self.binding.header_loader(context).open(&self.program, &self.weights)?;
+        let loaded = self.binding.header_loader(context).open(&self.name.program, &self.name.weights)?;
         loaded.warn_of_unknown_formats(random);
         Ok(loaded.randomized(random))
     }
@@ -100,9 +104,14 @@ impl ModelArgs {
     /// For a model that is to run, on its own weights or on random ones.
     pub fn load(&self, random: Option<Format>, device: &DeviceArgs) -> Result<Loaded> {
         if random.is_some() {
-            return Ok(self.binding.loader(device.context).open(&self.program, &self.weights)?.randomized(random));
+            return Ok(self
+                .binding
+                .loader(device.context)
+                .open(&self.name.program, &self.name.weights)?
+                .randomized(random));
         }
         let adapter_floats = if device.is_reference() { AdapterFloats::AsStored } else { AdapterFloats::Narrow };
-        Loader { adapter_floats, ..self.binding.loader(device.context) }.open_weights(&self.program, &self.weights)
+        Loader { adapter_floats, ..self.binding.loader(device.context) }
+            .open_weights(&self.name.program, &self.name.weights)
     }
 }

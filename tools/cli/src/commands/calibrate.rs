@@ -94,7 +94,7 @@ pub fn main(args: &Args) -> Result<()> {
     ensure!(
         !loaded.model.is_amended(),
         "{}: Hessians are for a checkpoint's matrices as it stores them, so not with --lora, nor with act-order weights",
-        args.model.weights
+        args.model.name.weights
     );
     let corpus = Corpus::open(&args.corpus, &loaded, &args.device)?;
     ensure!(corpus.tokens > 0, "{}: it has no tokens", corpus.name);

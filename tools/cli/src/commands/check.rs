@@ -8,7 +8,7 @@ use hipc_ir::limits;
 use hipc_runtime::Loaded;
 use serde_json::json;
 
-use crate::args::{BindArgs, DraftArgs, LoweringArgs, count};
+use crate::args::{BindArgs, DraftArgs, LoweringArgs, count, names_weights};
 use crate::output::{print, print_json};
 
 const USUAL_CONTEXT: usize = 8192;
@@ -16,7 +16,7 @@ const USUAL_CONTEXT: usize = 8192;
 /// The arguments of `hipc check`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// A `.ron` file, a built-in program's name, or `auto`
+    /// A `.ron` file, a built-in program's name, or `auto`. Alone, it may also be the weights
     program: String,
     /// A checkpoint or a bare `config.json`. Without it, only the program's own text is checked
     #[arg(required_if_eq("program", "auto"))]
@@ -48,8 +48,12 @@ struct Checked {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let Some(weights) = &args.weights else { return check_text(args) };
-    let checked = Checked::new(args, weights)?;
+    let (program, weights) = match &args.weights {
+        Some(weights) => (args.program.as_str(), weights),
+        None if names_weights(&args.program) => ("auto", &args.program),
+        None => return check_text(args),
+    };
+    let checked = Checked::new(args, program, weights)?;
     if args.json { print_json(&checked.json(args)) } else { Ok(print(checked.text(args, weights))?) }
 }
 
@@ -63,8 +67,8 @@ fn check_text(args: &Args) -> Result<()> {
 }
 
 impl Checked {
-    fn new(args: &Args, weights: &str) -> Result<Self> {
-        let loaded = args.binding.header_loader(args.context).open(&args.program, weights)?;
+    fn new(args: &Args, program: &str, weights: &str) -> Result<Self> {
+        let loaded = args.binding.header_loader(args.context).open(program, weights)?;
         loaded.warn_of_unknown_formats(None);
         let context = loaded.context(args.context, 0, USUAL_CONTEXT)?;
         let linked = args.draft.options().link(&loaded)?;

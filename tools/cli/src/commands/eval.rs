@@ -221,7 +221,8 @@ pub fn main(args: &Args) -> Result<()> {
 }
 
 fn load_reference(args: &Args, weights: &str, vocabulary: usize) -> Result<Loaded> {
-    let other = args.model.binding.for_reference().loader(args.device.context).open(&args.model.program, weights)?;
+    let other =
+        args.model.binding.for_reference().loader(args.device.context).open(&args.model.name.program, weights)?;
     ensure!(other.checkpoint.has_weights(), "{weights}: there is a config, but no weights");
     let its = other.model.graph.vocabulary();
     ensure!(its == vocabulary, "{weights} is another model: it has {its} tokens, and this one {vocabulary}");

@@ -1,5 +1,7 @@
 //! One module for each subcommand.
 
+#[cfg(feature = "server")]
+pub mod batch;
 pub mod bench;
 #[cfg(feature = "hub")]
 pub mod cache;

@@ -1,23 +1,26 @@
-//! `hipc serve`: the OpenAI API over HTTP.
+//! `hipc serve`: models over HTTP.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use hipc_dispatch::Capacity;
-use hipc_runtime::{Purpose, Runtime, Text};
-use hipc_server::{Access, Model, Port};
+use hipc_server::{Access, Models, Origin, Port};
 
-use crate::args::{DeviceArgs, DraftArgs, ModelArgs, SelfCheckArgs, count};
+use crate::args::count;
+use crate::served::ServedArgs;
 
-/// The prefixes that the cache is sized for, unless a flag gives their number. More are kept if there is room.
-const LEAST_PREFIXES: usize = 16;
+/// A model besides the first.
+#[derive(Clone)]
+struct Further {
+    id: String,
+    weights: String,
+}
 
 /// The arguments of `hipc serve`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    model: ModelArgs,
+    served: ServedArgs,
     /// The address to listen on; 0.0.0.0 takes connections from other machines
     #[arg(long, value_name = "H", default_value = "127.0.0.1")]
     host: String,
@@ -27,7 +30,19 @@ pub struct Args {
     /// The model's id in the API [default: <WEIGHTS> as typed]
     #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
     model_id: Option<String>,
-    /// The key that requests to /v1 must bear
+    /// Another name for the model, such as 'claude-*'; may be repeated
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    alias: Vec<String>,
+    /// A further model, which is loaded when a request names it; may be repeated
+    #[arg(long = "model", value_name = "[ID=]WEIGHTS", value_parser = further)]
+    further: Vec<Further>,
+    /// Models that may be loaded at once [default: as many as fit]
+    #[arg(long, value_name = "N", value_parser = count(1..=1024))]
+    max_loaded: Option<usize>,
+    /// A site whose pages may call the server, such as http://localhost:5173, or '*'; may be repeated
+    #[arg(long, value_name = "ORIGIN")]
+    cors: Vec<Origin>,
+    /// The key that requests to the API must bear
     #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
     api_key: Option<String>,
     /// Read the key from a file, which keeps it out of the list of processes
@@ -36,24 +51,9 @@ pub struct Args {
     /// A name under which web pages may reach a server that has no key, such as '*.example.org'; may be repeated
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     allow_host: Vec<String>,
-    /// Requests that run at once
-    #[arg(long, value_name = "N", default_value_t = 16, value_parser = count(1..=256))]
-    parallel: usize,
     /// Further requests that may wait; the rest get 429
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = count(0..=65_536))]
     queue: usize,
-    /// Prompts that are kept for later ones to start from [default: as many as fit]
-    #[arg(long, value_name = "N", value_parser = count(0..=512))]
-    prefixes: Option<usize>,
-    /// Positions in the cache, for all requests together [default: as many as fit, up to a whole context each]
-    #[arg(long, value_name = "N", value_parser = count(1..=1 << 30))]
-    cache_tokens: Option<usize>,
-    #[command(flatten)]
-    device: DeviceArgs,
-    #[command(flatten)]
-    self_check: SelfCheckArgs,
-    #[command(flatten)]
-    draft: DraftArgs,
 }
 
 pub fn main(args: &Args) -> Result<()> {
@@ -62,22 +62,28 @@ pub fn main(args: &Args) -> Result<()> {
     if api_key.is_none() && !port.is_local() {
         tracing::warn!("anyone who can reach {} may use this server; --api-key prevents that", args.host);
     }
-    let loaded = args.model.load(None, &args.device)?;
-    let text = Text::of(&loaded.checkpoint)?;
-    ensure!(text.tokenizer.is_some(), "{}: it has no tokenizer, which a server needs", args.model.weights);
-    let prefixes = args.prefixes.unwrap_or(LEAST_PREFIXES);
-    let purpose = Purpose::Serve(Capacity { running: args.parallel, prefixes });
-    let draft = args.draft.options();
-    let context = purpose.context(&loaded, args.device.context, &draft)?;
-    let mut settings = args.self_check.over(args.device.settings(context));
-    settings.cache_tokens = args.cache_tokens;
-    settings.spare_sequences = args.prefixes.is_none();
-    let mut runtime = Runtime::start(&loaded, purpose, &settings, &draft)?;
-
-    let id = args.model_id.as_ref().unwrap_or(&args.model.weights).clone();
-    let model = Model::new(id, text, runtime.engine());
+    let mut sources = vec![args.served.source(args.model_id.as_ref())];
+    for Further { id, weights } in &args.further {
+        ensure!(
+            sources.iter().all(|source| source.id != *id),
+            "two models have the id `{id}`; give one as --model ID={weights}"
+        );
+        sources.push(args.served.further_source(id, weights)?);
+    }
+    let models = Models { sources, aliases: args.alias.clone(), most_loaded: args.max_loaded.unwrap_or(usize::MAX) };
     let hosts = [&args.allow_host[..], std::slice::from_ref(&args.host)].concat();
-    hipc_server::serve(port, model, runtime, Access { api_key, hosts }, args.parallel + args.queue)
+    let access = Access { api_key, hosts, origins: args.cors.clone() };
+    hipc_server::serve(port, models, access, args.served.parallel + args.queue)
+}
+
+/// What stands before the first `=` is an id, unless the whole is a path or an address.
+fn further(text: &str) -> Result<Further, String> {
+    let is_whole = hipc_files::is_present(Path::new(text)) || text.starts_with("https://");
+    let (id, weights) = text.split_once('=').filter(|_| !is_whole).unwrap_or((text, text));
+    if id.is_empty() || weights.is_empty() {
+        return Err("neither the id nor the weights may be empty".into());
+    }
+    Ok(Further { id: id.to_owned(), weights: weights.to_owned() })
 }
 
 fn api_key(args: &Args) -> Result<Option<String>> {

@@ -179,7 +179,7 @@ impl Args {
         if is_saved {
             return Saved::read(path);
         }
-        let loaded = self.model.binding.header_loader(self.context).open(other, &self.model.weights)?;
+        let loaded = self.model.binding.header_loader(self.context).open(other, &self.model.name.weights)?;
         let model = self.with_drafter(loaded.randomized(self.random.random))?;
         let (_, tape) = self.lower(&model)?;
         Ok(Saved::new(&model, &tape))

@@ -43,7 +43,8 @@ struct Outcome {
 
 pub(super) fn main(args: &Args, loaded: &Loaded, sampling: &Sampling) -> Result<()> {
     ensure!(args.generate > 1, "--draft needs a --generate of 2 or more");
-    let no_tokenizer = || format!("{}: acceptance depends on real text, and it has no tokenizer", args.model.weights);
+    let no_tokenizer =
+        || format!("{}: acceptance depends on real text, and it has no tokenizer", args.model.name.weights);
     let text = Text::of(&loaded.checkpoint)?;
     let prompts = prompts(args, text.tokenizer.as_ref().with_context(no_tokenizer)?)?;
     let longest = prompts.iter().map(|prompt| prompt.tokens.len()).max().unwrap_or(0);

@@ -92,12 +92,12 @@ impl Args {
         match text {
             "direct" => Ok(Against::Direct),
             "serial" => Ok(Against::Serial),
-            _ if text.ends_with(".ron") => self.other_model(text, &self.model.weights, &self.model.binding),
+            _ if text.ends_with(".ron") => self.other_model(text, &self.model.name.weights, &self.model.binding),
             _ if Reader::is_record(path)? => Ok(Against::Dump(Reader::open(path)?)),
             _ if !path.exists() && !text.contains(['/', '.']) => {
                 bail!("--against {text}: expected reference, cpu, cuda, emulated, direct, serial, rows=R, or a path")
             }
-            _ => self.other_model(&self.model.program, text, &self.model.binding.for_reference()),
+            _ => self.other_model(&self.model.name.program, text, &self.model.binding.for_reference()),
         }
     }
 
@@ -131,7 +131,7 @@ impl Args {
         }
         let Some(text) = &self.prompt else { return Ok(None) };
         let tokenizer = Text::tokenizer_of(&loaded.checkpoint)?
-            .with_context(|| format!("{}: it has no tokenizer", self.model.weights))?;
+            .with_context(|| format!("{}: it has no tokenizer", self.model.name.weights))?;
         let mut conversation = Conversation::new(&tokenizer, true, None)?;
         conversation.add("user", text);
         let tokens = conversation.tokens()?;

@@ -4,17 +4,15 @@ use std::path::PathBuf;
 
 use hipc_arch::GgmlType;
 
-use crate::args::{between, count};
+use crate::args::{ModelName, between, count};
 use crate::quantize::presets::{Recipe, parse_type};
 
 /// The arguments of `hipc quantize`.
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("target").required(true))]
 pub struct Args {
-    /// A `.ron` file, a built-in program's name, or `auto`
-    pub program: String,
-    /// A folder, a safetensors or GGUF file, or a Hugging Face id or address
-    pub weights: String,
+    #[command(flatten)]
+    pub name: ModelName,
     /// The GGUF file to write
     #[arg(long, value_name = "FILE")]
     pub out: PathBuf,

@@ -58,7 +58,7 @@ pub fn main(args: &Args) -> Result<()> {
     }
     let loader =
         Loader { program_folders: args.programs.clone(), progress: Some(load_progress()), ..Loader::default() };
-    let loaded = loader.open_weights(&args.program, &args.weights)?;
+    let loaded = loader.open_weights(&args.name.program, &args.name.weights)?;
     let text = Text::of(&loaded.checkpoint)?;
     let conversion = Conversion::new(&loaded.definition, &loaded.checkpoint, &loaded.model, &args.programs)?;
     let keys = keys(&loaded, &conversion, &text)?;
@@ -114,7 +114,7 @@ impl Job<'_> {
         ensure!(
             args.save_text.is_none() || self.tokenizer.is_some(),
             "{}: it has no tokenizer, which --save-text needs",
-            args.weights
+            args.name.weights
         );
         let saved_text = args.save_text.as_deref().map(OutputFile::create).transpose()?;
         let (types, texts) = match args.recipe {

@@ -87,7 +87,7 @@ impl Budget {
             let least = layout.file_bytes;
             format!(
                 "{}: its smallest file has {least} bytes ({}), which is {bits:.3} bits for a weight",
-                args.weights,
+                args.name.weights,
                 size(least)
             )
         })?;

@@ -7,15 +7,22 @@ use std::sync::Arc;
 use hipc_dispatch::Token;
 use serde_json::{Map, Value, json};
 
-use super::Model;
+use super::Pieces;
+use crate::Model;
 
 /// What OpenAI writes for a token that cannot be.
 const IMPOSSIBLE: f32 = -9999.0;
 /// The tokens in one piece of an array.
 const PIECE: usize = 64;
 
-/// Text that adds up to one JSON value.
-pub type Pieces = Box<dyn Iterator<Item = String> + Send>;
+/// How far a choice's text has come.
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    /// The characters of its tokens so far.
+    pub characters: usize,
+    /// How many at their start are not in the text, such as those of a BOS token.
+    pub unshown: usize,
+}
 
 /// Some tokens of one reply.
 pub struct Scored {
@@ -26,12 +33,12 @@ pub struct Scored {
 }
 
 impl Scored {
-    /// `characters` counts those of the reply so far, and gains those of these tokens.
-    pub fn new(model: Arc<Model>, tokens: Vec<Token>, characters: &mut usize) -> Arc<Self> {
+    /// `progress` gains these tokens.
+    pub fn new(model: Arc<Model>, tokens: Vec<Token>, progress: &mut Progress) -> Arc<Self> {
         let mut offsets = Vec::new();
         for token in &tokens {
-            offsets.push(*characters);
-            *characters += characters_begun(&model.tokenizer().bytes(token.id));
+            offsets.push(progress.characters.saturating_sub(progress.unshown));
+            progress.characters += characters_begun(&model.tokenizer().bytes(token.id));
         }
         Arc::new(Self { model, tokens, offsets })
     }
@@ -43,7 +50,8 @@ impl Scored {
 
     pub fn of_a_completion(self: Arc<Self>) -> Pieces {
         let names = self.array("{\"tokens\":", |all, nth| all.name(all.tokens[nth].id).into());
-        let logprobs = self.array(",\"token_logprobs\":", |all, nth| all.logprob(nth).into());
+        let logprobs =
+            self.array(",\"token_logprobs\":", |all, nth| all.is_scored(nth).then(|| all.logprob(nth)).into());
         let likeliest = self.array(",\"top_logprobs\":", Self::likeliest_by_name);
         let offsets = self.array(",\"text_offset\":", |all, nth| all.offsets[nth].into());
         Box::new(names.chain(logprobs).chain(likeliest).chain(offsets).chain(once("}".into())))
@@ -58,6 +66,11 @@ impl Scored {
             (first..count.min(first + PIECE)).map(with_comma).collect()
         };
         Box::new(once(format!("{before}[")).chain((0..count).step_by(PIECE).map(piece)).chain(once("]".into())))
+    }
+
+    /// Nothing comes before a prompt's first token, so that has no probability.
+    fn is_scored(&self, nth: usize) -> bool {
+        self.tokens[nth].logprob.is_some()
     }
 
     fn logprob(&self, nth: usize) -> f32 {
@@ -87,11 +100,11 @@ impl Scored {
         for &(id, logprob) in &self.tokens[nth].likeliest {
             top.entry(self.name(id)).or_insert(logprob.max(IMPOSSIBLE).into());
         }
-        top.into()
+        if self.is_scored(nth) { top.into() } else { Value::Null }
     }
 }
 
 /// How many characters start in these bytes of UTF-8. Every character has one byte that does not continue another.
-fn characters_begun(bytes: &[u8]) -> usize {
+pub fn characters_begun(bytes: &[u8]) -> usize {
     bytes.iter().filter(|&&byte| byte >> 6 != 0b10).count()
 }

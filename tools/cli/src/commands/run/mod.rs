@@ -1,6 +1,10 @@
 //! `hipc run`: one reply, or a chat on a terminal.
 
-use std::io::{self, BufRead, IsTerminal};
+mod chat;
+mod editor;
+mod saved;
+
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -33,6 +37,9 @@ pub struct Args {
     /// Skip the chat template
     #[arg(long)]
     raw: bool,
+    /// A Jinja chat template to use in place of the checkpoint's
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["raw", "tokens"])]
+    chat_template: Option<PathBuf>,
     /// The system message
     #[arg(long, value_name = "TEXT", conflicts_with_all = ["raw", "tokens"], allow_hyphen_values = true)]
     system: Option<String>,
@@ -85,9 +92,10 @@ pub fn main(args: &Args) -> Result<()> {
     let limit = if is_chat { usize::MAX } else { args.device.context.unwrap_or(loaded.own_context()) };
     let tokenizer = tokenizer.map(|tokenizer| tokenizer.with_limit(limit));
     let no_tokenizer =
-        || format!("{}: it has no tokenizer, which text needs; --tokens works without one", args.model.weights);
+        || format!("{}: it has no tokenizer, which text needs; --tokens works without one", args.model.name.weights);
     ensure!(args.stop.is_empty() || tokenizer.is_some(), no_tokenizer());
-    let text = &Text { tokenizer, defaults: Text::defaults_of(&loaded.checkpoint)? };
+    let defaults = Text::defaults_of(&loaded.checkpoint)?;
+    let text = &Text { tokenizer, defaults }.with_template(args.chat_template.as_deref())?;
     let runner = Runner { args, loaded, text, sampling: args.sampling.choices().over(&text.defaults) };
     if let Some(ids) = &args.tokens {
         return runner.once(&loaded.given_tokens(&ids.0)?, started);
@@ -95,7 +103,7 @@ pub fn main(args: &Args) -> Result<()> {
     let tokenizer = text.tokenizer.as_ref().with_context(no_tokenizer)?;
     let mut conversation = Conversation::new(tokenizer, args.raw, args.system.as_deref())?;
     if is_chat {
-        return runner.chat(conversation);
+        return chat::Chat::start(&runner, conversation)?.run();
     }
     let prompt = args.prompt_text()?;
     tokenizer.admit(&prompt)?;
@@ -154,6 +162,10 @@ impl Runner<'_> {
         let draft = draft.options();
         let context = purpose.context(self.loaded, device.context, &draft)?;
         Runtime::start(self.loaded, purpose, &self_check.over(device.settings(context)), &draft)
+    }
+
+    fn ask(&self, prompt: Prompt) -> Ask {
+        Ask::new(prompt, self.sampling.clone(), self.new_tokens(), self.args.stop.clone())
     }
 
     fn tally(&self, generated: &Generated) -> Option<Tally> {
@@ -218,17 +230,16 @@ impl Runner<'_> {
 
     /// Continues a prompt, and shows the reply as it comes.
     fn reply(&self, runtime: &mut Runtime, prompt: Prompt) -> Result<Reply> {
-        let ask = Ask::new(prompt, self.sampling.clone(), self.new_tokens(), self.args.stop.clone());
         let mut whole = String::new();
         let mut ended = None;
-        for event in runtime.stream(self.text, ask)? {
+        for event in runtime.stream(self.text, self.ask(prompt))? {
             let text = match event? {
-                Event::Token { text, .. } if self.text.tokenizer.is_some() => text,
+                Event::Token { said, .. } if self.text.tokenizer.is_some() => said.content,
                 Event::Token { id, .. } if whole.is_empty() => id.to_string(),
                 Event::Token { id, .. } => format!(",{id}"),
-                Event::End { text, generated } => {
+                Event::End { said, generated } => {
                     ended = Some(generated);
-                    text
+                    said.content
                 }
             };
             self.show(&text)?;
@@ -236,45 +247,13 @@ impl Runner<'_> {
         }
         self.show("\n")?;
         let generated = ended.expect("a stream that has not failed gives its end");
-        if generated.finish == Finish::Length && generated.tokens.len() < self.new_tokens() {
-            tracing::warn!("the context of {} tokens is full", runtime.engine().context());
-        }
+        self.warn_if_full(runtime, &generated);
         Ok(Reply { generated, text: whole })
     }
 
-    fn chat(&self, mut conversation: Conversation) -> Result<()> {
-        let mut runtime = self.start(Purpose::Chat { scores_texts: false })?;
-        eprint!("Chatting on {}. Ctrl-D ends it.\n> ", runtime.engine().name());
-        for line in io::stdin().lock().split(b'\n') {
-            // Erasing half of a character leaves such bytes in a terminal's line.
-            let line = String::from_utf8_lossy(&line.context("stdin")?).trim_end_matches('\r').to_owned();
-            if !line.trim().is_empty() {
-                conversation.add("user", &line);
-                self.answer(&mut runtime, &mut conversation)?;
-            }
-            eprint!("> ");
+    fn warn_if_full(&self, runtime: &mut Runtime, generated: &Generated) {
+        if generated.finish == Finish::Length && generated.tokens.len() < self.new_tokens() {
+            tracing::warn!("the context of {} tokens is full", runtime.engine().context());
         }
-        eprintln!();
-        Ok(())
-    }
-
-    /// Replies to a conversation's newest message, or takes it back if it cannot fit.
-    fn answer(&self, runtime: &mut Runtime, conversation: &mut Conversation) -> Result<()> {
-        let context = runtime.engine().context();
-        let mut prompt = conversation.prompt()?;
-        while prompt.tokens.len() > context * 3 / 4 && conversation.forget() {
-            eprintln!("[the context is nearly full, so the oldest turn is forgotten]");
-            prompt = conversation.prompt()?;
-        }
-        let length = prompt.tokens.len();
-        if length > context {
-            conversation.take_back();
-            eprintln!("That makes {length} tokens, past the context of {context}.");
-            return Ok(());
-        }
-        let Reply { generated, text } = self.reply(runtime, prompt)?;
-        tracing::info!("{} of the prompt's {length} tokens were cached", generated.cached);
-        conversation.add("assistant", &text);
-        Ok(())
     }
 }

@@ -1,0 +1,133 @@
+//! What a person types in a chat, with line editing and history.
+
+use std::io::{ErrorKind, IsTerminal};
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
+
+/// What stands before and after a message of several lines.
+const FENCE: &str = "\"\"\"";
+const HISTORY_ENTRIES: usize = 1000;
+/// The values of `TERM` for which rustyline leaves lines to the terminal, and the bytes at which that cuts one.
+const PLAIN_TERMINALS: [&str; 3] = ["dumb", "cons25", "emacs"];
+const PLAIN_LINE: usize = 4095;
+/// Has a terminal mark the start and the end of a paste, or no longer.
+const MARK_PASTES: &str = "\x1b[?2004h";
+const MARK_NO_PASTES: &str = "\x1b[?2004l";
+
+/// What a person has done at the prompt.
+pub enum Typed {
+    Text(String),
+    /// Ctrl-C.
+    Cancel,
+    /// Ctrl-D.
+    End,
+}
+
+/// The terminal of a chat.
+pub struct Editor {
+    lines: DefaultEditor,
+    history_file: Option<PathBuf>,
+    /// The terminal's settings as they were, if they have been changed.
+    original: Option<libc::termios>,
+}
+
+impl Editor {
+    pub fn open() -> Result<Self> {
+        // Replies may go to a file, and the line that is being typed must not.
+        let behavior = if std::io::stdout().is_terminal() { Behavior::Stdio } else { Behavior::PreferTerm };
+        let config = Config::builder().behavior(behavior).max_history_size(HISTORY_ENTRIES)?.history_ignore_space(true);
+        let mut lines = DefaultEditor::with_config(config.build())?;
+        lines.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
+
+        let folder = dirs::state_dir().or_else(dirs::data_dir).map(|folder| folder.join("hipc"));
+        let history_file =
+            folder.filter(|folder| std::fs::create_dir_all(folder).is_ok()).map(|folder| folder.join("history"));
+        // A chat works without its history.
+        _ = history_file.as_ref().map(|file| lines.load_history(file));
+
+        let terminal = std::env::var("TERM").unwrap_or_default().to_lowercase();
+        let original = if PLAIN_TERMINALS.contains(&terminal.as_str()) { None } else { hold_typing() };
+        Ok(Self { lines, history_file, original })
+    }
+
+    /// Whether the terminal takes escape codes.
+    pub fn is_capable(&self) -> bool {
+        self.original.is_some()
+    }
+
+    pub fn read(&mut self) -> Result<Typed> {
+        let typed = self.read_message()?;
+        self.send(MARK_PASTES);
+        if let Typed::Text(text) = &typed
+            && self.lines.add_history_entry(text)?
+        {
+            _ = self.history_file.as_ref().map(|file| self.lines.append_history(file));
+        }
+        Ok(typed)
+    }
+
+    /// One line with all that was pasted into it, or the lines between two fences.
+    fn read_message(&mut self) -> Result<Typed> {
+        let first = self.read_line("> ")?;
+        let Typed::Text(line) = &first else { return Ok(first) };
+        let Some(mut text) = line.strip_prefix(FENCE).map(str::to_owned) else { return Ok(first) };
+        while !text.trim_end().ends_with(FENCE) {
+            let Typed::Text(line) = self.read_line(". ")? else { return Ok(Typed::Cancel) };
+            text = format!("{text}\n{line}");
+        }
+        Ok(Typed::Text(text.trim_end().strip_suffix(FENCE).unwrap_or(&text).trim_matches('\n').to_owned()))
+    }
+
+    fn read_line(&mut self, prompt: &str) -> Result<Typed> {
+        match self.lines.readline(prompt) {
+            Ok(line) if !self.is_capable() && line.len() >= PLAIN_LINE => {
+                eprintln!("This terminal cuts a line at {PLAIN_LINE} bytes, so that was not sent. Use -f FILE.");
+                Ok(Typed::Text(String::new()))
+            }
+            Ok(line) => Ok(Typed::Text(line)),
+            Err(ReadlineError::Interrupted) => Ok(Typed::Cancel),
+            Err(ReadlineError::Eof) => Ok(Typed::End),
+            Err(ReadlineError::Io(error)) if error.kind() == ErrorKind::InvalidData => {
+                // SAFETY: the call takes no pointer. It drops the rest of what was typed, which is no message alone.
+                unsafe { libc::tcflush(libc::STDIN_FILENO, libc::TCIFLUSH) };
+                eprintln!("That is not UTF-8, so it was not sent.");
+                Ok(Typed::Text(String::new()))
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn send(&self, code: &str) {
+        if self.is_capable() && std::io::stderr().is_terminal() {
+            eprint!("{code}");
+        }
+    }
+}
+
+impl Drop for Editor {
+    fn drop(&mut self) {
+        self.send(MARK_NO_PASTES);
+        self.original.as_ref().map(set_terminal);
+    }
+}
+
+/// Has what is typed or pasted during a reply wait whole and unseen, for the next prompt. A terminal would otherwise cut
+/// its lines at 4 KB. Gives the settings as they were.
+fn hold_typing() -> Option<libc::termios> {
+    // SAFETY: zeroes are a valid `termios`, which the call fills in.
+    let original = unsafe {
+        let mut settings: libc::termios = std::mem::zeroed();
+        (libc::tcgetattr(libc::STDIN_FILENO, &mut settings) == 0).then_some(settings)?
+    };
+    set_terminal(&libc::termios { c_lflag: original.c_lflag & !(libc::ICANON | libc::ECHO), ..original });
+    Some(original)
+}
+
+fn set_terminal(settings: &libc::termios) {
+    // SAFETY: the call only reads the settings.
+    unsafe { libc::tcsetattr(std::io::stdin().as_raw_fd(), libc::TCSANOW, settings) };
+}

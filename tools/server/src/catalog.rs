@@ -1,0 +1,230 @@
+//! The models behind one port. Each is loaded when a request first needs it, and has a thread that owns its runtime.
+
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use anyhow::anyhow;
+use axum::http::StatusCode;
+use hipc_dispatch::Neighbours;
+use hipc_runtime::{Runtime, Text};
+use serde_json::{Value, json};
+use wildmatch::WildMatch;
+
+use super::error::{ApiError, Result};
+use super::health::Health;
+use super::metrics::Metrics;
+use super::worker::{Job, Worker};
+use super::{Model, api, locked, log};
+
+/// Lowering recurses, so a model's thread has as much stack as a main thread and more.
+const STACK_BYTES: usize = 16 << 20;
+
+/// Brings a model onto its device, beside any others. Its text has a tokenizer.
+pub type Load = Arc<dyn Fn(Option<Neighbours>) -> anyhow::Result<(Runtime, Text)> + Send + Sync>;
+
+/// A model that may be asked for.
+pub struct Source {
+    pub id: String,
+    pub load: Load,
+}
+
+/// The models of a server. The first is loaded at once, and answers a request that names none.
+pub struct Models {
+    pub sources: Vec<Source>,
+    /// Patterns for further names of the first.
+    pub aliases: Vec<String>,
+    /// How many may be loaded at once, if memory allows.
+    pub most_loaded: usize,
+}
+
+/// A loaded model, as a request holds it. It stays loaded for as long as any request does, or has work in it.
+pub(super) struct Lease {
+    pub model: Arc<Model>,
+    pub jobs: mpsc::Sender<Job>,
+    promised_host_bytes: u64,
+}
+
+/// A model that is loaded.
+struct Resident {
+    lease: Arc<Lease>,
+    thread: JoinHandle<()>,
+    last_used: Instant,
+}
+
+/// One model's place in the catalog.
+struct Entry {
+    source: Source,
+    resident: Mutex<Option<Resident>>,
+    health: Arc<Health>,
+}
+
+/// All the models, loaded or not.
+pub(super) struct Catalog {
+    entries: Vec<Entry>,
+    aliases: Vec<WildMatch>,
+    most_loaded: usize,
+    /// When the server started, in seconds since 1970.
+    created: u64,
+    metrics: Arc<Metrics>,
+    /// Held while a model is loaded, or another makes way for it.
+    changing: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Catalog {
+    pub fn start(models: Models, metrics: Arc<Metrics>) -> anyhow::Result<Self> {
+        let entry = |source| Entry { source, resident: Mutex::default(), health: Arc::default() };
+        let catalog = Self {
+            entries: models.sources.into_iter().map(entry).collect(),
+            aliases: models.aliases.iter().map(|alias| WildMatch::new(alias)).collect(),
+            most_loaded: models.most_loaded,
+            created: api::now(),
+            metrics,
+            changing: Arc::default(),
+        };
+        catalog.load(0)?;
+        Ok(catalog)
+    }
+
+    /// The place of the model that a request names.
+    pub fn find(&self, id: Option<&str>) -> Result<usize> {
+        let Some(id) = id else { return Ok(0) };
+        let by_id = self.entries.iter().position(|entry| entry.source.id == id);
+        by_id.or(self.aliases.iter().any(|alias| alias.matches(id)).then_some(0)).ok_or_else(|| {
+            let ids = Vec::from_iter(self.entries.iter().map(|entry| format!("`{}`", entry.source.id)));
+            let message = format!("there is no model `{id}`; this server has {}", ids.join(", "));
+            ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message)
+        })
+    }
+
+    pub fn id(&self, at: usize) -> &str {
+        &self.entries[at].source.id
+    }
+
+    pub fn cards(&self) -> Vec<Value> {
+        (0..self.entries.len()).map(|at| self.card(at)).collect()
+    }
+
+    /// A model's context is known only while it is loaded.
+    pub fn card(&self, at: usize) -> Value {
+        let context = locked(&self.entries[at].resident).as_ref().map(|resident| resident.lease.model.context);
+        json!({
+            "id": self.id(at),
+            "object": "model",
+            "created": self.created,
+            "owned_by": "hipc",
+            "max_model_len": context,
+            "loaded": context.is_some(),
+        })
+    }
+
+    /// Why a request for some loaded model would get no tokens, if it would not.
+    pub fn trouble(&self) -> Option<String> {
+        self.entries.iter().find_map(|entry| entry.health.trouble())
+    }
+
+    /// Waits for the model to be loaded, if it is not. A load that has begun goes on if the future is dropped.
+    pub async fn lease(self: &Arc<Self>, at: usize) -> Result<Arc<Lease>> {
+        if let Some(lease) = self.if_loaded(at) {
+            return Ok(lease);
+        }
+        let turn = self.changing.clone().lock_owned().await;
+        let (sender, loaded) = tokio::sync::oneshot::channel();
+        let catalog = self.clone();
+        // A thread of its own, so that a server which is told to stop does not wait for a download.
+        std::thread::spawn(move || {
+            _ = sender.send(catalog.if_loaded(at).map_or_else(|| catalog.make_room_and_load(at), Ok));
+            drop(turn);
+        });
+        loaded.await.map_err(ApiError::internal)?.map_err(|error| {
+            let message = format!("cannot load `{}`: {error:#}", self.id(at));
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "model_not_loaded", message)
+        })
+    }
+
+    /// A model whose thread has died counts as not loaded.
+    fn if_loaded(&self, at: usize) -> Option<Arc<Lease>> {
+        let mut resident = locked(&self.entries[at].resident);
+        resident.take_if(|resident| resident.thread.is_finished());
+        let resident = resident.as_mut()?;
+        resident.last_used = Instant::now();
+        Some(resident.lease.clone())
+    }
+
+    fn make_room_and_load(&self, at: usize) -> anyhow::Result<Arc<Lease>> {
+        while self.residents(|_| ()).len() >= self.most_loaded && self.unload_one() {}
+        log::line(format_args!("Loading {}", self.id(at)));
+        loop {
+            match self.load(at) {
+                Err(error) if is_short_of_memory(&error) && self.unload_one() => {}
+                loaded => return loaded,
+            }
+        }
+    }
+
+    /// Something of each model that is loaded, with its place.
+    fn residents<T>(&self, of: impl Fn(&Resident) -> T) -> Vec<(usize, T)> {
+        let found = |(at, entry): (usize, &Entry)| Some((at, of(locked(&entry.resident).as_ref()?)));
+        self.entries.iter().enumerate().filter_map(found).collect()
+    }
+
+    /// Unloads the idle model that was used longest ago or, if none is idle, a busy one once its requests have ended. New
+    /// requests for that one wait their turn to load it again. Says whether any was loaded.
+    fn unload_one(&self) -> bool {
+        let residents = self.residents(|resident| (Arc::strong_count(&resident.lease) > 1, resident.last_used));
+        let rank = |&(at, (is_leased, last_used)): &_| (is_leased || !self.metrics.is_idle(at), last_used);
+        let Some((at, _)) = residents.into_iter().min_by_key(rank) else { return false };
+        log::line(format_args!("Unloading {}", self.id(at)));
+        self.unload(at);
+        true
+    }
+
+    fn unload(&self, at: usize) {
+        let resident = locked(&self.entries[at].resident).take();
+        if let Some(Resident { lease, thread, .. }) = resident {
+            drop(lease);
+            _ = thread.join();
+        }
+    }
+
+    /// Waits for each model's thread, so that its device is given back in good order.
+    pub fn unload_all(&self) {
+        (0..self.entries.len()).for_each(|at| self.unload(at));
+    }
+
+    fn load(&self, at: usize) -> anyhow::Result<Arc<Lease>> {
+        let promises = self.residents(|resident| resident.lease.promised_host_bytes);
+        let promised_host_bytes = promises.iter().map(|(_, bytes)| bytes).sum();
+        let neighbours = (!promises.is_empty()).then_some(Neighbours { promised_host_bytes });
+
+        let entry = &self.entries[at];
+        let (id, load) = (entry.source.id.clone(), entry.source.load.clone());
+        let (metrics, health) = (self.metrics.clone(), entry.health.clone());
+        let (report, outcome) = mpsc::channel();
+        let run = move || {
+            let (mut runtime, text) = match load(neighbours) {
+                Ok(loaded) => loaded,
+                Err(error) => {
+                    _ = report.send(Err(error));
+                    return;
+                }
+            };
+            let model = Arc::new(Model::new(id, text, runtime.engine()));
+            let promised_host_bytes = runtime.engine().promised_host_bytes();
+            let replies = runtime.replies(&model.text);
+            metrics.publish(at, replies.stats());
+            let (jobs, inbox) = mpsc::channel();
+            _ = report.send(Ok(Arc::new(Lease { model: model.clone(), jobs, promised_host_bytes })));
+            Worker::new(at, &metrics, &health).run(replies, &inbox);
+            metrics.retire(at);
+        };
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(run)?;
+        let lease = outcome.recv().map_err(|_| anyhow!("its thread has failed"))??;
+        *locked(&entry.resident) = Some(Resident { lease: lease.clone(), thread, last_used: Instant::now() });
+        Ok(lease)
+    }
+}
+
+fn is_short_of_memory(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(hipc_dispatch::Error::Memory { .. }))
+}

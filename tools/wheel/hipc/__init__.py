@@ -1,0 +1,13 @@
+"""A compiler and executor for language models.
+
+    import hipc
+
+    model = hipc.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    print(model.chat("What is the capital of France?"))
+"""
+
+from ._model import Generation, Model, load
+from ._native import Error
+from ._native import version as __version__
+
+__all__ = ["Error", "Generation", "Model", "__version__", "load"]

@@ -1,0 +1,5 @@
+"""`python -m hipc` is the command."""
+
+from ._commands import hipc
+
+hipc()

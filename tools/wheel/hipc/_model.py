@@ -1,0 +1,171 @@
+"""A model, as its user sees it. NumPy is imported only where it is needed, so that the command starts at once."""
+
+from __future__ import annotations
+
+import operator
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, Self, SupportsIndex, TypedDict, Unpack
+
+from . import _native
+
+if TYPE_CHECKING:
+    import numpy
+    from numpy.typing import NDArray
+
+Prompt = str | Iterable[SupportsIndex]
+Messages = str | Sequence[Mapping[str, str]]
+
+
+class Generation(TypedDict, total=False):
+    """The keywords of a reply. What is not given comes from the checkpoint, as in `hipc run`."""
+
+    max_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    seed: int
+    stop: str | Sequence[str]
+
+
+class Model:
+    """A program with its weights, loaded on a device by `load`.
+
+    Any thread may use it, and calls take their turns. While one runs, the GIL is free and Ctrl-C interrupts it.
+    """
+
+    def __init__(self, native: _native.Model) -> None:
+        self._native = native
+        self._streams: weakref.WeakSet[_Stream] = weakref.WeakSet()
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of a raw prompt, with the BOS that the model expects."""
+        return self._native.encode(text)
+
+    def decode(self, tokens: Iterable[SupportsIndex]) -> str:
+        """The text of some tokens, with special ones spelled out."""
+        return self._native.decode(_ids(tokens))
+
+    def generate(self, prompt: Prompt, **generation: Unpack[Generation]) -> str:
+        """Continues a text or its tokens, with no chat template."""
+        return "".join(self.stream(prompt, **generation))
+
+    def stream(self, prompt: Prompt, **generation: Unpack[Generation]) -> Iterator[str]:
+        """The same, a piece at a time. Dropping the iterator ends the reply."""
+        return self._follow(self._native.generate(self._tokens(prompt), _settled(generation)))
+
+    def chat(self, messages: Messages, *, think: bool | None = None, **generation: Unpack[Generation]) -> str:
+        """The reply to one question, or to messages that each have a `role` and a `content`, without its thoughts.
+
+        `think` turns thinking on or off, where the template has a switch for that.
+        """
+        return "".join(self.stream_chat(messages, think=think, **generation))
+
+    def stream_chat(self, messages: Messages, *, think: bool | None = None, **generation: Unpack[Generation]) -> Iterator[str]:
+        """The same, a piece at a time. Dropping the iterator ends the reply."""
+        return self._follow(self._native.chat(_turns(messages), think, _settled(generation)))
+
+    def logits(self, prompt: Prompt) -> NDArray[numpy.float32]:
+        """For each token, the logits of the next: an array of [tokens, vocabulary]."""
+        return self._read(prompt, hidden=False)[0]
+
+    def hidden_states(self, prompt: Prompt) -> NDArray[numpy.float32]:
+        """The residual after each layer, before any final norm: an array of [layers, tokens, width]."""
+        import numpy
+
+        return numpy.stack(self._read(prompt, hidden=True))
+
+    def close(self) -> None:
+        """Ends any reply, and frees the model's memory now."""
+        for stream in list(self._streams):
+            stream.cancel()
+        self._native.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _tokens(self, prompt: Prompt) -> list[int]:
+        return self.encode(prompt) if isinstance(prompt, str) else _ids(prompt)
+
+    def _follow(self, reply: _native.Reply) -> _Stream:
+        stream = _Stream(reply)
+        self._streams.add(stream)
+        return stream
+
+    def _read(self, prompt: Prompt, hidden: bool) -> list[NDArray[numpy.float32]]:
+        import numpy
+
+        tokens = self._tokens(prompt)
+        return [numpy.frombuffer(floats, numpy.float32).reshape(len(tokens), -1) for floats in self._native.read(tokens, hidden)]
+
+
+class _Stream(Iterator[str]):
+    """The pieces of a reply."""
+
+    def __init__(self, reply: _native.Reply) -> None:
+        self._reply = reply
+        self._has_ended = False
+
+    def __next__(self) -> str:
+        try:
+            piece = None if self._has_ended else self._reply.next()
+        except BaseException:
+            # A traceback keeps this object alive, and the model must not go on for it.
+            self.cancel()
+            raise
+        if piece is None:
+            self._has_ended = True
+            raise StopIteration
+        return piece
+
+    def cancel(self) -> None:
+        self._has_ended = True
+        self._reply.cancel()
+
+
+def load(
+    weights: str | os.PathLike[str],
+    *,
+    program: str | os.PathLike[str] = "auto",
+    device: Literal["cpu", "cuda", "reference"] | None = None,
+    threads: int | None = None,
+    context: int | None = None,
+    exact: bool = False,
+    draft: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Loads a folder, a safetensors or GGUF file, or a Hugging Face id. The keywords mean what the command's flags do."""
+    options = {"device": device, "threads": threads, "context": context, "exact": exact, "draft": draft and os.fspath(draft)}
+    return Model(_native.Model(os.fspath(program), os.path.expanduser(weights), options))
+
+
+def _ids(tokens: Iterable[SupportsIndex]) -> list[int]:
+    ids = [operator.index(token) for token in tokens]
+    if outside := [token for token in ids if not 0 <= token < 2**32]:
+        raise _native.Error(f"token {outside[0]} is outside the vocabulary")
+    return ids
+
+
+def _turns(messages: Messages) -> list[tuple[str, str]]:
+    if isinstance(messages, str):
+        return [("user", messages)]
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
+            raise TypeError(f"messages[{index}] must have a `role` and a `content`, which are strings")
+    if not messages:
+        raise ValueError("there are no messages")
+    return [(message["role"], message["content"]) for message in messages]
+
+
+def _settled(generation: Generation) -> dict[str, object]:
+    """With every keyword, as the native part reads them."""
+    known = Generation.__annotations__
+    if unknown := generation.keys() - known.keys():
+        raise TypeError(f"there is no keyword `{min(unknown)}`; a reply takes {', '.join(known)}")
+    stop = generation.get("stop") or []
+    return {name: generation.get(name) for name in known} | {"stop": [stop] if isinstance(stop, str) else list(stop)}
