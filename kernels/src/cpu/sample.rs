@@ -101,7 +101,8 @@ pub(super) unsafe fn run(kernel: &Kernel, work: &Sample, call: &Call, rows: usiz
     call.threads.run(rows, &|row| {
         // SAFETY: the logits and the ids have this row.
         let floats = |operand| unsafe { call.floats(operand, row * width, width) };
-        let token = sample(floats(work.logits), work.ids.map(floats), work.vocabulary, call.table, &call.table.row(row));
+        let token =
+            sample(floats(work.logits), work.ids.map(floats), work.vocabulary, call.table, &call.table.row(row));
         // SAFETY: the tokens have a word for this row, which only this task writes.
         unsafe { *call.address(work.tokens).cast::<u32>().add(row) = token };
     });
