@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Self, SupportsIndex, TypedDict, Unpack
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 Prompt = str | Iterable[SupportsIndex]
 Messages = str | Sequence[Mapping[str, str]]
+
+_LARGEST_COUNT = 2**32 - 1
 
 
 class Generation(TypedDict, total=False):
@@ -39,7 +42,8 @@ class Model:
 
     def __init__(self, native: _native.Model) -> None:
         self._native = native
-        self._streams: weakref.WeakSet[_Stream] = weakref.WeakSet()
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._streams_lock = threading.Lock()
 
     def encode(self, text: str) -> list[int]:
         """The tokens of a raw prompt, with the BOS that the model expects."""
@@ -53,8 +57,8 @@ class Model:
         """Continues a text or its tokens, with no chat template."""
         return "".join(self.stream(prompt, **generation))
 
-    def stream(self, prompt: Prompt, **generation: Unpack[Generation]) -> Iterator[str]:
-        """The same, a piece at a time. Dropping the iterator ends the reply."""
+    def stream(self, prompt: Prompt, **generation: Unpack[Generation]) -> Stream:
+        """The same, a piece at a time."""
         return self._follow(self._native.generate(self._tokens(prompt), _settled(generation)))
 
     def chat(self, messages: Messages, *, think: bool | None = None, **generation: Unpack[Generation]) -> str:
@@ -64,8 +68,8 @@ class Model:
         """
         return "".join(self.stream_chat(messages, think=think, **generation))
 
-    def stream_chat(self, messages: Messages, *, think: bool | None = None, **generation: Unpack[Generation]) -> Iterator[str]:
-        """The same, a piece at a time. Dropping the iterator ends the reply."""
+    def stream_chat(self, messages: Messages, *, think: bool | None = None, **generation: Unpack[Generation]) -> Stream:
+        """The same, a piece at a time."""
         return self._follow(self._native.chat(_turns(messages), think, _settled(generation)))
 
     def logits(self, prompt: Prompt) -> NDArray[numpy.float32]:
@@ -79,9 +83,10 @@ class Model:
         return numpy.stack(self._read(prompt, hidden=True))
 
     def close(self) -> None:
-        """Ends any reply, and frees the model's memory now."""
-        for stream in list(self._streams):
-            stream.cancel()
+        """Frees the model's memory now. A reply that is still being read ends with an `Error`."""
+        with self._streams_lock:
+            for stream in self._streams:
+                stream._cut_off()
         self._native.close()
 
     def __enter__(self) -> Self:
@@ -93,9 +98,10 @@ class Model:
     def _tokens(self, prompt: Prompt) -> list[int]:
         return self.encode(prompt) if isinstance(prompt, str) else _ids(prompt)
 
-    def _follow(self, reply: _native.Reply) -> _Stream:
-        stream = _Stream(reply)
-        self._streams.add(stream)
+    def _follow(self, reply: _native.Reply) -> Stream:
+        stream = Stream(reply)
+        with self._streams_lock:
+            self._streams.add(stream)
         return stream
 
     def _read(self, prompt: Prompt, hidden: bool) -> list[NDArray[numpy.float32]]:
@@ -105,27 +111,37 @@ class Model:
         return [numpy.frombuffer(floats, numpy.float32).reshape(len(tokens), -1) for floats in self._native.read(tokens, hidden)]
 
 
-class _Stream(Iterator[str]):
-    """The pieces of a reply."""
+class Stream(Iterator[str]):
+    """The pieces of a reply. The model goes on with it, and other calls wait, until it ends, is closed or is dropped."""
 
     def __init__(self, reply: _native.Reply) -> None:
         self._reply = reply
         self._has_ended = False
+        self._is_cut_off = False
 
     def __next__(self) -> str:
+        if self._has_ended:
+            raise StopIteration
         try:
-            piece = None if self._has_ended else self._reply.next()
+            piece = self._reply.next()
+            if self._is_cut_off:
+                raise _native.Error("the model has been closed")
         except BaseException:
             # A traceback keeps this object alive, and the model must not go on for it.
-            self.cancel()
+            self.close()
             raise
         if piece is None:
             self._has_ended = True
             raise StopIteration
         return piece
 
-    def cancel(self) -> None:
+    def close(self) -> None:
+        """Ends the reply here."""
         self._has_ended = True
+        self._reply.cancel()
+
+    def _cut_off(self) -> None:
+        self._is_cut_off = True
         self._reply.cancel()
 
 
@@ -140,13 +156,26 @@ def load(
     draft: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Loads a folder, a safetensors or GGUF file, or a Hugging Face id. The keywords mean what the command's flags do."""
-    options = {"device": device, "threads": threads, "context": context, "exact": exact, "draft": draft and os.fspath(draft)}
-    return Model(_native.Model(os.fspath(program), os.path.expanduser(weights), options))
+    _check_count("threads", threads, 1, 1024)
+    _check_count("context", context, 1, _LARGEST_COUNT)
+    options = {"device": device, "threads": threads, "context": context, "exact": exact, "draft": draft and os.path.expanduser(draft)}
+    return Model(_native.Model(os.path.expanduser(program), os.path.expanduser(weights), options))
+
+
+def _check_count(keyword: str, value: int | None, least: int, most: int) -> None:
+    if value is None:
+        return
+    if not isinstance(value, SupportsIndex):
+        raise TypeError(f"`{keyword}` is {value!r}, and must be an integer")
+    if not least <= value <= most:
+        raise ValueError(f"`{keyword}` is {value}, and must be from {least} to {most}")
 
 
 def _ids(tokens: Iterable[SupportsIndex]) -> list[int]:
+    if isinstance(tokens, bytes | bytearray):
+        raise TypeError("bytes are neither a text nor its tokens; decode them first")
     ids = [operator.index(token) for token in tokens]
-    if outside := [token for token in ids if not 0 <= token < 2**32]:
+    if outside := [token for token in ids if not 0 <= token <= _LARGEST_COUNT]:
         raise _native.Error(f"token {outside[0]} is outside the vocabulary")
     return ids
 
@@ -154,6 +183,7 @@ def _ids(tokens: Iterable[SupportsIndex]) -> list[int]:
 def _turns(messages: Messages) -> list[tuple[str, str]]:
     if isinstance(messages, str):
         return [("user", messages)]
+    messages = list(messages)
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
             raise TypeError(f"messages[{index}] must have a `role` and a `content`, which are strings")
@@ -167,5 +197,11 @@ def _settled(generation: Generation) -> dict[str, object]:
     known = Generation.__annotations__
     if unknown := generation.keys() - known.keys():
         raise TypeError(f"there is no keyword `{min(unknown)}`; a reply takes {', '.join(known)}")
+    _check_count("max_tokens", generation.get("max_tokens"), 0, _LARGEST_COUNT)
+    _check_count("top_k", generation.get("top_k"), 0, _LARGEST_COUNT)
+    _check_count("seed", generation.get("seed"), 0, 2**64 - 1)
     stop = generation.get("stop") or []
-    return {name: generation.get(name) for name in known} | {"stop": [stop] if isinstance(stop, str) else list(stop)}
+    stops = [stop] if isinstance(stop, str) else list(stop)
+    if "" in stops:
+        raise ValueError("`stop` has an empty text")
+    return {name: generation.get(name) for name in known} | {"stop": stops}
