@@ -100,6 +100,16 @@ def test_calls_come_back_as_the_template_wrote_them(saying):
     assert [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls] == CALLS
 
 
+def test_a_long_argument_streams_as_it_is_made(saying):
+    calls = [("plan", {"city": 'A "long" name,\n猫\\ ' * 20, "days": 3})]
+    client = saying(QUESTION, assistant(calls, reasoning_content=THOUGHT), tools=TOOLS)
+    fields = {"messages": QUESTION, "tools": TOOLS, "temperature": 0} | thinking(True)
+    assert parsed(both(chat, client, **fields)) == calls
+    # A reply that the limit cuts inside the string has given most of it already.
+    [(name, start)] = chat(client, stream=True, max_tokens=400, **fields)["calls"]
+    assert name == "plan" and len(start) > 256 and calls[0][1]["city"][:150] in json.loads(start + '"}')["city"]
+
+
 def test_an_answer_after_a_tool_is_told_from_its_thought(saying):
     result = {"role": "tool", "tool_call_id": "call_0", "content": "Noon"}
     answer = '{"city": "Rome", "days": 2}'
