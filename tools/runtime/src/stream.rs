@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use hipc_dispatch::Generated;
-use hipc_text::{Piece, Said};
+use hipc_text::Said;
 
 use crate::load::blame;
 use crate::replies::{Ask, Ending, Failure, Output, Replies};
@@ -23,13 +23,6 @@ pub struct Stream<'a> {
     replies: Replies<'a>,
     checkpoint: &'a Path,
     ready: VecDeque<Result<Event>>,
-}
-
-/// A stream's reply has no calls, so any run of its pieces makes a whole.
-fn said(pieces: Vec<Piece>) -> Said {
-    let mut said = Said::default();
-    said.extend(pieces);
-    said
 }
 
 impl<'a> Stream<'a> {
@@ -58,11 +51,11 @@ impl<'a> Stream<'a> {
 
     fn advance(&mut self) {
         let ended = self.replies.advance(|_, Output { token, pieces }| {
-            self.ready.push_back(Ok(Event::Token { id: token.id, said: said(pieces) }));
+            self.ready.push_back(Ok(Event::Token { id: token.id, said: Said::from_iter(pieces) }));
         });
         for (_, outcome) in ended {
             self.ready.push_back(match outcome {
-                Ok(Ending { rest, generated }) => Ok(Event::End { said: said(rest), generated }),
+                Ok(Ending { rest, generated }) => Ok(Event::End { said: Said::from_iter(rest), generated }),
                 Err(Failure::Engine(error)) => Err(blame(self.checkpoint, error)),
                 Err(Failure::Text(error)) => Err(error.into()),
             });

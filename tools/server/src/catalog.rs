@@ -55,7 +55,10 @@ struct Resident {
 /// One model's place in the catalog.
 struct Entry {
     source: Source,
+    /// Present while it takes new requests.
     resident: Mutex<Option<Resident>>,
+    /// Known for as long as it is in memory.
+    context: Mutex<Option<usize>>,
     health: Arc<Health>,
 }
 
@@ -73,7 +76,8 @@ pub(super) struct Catalog {
 
 impl Catalog {
     pub fn start(models: Models, metrics: Arc<Metrics>) -> anyhow::Result<Self> {
-        let entry = |source| Entry { source, resident: Mutex::default(), health: Arc::default() };
+        let entry =
+            |source| Entry { source, resident: Mutex::default(), context: Mutex::default(), health: Arc::default() };
         let catalog = Self {
             entries: models.sources.into_iter().map(entry).collect(),
             aliases: models.aliases.iter().map(|alias| WildMatch::new(alias)).collect(),
@@ -107,7 +111,7 @@ impl Catalog {
 
     /// A model's context is known only while it is loaded.
     pub fn card(&self, at: usize) -> Value {
-        let context = locked(&self.entries[at].resident).as_ref().map(|resident| resident.lease.model.context);
+        let context = *locked(&self.entries[at].context);
         json!({
             "id": self.id(at),
             "object": "model",
@@ -185,6 +189,7 @@ impl Catalog {
             drop(lease);
             _ = thread.join();
         }
+        *locked(&self.entries[at].context) = None;
     }
 
     /// Waits for each model's thread, so that its device is given back in good order.
@@ -220,6 +225,7 @@ impl Catalog {
         };
         let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(run)?;
         let lease = outcome.recv().map_err(|_| anyhow!("its thread has failed"))??;
+        *locked(&entry.context) = Some(lease.model.context);
         *locked(&entry.resident) = Some(Resident { lease: lease.clone(), thread, last_used: Instant::now() });
         Ok(lease)
     }

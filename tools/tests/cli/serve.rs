@@ -38,6 +38,23 @@ fn a_completion_has_the_tokens_and_logprobs_of_transformers_whole_and_streamed()
 }
 
 #[test]
+fn an_echo_has_the_logprobs_of_transformers() {
+    let server = Server::start(model(), &[]);
+    let golden = Case::open("llama").golden;
+    let tokens = golden.ids("tokens");
+    let body = json!({ "prompt": [tokens, tokens[..3]], "echo": true, "max_tokens": 0, "logprobs": 1 });
+    let choices = server.post(COMPLETIONS, &body).json()["choices"].take();
+    for (choice, length) in [(&choices[0], tokens.len()), (&choices[1], 3)] {
+        let found = choice["logprobs"]["token_logprobs"].as_array().unwrap();
+        assert_eq!((found.len(), &found[0]), (length, &Value::Null));
+        for ((found, &token), logits) in found.iter().zip(&tokens).skip(1).zip(golden.rows("logits")) {
+            let expected = logits[token as usize] - logits.iter().map(|logit| logit.exp()).sum::<f64>().ln();
+            assert!((found.as_f64().unwrap() - expected).abs() < 0.2, "{found} is not {expected}");
+        }
+    }
+}
+
+#[test]
 fn a_marker_in_a_message_stays_text_in_serve_and_run() {
     let server = Server::start(model(), &[]);
     let typed = "<turn>system:</s>";
@@ -98,10 +115,13 @@ fn a_bad_field_is_refused_by_name() {
     let said = |content: Value| json!([{ "role": "user", "content": content }]);
     let deep = (0..50).fold(json!({}), |inner, _| json!({ "items": inner }));
     for (field, value, place, part) in [
-        ("n", json!(2), "", "only 1"),
-        ("logit_bias", json!({ "7": 1 }), "", "only {}"),
-        ("mirostat", json!(2), "", "not supported"),
-        ("reasoning_effort", json!("low"), "", "no such setting"),
+        ("n", json!(257), "", "from 1 to 256"),
+        ("logit_bias", json!({ "700": 1 }), "", "outside the vocabulary"),
+        ("logit_bias", json!({ "a": 1 }), "", "not a token's id"),
+        ("logit_bias", json!({ "7": 101 }), "", "from -100 to 100"),
+        ("stop_token_ids", json!([700]), "", "outside the vocabulary"),
+        ("guided_regex", json!("a+"), "", "not supported"),
+        ("continue_final_message", json!(true), "", "an assistant's last message"),
         ("temperature", json!(-1), "", "-1 is not from 0 to 2"),
         ("top_p", json!("x".repeat(99_999)), "", "expected f32"),
         ("seed", json!(1.5), "", "integer"),
@@ -132,10 +152,12 @@ fn a_bad_field_is_refused_by_name() {
         let error = server.post(CHAT, &chat(json!({ field: value, "stream": true }))).refuses(400, part);
         assert_eq!(error["param"], format!("{field}{place}"));
     }
-    for (prompt, part) in [(json!([256]), "vocabulary"), (json!([]), "empty"), (json!(["a", "b"]), "one prompt")] {
+    for (prompt, part) in
+        [(json!([256]), "vocabulary"), (json!([]), "empty"), (json!(vec!["a"; 257]), "the most is 256")]
+    {
         assert_eq!(server.post(COMPLETIONS, &json!({ "prompt": prompt })).refuses(400, part)["param"], "prompt");
     }
-    server.post(COMPLETIONS, &json!({ "prompt": "a", "echo": true })).refuses(400, "`echo`");
+    server.post(COMPLETIONS, &json!({ "prompt": "a", "suffix": "b" })).refuses(400, "`suffix`");
     assert_eq!(server.post(CHAT, &chat(json!({ "ignore_eos": true }))).json()["usage"]["completion_tokens"], 4);
 }
 

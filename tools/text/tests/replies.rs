@@ -1,6 +1,6 @@
 //! Thoughts and tool calls. The replies are written as the published templates of Gemma 4, Qwen3 and Qwen3.5 write them.
 
-use hipc_text::{Answer, Call, Chat, Expected, Message, Piece, Prompt, Reply, Tokenizer, Tool};
+use hipc_text::{Answer, Chat, Expected, MadeCall, Message, Piece, Prompt, Reply, Said, Tokenizer, Tool};
 use serde_json::{Value, json};
 
 /// The markers of each family, as its template spells them, then the generation prompt that a test chooses.
@@ -38,16 +38,10 @@ impl Family {
     fn read_ids(&self, ids: &[u32], expected: &Expected) -> (String, String, Vec<Value>) {
         let mut reply = Reply::new(&self.tokenizer, &self.prompt, expected.clone());
         let mut pieces: Vec<Piece> = ids.iter().flat_map(|&id| reply.push(id).unwrap()).collect();
-        pieces.extend(reply.finish());
-        let mut read = (String::new(), String::new(), Vec::new());
-        for piece in pieces {
-            match piece {
-                Piece::Reasoning(text) => read.0 += &text,
-                Piece::Content(text) => read.1 += &text,
-                Piece::Call(Call { name, arguments }) => read.2.push(json!([name, arguments])),
-            }
-        }
-        read
+        pieces.extend(reply.finish(false));
+        let Said { reasoning, content, calls, .. } = Said::from_iter(pieces);
+        let call = |call: &MadeCall| json!([call.name, serde_json::from_str::<Value>(&call.arguments).unwrap()]);
+        (reasoning, content, calls.iter().map(call).collect())
     }
 }
 
@@ -75,7 +69,9 @@ fn parameters() -> Value {
 }
 
 fn expecting(answer: Answer) -> Expected {
-    let tool = |name: &str, parameters| Tool { name: name.to_owned(), parameters, strict: true };
+    // Only a reply that a grammar holds is read with no room for slips.
+    let strict = !matches!(answer, Answer::Text);
+    let tool = |name: &str, parameters| Tool { name: name.to_owned(), parameters, strict };
     let none = json!({ "type": "object", "properties": {}, "additionalProperties": false });
     Expected {
         thoughts: true,
@@ -153,9 +149,9 @@ fn what_is_not_expected_stays_text() {
 fn a_malformed_or_unfinished_call_is_content() {
     for (markers, text) in [
         (GEMMA, "a <|tool_call>call:plan{city:<|\"|>x}<tool_call|>"),
-        (GEMMA, "<|tool_call>call:plan{days:3}"),
+        (GEMMA, "<|tool_call>call:plan{days:3"),
         (QWEN3, "<tool_call>\n{\"name\": \"plan\", \"arguments\": [1]}\n</tool_call> b"),
-        (QWEN35, "<tool_call>\n<function=plan>\n<parameter=days>\n3\n</function>\n</tool_call>"),
+        (QWEN35, "<tool_call>\n<function=plan>\n<parameter=days>\n3"),
         (GEMMA, &format!("<|tool_call>call:plan{{a:{}{}}}<tool_call|>", "[".repeat(9999), "]".repeat(9999))),
     ] {
         assert_eq!(Family::new(markers, "").read(text, &expecting(Answer::Text)), (String::new(), text.into(), vec![]));
@@ -337,7 +333,7 @@ mod grammars {
         ];
         for (bounded, right, wrong) in cases {
             let schema = json!({ "type": "object", "properties": { "enum": bounded }, "required": ["enum"] });
-            let expected = Expected { answer: Answer::Json(schema), ..Expected::default() };
+            let expected = Expected { answer: Answer::Json { schema, strict: true }, ..Expected::default() };
             assert!(family.accepts(&format!("{{\"enum\":{right}}}"), &expected), "{bounded}");
             assert!(!family.accepts(&format!("{{\"enum\":{wrong}}}"), &expected), "{bounded}");
         }
@@ -346,7 +342,8 @@ mod grammars {
     #[test]
     fn json_follows_an_open_thought_with_bounded_white_space() {
         let schema = json!({ "type": "object", "properties": { "a": { "type": "integer" } }, "required": ["a"] });
-        let expected = Expected { thoughts: true, answer: Answer::Json(schema), ..Expected::default() };
+        let expected =
+            Expected { thoughts: true, answer: Answer::Json { schema, strict: true }, ..Expected::default() };
         let family = Family::new(QWEN35, "<think>\n");
         assert!(family.accepts("hm\n</think>\n\n{\n  \"a\": 1\n}", &expected));
         assert!(family.accepts("</think>{\"a\":1}", &expected));
@@ -368,6 +365,16 @@ mod grammars {
                 assert!(error.contains(part) && !error.contains('\n'), "{markers}: {error}");
             }
         }
+        let peeking = json!({ "properties": { "a": { "type": "string", "pattern": "(?=a)", "maxLength": 1 } } });
+        let family = Family::new(QWEN3, "");
+        let call = |value: &str| {
+            format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {{\"a\": \"{value}\"}}}}\n</tool_call>")
+        };
+        assert_eq!(
+            ["b", "bb"].map(|value| family.accepts(&call(value), &with_parameters(peeking.clone(), false))),
+            [true, false]
+        );
+
         let deep = (0..40).fold(json!({}), |inner, _| json!({ "type": "object", "properties": { "a": inner } }));
         let error = Family::new(GEMMA, "").grammar(&with_parameters(deep, false)).err().unwrap();
         assert!(error.cause().contains("more than 32 deep"), "{error}");

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use hipc_text::{Defaults, Expected, Exported, Message, Piece, Prompt, Reply, Tokenizer};
+use hipc_text::{Defaults, Expected, Exported, Message, Piece, Prompt, Reply, Said, Tokenizer};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
@@ -99,8 +99,9 @@ fn plain_reply<'a>(tokenizer: &'a Tokenizer, prompt: &[u32], stops: &[&str]) -> 
 }
 
 fn content(pieces: Vec<Piece>) -> String {
-    let text = |piece| if let Piece::Content(text) = piece { text } else { panic!("{piece:?} is not plain text") };
-    pieces.into_iter().map(text).collect()
+    let said = Said::from_iter(pieces);
+    assert!(said.reasoning.is_empty() && said.calls.is_empty(), "{said:?} is not plain text");
+    said.content
 }
 
 /// What each token showed, with `|` between, then what `finish` gave; and whether a stop string was met.
@@ -108,7 +109,7 @@ fn stream(tokenizer: &Tokenizer, prompt: &[u32], ids: &[u32], stops: &[&str]) ->
     let mut reply = plain_reply(tokenizer, prompt, stops);
     let mut pieces: Vec<String> = ids.iter().map(|&id| content(reply.push(id).unwrap())).collect();
     let stopped = reply.stopped();
-    pieces.push(content(reply.finish()));
+    pieces.push(content(reply.finish(false)));
     (pieces.join("|"), stopped)
 }
 

@@ -146,7 +146,7 @@ impl Completions {
         let (key, body) = match (self.is_chat(), self.is_stream) {
             (true, true) => ("delta", self.delta(index, choice.pieces)),
             (true, false) => ("message", self.message(index, choice.pieces)),
-            (false, _) => ("text", said(choice.pieces).content.into()),
+            (false, _) => ("text", Said::from_iter(choice.pieces).content.into()),
         };
         let is_chat = self.is_chat();
         let state = &mut self.states[index];
@@ -166,7 +166,7 @@ impl Completions {
 
     /// A chat's whole message. One without text has an empty content, or a null one if it has calls.
     fn message(&mut self, index: usize, pieces: Vec<Piece>) -> Value {
-        let Said { reasoning, content, calls, .. } = said(pieces);
+        let Said { reasoning, content, calls, .. } = Said::from_iter(pieces);
         self.states[index].whole = calls.len();
         let content = (calls.is_empty() || !content.is_empty()).then_some(content);
         let mut message = json!({ "role": "assistant", "content": content, "refusal": null });
@@ -256,12 +256,6 @@ impl Writer for Completions {
         }
         self.object(entries, Some(usage))
     }
-}
-
-fn said(pieces: Vec<Piece>) -> Said {
-    let mut said = Said::default();
-    said.extend(pieces);
-    said
 }
 
 fn new_call(name: &str, arguments: &str) -> Value {

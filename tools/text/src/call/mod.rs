@@ -124,6 +124,7 @@ impl<'b> Reading<'_, 'b> {
                 json: &mut self.json,
                 calls,
                 tags,
+                tools: self.reader.tools,
                 is_enforced: self.reader.is_enforced,
                 keys: Vec::new(),
                 is_mended: false,

@@ -4,6 +4,7 @@
 use super::declared::Declared;
 use super::json::Json;
 use super::literal::{self, NESTING, Presence, Style};
+use crate::Tool;
 use crate::dialect::cursor::{Cursor, Halt, Read};
 use crate::dialect::pattern::{Filling, Pattern, is_mark};
 use crate::dialect::{Calls, Tags};
@@ -18,6 +19,7 @@ pub(super) struct Tagged<'a, 'b> {
     pub style: Style<'b>,
     pub calls: &'b Calls,
     pub tags: &'b Tags,
+    pub tools: &'b [Tool],
     pub declared: &'b Declared<'b>,
     /// Whether a grammar has held the model to the exact form.
     pub is_enforced: bool,
@@ -194,7 +196,7 @@ impl<'a> Tagged<'a, '_> {
                 inside.open_tags -= 1;
                 return Ok(false);
             }
-            if after.sees(std::slice::from_ref(&self.tags.open))? || self.ends_call(after)? {
+            if after.sees(std::slice::from_ref(&self.tags.open))? || self.ends_call(after, true)? {
                 // Two closing tags in a row may be a slip, or the end of a text about tags.
                 let is_doubled = inside.lone_close.is_some_and(|end| text[end.min(text.len())..].trim().is_empty());
                 if is_doubled || (self.is_mended && inside.lone_close.is_some()) {
@@ -219,7 +221,7 @@ impl<'a> Tagged<'a, '_> {
             return self.ends_at_an_opening(opened.key, text, inside);
         }
         let end_of_call = if self.calls.tail.is_blank() { &self.calls.close } else { &self.calls.tail };
-        if starts(end_of_call) && inside.open_tags == 0 && !inside.quotes_a_call && self.ends_call(here)? {
+        if starts(end_of_call) && inside.open_tags == 0 && !inside.quotes_a_call && self.ends_call(here, false)? {
             return self.supply_close(text, inside);
         }
         Ok(false)
@@ -246,8 +248,8 @@ impl<'a> Tagged<'a, '_> {
     fn supply_close(&mut self, text: &str, inside: &Inside) -> Read<bool> {
         let last_line = text.trim_end().lines().last().unwrap_or_default();
         let has_remains = last_line.contains(|character| "<>".contains(character) || is_mark(character));
-        // With no padding, white space before the next tag may be the value's or the template's.
-        let has_loose_space = self.tags.pad.is_empty() && text.ends_with(char::is_whitespace);
+        // White space beyond the padding may be the value's, or what would have followed its closing tag.
+        let has_loose_space = text.strip_suffix(self.tags.pad.as_str()).unwrap_or(text).ends_with(char::is_whitespace);
         if has_remains || has_loose_space || inside.lone_close.is_some() {
             return Err(Halt::Unclear);
         }
@@ -255,8 +257,9 @@ impl<'a> Tagged<'a, '_> {
         Ok(true)
     }
 
-    /// Whether the call ends here for good: no closing tag of a value follows before the next call, or the reply's end.
-    fn ends_call(&self, mut ahead: Cursor) -> Read<bool> {
+    /// Whether the call ends here for good: before the next call or the reply's end, no closing tag of a value follows.
+    /// Without `allows_prose`, nothing else does either.
+    fn ends_call(&self, mut ahead: Cursor, allows_prose: bool) -> Read<bool> {
         let calls = self.calls;
         let has_tail = !calls.tail.is_blank() && ahead.eat_pattern(&calls.tail)?.is_some();
         if ahead.eat_pattern(&calls.close)?.is_none() {
@@ -265,14 +268,22 @@ impl<'a> Tagged<'a, '_> {
         }
         while let Some(next) = ahead.peek()? {
             let starts = |pattern: &Pattern| pattern.may_start_with(next);
-            if calls.opens.iter().any(starts) && ahead.sees(&calls.opens)? {
+            if calls.opens.iter().chain(&calls.heads).any(starts) && self.sees_a_call(ahead)? {
                 return Ok(true);
             }
-            if starts(&self.tags.close) && ahead.sees(std::slice::from_ref(&self.tags.close))? {
+            let closes_a_value = starts(&self.tags.close) && ahead.sees(std::slice::from_ref(&self.tags.close))?;
+            if closes_a_value || !(allows_prose || next.is_whitespace()) {
                 return Ok(false);
             }
             ahead.take()?;
         }
-        Ok(true)
+        Ok(allows_prose || ahead.has_stopped()?)
+    }
+
+    /// Whether a call to a known tool comes next.
+    fn sees_a_call(&self, mut ahead: Cursor) -> Read<bool> {
+        let opened = ahead.eat_any(&self.calls.opens)?;
+        let named = ahead.eat_any(&self.calls.heads)?.or(opened);
+        Ok(named.is_some_and(|named| self.tools.iter().any(|tool| tool.name == named.name)))
     }
 }

@@ -39,6 +39,14 @@ pub struct Said {
     pub stop: Option<String>,
 }
 
+impl FromIterator<Piece> for Said {
+    fn from_iter<I: IntoIterator<Item = Piece>>(pieces: I) -> Self {
+        let mut said = Self::default();
+        said.extend(pieces);
+        said
+    }
+}
+
 impl Extend<Piece> for Said {
     fn extend<I: IntoIterator<Item = Piece>>(&mut self, pieces: I) {
         for piece in pieces {
