@@ -1,11 +1,15 @@
-"""Tests of a live `hipc serve` through the official `openai` client. See docs/serving.md for the command."""
+"""Tests of a live `hipc serve` through the official `openai` and `anthropic` clients. See docs/serving.md for the command."""
 
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+
+pytest.register_assert_rewrite("live", "protocols")
+
 from live import FIXTURES, Server
+from trip import ANSWER_TURN, CALL_TURN, CHATML, GREETING_TURN
 
 
 def pytest_addoption(parser):
@@ -29,6 +33,24 @@ def serve(hipc):
     """Starts servers that last as long as the test."""
     with ExitStack() as stack:
         yield lambda *words: stack.enter_context(Server(hipc, *words))
+
+
+@pytest.fixture
+def reciting(serve, tmp_path):
+    """Starts a server whose model says `script` after `prompt`."""
+    return lambda prompt, script, *options: serve(CHATML.write(tmp_path / "model", prompt, script), "--threads", 1, *options)
+
+
+@pytest.fixture(scope="session")
+def trip_weights(tmp_path_factory):
+    return CHATML.write(tmp_path_factory.mktemp("trip") / "model", *GREETING_TURN, later=[CALL_TURN, ANSWER_TURN])
+
+
+@pytest.fixture(scope="session")
+def trip_server(hipc, trip_weights):
+    """A server whose model plays the assistant in the conversations of trip.py."""
+    with Server(hipc, trip_weights, "--threads", 1) as server:
+        yield server
 
 
 @pytest.fixture

@@ -1,10 +1,13 @@
 """A server process, and replies in a form that is the same whole and streamed."""
 
+import http.client
+import json
 import re
 import subprocess
 import tempfile
 import time
 import urllib.request
+from contextlib import closing
 from pathlib import Path
 
 import openai
@@ -30,7 +33,8 @@ class Server:
     def __init__(self, hipc, weights, *options):
         options = [str(option) for option in options]
         port = [] if "--port" in options else ["--port", "0"]
-        self.command = [hipc, "serve", "auto", str(weights), "--device", "cpu", "--model-id", MODEL, *port, *options]
+        device = [] if "--device" in options else ["--device", "cpu"]
+        self.command = [hipc, "serve", "auto", str(weights), "--model-id", MODEL, *device, *port, *options]
 
     def __enter__(self):
         self.folder = tempfile.TemporaryDirectory()
@@ -56,6 +60,24 @@ class Server:
         with self.folder:
             assert "panicked" not in self.log.read_text(), self.log.read_text()
 
+    def request(self, method, path, body=None, headers=None):
+        """The status, headers and body of a reply, for what the official clients do not send."""
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=120)
+        content_type = {} if body is None else {"Content-Type": "application/json"}
+        with closing(connection):
+            connection.request(method, path, None if body is None else json.dumps(body), content_type | (headers or {}))
+            response = connection.getresponse()
+            return response.status, response.headers, response.read()
+
+    def post(self, path, **body):
+        status, _, reply = self.request("POST", path, body)
+        assert status == 200, reply
+        return json.loads(reply)
+
+    def logged(self, *words):
+        """The lines of stderr that have all these words."""
+        return [line for line in self.log.read_text().split("\n") if all(word in line for word in words)]
+
     def metrics(self):
         """Samples by their name, less the prefix. Those of `requests_total` go by their outcome."""
         with urllib.request.urlopen(f"{self.url}/metrics") as response:
@@ -70,14 +92,41 @@ class Server:
         return 1024 * int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1])
 
 
+def validated(reply):
+    """The clients themselves check no reply against their types."""
+    type(reply).model_validate(reply.to_dict(warnings=False))
+    return reply
+
+
 def chat(client, stream=False, **fields):
-    parts, usage = exchange(client.chat.completions, stream, fields)
+    [reply] = chats(client, stream, **fields)
+    return reply
+
+
+def complete(client, stream=False, **fields):
+    [reply] = completions(client, stream, **fields)
+    return reply
+
+
+def chats(client, stream=False, **fields):
+    """One reply for each choice. The counts of tokens in each are those of the whole request."""
+    choices, usage = exchange(client.chat.completions, stream, fields)
+    return [summary(parts, usage) | chat_choice(parts, stream) for parts in choices]
+
+
+def completions(client, stream=False, **fields):
+    choices, usage = exchange(client.completions, stream, fields)
+    return [summary(parts, usage) | completion_choice(parts) for parts in choices]
+
+
+def chat_choice(parts, stream):
     messages = [part.delta if stream else part.message for part in parts]
     calls = [call for message in messages for call in message.tool_calls or []]
+    if stream:
+        calls = joined(calls)
     assert messages[0].role == "assistant"
     assert len({call.id for call in calls}) == len(calls)
-    assert not stream or [call.index for call in calls] == list(range(len(calls)))
-    return summary(parts, usage) | {
+    return {
         "content": "".join(message.content or "" for message in messages),
         "reasoning": "".join(getattr(message, "reasoning_content", "") for message in messages),
         "calls": [(call.function.name, call.function.arguments) for call in calls],
@@ -85,22 +134,42 @@ def chat(client, stream=False, **fields):
     }
 
 
-def complete(client, stream=False, **fields):
-    parts, usage = exchange(client.completions, stream, fields)
+def joined(deltas):
+    """Whole calls. The first delta of each has its id and name, and the others have only more of its arguments."""
+    calls = []
+    for delta in deltas:
+        if delta.index == len(calls):
+            assert delta.id and delta.type == "function" and delta.function.name
+            delta.function.arguments = delta.function.arguments or ""
+            calls.append(delta)
+        else:
+            assert delta.index == len(calls) - 1 and not delta.id and not delta.function.name
+            calls[-1].function.arguments += delta.function.arguments
+    return calls
+
+
+def completion_choice(parts):
     columns = [part.logprobs for part in parts if part.logprobs]
     rows = [row for c in columns for row in zip(c.tokens, c.token_logprobs, c.top_logprobs, c.text_offset, strict=True)]
-    return summary(parts, usage) | {"content": "".join(part.text for part in parts), "logprobs": rows}
+    return {"content": "".join(part.text for part in parts), "logprobs": rows}
 
 
 def exchange(endpoint, stream, fields):
-    if not stream:
-        whole = endpoint.create(model=MODEL, **fields)
-        # The client itself checks no reply against its types.
-        type(whole).model_validate(whole.to_dict())
-        return whole.choices, whole.usage
-    *chunks, last = endpoint.create(model=MODEL, stream=True, stream_options={"include_usage": True}, **fields)
-    assert last.choices == [] and all(chunk.id == last.id and chunk.usage is None for chunk in chunks)
-    return [chunk.choices[0] for chunk in chunks], last.usage
+    """The parts of each choice, and the usage."""
+    fields = {"model": MODEL} | fields
+    if stream:
+        *chunks, last = endpoint.create(stream=True, stream_options={"include_usage": True}, **fields)
+        assert last.choices == [] and all(chunk.id == last.id and chunk.usage is None for chunk in chunks)
+        parts = [part for chunk in chunks for part in chunk.choices]
+    else:
+        last = endpoint.create(**fields)
+        # The client's types have no room for the null that OpenAI gives as the first log-probability of an echo.
+        if not fields.get("echo"):
+            validated(last)
+        parts = last.choices
+        assert [part.index for part in parts] == list(range(len(parts)))
+    count = 1 + max(part.index for part in parts)
+    return [[part for part in parts if part.index == index] for index in range(count)], last.usage
 
 
 def summary(parts, usage):

@@ -31,21 +31,27 @@ class Family:
         ids = [[256 + self.markers.index(part)] if part in self.markers else part.encode() for part in parts]
         return [token for part in ids for token in part if token]
 
-    def write(self, folder, prompt="", script=""):
-        """After as many tokens as `prompt` has, the model says `script`, and then stops as soon as it may."""
+    def write(self, folder, prompt="", script="", later=()):
+        """After as many tokens as `prompt` has, the model says `script`, and then stops as soon as it may.
+
+        `later` has more pairs of a prompt and a script, for later turns.
+        """
         folder.mkdir()
         stops = [self.encode(stop)[0] for stop in self.stops]
         sizes = {"vocab_size": WIDTH, "n_embd": WIDTH, "n_positions": CONTEXT, "n_layer": 1, "n_head": 3, "n_inner": 32}
         files = {
             "config.json": {"model_type": "gpt2", "eos_token_id": stops} | sizes,
+            "generation_config.json": {"eos_token_id": stops, "do_sample": False},
             "tokenizer_config.json": {"bos_token": self.special[0], "chat_template": self.template},
             "tokenizer.json": self.tokenizer(),
         }
         for name, content in files.items():
             (folder / name).write_text(json.dumps(content))
         wanted = np.full(CONTEXT, stops[0])
-        start, said = len(self.encode(prompt)) - 1, self.encode(script)
-        wanted[start : start + len(said)] = said
+        for before, said in [(prompt, script), *later]:
+            start = len(self.encode(before)) - 1
+            tokens = self.encode(said)
+            wanted[start : start + len(tokens)] = tokens
         save_file(weights(wanted), folder / "model.safetensors")
         return folder
 

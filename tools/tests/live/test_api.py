@@ -3,6 +3,7 @@
 import collections
 import json
 import math
+import re
 import subprocess
 from typing import Literal
 
@@ -118,6 +119,26 @@ def test_json_mode_gives_an_object(client):
     assert isinstance(json.loads(reply["content"]), dict)
 
 
+def test_a_template_with_no_tool_format_gets_constrained_calls(client):
+    tools = [{"type": "function", "function": {"name": "look_up", "description": "Finds a city", "parameters": City.model_json_schema()}}]
+    fields = {"tools": tools, "temperature": 0, "max_tokens": 60}
+    reply = both(chat, client, messages=FRANCE, tool_choice="required", parallel_tool_calls=False, **fields)
+    [(name, arguments)] = reply["calls"]
+    assert (name, reply["content"], reply["finish"]) == ("look_up", "", "tool_calls")
+    City.model_validate_json(arguments)
+
+    call = {"id": "call_0", "type": "function", "function": {"name": name, "arguments": '{"name": "Rome", "millions": 3}'}}
+    result = {"role": "tool", "tool_call_id": "call_0", "content": "On the Tiber."}
+    history = [*FRANCE, {"role": "assistant", "tool_calls": [call]}, result]
+    assert chat(client, messages=history, tool_choice="none", **fields | {"max_tokens": 4})["calls"] == []
+
+    # The template itself would drop the tools and the call.
+    root = str(client.base_url).removesuffix("v1/")
+    tokens = client.post(f"{root}tokenize", body={"messages": history, "tools": tools}, cast_to=object)["tokens"]
+    prompt = client.post(f"{root}detokenize", body={"tokens": tokens}, cast_to=object)["prompt"]
+    assert re.search("Finds a city.*capital of France.*look_up.*Rome.*On the Tiber", prompt, re.DOTALL)
+
+
 def test_the_model_is_listed_and_no_other_is_found(client):
     assert [model.id for model in client.models.list()] == [MODEL] == [client.models.retrieve(MODEL).id]
     with pytest.raises(openai.NotFoundError):
@@ -137,9 +158,9 @@ def test_a_wrong_key_is_refused(server):
 @pytest.mark.parametrize(
     ("fields", "param", "code"),
     [
-        ({"n": 2}, "n", "unsupported_parameter"),
-        ({"logit_bias": {"5": 10}}, "logit_bias", "unsupported_parameter"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "unsupported_parameter"),
+        ({"n": 0}, "n", "invalid_value"),
+        ({"audio": {"voice": "alloy", "format": "wav"}}, "audio", "unsupported_parameter"),
+        ({"modalities": ["text", "audio"]}, "modalities", "unsupported_parameter"),
         ({"temperature": 3}, "temperature", "invalid_value"),
         ({"messages": user("word " * 2000)}, "messages", "context_length_exceeded"),
     ],
