@@ -35,23 +35,37 @@ def reference(pytestconfig):
     return np.reshape(json.loads(scored.stdout), (len(questions), -1))
 
 
-# `reference` computes in f32 throughout, so it tells a fault of the API from the rounding of the CPU's kernels.
-@pytest.mark.parametrize(("device", "batch_size"), [("cpu", 1), ("reference", 8)])
-def test_log_likelihoods_are_those_of_transformers(hipc, reference, tmp_path, device, batch_size):
+def evaluate(server, folder, batch_size):
+    """The harness's log-likelihoods, in the shape of the reference."""
     # JSON is YAML too.
-    (tmp_path / "questions.yaml").write_text(json.dumps(TASK))
-    with Server(hipc, WEIGHTS, "--device", device, "--context", 64) as server:
-        command = [sys.executable, "-m", "lm_eval", "--model", "local-completions", "--batch_size", str(batch_size)]
-        command += ["--model_args", f"model={MODEL},tokenizer={WEIGHTS},base_url={server.url}/v1/completions"]
-        command += ["--tasks", "questions", "--include_path", tmp_path, "--log_samples", "--output_path", tmp_path / "out"]
-        subprocess.run(command, check=True, env=os.environ | {"HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")})
-
-    [log] = tmp_path.glob("out/*/samples_*.jsonl")
+    (folder / "questions.yaml").write_text(json.dumps(TASK))
+    command = [sys.executable, "-m", "lm_eval", "--model", "local-completions", "--batch_size", str(batch_size)]
+    command += ["--model_args", f"model={MODEL},tokenizer={WEIGHTS},base_url={server.url}/v1/completions"]
+    command += ["--tasks", "questions", "--include_path", folder, "--log_samples", "--output_path", folder / "out"]
+    subprocess.run(command, check=True, env=os.environ | {"HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")})
+    [log] = folder.glob("out/*/samples_*.jsonl")
     samples = sorted(map(json.loads, log.read_text().splitlines()), key=lambda sample: sample["doc_id"])
-    scores = np.array([[float(score) for score, _ in sample["filtered_resps"]] for sample in samples])
+    return np.array([[float(score) for score, _ in sample["filtered_resps"]] for sample in samples])
+
+
+def compare(scores, reference):
+    """The worst relative difference, and that of the totals. Both sides must choose the same answers."""
     assert scores.shape == reference.shape
     worst = np.abs(scores / reference - 1).max()
-    accuracy = np.mean([sample["acc"] for sample in samples])
-    print(f"{device}: {scores.size} log-likelihoods, worst relative difference {worst:.3%}, accuracy {accuracy:.0%}")
+    total = abs(scores.sum() / reference.sum() - 1)
+    print(f"{scores.size} log-likelihoods: the worst differs by {worst:.3%}, and their total by {total:.4%}")
     assert list(scores.argmax(1)) == list(reference.argmax(1))
+    return worst, total
+
+
+def test_in_f32_every_log_likelihood_is_that_of_transformers(hipc, reference, tmp_path):
+    with Server(hipc, WEIGHTS, "--quantize", "f32") as server:
+        worst, _ = compare(evaluate(server, tmp_path, batch_size=8), reference)
     assert worst < 0.01
+
+
+def test_by_default_the_total_and_the_answers_are_those_of_transformers(hipc, reference, tmp_path):
+    """Beside BF16 weights, activations are rounded to bf16, which moves a single log-likelihood by more than 1%."""
+    with Server(hipc, WEIGHTS) as server:
+        _, total = compare(evaluate(server, tmp_path, batch_size=1), reference)
+    assert total < 0.01
