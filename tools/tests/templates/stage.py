@@ -14,6 +14,8 @@ from live import MODEL, Server, user
 
 # Positions after each script, in which the model stops as soon as it may.
 SLACK = 16
+# Room for a call of which a grammar alone decides, with all the white space that it allows.
+LONGEST_FREE_REPLY = 2048
 
 
 def tojson(value, ensure_ascii=False, **options):
@@ -42,7 +44,10 @@ class Stage:
 
     def render(self, messages, tools=None, prompt=True, **variables):
         variables = self.named_tokens | self.row.variables | variables
-        return self.template.render(messages=messages, tools=tools, documents=None, add_generation_prompt=prompt, **variables)
+        text = self.template.render(messages=messages, tools=tools, documents=None, add_generation_prompt=prompt, **variables)
+        for theirs, ours in self.row.accidents.items():
+            text = text.replace(theirs, ours)
+        return text
 
     def fields(self, **fields):
         """Those of a request, with the variables that the template cannot do without."""
@@ -86,5 +91,5 @@ class Stage:
             requests[name] = {"messages": messages, "temperature": 0, "extra_body": self.fields(**fields) | {"messages": messages}}
             scripts.append((start, said))
             end = start + spoken + SLACK
-        with self.serve(end + 512, scripts) as server:
+        with self.serve(end + LONGEST_FREE_REPLY, scripts) as server:
             yield server.client, requests

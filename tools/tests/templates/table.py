@@ -32,12 +32,14 @@ class Row:
     efforts: dict = field(default_factory=lambda: {"none": {}, "high": {}})
     # Whether the model thinks. A text is how it writes its thought, where the template does not write that after its prompt.
     thought: bool | str = False
-    # With such a text, the marker from which on the template writes calls as the model does.
+    # The marker from which on the template writes calls as the model does, if it does not from the turn's start.
     opens: str = ""
     # The text of calls, where the template does not write them as the model does.
     calls: Callable | None = None
-    # The same under a grammar, where the template's text has a slip that no grammar should allow.
+    # The same under a grammar, where that does not allow the template's own strings.
     held_calls: Callable | None = None
+    # Whether the template writes arrays and objects as Python or as tags. A grammar allows them only as JSON.
+    nests_otherwise: bool = False
     # The text of an answer, where the template does not write it as the model does.
     answer: str | None = None
     most_calls: int = 2
@@ -46,6 +48,8 @@ class Row:
     # Variables that every request must give.
     variables: dict = field(default_factory=dict)
     needs_tools: bool = False
+    # Texts that Jinja2 writes by an accident of Python, each with what hipc writes in its place.
+    accidents: dict = field(default_factory=dict)
 
 
 def spaced(value):
@@ -63,12 +67,17 @@ def harmony_calls(calls):
     return f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{compact}"
 
 
-def python_calls(calls):
+def python_calls(calls, nested=repr):
     def value(item):
-        return spaced(item) if isinstance(item, str) else repr(item)
+        return spaced(item) if isinstance(item, str) else nested(item)
 
     written = [f"{name}({', '.join(f'{key}={value(item)}' for key, item in arguments.items())})" for name, arguments in calls]
     return f"<|tool_call_start|>[{', '.join(written)}]<|tool_call_end|>"
+
+
+def held_python_calls(calls):
+    """A grammar allows values only as JSON."""
+    return python_calls(calls, spaced)
 
 
 def granite_calls(calls):
@@ -145,9 +154,8 @@ INKLING = Row(
 )
 MUSE = Tokens("<|eot|>", "<|begin_of_text|> <|start|> <|message|> <|eom|>")
 KIMI_K2 = Row(KIMI, calls=kimi_calls, ids="functions.{name}:{number}")
-APRIEL = Row(
-    Tokens("<|end|> </s>", "<s>", "<tool_calls> </tool_calls>"), thought="{}\n[BEGIN FINAL RESPONSE]\n", opens="<tool_calls>", answer="{}"
-)
+# Its model thinks in plain text up to `[BEGIN FINAL RESPONSE]`. hipc does not tell that from the answer.
+APRIEL = Row(Tokens("<|end|> </s>", "<s>", "<tool_calls> </tool_calls>"), opens="<tool_calls>", answer="{}")
 
 # The templates whose models call tools in their own format.
 OWN = {
@@ -162,18 +170,24 @@ OWN = {
         opens="<|tools_prefix|>",
     ),
     "Apriel-1.6-15b-Thinker-fixed": APRIEL,
-    "unsloth-Apriel-1.5": replace(APRIEL, thought="Here are my reasoning steps:\n{}\n[BEGIN FINAL RESPONSE]\n"),
+    "unsloth-Apriel-1.5": APRIEL,
     "Bielik-11B-v3.0-Instruct": Row(QWEN3, switch(), thought=True),
     "ByteDance-Seed-OSS": Row(
         Tokens("<seed:eos>", "<seed:bos>", "<seed:think> </seed:think> <seed:tool_call> </seed:tool_call>"),
         switch("thinking_budget", on=-1, off=0),
         thought=True,
+        nests_otherwise=True,
     ),
     "Cohere2MoE": Row(
         Tokens("<|END_OF_TURN_TOKEN|>", "<BOS_TOKEN> <|START_TEXT|> <|END_TEXT|>", ACTIONS), switch("reasoning"), thought=True
     ),
+    # To Jinja2, the `items` of a schema is the method of a dict.
     "CohereForAI-c4ai-command-r-plus-tool_use": Row(
-        Tokens("<|END_OF_TURN_TOKEN|>", "<BOS_TOKEN>", COHERE), calls=command_r_calls, answer="{}", needs_tools=True
+        Tokens("<|END_OF_TURN_TOKEN|>", "<BOS_TOKEN>", COHERE),
+        calls=command_r_calls,
+        answer="{}",
+        needs_tools=True,
+        accidents={"List[Union[]]": "List[Dict[str, Union[]]]"},
     ),
     "CohereForAI-c4ai-command-r7b-12-2024-tool_use": Row(
         Tokens("<|END_OF_TURN_TOKEN|>", "<BOS_TOKEN> <|START_RESPONSE|> <|END_RESPONSE|>", ACTIONS),
@@ -185,6 +199,7 @@ OWN = {
     "GLM-4.6": Row(GLM, switch(), thought=True),
     "GLM-4.7-Flash": Row(GLM, switch(), thought=True),
     "GigaChat3.1-10B-A1.8B": Row(GIGACHAT, most_calls=1),
+    # At the lower efforts it thinks between other markers, which hipc does not know.
     "IFM-K2-Horizon": Row(
         Tokens(
             "<|ifm|im_end|>",
@@ -203,11 +218,11 @@ OWN = {
         levels("thinking_effort", max="max") | {"none": {"thinking": False}},
         thought=True,
     ),
-    "LFM2-8B-A1B": Row(LFM, calls=python_calls),
+    "LFM2-8B-A1B": Row(LFM, calls=python_calls, held_calls=held_python_calls),
     # These two templates do not escape the quotes in a string.
-    "LFM2.5-8B-A1B": Row(LFM, thought="<think>{}</think>", opens="<|tool_call_start|>", held_calls=python_calls),
-    "LFM2.5-VL": Row(LFM, held_calls=python_calls),
-    "LFM2.5-Instruct": Row(LFM, calls=python_calls),
+    "LFM2.5-8B-A1B": Row(LFM, thought="<think>{}</think>", opens="<|tool_call_start|>", held_calls=held_python_calls),
+    "LFM2.5-VL": Row(LFM, held_calls=held_python_calls),
+    "LFM2.5-Instruct": Row(LFM, calls=python_calls, held_calls=held_python_calls),
     "LFM3": Row(QWEN3, switch(), thought=True),
     "MiMo-VL": Row(QWEN3),
     "MiniMax-M1": Row(
@@ -218,6 +233,7 @@ OWN = {
         Tokens("[e~[", "]~!b[ ]~b]", f"<mm:think> </mm:think> {CALL} ]<]minimax[>["),
         switch("thinking_mode", on="enabled", off="disabled"),
         thought=True,
+        nests_otherwise=True,
     ),
     "Mistral-Small-3.2-24B-Instruct-2506": Row(Tokens("</s>", TEKKEN)),
     "mistralai-Ministral-3-14B-Reasoning-2512": Row(
@@ -234,7 +250,8 @@ OWN = {
     "Qwen-Qwen3-0.6B": Row(QWEN3, switch(), thought=True),
     "Qwen3-Coder": Row(QWEN3),
     "Qwen3.5-4B": Row(QWEN3, switch(), thought=True),
-    "Reka-Edge": Row(Tokens("<sep>", "<|endoftext|>"), switch(), thought=REST, opens="<tool_call>"),
+    # Its template escapes all but ASCII, and a grammar allows an escape only for a control character.
+    "Reka-Edge": Row(Tokens("<sep>", "<|endoftext|>"), switch(), thought=REST, opens="<tool_call>", held_calls=json_calls),
     "Spark2.5": Row(
         Tokens("<｜end▁of▁sentence｜>", "<｜start▁of▁sentence｜> <|System|> <|User|> <|Bot|> <|Tool|>", f"{THINK} {CALL} {ARGUMENT}"),
         switch(),
@@ -272,13 +289,14 @@ OWN = {
     ),
     "llm-jp-llm-jp-4.1-8b-thinking": HARMONY,
     "openai-gpt-oss-120b": HARMONY,
-    "meetkai-functionary-medium-v3.1": Row(LLAMA),
+    # Jinja2 escapes for HTML what is added to a `safe` string.
+    "meetkai-functionary-medium-v3.1": Row(LLAMA, accidents={"&#34;": '"'}),
     "meta-llama-Llama-3.1-8B-Instruct": Row(LLAMA, most_calls=1),
     "meta-llama-Llama-3.2-3B-Instruct": Row(LLAMA, most_calls=1),
     "meta-llama-Llama-3.3-70B-Instruct": Row(LLAMA, most_calls=1),
     "muse-glimmer": Row(MUSE, levels("reasoning_strength"), thought=True),
     "muse-spark": Row(MUSE, levels(minimal="minimal") | {"none": {"disable_reasoning": True}}, thought=True),
-    "openbmb-MiniCPM5-1B": Row(Tokens("<|im_end|>", "<s> <|im_start|>", THINK), switch(), thought=True),
+    "openbmb-MiniCPM5-1B": Row(Tokens("<|im_end|>", "<s> <|im_start|>", THINK), switch(), thought=True, nests_otherwise=True),
     "poolside-Laguna-S-2.1": Row(LAGUNA, switch(), thought=True),
     "poolside-Laguna-XS-2.1": Row(LAGUNA, switch(), thought=True),
     "poolside-Laguna-XS.2": Row(LAGUNA, switch(), thought=True),

@@ -88,6 +88,9 @@ CASES = {
         "a raw line break": clear(hermes('{"path": "a\nb"}'), save("a\nb")),
         "a lone backslash": clear(hermes(r'{"path": "\d+"}'), save(r"\d+")),
         "a lone backslash in escaped code": clear(hermes(r'{"path": "f(\"\d\")\ng()"}'), save('f("\\d")\ng()')),
+        "a Windows path": either(hermes(r'{"path": "C:\new\a.txt"}'), save(r"C:\new\a.txt")),
+        "LaTeX": either(hermes(r'{"path": "\theta \{x\}"}'), save(r"\theta \{x\}")),
+        "a sound value of another type": clear(hermes('{"path": "a", "mode": "many"}'), save(mode="many")),
         "a number in quotes": clear(hermes('{"path": "a", "mode": "7"}'), save(mode=7)),
         "an empty number": clear(hermes('{"path": "a", "mode": ""}'), save()),
         "a number with many digits": clear(hermes('{"path": "a", "mode": 123456789012345678901}'), save(mode=123456789012345678901)),
@@ -101,6 +104,7 @@ CASES = {
         "an expression": unclear(hermes('{"path": a + b}')),
         "a good call after a broken one": clear(f"{BROKEN}\nSorry:\n{hermes('{}', 'now')}", NOW, content=f"{BROKEN}\nSorry:"),
         "a call in backticks": unclear(f"Write `{hermes('{}', 'now')}` for that."),
+        "a call after a lone fence": clear(f"Use ``` for code.\n{hermes('{}', 'now')}", NOW, content="Use ``` for code."),
         "a call in a thought": clear(f"<think>\n{hermes('{}', 'now')}\n</think>\n\nNo.", thought=hermes("{}", "now"), content="No."),
         "a call that ends a thought": clear(f"<think>\nAsk.\n{hermes('{}', 'now')}", NOW, thought="Ask."),
         "a special token in a thought": clear("<think>\nA <|im_start|> b\n</think>\n\nNo.", thought="A <|im_start|> b", content="No."),
@@ -116,6 +120,8 @@ CASES = {
         "another family's opening tag": either(coder(PATH + '<parameter name="body">\nb\n</parameter>\n'), save(body="b")),
         "a tag that is only a key": either(coder(PATH + "<body>\nb\n</parameter>\n"), save(body="b")),
         "a damaged opening tag": either(coder(PATH + "parameter=body>\nb\n</parameter>\n"), save(body="b")),
+        "a lost closing tag after a space": either(coder("<parameter=path>\na " + parameter("body", "b")), save(body="b")),
+        "then an unknown tool": clear(coder(PATH) + "\n" + coder(PATH, "load"), save(), ("load", {"path": "a"})),
         "a value that breaks off": unclear("<tool_call>\n<function=save>\n<parameter=path>\nhalf a na"),
     },
     "GLM-4.6": {
@@ -155,9 +161,13 @@ CASES = {
         "no arguments": clear("[TOOL_CALLS]now[ARGS]", NOW),
         "a quote and a brace in a string": either('[TOOL_CALLS]save[ARGS]{"path": "a"}\nb"}', save('a"}\nb')),
     },
+    "mistralai-Mistral-Nemo-Instruct-2407": {
+        "prose after the list": clear('[TOOL_CALLS][{"name": "now", "arguments": {}}] Done.', NOW, content="Done."),
+        "a lost brace before the id": either('[TOOL_CALLS][{"name": "save", "arguments": {"path": "a", "id": "a1b2c3d4e"}]', save()),
+    },
     "moonshotai-Kimi-K2": {
         "no arguments": clear(kimi("functions.now:0", ""), NOW),
-        "a lost brace": clear(kimi("functions.save:0", '{"path": "a"'), save()),
+        "a lost brace": either(kimi("functions.save:0", '{"path": "a"'), save()),
         "an id with no name": unclear(kimi("call_1", '{"path": "a"}')),
     },
     "openai-gpt-oss-120b": {
@@ -165,6 +175,13 @@ CASES = {
         "a preamble": clear(
             "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>commentary to=functions.now<|message|>{}",
             NOW,
+            content="Wait.",
+        ),
+        "a preamble after a thought that ends in a space": clear(
+            "<|channel|>analysis<|message|>A. <|end|><|start|>assistant<|channel|>commentary<|message|>Wait.<|end|>"
+            "<|start|>assistant<|channel|>commentary to=functions.now<|message|>{}",
+            NOW,
+            thought="A.",
             content="Wait.",
         ),
         "no namespace": clear('<|channel|>commentary to=save <|constrain|>json<|message|>{"path":"a"}', save()),

@@ -65,7 +65,8 @@ def ask(stage, mute):
     fields = {"messages": QUESTION, "reasoning_effort": "high"}
     calls = said(stage, assistant(row, CALLS[: row.most_calls]), TOOLS)
     answer = said(stage, assistant(row, [], ANSWER), least_tools(row).get("tools"))
-    held = said(stage, assistant(row, CALLS[: row.most_calls]), TOOLS, row.held_calls) if row.held_calls else calls
+    held_reply = assistant(row, CALLS[: row.most_calls], spell=nested_as_json if row.nests_otherwise else dict)
+    held = said(stage, held_reply, TOOLS, row.held_calls)
     scenes = {
         "calls": (fields | {"tools": TOOLS}, calls),
         "required": (fields | {"tools": TOOLS, "tool_choice": "required"}, held),
@@ -95,6 +96,10 @@ def assistant(row, calls, content="", spell=dict):
     return message | ({"reasoning_content": THOUGHT} if row.thought else {})
 
 
+def nested_as_json(arguments):
+    return {key: json.dumps(value) if isinstance(value, list | dict) else value for key, value in arguments.items()}
+
+
 def for_jinja2(message):
     """With its thought under each key that some template reads."""
     return message | {key: message["reasoning_content"] for key in ("reasoning", "thinking") if "reasoning_content" in message}
@@ -114,7 +119,7 @@ def said(stage, reply, tools, write_calls=None):
     prompt = stage.render(QUESTION, tools, **row.efforts["high"])
     whole = stage.render([*QUESTION, for_jinja2(reply)], tools, prompt=False, **row.efforts["high"])
     turn = whole.rpartition(QUESTION[-1]["content"])[2]
-    if thought:
+    if calls and row.opens:
         text = thought + turn[turn.index(row.opens) :]
     else:
         opening = prompt.rpartition(QUESTION[-1]["content"])[2]
