@@ -148,7 +148,7 @@ fn what_is_not_expected_stays_text() {
 #[test]
 fn a_malformed_or_unfinished_call_is_content() {
     for (markers, text) in [
-        (GEMMA, "a <|tool_call>call:plan{city:<|\"|>x}<tool_call|>"),
+        (GEMMA, "a <|tool_call>call:plan{city:<|\"|>x<tool_call|>"),
         (GEMMA, "<|tool_call>call:plan{days:3"),
         (QWEN3, "<tool_call>\n{\"name\": \"plan\", \"arguments\": [1]}\n</tool_call> b"),
         (QWEN35, "<tool_call>\n<function=plan>\n<parameter=days>\n3"),

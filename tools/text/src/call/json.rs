@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::dialect::cursor::{Halt, Read};
 use crate::dialect::pattern::Marks;
 
 /// Compact JSON, of which a start is certain.
@@ -41,6 +42,11 @@ impl Json {
         if !self.text.ends_with(['{', '[']) {
             self.text.push(',');
         }
+    }
+
+    /// Fails if the last key or comma has no value after it.
+    pub fn expect_value(&self) -> Read<()> {
+        if self.text.ends_with([':', ',', '[']) { Err(Halt::Unclear) } else { Ok(()) }
     }
 
     /// Starts a member of an object. Gives the length to go back to, should its value be absent.

@@ -31,7 +31,7 @@ pub(super) enum Within<'a> {
     Object { close: char, declared: &'a Declared<'a> },
 }
 
-/// Whether a value has been written. An empty one that cannot have its declared type has not.
+/// Whether a value says anything. An empty one that cannot have its declared type does not, and is left out if it may be.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Presence {
     Written,
@@ -121,9 +121,8 @@ impl Literals<'_, '_> {
         self.json.text.push('[');
         while !self.cursor.eat(close)? {
             self.json.separate();
-            if self.value(declared, Within::Array { close })? == Presence::Empty {
-                return Err(Halt::Unclear);
-            }
+            self.value(declared, Within::Array { close })?;
+            self.json.expect_value()?;
             if !self.cursor.eat(',')? {
                 return self.cursor.expect(close);
             }
@@ -144,13 +143,14 @@ impl Literals<'_, '_> {
 
     /// An object or an array. Where a string is declared, it is that string.
     fn container(&mut self, close: char, kind: &str, declared: &Declared) -> Read<Presence> {
-        if self.depth == NESTING || !(declared.takes(kind) || declared.takes("string")) {
+        if self.depth >= NESTING {
             return Err(Halt::Unclear);
         }
+        let is_text = !declared.takes(kind) && declared.takes("string");
         let start = *self.cursor;
         self.cursor.take()?;
         let mut unused = Json::default();
-        let json = if declared.takes(kind) { &mut *self.json } else { &mut unused };
+        let json = if is_text { &mut unused } else { &mut *self.json };
         let mut inner = Literals { cursor: self.cursor, json, style: self.style, depth: self.depth + 1 };
         if kind == "object" {
             inner.members(close, declared)?;
@@ -159,7 +159,7 @@ impl Literals<'_, '_> {
             inner.items(close, &declared.items())?;
             inner.json.text.push(']');
         }
-        if declared.takes(kind) {
+        if !is_text {
             self.json.settle();
             return Ok(Presence::Written);
         }
@@ -176,13 +176,29 @@ impl Literals<'_, '_> {
         let Quoted { text, outcome } = strings::value(self.cursor, self.style, within);
         if !declared.takes("string") {
             outcome?;
-            return typed(&text, declared, self.json, self.style, self.depth + 1);
+            return Ok(self.converted(&text, declared));
         }
         match outcome {
             Ok(()) => self.json.push_string(&text, self.style.marks),
             Err(_) => self.json.push_unfinished_string(&text, self.style.marks),
         }
         outcome.map(|()| Presence::Written)
+    }
+
+    /// Writes a string as the value of a declared type that it spells. Any other is the model's own mistake, and stays.
+    fn converted(&mut self, text: &str, declared: &Declared) -> Presence {
+        let mut value = Json::default();
+        let presence = typed(text, declared, &mut value, self.style, self.depth + 1);
+        let kind = match value.text.chars().next() {
+            Some('{') => "object",
+            Some('[') => "array",
+            _ => scalar(&value.text).map_or("string", |scalar| scalar.kind),
+        };
+        match presence {
+            Ok(Presence::Written) if declared.takes(kind) => self.json.text += &value.text,
+            _ => self.json.push_string(text, self.style.marks),
+        }
+        presence.unwrap_or(Presence::Written)
     }
 
     /// A value with no opening quote: a number, a constant, or a declared string that has lost one quote or both.
@@ -211,9 +227,13 @@ impl Literals<'_, '_> {
         match scalar(word) {
             Some(Scalar { json, kind }) if declared.takes(kind) => self.json.text.push_str(json),
             None if declared.takes("string") => return Err(Halt::Unclear),
-            None | Some(Scalar { kind: "null", .. }) => return Ok(Presence::Empty),
+            None => return Ok(Presence::Empty),
+            Some(Scalar { json, kind: "null" }) => {
+                self.json.text.push_str(json);
+                return Ok(Presence::Empty);
+            }
             Some(_) if declared.takes("string") => self.json.push_string(word, self.style.marks),
-            Some(_) => return Err(Halt::Unclear),
+            Some(Scalar { json, .. }) => self.json.text.push_str(json),
         }
         Ok(Presence::Written)
     }
@@ -229,7 +249,7 @@ fn scalar(word: &str) -> Option<Scalar<'_>> {
     let (json, kind) = match word {
         "true" | "True" | "TRUE" => ("true", "boolean"),
         "false" | "False" | "FALSE" => ("false", "boolean"),
-        "null" | "None" => ("null", "null"),
+        "null" | "None" | "NULL" => ("null", "null"),
         // A raw value is checked, but not converted.
         _ if word.starts_with(|first: char| first == '-' || first.is_ascii_digit()) => {
             serde_json::from_str::<&RawValue>(word).ok()?;
@@ -241,13 +261,16 @@ fn scalar(word: &str) -> Option<Scalar<'_>> {
     Some(Scalar { json, kind })
 }
 
-/// Takes back the key of a member whose value is empty.
+/// Takes back a member whose value is empty, unless it is required.
 pub(super) fn leave_out(json: &mut Json, before: usize, is_required: bool) -> Read<()> {
+    if is_required {
+        return json.expect_value();
+    }
     json.text.truncate(before);
-    if is_required { Err(Halt::Unclear) } else { Ok(()) }
+    Ok(())
 }
 
-/// Writes the value that a whole text spells, where no string may stand.
+/// Writes the value that a whole text spells.
 pub(super) fn typed(text: &str, declared: &Declared, json: &mut Json, style: Style, depth: usize) -> Read<Presence> {
     if depth > NESTING {
         return Err(Halt::Unclear);
@@ -259,6 +282,8 @@ pub(super) fn typed(text: &str, declared: &Declared, json: &mut Json, style: Sty
 
 /// Whether a text with no quotes is JSON of a declared type other than a string.
 pub(super) fn spells_other_than_a_string(text: &str, declared: &Declared) -> bool {
-    let text = scalar(text.trim()).map_or(text, |scalar| scalar.json);
+    // Only JSON's and Python's own spellings of a constant win over a string.
+    let is_shouted = text.contains(char::is_uppercase) && !text.contains(char::is_lowercase);
+    let text = scalar(text.trim()).map_or(text, |scalar| if is_shouted { text } else { scalar.json });
     serde_json::from_str::<Value>(text).is_ok_and(|value| !value.is_string() && declared.admits(&value))
 }

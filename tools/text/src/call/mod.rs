@@ -16,12 +16,11 @@ use tagged::Tagged;
 
 use crate::Tool;
 use crate::dialect::cursor::{Cursor, Halt, Read, is_of_a_name};
-use crate::dialect::pattern::{Part, is_mark};
-use crate::dialect::rows::Envelope;
-use crate::dialect::{Dialect, Syntax};
+use crate::dialect::pattern::{Part, Pattern, is_mark};
+use crate::dialect::{Dialect, Syntax, Tags};
 
 /// Keys of an envelope that models write in place of their own format's.
-const NAME_KEYS: [&str; 2] = ["name", "tool_name"];
+const NAME_KEYS: [&str; 3] = ["name", "tool_name", "function"];
 const ARGUMENTS_KEYS: [&str; 3] = ["arguments", "parameters", "args"];
 /// Keys of an envelope that say nothing of what the call means.
 const IDLE_KEYS: [&str; 3] = ["id", "tool_call_id", "type"];
@@ -60,8 +59,15 @@ pub(crate) struct Attempt {
 pub(crate) struct Whole {
     /// The bytes of its text.
     pub length: usize,
-    /// Whether its section has another.
-    pub goes_on: bool,
+    pub then: Then,
+}
+
+/// What comes after a call.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Then {
+    /// Another, in the same section.
+    NextCall,
+    SectionEnd,
 }
 
 /// One call that is being read.
@@ -84,7 +90,7 @@ impl Reader<'_> {
             text.truncate(certain);
         }
         let length = cursor.until(reading.cursor).len();
-        Attempt { name, arguments: text, outcome: outcome.map(|goes_on| Whole { length, goes_on }) }
+        Attempt { name, arguments: text, outcome: outcome.map(|then| Whole { length, then }) }
     }
 }
 
@@ -99,44 +105,83 @@ impl<'b> Reading<'_, 'b> {
         Style { marks: &dialect.marks, quote, is_python: matches!(dialect.calls.syntax, Syntax::Python) }
     }
 
-    /// Says whether another call follows in its section.
-    fn call(&mut self) -> Read<bool> {
+    fn call(&mut self) -> Read<Then> {
         let calls = &self.reader.dialect.calls;
         if self.start == Start::Section {
             let opened = self.cursor.eat_any(&calls.opens)?.ok_or(Halt::Unclear)?;
             self.name = opened.name.to_owned();
         }
-        if !calls.heads.is_empty() {
-            let head = self.cursor.eat_any(&calls.heads)?.ok_or(Halt::Unclear)?;
-            self.take_name(head.name)?;
-        }
         match &calls.syntax {
-            Syntax::Json | Syntax::Quoted { .. } => self.arguments()?,
-            Syntax::Envelope(envelope) => self.envelope(envelope)?,
-            Syntax::Python => {
-                self.cursor.expect('(')?;
-                self.members(')')?;
-            }
-            Syntax::Tagged(tags) => Tagged {
-                style: self.style(),
-                declared: &self.declared(),
-                cursor: &mut self.cursor,
-                json: &mut self.json,
-                calls,
-                tags,
-                tools: self.reader.tools,
-                is_enforced: self.reader.is_enforced,
-                keys: Vec::new(),
-                is_mended: false,
-            }
-            .members()?,
+            Syntax::Envelope(envelope) => self.envelope(envelope.keys.is_none())?,
+            // Models of any format fall back on the commonest one.
+            _ if !calls.heads.is_empty() && self.cursor.peek_solid()? == Some('{') => self.envelope(false)?,
+            syntax => self.head_and_arguments(syntax)?,
         }
-        // Where a head is only a name, any word after a mention of the marker would pass for a call.
-        if self.has_plain_head() && self.json.text == "{" && self.tool(&self.name).is_none() {
+        // Plain text that looks like a call may be about one, and where a head is only a name, any word would pass for it.
+        let is_doubtful =
+            !calls.opens.iter().any(Pattern::has_mark) || (self.has_plain_head() && self.json.text == "{");
+        if is_doubtful && self.tool(&self.name).is_none() {
             return Err(Halt::Unclear);
         }
         self.json.settle();
         self.ending()
+    }
+
+    fn head_and_arguments(&mut self, syntax: &Syntax) -> Read<()> {
+        let calls = &self.reader.dialect.calls;
+        if !calls.heads.is_empty() {
+            let is_usual = self.cursor.sees(&calls.heads[..1])?;
+            let head = self.cursor.eat_any(&calls.heads)?.ok_or(Halt::Unclear)?;
+            self.take_name(head.name)?;
+            // In a head that has slipped, an unknown name may be anything.
+            if !is_usual && self.tool(&self.name).is_none() {
+                return Err(Halt::Unclear);
+            }
+        }
+        match syntax {
+            Syntax::Python => {
+                self.cursor.expect('(')?;
+                self.members(')')
+            }
+            Syntax::Tagged(tags) => self.tagged(tags),
+            _ if self.has_no_arguments()? => {
+                self.json.text.push('{');
+                Ok(())
+            }
+            _ => self.arguments(),
+        }
+    }
+
+    fn tagged(&mut self, tags: &Tags) -> Read<()> {
+        let Reader { dialect, tools, is_enforced } = self.reader;
+        let mut tagged = Tagged {
+            style: self.style(),
+            declared: &self.declared(),
+            cursor: &mut self.cursor,
+            json: &mut self.json,
+            calls: &dialect.calls,
+            tags,
+            tools,
+            is_enforced,
+            keys: Vec::new(),
+            is_mended: false,
+        };
+        tagged.members()?;
+        // A head that was written twice must not become a call of its own.
+        let is_empty = tagged.keys.is_empty();
+        if is_empty && !self.has_plain_head() && self.cursor.sees(&dialect.calls.heads)? {
+            Err(Halt::Unclear)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether a tool that takes nothing is called without even an empty object.
+    fn has_no_arguments(&self) -> Read<bool> {
+        let takes_nothing =
+            |tool: &Tool| tool.parameters["properties"].as_object().is_none_or(|named| named.is_empty());
+        let has_ended = self.cursor.has_stopped()? || self.cursor.peek_solid()?.is_some_and(is_mark);
+        Ok(has_ended && self.tool(&self.name).is_some_and(takes_nothing))
     }
 
     fn tool(&self, name: &str) -> Option<&'b Tool> {
@@ -145,6 +190,8 @@ impl<'b> Reading<'_, 'b> {
 
     /// A name that a call spells twice must be the same. With no marker, only a known one makes a call.
     fn take_name(&mut self, name: &str) -> Read<()> {
+        let unprefixed = name.strip_prefix("functions.").filter(|rest| self.tool(rest).is_some());
+        let name = if self.tool(name).is_some() { name } else { unprefixed.unwrap_or(name) };
         let is_name = !name.is_empty() && name.chars().all(is_of_a_name);
         let agrees = self.name.is_empty() || self.name == name;
         if !is_name || !agrees || (self.start == Start::Bare && self.tool(name).is_none()) {
@@ -170,7 +217,9 @@ impl<'b> Reading<'_, 'b> {
             return self.members('}');
         }
         self.cursor = self.cursor.after_space();
-        let text = if self.cursor.eat_text("null")? { String::new() } else { self.string()? };
+        let is_nothing =
+            self.cursor.eat_text("null")? || self.cursor.eat_text("None")? || self.cursor.eat_text("[]")?;
+        let text = if is_nothing { String::new() } else { self.string()? };
         let mut inner = Cursor::whole(if text.is_empty() { "{}" } else { &text });
         inner.expect('{')?;
         let declared = self.declared();
@@ -195,7 +244,7 @@ impl<'b> Reading<'_, 'b> {
     }
 
     /// See [`Syntax::Envelope`].
-    fn envelope(&mut self, envelope: &Envelope) -> Read<()> {
+    fn envelope(&mut self, is_keyed_by_name: bool) -> Read<()> {
         if self.start != Start::Later {
             self.cursor.eat('[')?;
         }
@@ -205,7 +254,7 @@ impl<'b> Reading<'_, 'b> {
         // Arguments that come before the name are read after it, by its schema.
         let mut early_arguments = None;
         while let Some(key) = self.style().key(&mut self.cursor)? {
-            if envelope.keys.is_none() && !has_name {
+            if is_keyed_by_name && !has_name {
                 self.take_name(&key)?;
                 self.arguments()?;
                 (has_name, has_arguments) = (true, true);
@@ -242,7 +291,9 @@ impl<'b> Reading<'_, 'b> {
         }
         // If a brace is lost and the last argument is an object, it may be that object's.
         let is_closed = self.cursor.eat('}')?;
-        if !is_closed && (self.json.text.ends_with('}') || !has_arguments || self.start == Start::Bare) {
+        // It may also be that of the arguments, which have then taken in what stands beside them.
+        let has_a_stray = IDLE_KEYS.iter().any(|key| self.has_written(key) && !self.declared().names(key));
+        if !is_closed && (self.json.text.ends_with('}') || has_a_stray || !has_arguments) {
             return Err(Halt::Unclear);
         }
         let close = std::slice::from_ref(&self.reader.dialect.calls.close);
@@ -256,45 +307,47 @@ impl<'b> Reading<'_, 'b> {
 
     /// Whether a key beside the arguments cannot have strayed from among them.
     fn is_idle(&self, key: &str) -> bool {
-        !self.declared().names(key) || self.json.text.contains(&format!("\"{key}\":"))
+        !self.declared().names(key) || self.has_written(key)
+    }
+
+    /// Whether the arguments have this key, at any depth.
+    fn has_written(&self, key: &str) -> bool {
+        self.json.text.contains(&format!("\"{key}\":"))
     }
 
     /// What follows the arguments. A lost closing marker is forgiven where the model has plainly moved on.
-    fn ending(&mut self) -> Read<bool> {
+    fn ending(&mut self) -> Read<Then> {
         let calls = &self.reader.dialect.calls;
         let is_envelope = matches!(calls.syntax, Syntax::Envelope(_));
         if !matches!(calls.syntax, Syntax::Tagged(_)) {
             self.cursor.eat('}')?;
         }
         self.cursor.eat_pattern(&calls.tail)?;
+        self.cursor.eat_one_of(",;")?;
         let has_bracket = is_envelope && self.cursor.eat(']')?;
-        if !calls.close.is_blank() && self.cursor.eat_pattern(&calls.close)?.is_some() {
-            return Ok(false);
+        let is_closed = !calls.close.is_blank() && self.cursor.eat_pattern(&calls.close)?.is_some();
+        if is_closed || self.cursor.sees(&calls.opens)? {
+            return Ok(Then::SectionEnd);
         }
-        if self.cursor.sees(&calls.opens)? {
-            return Ok(false);
-        }
-        let mut ahead = self.cursor;
-        _ = ahead.eat(',')? || ahead.eat(';')?;
-        let next_call = if is_envelope { ahead.peek_solid()? == Some('{') } else { self.sees_a_head(ahead)? };
+        let next_call =
+            if is_envelope { self.cursor.peek_solid()? == Some('{') } else { self.sees_a_head(self.cursor)? };
         if next_call && !has_bracket {
-            self.cursor = ahead;
-            return Ok(true);
+            return Ok(Then::NextCall);
         }
         let is_clear = match self.cursor.peek_solid()? {
             None => calls.close.is_blank() || self.cursor.has_stopped()?,
-            // A format with no closing marker may go on with prose, but not with the remains of a value.
-            Some(next) => calls.close.is_blank() && self.start != Start::Bare && self.is_prose(next),
+            Some(_) => self.start != Start::Bare && calls.close.is_blank() && self.has_only_prose_left()?,
         };
-        if is_clear { Ok(false) } else { Err(Halt::Unclear) }
+        if is_clear { Ok(Then::SectionEnd) } else { Err(Halt::Unclear) }
     }
 
-    /// A head that is only a name would match any word, so there the arguments must follow.
+    /// A head that is only a name would match any word, so there a known tool's arguments must follow.
     fn sees_a_head(&self, mut ahead: Cursor) -> Read<bool> {
         let calls = &self.reader.dialect.calls;
         let Some(head) = ahead.eat_any(&calls.heads)? else { return Ok(false) };
         let is_only_a_name = self.has_plain_head();
-        let has_arguments = is_only_a_name && matches!(ahead.peek_solid()?, Some('(' | '{'));
+        let has_arguments =
+            is_only_a_name && self.tool(head.name).is_some() && matches!(ahead.peek_solid()?, Some('(' | '{'));
         Ok(!head.name.is_empty() && (!is_only_a_name || has_arguments))
     }
 
@@ -303,7 +356,24 @@ impl<'b> Reading<'_, 'b> {
         self.reader.dialect.calls.heads.iter().any(|head| head.solid().count() == 1)
     }
 
-    fn is_prose(&self, next: char) -> bool {
-        is_mark(next) || (self.cursor.rest.starts_with('\n') && next.is_alphanumeric())
+    /// A format with no closing marker may go on with prose, but not with the remains of an object that ended too soon.
+    fn has_only_prose_left(&self) -> Read<bool> {
+        let mut ahead = self.cursor;
+        let mut open_braces = 0;
+        let dialect = self.reader.dialect;
+        let turn = dialect.turn().map_or(&[][..], std::slice::from_ref);
+        while let Some(next) = ahead.peek()? {
+            match next {
+                _ if is_mark(next) && (ahead.sees(&dialect.calls.opens)? || ahead.sees(turn)?) => break,
+                '{' => open_braces += 1,
+                '}' if open_braces == 0 => return Ok(false),
+                '}' => open_braces -= 1,
+                _ => {}
+            }
+            ahead.take()?;
+        }
+        let prose = self.cursor.until(ahead).trim();
+        let has_a_string_end = ["\"}", "\"]", "\":", "\",\"", "\", \""].iter().any(|end| prose.contains(end));
+        Ok(!has_a_string_end && !prose.starts_with(['"', ':']) && !prose.ends_with('}'))
     }
 }

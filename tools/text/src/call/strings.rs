@@ -16,8 +16,10 @@ struct Seen {
     text: String,
     /// Quotes that were not escaped, and did not end it.
     strays: usize,
-    has_escape: bool,
-    /// A backslash that escapes nothing, as in a pattern or a Windows path.
+    has_escaped_quote: bool,
+    /// An escape that may as well be a backslash and a word, as in `C:\new` or `\theta`.
+    has_doubtful_escape: bool,
+    /// A backslash that escapes nothing, as in `\d+`.
     has_lone_backslash: bool,
 }
 
@@ -37,9 +39,49 @@ pub(super) fn plain(cursor: &mut Cursor, style: Style) -> Read<String> {
 
 /// A string that stands as a value. The cursor is at its opening quote.
 pub(super) fn value(cursor: &mut Cursor, style: Style, within: Within) -> Quoted {
+    let start = *cursor;
     let mut seen = Seen::default();
-    let outcome = seen.read(cursor, style, within);
+    let mut outcome = seen.read(cursor, style, within);
+    if style.quote.is_some_and(|quote| start.rest.starts_with(quote)) {
+        let is_closed = outcome.and_then(|()| style.ends_value(*cursor, within, false));
+        outcome = match is_closed {
+            Ok(true) => Ok(()),
+            Err(Halt::More) => Err(Halt::More),
+            Ok(false) | Err(Halt::Unclear) => {
+                *cursor = start;
+                cursor.take().and_then(|_| unclosed(cursor, style, within)).map(|text| seen.text = text.to_owned())
+            }
+        };
+    }
     Quoted { text: seen.text, outcome }
+}
+
+/// A string whose closing quote token is lost, in an object. It ends at the first declared key, or at the last brace before
+/// a marker, and is taken only if nothing else in it could be structure.
+fn unclosed<'a>(cursor: &mut Cursor<'a>, style: Style, within: Within) -> Read<&'a str> {
+    let Within::Object { declared, .. } = within else { return Err(Halt::Unclear) };
+    let start = *cursor;
+    loop {
+        let mut after = *cursor;
+        let is_end = match after.take()? {
+            ',' => style.key(&mut after)?.is_some_and(|key| declared.names(&key)) && after.peek()? == style.quote,
+            '}' => after.peek()?.is_some_and(|next| is_mark(next) && Some(next) != style.quote),
+            character if is_mark(character) => return Err(Halt::Unclear),
+            _ => false,
+        };
+        if is_end {
+            let text = start.until(*cursor);
+            let is_balanced = |open: char, close: char| text.matches(open).count() == text.matches(close).count();
+            let has_a_key = text.match_indices(',').any(|(at, _)| {
+                style
+                    .key(&mut Cursor::whole(&text[at + 1..]))
+                    .is_ok_and(|key| key.is_some_and(|key| declared.names(&key)))
+            });
+            let is_clear = is_balanced('{', '}') && is_balanced('[', ']') && !has_a_key && !text.ends_with(['"', '\'']);
+            return if is_clear { Ok(text) } else { Err(Halt::Unclear) };
+        }
+        cursor.take()?;
+    }
 }
 
 /// A string with no opening quote, in an object. It ends at a closing quote or, if it is short and plain, with none.
@@ -59,11 +101,17 @@ pub(super) fn unopened<'a>(cursor: &mut Cursor<'a>, style: Style, within: Within
         }
         if ",})".contains(character) && style.ends_value(*cursor, within, true)? {
             let text = text.trim_end();
-            let is_plain = |character: char| !is_mark(character) && !",'\\\n{[()]}".contains(character);
-            return if text.chars().all(is_plain) { Ok(text) } else { Err(Halt::Unclear) };
+            return if is_plain_word(text) && !style.is_python { Ok(text) } else { Err(Halt::Unclear) };
         }
         *cursor = after;
     }
+}
+
+/// Whether a text with no quotes can be nothing but a string: no constant of some language, no sum and no comment.
+fn is_plain_word(text: &str) -> bool {
+    let is_constant = ["none", "nil", "null", "undefined", "nan"].contains(&text.to_lowercase().as_str());
+    let is_plain = text.chars().all(|character| character.is_alphanumeric() || " ._-/".contains(character));
+    is_plain && !is_constant && text.contains(char::is_alphabetic) && !text.contains(" /") && !text.contains(" - ")
 }
 
 impl Seen {
@@ -74,6 +122,7 @@ impl Seen {
         loop {
             match cursor.take()? {
                 '\\' if !is_mark(quote) => self.escape(cursor, style)?,
+                character if character != quote && Some(character) == style.quote => return Err(Halt::Unclear),
                 character if character != quote => self.text.push(character),
                 _ if is_mark(quote) => return Ok(()),
                 _ if is_triple && cursor.eat_text(&twice)? => return Ok(()),
@@ -118,7 +167,7 @@ impl Seen {
             'u' => Some(code_point(cursor)?),
             'x' if style.is_python => char::from_u32(hexadecimal(cursor, 2)?),
             'U' if style.is_python => char::from_u32(hexadecimal(cursor, 8)?),
-            'a' | 'v' | '0'..='7' | '\n' if style.is_python => return Err(Halt::Unclear),
+            'a' | 'v' | 'N' | '0'..='7' | '\n' if style.is_python => return Err(Halt::Unclear),
             _ => None,
         };
         match character {
@@ -126,10 +175,20 @@ impl Seen {
             Some(character) => self.text.push(character),
             None => self.text.extend(['\\', letter]),
         }
-        self.has_escape |= character.is_some() && !"\"'".contains(letter);
-        self.has_lone_backslash |= character.is_none();
-        // In `C:\new\dir` the second backslash shows that the first may be no escape. Python has a rule for this.
-        if self.has_escape && self.has_lone_backslash && !style.is_python { Err(Halt::Unclear) } else { Ok(()) }
+        match (character, letter) {
+            (None, _) => self.has_lone_backslash = true,
+            (_, '"' | '\'') => self.has_escaped_quote = true,
+            (_, 'n') => {
+                self.has_doubtful_escape |= !self.has_escaped_quote && cursor.peek()?.is_some_and(char::is_lowercase)
+            }
+            _ => self.has_doubtful_escape = true,
+        }
+        // A lone backslash shows that the model may not be escaping at all. Python has a rule for this.
+        if self.has_lone_backslash && self.has_doubtful_escape && !style.is_python {
+            Err(Halt::Unclear)
+        } else {
+            Ok(())
+        }
     }
 }
 

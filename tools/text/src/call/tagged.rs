@@ -1,11 +1,13 @@
 //! Reads arguments that each stand in a tag. Nothing is escaped there, so a string may spell any tag, and a tag that is
 //! lost looks like a longer string. What follows a tag tells them apart.
 
+use serde::de::IgnoredAny;
+
 use super::declared::Declared;
 use super::json::Json;
 use super::literal::{self, NESTING, Presence, Style};
 use crate::Tool;
-use crate::dialect::cursor::{Cursor, Halt, Read};
+use crate::dialect::cursor::{Cursor, Halt, Read, is_of_a_name};
 use crate::dialect::pattern::{Filling, Pattern, is_mark};
 use crate::dialect::{Calls, Tags};
 
@@ -55,16 +57,28 @@ impl<'a> Tagged<'a, '_> {
             let mut text = "";
             let outcome = self.text_of_value(key, &mut text);
             let is_said_to_be_text = kind == "string" && declared.takes("string");
-            if outcome == Err(Halt::More) && (is_said_to_be_text || self.is_surely_text(text, &declared)) {
+            let is_said_to_be_other = !kind.is_empty() && kind != "string";
+            let is_text = is_said_to_be_text || (!is_said_to_be_other && self.is_surely_text(text, &declared));
+            if outcome == Err(Halt::More) && is_text {
                 self.json.push_unfinished_string(text, self.style.marks);
             }
             outcome?;
-            if is_said_to_be_text {
+            let presence = if is_said_to_be_text {
                 self.json.push_string(text, self.style.marks);
-            } else if self.value(text, &declared, 0)? == Presence::Empty {
+                Presence::Written
+            } else if is_said_to_be_other && serde_json::from_str::<IgnoredAny>(text).is_ok() {
+                literal::typed(text, &declared, self.json, self.style, 0)?
+            } else {
+                self.value(text, &declared, 0)?
+            };
+            if presence == Presence::Empty {
                 literal::leave_out(self.json, before, self.declared.requires(key))?;
             }
             self.json.settle();
+        }
+        // Some models close a tag that they never opened, in a call with no arguments.
+        if self.keys.is_empty() && self.tags.item.is_none() {
+            self.cursor.eat_pattern(&self.tags.close)?;
         }
         Ok(())
     }
@@ -79,7 +93,10 @@ impl<'a> Tagged<'a, '_> {
 
     fn value(&mut self, text: &str, declared: &Declared, depth: usize) -> Read<Presence> {
         let has_tags = Cursor::whole(text).eat_pattern(&self.tags.open)?.is_some();
-        if let Some(item) = self.tags.item.as_deref().filter(|_| has_tags && !declared.is_text()) {
+        if let Some(item) = self.tags.item.as_deref()
+            && has_tags
+            && !declared.is_text()
+        {
             return self.nested(text, item, declared, depth + 1);
         }
         if declared.takes("string") && !literal::spells_other_than_a_string(text, declared) {
@@ -105,9 +122,8 @@ impl<'a> Tagged<'a, '_> {
         for (nth, &(key, text)) in children.iter().enumerate() {
             if is_array {
                 self.json.separate();
-                if self.value(text, &declared.items(), depth)? == Presence::Empty {
-                    return Err(Halt::Unclear);
-                }
+                self.value(text, &declared.items(), depth)?;
+                self.json.expect_value()?;
                 continue;
             }
             if children[..nth].iter().any(|(earlier, _)| *earlier == key) {
@@ -148,15 +164,17 @@ impl<'a> Tagged<'a, '_> {
 
     /// Takes a value and its closing tag. `text` gets as much of the value as is certain.
     fn text_of_value(&mut self, key: &str, text: &mut &'a str) -> Read<()> {
-        if let Some([open, close]) = self.tags.verbatim.as_ref().filter(|_| !self.is_enforced)
-            && self.cursor.eat_text(&open.write(Filling::default()))?
+        if let Some([open, close]) = &self.tags.verbatim
+            && self.cursor.eat_pattern(open)?.is_some()
         {
-            let end = close.write(Filling::default()) + &self.tags.close.write(Filling::default());
-            return self.up_to(&end, text);
+            self.up_to(&close.write(Filling::default()), text)?;
+            // If its own end was lost, it has run on into the next value.
+            let has_run_on = text.contains(&open.write(Filling::default()));
+            let is_closed = self.cursor.eat_pattern(&self.tags.close)?.is_some();
+            return if is_closed && !has_run_on { Ok(()) } else { Err(Halt::Unclear) };
         }
         if self.is_enforced {
-            let close = self.tags.close.write(Filling { key, ..Filling::default() });
-            return self.up_to(&format!("{}{close}{}", self.tags.pad, self.tags.after), text);
+            return self.up_to(&self.tags.end_of_value(key), text);
         }
         let start = *self.cursor;
         let mut inside = Inside::default();
@@ -205,6 +223,12 @@ impl<'a> Tagged<'a, '_> {
                 *self.cursor = after;
                 return Ok(true);
             }
+            if self.closes_a_tag_of_the_text(key, text) {
+                return Ok(false);
+            }
+            if self.may_precede_a_damaged_tag(text, after)? {
+                return Err(Halt::Unclear);
+            }
             inside.lone_close = Some(text.len() + here.until(after).len());
             return Ok(false);
         }
@@ -218,7 +242,7 @@ impl<'a> Tagged<'a, '_> {
         if starts(&self.tags.open)
             && let Some(opened) = after.eat_pattern(&self.tags.open)?
         {
-            return self.ends_at_an_opening(opened.key, text, inside);
+            return self.ends_at_an_opening(opened.key, text, after, inside);
         }
         let end_of_call = if self.calls.tail.is_blank() { &self.calls.close } else { &self.calls.tail };
         if starts(end_of_call) && inside.open_tags == 0 && !inside.quotes_a_call && self.ends_call(here, false)? {
@@ -227,20 +251,42 @@ impl<'a> Tagged<'a, '_> {
         Ok(false)
     }
 
-    /// The same, where the tag of the argument `key` opens inside a value.
-    fn ends_at_an_opening(&mut self, key: &str, text: &str, inside: &mut Inside) -> Read<bool> {
+    /// Whether the text has opened more tags of this kind than it has closed, with any attributes, as an XML file may.
+    fn closes_a_tag_of_the_text(&self, key: &str, text: &str) -> bool {
+        let close = self.tags.close.write(Filling { key, ..Filling::default() });
+        let start_of_open = close.replacen('/', "", 1);
+        let rests = text.split(start_of_open.trim_end_matches('>')).skip(1);
+        rests.filter(|rest| !rest.starts_with(char::is_alphanumeric)).count() > text.matches(&close).count()
+    }
+
+    /// Whether a closing tag that ends no value looks as if it should have. The cursor is `after` it.
+    fn may_precede_a_damaged_tag(&self, text: &str, mut after: Cursor) -> Read<bool> {
+        if after.sees(std::slice::from_ref(&self.calls.tail))? || after.sees(std::slice::from_ref(&self.tags.close))? {
+            return Ok(false);
+        }
+        let is_as_written = text.ends_with(self.tags.pad.as_str()) && after.peek()? == Some('\n');
+        let opens_a_tag = after.peek_solid()?.is_some_and(|next| next == '<' || is_mark(next));
+        let word = after.take_while(is_of_a_name)?;
+        Ok(is_as_written || opens_a_tag || self.declared.names(word))
+    }
+
+    /// The same, where the tag of the argument `key` opens inside a value, and ends before `after`.
+    fn ends_at_an_opening(&mut self, key: &str, text: &str, after: Cursor, inside: &mut Inside) -> Read<bool> {
         let nests = self.tags.item.is_some() && (text.is_empty() || text.starts_with(is_mark));
         let is_awaited = self.declared.names(key) && !self.keys.contains(&key);
+        // One among the words of a line is only mentioned.
+        let line = text.rsplit('\n').next().unwrap_or_default();
+        let is_mentioned = line.ends_with([' ', '`']) && !line.trim().is_empty();
+        let may_be_meant = is_awaited && (self.declared.requires(key) || !after.is_after_a_word()?);
+        if is_mentioned && !inside.quotes_a_call && !may_be_meant {
+            return Ok(false);
+        }
         if is_awaited && !inside.quotes_a_call && !nests {
             // Only if the call would lack the argument is it clear that this is no text.
             let is_clear = inside.open_tags == 0 && self.declared.requires(key);
             return if is_clear { self.supply_close(text, inside) } else { Err(Halt::Unclear) };
         }
-        // One in the middle of a line is only mentioned.
-        let is_on_its_own = text.is_empty() || text.ends_with(self.tags.pad.as_str());
-        if is_on_its_own || inside.quotes_a_call {
-            inside.open_tags += 1;
-        }
+        inside.open_tags += 1;
         Ok(false)
     }
 
@@ -268,7 +314,9 @@ impl<'a> Tagged<'a, '_> {
         }
         while let Some(next) = ahead.peek()? {
             let starts = |pattern: &Pattern| pattern.may_start_with(next);
-            if calls.opens.iter().chain(&calls.heads).any(starts) && self.sees_a_call(ahead)? {
+            if calls.opens.iter().chain(&calls.heads).any(starts)
+                && ((allows_prose && ahead.sees(&calls.opens)?) || self.sees_a_call(ahead)?)
+            {
                 return Ok(true);
             }
             let closes_a_value = starts(&self.tags.close) && ahead.sees(std::slice::from_ref(&self.tags.close))?;

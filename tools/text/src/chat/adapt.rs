@@ -27,8 +27,10 @@ impl Chat {
         if lacks.results {
             self.spell_results();
         }
-        if lacks.later_system || lacks.system {
-            self.keep_one_system_message(lacks.system);
+        let ends_with_result = self.messages.last().is_some_and(|last| last.role == "tool");
+        let lacks_system = lacks.system || (lacks.system_before_results && ends_with_result);
+        if lacks.later_system || lacks_system {
+            self.keep_one_system_message(lacks_system);
         }
         if lacks.repeated_roles {
             self.join_neighbours(|message| message.role != "tool");

@@ -6,9 +6,6 @@ use serde_json::{Map, Value, json};
 use super::{Call, Chat, Message};
 use crate::dialect::rows::ROWS;
 
-/// The variable by which templates set how hard a model thinks.
-pub(super) const EFFORT: &str = "reasoning_effort";
-
 /// What a template has shown that it can write. The default is one that takes any chat as it is.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Manner {
@@ -19,13 +16,17 @@ pub(crate) struct Manner {
     pub wants_null_content: bool,
     /// Whether a call's id must have nine letters and digits.
     pub wants_short_ids: bool,
-    /// Whether every tool must have a description and parameters.
+    /// Whether every tool must have parameters, and it and each of those a description.
     pub wants_whole_tools: bool,
+    /// Whether every assistant's message must have a thought, be it empty.
+    pub wants_thoughts: bool,
     /// The key of a past thought, if not `reasoning_content`.
     pub reasoning_key: Option<String>,
     /// The switches that change its prompt, and the efforts that it knows, by their places in `dialects.json`.
     pub switches: Vec<usize>,
     pub efforts: Vec<usize>,
+    /// The variable that takes an effort, if it reads one.
+    pub effort_variable: Option<String>,
 }
 
 /// What a template refuses, or leaves out in silence.
@@ -34,6 +35,8 @@ pub(crate) struct Lacks {
     pub system: bool,
     /// One that is not the first message.
     pub later_system: bool,
+    /// One in a chat that ends with a tool's result.
+    pub system_before_results: bool,
     /// Two messages in a row with one role.
     pub repeated_roles: bool,
     pub tools: bool,
@@ -68,22 +71,24 @@ impl Manner {
             (false, _) if self.switches.is_empty() => least,
             _ => return,
         };
-        if self.efforts.is_empty() {
-            return;
-        }
+        let Some(variable) = &self.effort_variable else { return };
         let wanted = ROWS.efforts.iter().position(|known| known == effort);
         // Of two that are as near, the higher is taken.
         let nearest = wanted.and_then(|wanted| self.efforts.iter().rev().min_by_key(|known| known.abs_diff(wanted)));
-        variables.insert(EFFORT.to_owned(), nearest.map_or(effort, |&at| &ROWS.efforts[at]).into());
+        variables.insert(variable.clone(), nearest.map_or(effort, |&at| &ROWS.efforts[at]).into());
     }
 
     fn tool(&self, tool: &Value) -> Value {
         let mut tool = tool.clone();
-        if let Some(function) =
-            tool.get_mut("function").and_then(Value::as_object_mut).filter(|_| self.wants_whole_tools)
+        if self.wants_whole_tools
+            && let Some(Value::Object(function)) = tool.get_mut("function")
         {
             function.entry("description").or_insert(json!(""));
-            function.entry("parameters").or_insert(json!({ "type": "object", "properties": {} }));
+            let parameters = function.entry("parameters").or_insert(json!({ "type": "object", "properties": {} }));
+            let named = parameters.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten();
+            for parameter in named.filter_map(|(_, parameter)| parameter.as_object_mut()) {
+                parameter.entry("description").or_insert(json!(""));
+            }
         }
         tool
     }
@@ -98,7 +103,10 @@ impl Manner {
             fields["name"] = name.as_str().into();
         }
         let has_no_room = has_calls && !message.content.is_empty() && self.lacks.thought_beside_content;
-        if let Some(reasoning) = message.reasoning.as_deref().filter(|_| !has_no_room) {
+        let stand_in = (self.wants_thoughts && message.role == "assistant").then_some("");
+        if let Some(reasoning) = message.reasoning.as_deref().or(stand_in)
+            && !has_no_room
+        {
             fields[self.reasoning_key.as_ref().unwrap_or(&ROWS.reasoning_keys[0])] = reasoning.into();
         }
         if has_calls {

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::manner::EFFORT;
+use super::manner::Lacks;
 use super::{Call, Chat, Manner, Message};
 use crate::Tool;
 use crate::call::{Reader, Start};
@@ -19,6 +19,8 @@ const OTHER: &str = "Numbat";
 const THOUGHT: &str = "Bilby";
 const RESULT: &str = "Dunnart";
 const TOOL: &str = "bettong";
+/// Characters between a call's last value and its end.
+const LONGEST_ENDING: usize = 100;
 /// An id that the strictest template takes.
 const SHORT_ID: &str = "a1b2c3d4e";
 /// The efforts that are taken to mean something to a template which accepts any.
@@ -95,6 +97,8 @@ impl Probe<'_> {
     /// The one of these rows that reads a past call as the template writes it. The manner is left as that needs.
     fn find_written_calls(&mut self, rows: &[usize]) -> Option<usize> {
         let dialects = Vec::from_iter(rows.iter().map(|&row| (row, self.dialect(row))));
+        let has_reply = talk(&[("user", QUESTION), ("assistant", OTHER), ("user", QUESTION)]);
+        self.manner.wants_thoughts = self.render(&has_reply).is_none();
         let own_ids = dialects.iter().filter_map(|(_, dialect)| dialect.calls.past_id.as_ref());
         let mut ids = vec![SHORT_ID.to_owned()];
         ids.extend(own_ids.map(|form| form.replace("{name}", TOOL).replace("{id}", "0")));
@@ -105,12 +109,14 @@ impl Probe<'_> {
                 let Some(text) = self.render(&calling(&[(id, OTHER)])) else { continue };
                 let Some((_, reply)) = text.rsplit_once(QUESTION) else { continue };
                 let scored = dialects.iter().filter_map(|(row, dialect)| Some((likeness(dialect, reply)?, *row)));
+                // Of equals, the last is the greatest, so this takes the first.
                 if let Some((_, row)) = scored.rev().max_by_key(|&(likeness, _)| likeness) {
                     return Some(row);
                 }
             }
         }
-        self.manner = Manner::default();
+        self.manner.wants_arguments_as_text = false;
+        self.manner.wants_null_content = false;
         None
     }
 
@@ -131,6 +137,9 @@ impl Probe<'_> {
         let evidence = self.render(&chat).unwrap_or_default() + self.template.source();
         let spells = |marker: &String| evidence.contains(&marker.replace("{any}", ""));
         ROWS.thoughts.iter().position(|row| {
+            if !row.signs.is_empty() {
+                return row.signs.iter().all(spells);
+            }
             // Some only cut old thoughts off, at their close.
             let has_open = spells(&row.open) || self.tokenizer.token_to_id(&row.open).is_some();
             has_open && [&row.turn, &row.close].into_iter().chain(row.answer_opens.first()).all(spells)
@@ -138,7 +147,9 @@ impl Probe<'_> {
     }
 
     fn into_manner(mut self, choice: Choice) -> Manner {
-        // A template that cannot write the plainest chat gives its own error when it is used.
+        let is_taught = choice.calls.is_none();
+        self.manner.lacks = Lacks { tools: is_taught, calls: is_taught, results: is_taught, ..Lacks::default() };
+        // Such a template needs variables of its own, and otherwise gives its own error when it is used.
         if self.render(&talk(&[("user", QUESTION)])).is_none() && self.render(&asking()).is_none() {
             return self.manner;
         }
@@ -163,7 +174,7 @@ impl Probe<'_> {
         let system = !has_whole(&[("system", OTHER), ("user", QUESTION)]);
         let later_system = !has_whole(&later);
         let repeated_roles = !has_whole(&[("user", OTHER), ("user", QUESTION)]);
-        self.manner.lacks = super::manner::Lacks { system, later_system, repeated_roles, ..self.manner.lacks };
+        self.manner.lacks = Lacks { system, later_system, repeated_roles, ..self.manner.lacks };
     }
 
     fn try_calls(&mut self, choice: Choice) {
@@ -171,6 +182,8 @@ impl Probe<'_> {
         let one_call = calling(&[(SHORT_ID, OTHER)]);
         let two_calls = calling(&[(SHORT_ID, OTHER), ("b1b2c3d4e", THOUGHT)]);
         let bare_tool = Chat { tools: vec![json!({ "type": "function", "function": { "name": TOOL } })], ..asking() };
+        let mut bare_parameter = asking();
+        bare_parameter.tools[0]["function"]["parameters"]["properties"]["place"] = json!({ "type": "string" });
         let is_native = choice.calls.is_some();
 
         self.manner.lacks.calls = !writes_calls;
@@ -178,7 +191,11 @@ impl Probe<'_> {
         self.manner.lacks.results = !is_native || !self.shows(&one_call, &[RESULT]);
         self.manner.lacks.several_calls = writes_calls && !self.shows(&two_calls, &[OTHER, THOUGHT]);
         self.manner.wants_short_ids = writes_calls && self.render(&calling(&[("a_longer_call_id", OTHER)])).is_none();
-        self.manner.wants_whole_tools = self.render(&bare_tool).is_none();
+        self.manner.wants_whole_tools = self.render(&bare_tool).is_none() || self.render(&bare_parameter).is_none();
+
+        let mut instructed = one_call.clone();
+        instructed.messages.insert(0, Message::new("system", THOUGHT));
+        self.manner.lacks.system_before_results = self.render(&instructed).is_some_and(|text| !text.contains(THOUGHT));
     }
 
     fn try_thinking(&mut self) {
@@ -202,42 +219,49 @@ impl Probe<'_> {
             let both = || with(&switch.variable, &switch.on).zip(with(&switch.variable, &switch.off));
             source.contains(&switch.variable) && both().is_some_and(|(on, off)| on != off)
         });
-        let takes_any = with(EFFORT, &json!(OTHER)).is_some();
+        let variable = ROWS.effort_variables.iter().find(|&variable| source.contains(variable));
+        let name = variable.map_or("", String::as_str);
+        let takes_any = with(name, &json!(OTHER)).is_some();
         let efforts = (0..ROWS.efforts.len()).filter(|&at| {
             let effort = ROWS.efforts[at].as_str();
             let is_quoted = source.contains(&format!("'{effort}'")) || source.contains(&format!("\"{effort}\""));
             let is_meant = !takes_any || is_quoted || USUAL_EFFORTS.contains(&effort);
-            source.contains(EFFORT) && is_meant && with(EFFORT, &json!(effort)).is_some()
+            variable.is_some() && is_meant && with(name, &json!(effort)).is_some()
         });
         (self.manner.switches, self.manner.efforts) = (switches.collect(), efforts.collect());
+        self.manner.effort_variable = variable.cloned();
     }
 }
 
 /// If the dialect reads the probe's call in `reply`, for how many bytes the text is exactly what it would write itself.
 fn likeness(dialect: &Dialect, reply: &str) -> Option<usize> {
-    let tools = [Tool { name: TOOL.to_owned(), parameters: parameters(), strict: false }];
-    let reader = Reader { dialect, tools: &tools, is_enforced: false };
     let own = dialect.marks.mark(&dialect.write_calls(&[&call(OTHER)]));
-    let wanted = Value::from(call(OTHER).arguments).to_string();
     let marked = dialect.marks.mark(reply);
-    let start = if dialect.calls.opens[0].is_blank() { Start::Bare } else { Start::Section };
-    let starts = marked.char_indices().map(|(at, _)| &marked[at..]).take_while(|rest| rest.contains(OTHER));
-    let readable = starts.filter(|rest| {
-        // What follows the call is another turn's, so the reply may end anywhere after the value.
-        let value = rest.find(OTHER).unwrap_or_default();
-        let ends = rest.char_indices().map(|(at, _)| at).filter(|&at| at > value).take(LONGEST_ENDING);
-        let opens = start == Start::Bare || Cursor::whole(rest).sees(&dialect.calls.opens) == Ok(true);
+    let mut best = None;
+    for (at, _) in marked[..marked.find(OTHER)?].char_indices() {
+        let rest = &marked[at..];
         // A call with no marker would be found inside those of other formats, so it must be exact.
-        let is_exact = start == Start::Section || rest.starts_with(&own);
-        opens
-            && is_exact
-            && ends.chain([rest.len()]).any(|end| {
-                let attempt = reader.read(Cursor::whole(&rest[..end]), start);
-                attempt.outcome.is_ok() && attempt.name == TOOL && attempt.arguments == wanted
-            })
-    });
-    readable.map(|rest| rest.bytes().zip(own.bytes()).take_while(|(theirs, ours)| theirs == ours).count()).max()
+        let is_bare = dialect.calls.opens[0].is_blank();
+        let is_the_call = if is_bare { rest.starts_with(&own) } else { starts_with_the_call(dialect, rest) };
+        if is_the_call {
+            best = best.max(Some(rest.bytes().zip(own.bytes()).take_while(|(theirs, ours)| theirs == ours).count()));
+        }
+    }
+    best
 }
 
-/// Characters between a call's last value and its end.
-const LONGEST_ENDING: usize = 100;
+/// What follows the call is another turn's, so the reply may end anywhere after the call's value.
+fn starts_with_the_call(dialect: &Dialect, marked: &str) -> bool {
+    if Cursor::whole(marked).sees(&dialect.calls.opens) != Ok(true) {
+        return false;
+    }
+    let tools = [Tool { name: TOOL.to_owned(), parameters: parameters(), strict: false }];
+    let reader = Reader { dialect, tools: &tools, is_enforced: false };
+    let wanted = Value::from(call(OTHER).arguments).to_string();
+    let value = marked.find(OTHER).unwrap_or_default();
+    let ends = marked.char_indices().map(|(at, _)| at).filter(|&at| at > value).take(LONGEST_ENDING);
+    ends.chain([marked.len()]).any(|end| {
+        let attempt = reader.read(Cursor::whole(&marked[..end]), Start::Section);
+        attempt.outcome.is_ok() && attempt.name == TOOL && attempt.arguments == wanted
+    })
+}

@@ -1,6 +1,6 @@
 //! Reads marked text that may not be complete yet. A step either knows its answer for good, or asks for more text.
 
-use super::pattern::{Filling, Part, Pattern, Slot, is_mark};
+use super::pattern::{Filling, NO_STRING, Part, Pattern, Slot, is_mark};
 
 /// Bytes that a slot may hold.
 const LONGEST_SLOT: usize = 256;
@@ -82,6 +82,14 @@ impl<'a> Cursor<'a> {
         Ok(is_next)
     }
 
+    /// The same for any one of some characters.
+    pub fn eat_one_of(&mut self, wanted: &str) -> Read<bool> {
+        match self.peek_solid()? {
+            Some(next) if wanted.contains(next) => self.eat(next),
+            _ => Ok(false),
+        }
+    }
+
     pub fn expect(&mut self, wanted: char) -> Read<()> {
         if self.eat(wanted)? { Ok(()) } else { Err(Halt::Unclear) }
     }
@@ -110,6 +118,11 @@ impl<'a> Cursor<'a> {
         &self.rest[..self.rest.len() - later.rest.len()]
     }
 
+    /// Whether what comes next is what follows a word in a line of prose.
+    pub fn is_after_a_word(self) -> Read<bool> {
+        Ok(self.peek()?.is_some_and(|next| " `.,;:)".contains(next)))
+    }
+
     /// Whether the model has ended its reply here, but for white space.
     pub fn has_stopped(self) -> Read<bool> {
         Ok(self.peek_solid()?.is_none() && self.end == End::Stopped)
@@ -123,7 +136,7 @@ impl<'a> Cursor<'a> {
         while let Some(part) = parts.next() {
             let is_there = match part {
                 Part::Literal('"') => {
-                    _ = ahead.eat('"')? || ahead.eat('\'')?;
+                    ahead.eat_one_of("\"'")?;
                     true
                 }
                 Part::Literal(character) => ahead.eat(character)?,
@@ -164,7 +177,7 @@ impl<'a> Cursor<'a> {
             Slot::Name => filling.name = text,
             Slot::Key => filling.key = text,
             Slot::Id => filling.id = text,
-            Slot::IsString => filling.kind = if text == "true" { "string" } else { "" },
+            Slot::IsString => filling.kind = if text == "true" { "string" } else { NO_STRING },
             Slot::Type => filling.kind = text,
             Slot::Any => {}
         }

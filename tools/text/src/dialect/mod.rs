@@ -5,7 +5,7 @@ pub(crate) mod pattern;
 pub(crate) mod rows;
 
 use cursor::Cursor;
-use pattern::{Marks, Part, Pattern, is_mark};
+use pattern::{Filling, Marks, Part, Pattern, is_mark};
 use rows::ROWS;
 
 pub(crate) type Thoughts = rows::Thoughts<Pattern>;
@@ -38,7 +38,9 @@ impl Dialect {
         let mut spellings = Vec::new();
         let mut note = |spelling: &String| spellings.push(spelling.clone());
         calls.map(&mut note);
-        thoughts.map(|row| row.map(&mut note));
+        if let Some(thoughts) = thoughts {
+            thoughts.map(&mut note);
+        }
 
         let marks = Marks::of(spellings.iter().map(String::as_str), tokenizer);
         let pattern = |spelling: &String| marks.pattern(spelling);
@@ -60,6 +62,15 @@ impl Dialect {
             patterns.any(|pattern| pattern.may_start_with(first))
         });
         (is_mark(first) && !is_shared).then(|| self.marks.find(first)).flatten().map(|mark| mark.id)
+    }
+}
+
+impl Tags {
+    /// The marked text that ends a value under a grammar. A tag that has a line of its own ends it only there, so a
+    /// string may spell it elsewhere.
+    pub fn end_of_value(&self, key: &str) -> String {
+        let after = if self.pad.is_empty() { "" } else { &self.after };
+        format!("{}{}{after}", self.pad, self.close.write(Filling { key, ..Filling::default() }))
     }
 }
 

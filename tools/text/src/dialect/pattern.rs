@@ -5,8 +5,11 @@
 
 use std::ops::RangeInclusive;
 
-/// The characters that stand for tokens.
+/// The characters that stand for tokens. No row spells more than these, and any further token would count as text.
 const MARKS: RangeInclusive<char> = '\u{fde0}'..='\u{fdef}';
+
+/// The type of a value that is only said to be no string.
+pub(crate) const NO_STRING: &str = "other";
 
 pub(crate) fn is_mark(character: char) -> bool {
     MARKS.contains(&character)
@@ -35,7 +38,7 @@ pub(crate) enum Slot {
     Id,
     /// `true` or `false`, for whether the value is a string.
     IsString,
-    /// The value's type, as a schema names it.
+    /// The value's type, as JSON names it.
     Type,
     /// Anything on the same line, up to what the pattern has next. It is written as nothing.
     Any,
@@ -58,7 +61,7 @@ pub(crate) enum Part {
     Slot(Slot),
 }
 
-/// Marked text with slots. It is written exactly, and read with any white space and any quotes.
+/// Marked text with slots. It is written exactly. It is read with any white space, and with `"`, `'` or nothing for a quote.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Pattern(pub Vec<Part>);
 
@@ -68,7 +71,7 @@ pub(crate) struct Filling<'a> {
     pub name: &'a str,
     pub key: &'a str,
     pub id: &'a str,
-    /// A type, as a schema names it. It is empty if the text does not say.
+    /// A type, as a schema names it. It is empty if the text does not say, and [`NO_STRING`] if it says only that.
     pub kind: &'a str,
 }
 
@@ -161,6 +164,7 @@ impl Pattern {
                 Part::Slot(Slot::Key) => text.push_str(filling.key),
                 Part::Slot(Slot::Id) => text.push_str(filling.id),
                 Part::Slot(Slot::IsString) => text.push_str(if filling.kind == "string" { "true" } else { "false" }),
+                Part::Slot(Slot::Type) if filling.kind == "integer" => text.push_str("number"),
                 Part::Slot(Slot::Type) => text.push_str(filling.kind),
                 Part::Slot(Slot::Any) => {}
             }

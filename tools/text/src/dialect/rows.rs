@@ -16,10 +16,13 @@ pub(crate) struct Rows {
     pub switches: Vec<Switch>,
     /// The values of `reasoning_effort` that templates know, from the least thinking to the most.
     pub efforts: Vec<String>,
+    /// The variables that take one.
+    pub effort_variables: Vec<String>,
     /// The keys under which templates read a past thought.
     pub reasoning_keys: Vec<String>,
+    /// Of rows that fit a template equally well, the first is taken.
     pub thoughts: Vec<Thoughts<String>>,
-    /// The last is also the format of a template that has none.
+    /// Likewise. The last is also the format of a template that has none.
     pub calls: Vec<Calls<String>>,
 }
 
@@ -36,6 +39,9 @@ pub(crate) struct Switch {
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Thoughts<S: Default> {
+    /// Texts that show this row in a template. Without any, the template must spell the row's markers.
+    #[serde(default)]
+    pub signs: Vec<String>,
     /// What opens each message, where a reply may have several. Thoughts and calls then open only at a message's start.
     #[serde(default)]
     pub turn: S,
@@ -131,6 +137,7 @@ pub(crate) struct Tags<S: Default> {
 impl Thoughts<String> {
     pub fn map<S: Default>(&self, mut convert: impl FnMut(&String) -> S) -> Thoughts<S> {
         Thoughts {
+            signs: Vec::new(),
             turn: convert(&self.turn),
             open: convert(&self.open),
             label: self.label.clone(),

@@ -8,7 +8,7 @@ use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
 use super::lark::{Rules, TEXT, literal};
-use super::spelling::{sequence, up_to, written};
+use super::spelling::{SPACE, exactly, up_to, written};
 use crate::Tool;
 use crate::dialect::Tags;
 use crate::dialect::cursor::{is_of_a_key, is_of_a_name};
@@ -77,16 +77,26 @@ impl<'a> Arguments<'a> {
             let mut entries = Vec::new();
             for Property { key, schema, required } in properties(object)? {
                 if key.is_empty() || !key.chars().all(is_of_a_name) {
-                    return Err(format!("the model's calls cannot spell the key {key:?}"));
+                    self.do_without(key, required)?;
+                    continue;
                 }
                 let value = self.json(json!({ "allOf": [schema] })).map_err(|cause| format!("`{key}`: {cause}"))?;
-                let first = self.rules.rule(&format!("{} {value}", literal(&format!("{key}="))))?;
+                let constants = self.python_constants(schema)?;
+                let first = self.rules.rule(&format!("{} ({value}{constants})", literal(&format!("{key}="))))?;
                 let later = self.rules.rule(&format!(r#"(", " {first}){}"#, optional_unless(required)))?;
                 entries.push(Entry { first, later, required });
             }
             choices.push(format!(r#""(" ({}) ")""#, entry_sequences(&entries).join(" | ")));
         }
         either(choices)
+    }
+
+    /// Further choices for a value: Python's own spellings of the constants that it may be.
+    fn python_constants(&self, schema: &'a Value) -> Result<String, String> {
+        let allowed = alternatives(&self.tool.parameters, schema)?.list;
+        let constants = [(json!(true), "True"), (json!(false), "False"), (Value::Null, "None")];
+        let fitting = constants.iter().filter(|(value, _)| allowed.iter().any(|kind| kind.admits_type_of(value)));
+        Ok(fitting.map(|(_, word)| format!(" | {}", literal(word))).collect())
     }
 
     /// See [`Syntax::Tagged`](crate::dialect::Syntax::Tagged).
@@ -96,21 +106,31 @@ impl<'a> Arguments<'a> {
             let mut in_order = literal("");
             for Property { key, schema, required } in properties(object)? {
                 if key.is_empty() || key.trim() != key || key.starts_with('/') || !key.chars().all(is_of_a_key) {
-                    return Err(format!("the model's calls cannot spell the key {key:?}"));
+                    self.do_without(key, required)?;
+                    continue;
                 }
                 let tagged = self.in_tags(key, schema, tags, marks).map_err(|cause| format!("`{key}`: {cause}"))?;
-                in_order += &format!(" {tagged}{}", optional_unless(required));
+                in_order += &format!(" ({tagged} {SPACE}){}", optional_unless(required));
             }
             choices.push(in_order);
         }
         either(choices)
     }
 
+    /// For a key that the syntax cannot write.
+    fn do_without(&self, key: &str, required: bool) -> Result<(), String> {
+        if required || self.tool.strict {
+            Err(format!("the model's calls cannot spell the key {key:?}"))
+        } else {
+            Ok(())
+        }
+    }
+
     /// A value between its tags.
     fn in_tags(&mut self, key: &str, schema: &'a Value, tags: &Tags, marks: &Marks) -> Result<String, String> {
         let filling = |kind| Filling { key, kind, ..Filling::default() };
-        let open = |kind| sequence(&(written(&tags.open, filling(kind)) + &tags.pad), marks);
-        let close = format!("{}{}{}", tags.pad, written(&tags.close, filling("")), tags.after);
+        let open = |kind| exactly(&(written(&tags.open, filling(kind)) + &tags.pad), marks);
+        let close = tags.end_of_value(key);
         let alternatives = self.alternatives(schema)?;
         let mut choices = Vec::new();
         if let Some(names) = named_strings(&alternatives) {
@@ -122,14 +142,24 @@ impl<'a> Arguments<'a> {
                 Alternative::Exactly(value) => (type_name(value), json!({ "const": value })),
                 Alternative::Typed("string", schema) => {
                     self.honours(schema)?;
-                    choices.push(format!("{} {}", open("string"), up_to(self.rules, &string(schema)?, &close, marks)?));
+                    choices.push(format!("{} {}", open("string"), self.tagged_string(schema, tags, &close, marks)?));
                     continue;
                 }
                 Alternative::Typed(name, schema) => (name, only(name, schema)),
             };
-            choices.push(format!("{} {} {}", open(kind), self.json(json)?, sequence(&close, marks)));
+            choices.push(format!("{} {} {}", open(kind), self.json(json)?, exactly(&close, marks)));
         }
         either(choices)
+    }
+
+    /// A string and what ends it, which is the marked text `close`.
+    fn tagged_string(&mut self, schema: &Value, tags: &Tags, close: &str, marks: &Marks) -> Result<String, String> {
+        let text = string(schema)?;
+        let Some(verbatim) = &tags.verbatim else { return up_to(self.rules, &text, close, marks) };
+        let [before, after] = verbatim.each_ref().map(|marker| literal(&written(marker, Filling::default())));
+        let plain = up_to(self.rules, &format!("({text}) & ~({before} {TEXT})"), close, marks)?;
+        let wrapped = format!("{before} (({text}) & ~({TEXT} {after} {TEXT})) {after}");
+        Ok(format!("({plain} | {})", up_to(self.rules, &wrapped, close, marks)?))
     }
 
     /// The name of the rule for a value in the quoted syntax. Each schema gets one rule.

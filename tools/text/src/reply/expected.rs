@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::Tokenizer;
+use crate::dialect::{Dialect, Thoughts};
 
 /// A function that the model may call.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,6 +41,11 @@ pub struct Expected {
 }
 
 impl Expected {
+    /// The dialect's thoughts, if they are to be told apart.
+    pub(crate) fn thoughts_of<'a>(&self, dialect: &'a Dialect) -> Option<&'a Thoughts> {
+        if self.thoughts { dialect.thoughts.as_ref() } else { None }
+    }
+
     /// Whether a grammar must hold the reply. One always holds a model to a format of calls that it was not trained on.
     pub fn is_enforced(&self, tokenizer: &Tokenizer) -> bool {
         let is_held = |tool: &Tool| tool.strict || !tokenizer.dialect().is_native;

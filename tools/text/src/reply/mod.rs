@@ -3,6 +3,7 @@
 //! Tokens become [marked text](crate::dialect::pattern), which waits until its meaning is certain. `places` reads it, and
 //! `pieces` is what comes out. The white space around a thought or a call belongs to the template, and is dropped.
 
+mod code;
 mod expected;
 mod pieces;
 mod places;
@@ -96,12 +97,12 @@ impl<'a> Reply<'a> {
         } else if let Some(mark) = mark {
             self.flush();
             self.waiting.push(mark);
-        } else if matches!(self.place, Place::Call { .. }) {
-            // An argument that quotes a chat's markers must keep them.
-            self.flush();
-            self.push_text(&spelling);
         } else if matches!(self.place, Place::Answer(_)) {
             self.outlet.hidden(&spelling);
+        } else {
+            // A thought or an argument that quotes a chat's markers must keep them.
+            self.flush();
+            self.push_text(&spelling);
         }
     }
 

@@ -1,6 +1,7 @@
 //! What a reply gives out, and the last things that are held back: white space, and what may become a stop string.
 
 use super::Expected;
+use super::code::Code;
 use crate::stops::Stops;
 
 /// A call is held back until it is whole or has so many bytes of arguments. So a short one is never half given.
@@ -69,10 +70,13 @@ pub(super) struct Outlet {
     stops: Stops,
     reasoning: Trimmer,
     content: Trimmer,
+    code: Code,
+    /// Whether the content so far is that of an earlier message.
+    is_between_messages: bool,
     may_call: bool,
     one_call: bool,
     /// Whether there has been a thought or a call.
-    marked: bool,
+    is_after_marker: bool,
     /// Whether a whole call has been read.
     called: bool,
     /// The arguments that have been given out, of a call that has begun.
@@ -86,9 +90,11 @@ impl Outlet {
             stops: Stops::new(&expected.stops),
             reasoning: Trimmer::default(),
             content: Trimmer::default(),
+            code: Code::default(),
+            is_between_messages: false,
             may_call: !expected.tools.is_empty(),
             one_call: expected.one_call,
-            marked: false,
+            is_after_marker: false,
             called: false,
             given: None,
         }
@@ -116,8 +122,34 @@ impl Outlet {
         }
     }
 
+    /// Whether a space or a backtick is the last of the thought so far.
+    pub fn is_within_a_line_of_thought(&self) -> bool {
+        self.reasoning.held == " " || (self.reasoning.held.is_empty() && self.reasoning.last == Some('`'))
+    }
+
+    /// A later thought starts a new paragraph.
+    pub fn end_thought(&mut self) {
+        if self.reasoning.started {
+            self.reasoning.held = "\n\n".to_owned();
+        }
+    }
+
+    /// So does the content of a later message.
+    pub fn end_message(&mut self) {
+        self.is_between_messages = self.content.started;
+        self.code = Code::default();
+    }
+
+    pub fn is_in_code(&self) -> bool {
+        self.code.is_inside()
+    }
+
     pub fn content(&mut self, text: &str) {
-        let text = if self.marked && !self.content.started { text.trim_start() } else { text };
+        if std::mem::take(&mut self.is_between_messages) {
+            self.show("\n\n");
+        }
+        text.chars().for_each(|character| self.code.push(character));
+        let text = if self.is_after_marker && !self.content.started { text.trim_start() } else { text };
         self.content.started |= !text.trim().is_empty();
         let text = self.stops.release(text);
         self.show(&text);
@@ -138,7 +170,7 @@ impl Outlet {
     pub fn end_content(&mut self) {
         let held = self.stops.flush();
         self.show(&held);
-        self.marked = true;
+        self.is_after_marker = true;
     }
 
     /// Adds content in which no stop string counts. Where a call may follow, white space at its end is held back.
@@ -202,6 +234,8 @@ struct Trimmer {
     /// Whether there has been any text but white space.
     started: bool,
     held: String,
+    /// The last character that it has given out.
+    last: Option<char>,
 }
 
 impl Trimmer {
@@ -212,6 +246,7 @@ impl Trimmer {
             return String::new();
         }
         self.started = true;
+        self.last = solid.chars().next_back();
         std::mem::replace(&mut self.held, blank.to_owned()) + solid
     }
 }

@@ -5,9 +5,9 @@ use std::slice::from_ref;
 use super::Expected;
 use super::pieces::Outlet;
 use crate::Tokenizer;
-use crate::call::{Attempt, Reader, Start};
+use crate::call::{Attempt, Reader, Start, Then};
 use crate::dialect::cursor::{Cursor, Halt, Read};
-use crate::dialect::pattern::is_mark;
+use crate::dialect::pattern::{Pattern, is_mark};
 use crate::dialect::{Dialect, Thoughts};
 
 /// The part of a reply that the next character belongs to.
@@ -21,7 +21,7 @@ pub(super) enum Place {
         start: Start,
     },
     /// The text of a call that could not be read. Nobody knows where its strings end, so markers in it are text. It ends
-    /// where one section closes and another opens, unless it `quotes_a_call`, to which that close may belong.
+    /// where its section closes at the end of a line or before another, unless it `quotes_a_call`, whose close that may be.
     Unclear {
         quotes_a_call: bool,
     },
@@ -68,7 +68,7 @@ impl<'a> Places<'a> {
     }
 
     fn thoughts(&self) -> Option<&'a Thoughts> {
-        self.dialect.thoughts.as_ref().filter(|_| self.expected.thoughts)
+        self.expected.thoughts_of(self.dialect)
     }
 
     fn reader(&self) -> Reader<'a> {
@@ -91,7 +91,7 @@ impl<'a> Places<'a> {
 
     fn answer(&mut self, after: After) -> Read<()> {
         let next = self.cursor.peek()?.ok_or(Halt::Unclear)?;
-        let may_be_marker = !next.is_whitespace() || (after == After::MessageStart && self.dialect.turn().is_some());
+        let may_be_marker = !next.is_whitespace() || after == After::MessageStart;
         if may_be_marker && let Some(place) = self.marker(after)? {
             self.outlet.end_content();
             *self.place = place;
@@ -124,9 +124,12 @@ impl<'a> Places<'a> {
         if let Some(turn) = self.dialect.turn()
             && self.cursor.eat_pattern(turn)?.is_some()
         {
+            self.outlet.end_message();
             return Ok(Some(Place::MESSAGE_START));
         }
-        if let Some(thoughts) = thoughts.filter(|thoughts| may_open && self.may_think(thoughts, after))
+        if let Some(thoughts) = thoughts
+            && may_open
+            && self.may_think(after)
             && self.cursor.eat_pattern(&thoughts.open)?.is_some()
         {
             return Ok(Some(Place::Label));
@@ -145,27 +148,33 @@ impl<'a> Places<'a> {
         Ok(is_closed_twice.then_some(Place::Answer(after)))
     }
 
-    /// An answer may mention a marker that it can show, so that opens no thought in the middle of a line. Nor does plain
-    /// text once the answer has begun.
-    fn may_think(&self, thoughts: &Thoughts, after: After) -> bool {
-        let is_hidden = self.cursor.rest.starts_with(|next| self.is_special(next));
-        let is_first = !self.outlet.has_content();
-        is_hidden || is_first || (thoughts.open.has_mark() && after != After::Text)
+    /// Once an answer has begun, a marker that it can show is only mentioned.
+    fn may_think(&self, after: After) -> bool {
+        self.sees_a_special_token() || !self.outlet.has_content() || after == After::Call
+    }
+
+    fn sees_a_special_token(&self) -> bool {
+        self.cursor.rest.starts_with(|next| self.is_special(next))
     }
 
     fn start_of_a_call(&self, after: After) -> Read<Option<Start>> {
         let calls = &self.dialect.calls;
-        if self.expected.tools.is_empty() {
+        let is_enforced = self.reader().is_enforced;
+        let is_quoted = self.outlet.is_in_code() && !self.sees_a_special_token() && !is_enforced;
+        if self.expected.tools.is_empty() || is_quoted {
             return Ok(None);
         }
         if self.cursor.sees(&calls.opens)? {
             return Ok(Some(Start::Section));
         }
+        // A grammar holds only what follows the opening marker, if the format has one.
+        if !calls.bare || (is_enforced && !calls.opens[0].is_blank()) {
+            return Ok(None);
+        }
         let is_bare = if calls.heads.is_empty() {
-            calls.bare && !self.outlet.has_content() && self.cursor.rest.starts_with(['{', '['])
+            !self.outlet.has_content() && self.cursor.rest.starts_with(['{', '['])
         } else {
-            // A grammar holds only what follows the opening marker.
-            calls.bare && after != After::Text && !self.reader().is_enforced && self.cursor.sees(&calls.heads)?
+            after != After::Text && self.cursor.sees(&calls.heads)?
         };
         Ok(is_bare.then_some(Start::Bare))
     }
@@ -178,36 +187,62 @@ impl<'a> Places<'a> {
 
     fn thought(&mut self) -> Read<()> {
         let next = self.cursor.peek()?.ok_or(Halt::Unclear)?;
-        let close = &self.thoughts().expect("only a dialect with thoughts leads here").close;
-        if close.may_start_with(next) && self.cursor.eat_pattern(close)?.is_some() {
+        if !next.is_whitespace() && self.ends_thought()? {
+            self.outlet.end_thought();
             *self.place = Place::MESSAGE_START;
             return Ok(());
         }
+        let mut end = self.cursor;
+        end.take()?;
         let may_call = !self.expected.tools.is_empty() && self.dialect.turn().is_none() && !next.is_whitespace();
-        if may_call && self.cursor.sees(&self.dialect.calls.opens)? && self.has_only_calls_left()? {
-            *self.place = Place::Call { start: Start::Section };
-            return Ok(());
+        if may_call && let Some(after) = self.after_calls()? {
+            // Models sometimes call a tool without closing their thought. Any other call there is only thought about.
+            if after.has_stopped()? {
+                *self.place = Place::Call { start: Start::Section };
+                return Ok(());
+            }
+            end = after;
         }
-        let text = self.take_spelled()?;
-        self.outlet.reasoning(&text);
+        self.outlet.reasoning(&self.dialect.marks.spell(self.cursor.until(end)));
+        self.cursor = end;
         Ok(())
     }
 
-    /// Models sometimes call a tool without closing their thought. Any other call in a thought is only thought about.
-    fn has_only_calls_left(&self) -> Read<bool> {
+    /// Whether the thought ends at the cursor. If so, its closing marker is taken.
+    fn ends_thought(&mut self) -> Read<bool> {
+        let thoughts = self.thoughts().expect("only a dialect with thoughts leads here");
+        let mut after = self.cursor;
+        if after.eat_pattern(&thoughts.close)?.is_none() {
+            // Where a reply has several messages, the next one ends a thought that was not closed.
+            let is_marker = self.dialect.turn().is_some() && self.sees_a_special_token();
+            return Ok(is_marker && (after.sees(from_ref(&thoughts.turn))? || after.sees(&thoughts.answer_opens)?));
+        }
+        // A close among the words of a line is only mentioned, if another follows.
+        let can_be_shown = !self.sees_a_special_token();
+        let is_among_words = can_be_shown && self.outlet.is_within_a_line_of_thought() && after.is_after_a_word()?;
+        if is_among_words && !self.reader().is_enforced && has_later(after, &thoughts.close)? {
+            return Ok(false);
+        }
+        self.cursor = after;
+        Ok(true)
+    }
+
+    /// The place after the run of sound calls that starts at the cursor, if one does.
+    fn after_calls(&self) -> Read<Option<Cursor<'a>>> {
         let mut ahead = self.cursor;
-        let mut start = Start::Section;
-        loop {
+        let mut found = None;
+        let mut then = Then::SectionEnd;
+        while then == Then::NextCall || ahead.sees(&self.dialect.calls.opens)? {
+            let start = if then == Then::NextCall { Start::Later } else { Start::Section };
             let whole = match self.reader().read(ahead, start).outcome {
-                Err(Halt::Unclear) => return Ok(false),
+                Err(Halt::Unclear) => break,
                 outcome => outcome?,
             };
             ahead.rest = &ahead.rest[whole.length..];
-            start = if whole.goes_on { Start::Later } else { Start::Section };
-            if !whole.goes_on && !ahead.sees(&self.dialect.calls.opens)? {
-                return ahead.has_stopped();
-            }
+            then = whole.then;
+            found = Some(ahead);
         }
+        Ok(found)
     }
 
     fn call(&mut self, start: Start) -> Read<()> {
@@ -216,8 +251,11 @@ impl<'a> Places<'a> {
             Ok(whole) => {
                 self.cursor.rest = &self.cursor.rest[whole.length..];
                 self.outlet.whole_call(&name, arguments);
-                *self.place =
-                    if whole.goes_on { Place::Call { start: Start::Later } } else { Place::Answer(After::Call) };
+                *self.place = if whole.then == Then::NextCall {
+                    Place::Call { start: Start::Later }
+                } else {
+                    Place::Answer(After::Call)
+                };
                 Ok(())
             }
             Err(Halt::More) => {
@@ -250,22 +288,34 @@ impl<'a> Places<'a> {
 
     fn unclear(&mut self, quotes_a_call: bool) -> Read<()> {
         let calls = &self.dialect.calls;
-        let is_solid = !self.cursor.rest.starts_with(char::is_whitespace);
-        if is_solid && !quotes_a_call {
-            let mut ahead = self.cursor;
-            if ahead.sees(from_ref(&calls.close))? {
-                ahead.eat_pattern(&calls.close)?;
-                if ahead.sees(&calls.opens)? {
-                    self.outlet.show(&self.dialect.marks.spell(self.cursor.until(ahead)));
-                    self.cursor = ahead;
-                    *self.place = Place::Answer(After::Text);
-                    return Ok(());
-                }
+        if !self.cursor.rest.starts_with(char::is_whitespace) {
+            if self.cursor.sees(self.dialect.turn().map_or(&[], from_ref))? {
+                *self.place = Place::Answer(After::Text);
+                return Ok(());
             }
-            *self.place = Place::Unclear { quotes_a_call: self.cursor.sees(&calls.opens)? };
+            let mut ahead = self.cursor;
+            let is_closed = !quotes_a_call && ahead.eat_any(from_ref(&calls.close))?.is_some();
+            if is_closed && (ahead.peek()? == Some('\n') || ahead.sees(&calls.opens)?) {
+                self.outlet.show(&self.dialect.marks.spell(self.cursor.until(ahead)));
+                self.cursor = ahead;
+                *self.place = Place::Answer(After::Text);
+                return Ok(());
+            }
+            *self.place = Place::Unclear { quotes_a_call: quotes_a_call || self.cursor.sees(&calls.opens)? };
         }
         let text = self.take_spelled()?;
         self.outlet.show(&text);
         Ok(())
     }
+}
+
+/// Whether a pattern stands anywhere from here to the reply's end.
+fn has_later(mut ahead: Cursor, pattern: &Pattern) -> Read<bool> {
+    while let Some(next) = ahead.peek()? {
+        if pattern.may_start_with(next) && ahead.sees(from_ref(pattern))? {
+            return Ok(true);
+        }
+        ahead.take()?;
+    }
+    Ok(false)
 }

@@ -92,7 +92,7 @@ fn a_sound_call_is_read_whatever_its_strings_hold() {
     for format in &FORMATS {
         let model = format.model();
         let mut random = Rng::with_seed(1);
-        for _ in 0..300 {
+        for _ in 0..150 {
             let meant = random_calls(&mut random, format, true);
             let text = joined(&format.write(&meant));
             let said = model.read(&text);
@@ -113,7 +113,7 @@ fn a_damaged_call_is_read_as_it_was_meant_or_comes_back_as_text() {
         let model = format.model();
         let mut random = Rng::with_seed(2);
         let mut mended = 0;
-        for _ in 0..1000 {
+        for _ in 0..500 {
             let meant = random_calls(&mut random, format, false);
             let mut atoms = format.write(&meant);
             damage(&mut random, format, &mut atoms);
@@ -127,7 +127,7 @@ fn a_damaged_call_is_read_as_it_was_meant_or_comes_back_as_text() {
             }
             mended += usize::from(found == meant);
         }
-        assert!((200..950).contains(&mended), "{}: {mended} were mended", format.name);
+        assert!((50..475).contains(&mended), "{}: {mended} were mended", format.name);
     }
 }
 

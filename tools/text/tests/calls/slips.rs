@@ -22,7 +22,19 @@ fn tags(members: &[(&str, &str)]) -> String {
 fn a_clear_slip_is_mended() {
     let example = "<tool_call>\n<function=save>\n<parameter=path>\nb\n</parameter>\n</function>\n</tool_call>";
     let ending = "Stop with\n</parameter>\n</function>\n</tool_call>\nand no more.";
-    let cases: [(&str, &str, Value); 17] = [
+    let xml = "<a>\n<parameter name=\"x\">\n1\n</parameter>\n</a>";
+    let cases: [(&str, &str, Value); 23] = [
+        (
+            "Gemma 4",
+            r#"{path:<|"|>a, b,text:<|"|>f() { b }<|"|>,note:<|"|>c {d}}"#,
+            json!({ "path": "a, b", "text": "f() { b }", "note": "c {d}" }),
+        ),
+        // A sound value of another type is the model's own mistake, which its tool can tell it of.
+        ("Qwen3", r#"{"count": 1.5, "names": "a", "path": null}"#, json!({ "count": 1.5, "names": "a", "path": null })),
+        ("Qwen3", r#"{"text": "find(\"\d+\")\nend"}"#, json!({ "text": "find(\"\\d+\")\nend" })),
+        ("Qwen3.5", &tags(&[("text", "use <parameter=note> here")]), json!({ "text": "use <parameter=note> here" })),
+        ("Qwen3.5", &tags(&[("text", xml)]), json!({ "text": xml })),
+        ("Qwen3.5", "</parameter>\n", json!({})),
         ("Qwen3", "{'path': 'it's', 'text': 'b',}", json!({ "path": "it's", "text": "b" })),
         ("Qwen3", "{path: \"a\nb\", text: \"f(\"x\", \"y\")\"}", json!({ "path": "a\nb", "text": "f(\"x\", \"y\")" })),
         ("Qwen3", r#"{"text": "\d+", "path": "\ud83d\ude00"}"#, json!({ "text": "\\d+", "path": "😀" })),
@@ -73,13 +85,21 @@ fn an_unclear_call_is_text() {
         ("Qwen3", r#"{"path": "C:\new\dir"}"#),
         ("Qwen3", r#"{"path": "\ud83d\u0041"}"#),
         ("Qwen3", r#"{"path": "a", "path": "b"}"#),
-        ("Qwen3", r#"{"count": 1.5}"#),
         ("Qwen3", r#"{"count": 1 + 2}"#),
         ("Qwen3", r#"{"path": "a"}, "text": "b""#),
         ("Qwen3", r#"{"options": {"dry": true, "count": 1}"#),
         ("Gemma 4", r#"{text:note, see: this<|"|>}"#),
-        ("Gemma 4", r#"{path:<|"|>a,text:<|"|>b<|"|>}"#),
+        ("Gemma 4", r#"{path:<|"|>a,count:1,text:<|"|>b<|"|>}"#),
         ("LFM2", "('a', 'b')"),
+        ("LFM2", "(path=name)"),
+        ("Qwen3", r#"{"path": "C:\temp\x"}"#),
+        ("Granite 3", r#"{"path": "a", "id": "1""#),
+        ("Qwen3.5", "<parameter=path>\na <parameter=note>\nb\n</parameter>\n"),
+        ("Qwen3", r#"{"path": undefined}"#),
+        ("Qwen3", r#"{"path": “a”}"#),
+        ("Devstral", "{\"text\": \"s = \"}\nnext line\"}"),
+        ("Qwen3.5", "<parameter=path>\na\n</parameter>\n<text>\nb\n</parameter>\n"),
+        ("GLM 4.7", "<arg_key>path</arg_key><arg_value>a</arg_value>text</arg_key><arg_value>b</arg_value>"),
         ("Qwen3.5", &tags(&[("count", "three")])),
         ("Qwen3.5", "<parameter=path>\na\n<parameter=note>\nb\n</parameter>\n"),
         ("Qwen3.5", "<parameter=path>\na\n<parameter=other>\nb\n</parameter>\n"),
@@ -124,6 +144,8 @@ fn a_call_in_a_thought_counts_only_if_it_ends_the_reply() {
 fn an_answer_may_mention_a_marker_or_be_json() {
     for (family, text) in [
         ("Qwen3", "Write <tool_call> first, and <think> before that."),
+        ("Qwen3", r#"Use `<tool_call>{"name": "save", "arguments": {}}</tool_call>` for it."#),
+        ("Qwen3", "So:\n```\n<think>\n<tool_call>\n{\"name\": \"save\", \"arguments\": {}}\n</tool_call>\n```"),
         ("GLM 4.7", "A <tool_call> tag</tool_call> opens it."),
         ("Qwen3.5", "<function=other>\n</function>"),
         ("Llama 3", r#"{"name": "Ada", "parameters": {}}"#),
@@ -144,5 +166,32 @@ fn a_stop_string_may_spell_a_special_token() {
         let said = Said::from_iter(model.pieces("Done.\n<|im_start|>user\nMore?", &expected, false));
         let wanted = if content.is_empty() { ("Done.\nuser\nMore?", None) } else { (content, Some(stop)) };
         assert_eq!((&*said.content, said.stop.as_deref()), wanted);
+    }
+}
+
+#[test]
+fn a_thought_may_mention_its_own_close() {
+    let model = Format::named("Qwen3").model();
+    for (text, reasoning, content) in [
+        ("<think>A </think> or <|im_start|> ends it.\n</think>\nHi", "A </think> or <|im_start|> ends it.", "Hi"),
+        ("<think>Done. </think> Hi", "Done.", "Hi"),
+    ] {
+        assert_eq!(model.read(text), Said { reasoning: reasoning.into(), content: content.into(), ..Said::default() });
+    }
+}
+
+#[test]
+fn a_sound_call_is_made_whatever_stands_around_it() {
+    let format = Format::named("Qwen3.5");
+    let meant = ("save", json!({ "path": "a" }));
+    let call = joined(&format.write(std::slice::from_ref(&meant)));
+    let broken = call.replace("<function=", "<function ");
+    for text in [
+        format!("It`s here. {call}"),
+        format!("Use ``` to fence.\n{call}"),
+        format!("{call}\n{broken}"),
+        format!("{broken}\nNo:\n{call}"),
+    ] {
+        assert_eq!(calls(&format.model().read(&text)), std::slice::from_ref(&meant), "{text}");
     }
 }
