@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use hipc_ir::TensorId;
-use hipc_ir::format::{Format, Row, Weights};
+use hipc_ir::format::{Float, Format, Row, Weights};
 
 use crate::blocks::{BLOCK_TYPES, BlockType};
 use crate::model::Model;
@@ -17,18 +17,29 @@ use crate::rounding::plain_row;
 pub enum Quantization {
     Q8_0,
     Q4_0,
+    /// No rounding but the reverse: a matrix of F32 takes its inputs as F32 too, where one of BF16 rounds them.
+    F32,
+}
+
+/// How one tensor is read.
+#[derive(Clone, Copy)]
+enum Stored {
+    F32,
+    Blocks(&'static BlockType),
 }
 
 impl Quantization {
-    fn blocks(self) -> &'static BlockType {
+    /// What a matrix becomes. A head is not cut below 8 bits.
+    fn stored(self, is_head: bool) -> Stored {
         let name = match self {
-            Self::Q8_0 => "Q8_0",
-            Self::Q4_0 => "Q4_0",
+            Self::F32 => return Stored::F32,
+            Self::Q4_0 if !is_head => "Q4_0",
+            Self::Q8_0 | Self::Q4_0 => "Q8_0",
         };
-        BLOCK_TYPES.iter().find(|blocks| blocks.name == name).expect("both are among GGML's types")
+        Stored::Blocks(BLOCK_TYPES.iter().find(|blocks| blocks.name == name).expect("both are among GGML's types"))
     }
 
-    /// Makes the model's floating-point matrices read as this format, and its head as Q8_0, since an error there goes straight
+    /// Makes the model's floating-point matrices read as this format, and its head as at least Q8_0, since an error there goes straight
     /// into the logits. Changes nothing and gives `false` if it has none that could be quantized. Of a model with a drafter,
     /// only the drafter changes.
     pub fn apply(self, model: &mut Model) -> bool {
@@ -39,7 +50,7 @@ impl Quantization {
         for (id, fits) in (0..).map(TensorId).zip(quantizable::quantizable(&model.graph, GROUP)) {
             // A drafter's own tensors are numbered after its target's.
             let is_chosen = fits && id.0 >= first_own && matches!(source.format(id), Format::Float(_));
-            types.push(is_chosen.then(|| if head == Some(id) { Self::Q8_0 } else { self }.blocks()));
+            types.push(is_chosen.then(|| self.stored(head == Some(id))));
         }
         let any = types.iter().any(Option::is_some);
         model.weights = Arc::new(Quantizer { source, types });
@@ -51,20 +62,27 @@ impl Quantization {
 struct Quantizer {
     source: Arc<dyn Weights>,
     /// For each tensor, its type if it is quantized.
-    types: Vec<Option<&'static BlockType>>,
+    types: Vec<Option<Stored>>,
 }
 
 impl Weights for Quantizer {
     fn format(&self, tensor: TensorId) -> Format {
-        self.types[tensor.0].map_or_else(|| self.source.format(tensor), |blocks| Format::Quantized(blocks.format))
+        match self.types[tensor.0] {
+            None => self.source.format(tensor),
+            Some(Stored::F32) => Format::Float(Float::F32),
+            Some(Stored::Blocks(blocks)) => Format::Quantized(blocks.format),
+        }
     }
 
     fn read(&self, tensor: TensorId, row: usize, out: &mut Row) {
         self.source.read(tensor, row, out);
-        if let (Some(blocks), Format::Float(float)) = (self.types[tensor.0], self.source.format(tensor)) {
+        if let (Some(stored), Format::Float(float)) = (self.types[tensor.0], self.source.format(tensor)) {
             let mut values = vec![0.0; out.codes.len() / float.bytes()];
             Format::Float(float).dequantize(out, &mut values);
-            *out = plain_row(blocks, &values);
+            match stored {
+                Stored::F32 => out.codes = values.into_iter().flat_map(f32::to_le_bytes).collect(),
+                Stored::Blocks(blocks) => *out = plain_row(blocks, &values),
+            }
         }
     }
 

@@ -40,3 +40,14 @@ fn quantizing_at_load_costs_what_the_bit_width_predicts() {
         }
     }
 }
+
+#[test]
+fn widening_at_load_takes_away_the_rounding_of_activations() {
+    let case = Case::open("llama");
+    let error = |flags: &[&str]| {
+        let found = case.logits("auto", &[&["--device", "cpu", "--kv", "f32"], flags].concat());
+        errors(&found.rows("logits"), &case.golden.rows("logits")).0
+    };
+    let (plain, wide) = (error(&[]), error(&["--quantize", "f32"]));
+    assert!(wide < 1e-3 && wide < plain / 5.0, "{wide} against {plain}");
+}

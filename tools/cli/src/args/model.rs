@@ -26,7 +26,7 @@ pub struct BindArgs {
     /// A folder of programs that `auto` tries before the built-in ones; may be repeated
     #[arg(long, value_name = "DIR")]
     programs: Vec<PathBuf>,
-    /// Quantize floating-point matrices while they load
+    /// Quantize floating-point matrices while they load, or widen them to f32
     #[arg(long, value_name = "FORMAT", ignore_case = true, value_parser = one_of(&QUANTIZATIONS))]
     quantize: Option<Quantization>,
     /// A LoRA adapter: a PEFT folder, a GGUF file or a Hugging Face id, at a scale of 1 unless one is given; may be repeated

@@ -3,7 +3,8 @@
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use hipc_arch::Quantization;
 
-pub const QUANTIZATIONS: [(&str, Quantization); 2] = [("q8_0", Quantization::Q8_0), ("q4_0", Quantization::Q4_0)];
+pub const QUANTIZATIONS: [(&str, Quantization); 3] =
+    [("q8_0", Quantization::Q8_0), ("q4_0", Quantization::Q4_0), ("f32", Quantization::F32)];
 
 /// A parser for one of a few named values.
 pub fn one_of<T: Copy + Send + Sync + 'static>(
