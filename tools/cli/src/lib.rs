@@ -15,7 +15,7 @@ mod tally;
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -109,9 +109,19 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     Ok(std::io::stdout().write_all(&script)?)
 }
 
+/// Exits on wrong usage, with that of the subcommand.
+fn parse(words: impl IntoIterator<Item = OsString>) -> Cli {
+    let mut command = Cli::command();
+    let matches = command.try_get_matches_from_mut(words).unwrap_or_else(|error| error.exit());
+    Cli::from_arg_matches(&matches).unwrap_or_else(|error| {
+        let subcommand = matches.subcommand_name().and_then(|name| command.find_subcommand_mut(name));
+        error.format(subcommand.expect("only a subcommand's arguments can be at fault by now")).exit()
+    })
+}
+
 /// Runs the command with these words, of which the first is its name, and gives its exit code.
 pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
-    let cli = Cli::parse_from(words);
+    let cli = parse(words);
     let ours = Targets::new().with_target("hipc", if cli.verbose { Level::INFO } else { Level::WARN });
     let log = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)

@@ -2,15 +2,23 @@
 
 use std::ffi::{c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use libc::{SIGBUS, SIGHUP, SIGINT, SIGTERM};
+use libc::{SIGBUS, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 /// Whether Ctrl-C is only noted, and whether one has been.
 static IS_CAUGHT: AtomicBool = AtomicBool::new(false);
 static HAS_COME: AtomicBool = AtomicBool::new(false);
+
+static LAST_ACT: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
+
+/// Has one more thing done before a signal ends the process.
+pub fn before_dying(act: impl Fn() + Send + Sync + 'static) {
+    _ = LAST_ACT.set(Box::new(act));
+}
 
 /// From now on Ctrl-C does not end the process, and [`take_interrupt`] tells of it.
 pub fn catch_interrupts() {
@@ -34,7 +42,7 @@ fn is_ignored(signal: c_int) -> bool {
 
 /// Has Ctrl-C and its like remove the temporary files. The process then dies of the signal, as it would have.
 pub fn clean_up_when_interrupted() {
-    let wanted = [SIGINT, SIGTERM, SIGHUP].into_iter().filter(|&signal| !is_ignored(signal));
+    let wanted = [SIGINT, SIGTERM, SIGHUP, SIGQUIT].into_iter().filter(|&signal| !is_ignored(signal));
     let Ok(mut signals) = Signals::new(wanted) else { return };
     std::thread::spawn(move || {
         for signal in &mut signals {
@@ -43,6 +51,9 @@ pub fn clean_up_when_interrupted() {
                 continue;
             }
             hipc_files::remove_temporaries();
+            if let Some(last_act) = LAST_ACT.get() {
+                last_act();
+            }
             _ = signal_hook::low_level::emulate_default_handler(signal);
         }
     });

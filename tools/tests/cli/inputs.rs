@@ -155,3 +155,16 @@ fn a_huge_prompt_and_an_endless_template_are_refused() {
         run(&model, &["-p", "hi"], "").refuses(&["chat_template", cause]);
     }
 }
+
+#[test]
+fn weights_alone_mean_auto_and_a_question_after_them_gets_a_hint() {
+    let weights = fixture("llama");
+    for command in
+        [&["tape", "--hash"][..], &["check"], &["run", "--tokens", "1,2", "-n", "3", "--temp", "0", "--device", "cpu"]]
+    {
+        let with = |name: &[&str]| hipc(&[command, name].concat()).text();
+        assert_eq!(with(&[&weights]), with(&["auto", &weights]));
+    }
+    let asked = hipc(&["run", &weights, "It's a question"]);
+    assert!(asked.code == Some(2) && asked.stderr.contains(r"-p 'It'\''s a question'"), "{}", asked.stderr);
+}

@@ -46,41 +46,53 @@ pub fn names_weights(word: &str) -> bool {
     (is_gguf && magic == *b"GGUF") || (!hipc_files::is_present(path) && word.contains('/'))
 }
 
+fn is_program(word: &str) -> bool {
+    !Path::new(word).is_dir() && (is_built_in(word) || word.ends_with(".ron")) && !is_sentence(word)
+}
+
+fn is_sentence(word: &str) -> bool {
+    word.contains(' ') && !hipc_files::is_present(Path::new(word)) && !word.starts_with(['/', '.', '~'])
+}
+
 impl Words {
     fn into_name(self) -> Result<ModelName, Error> {
         let Self { first, second, rest } = self;
-        let is_program = !Path::new(&first).is_dir() && (is_built_in(&first) || first.ends_with(".ron"));
-        match second {
-            None if is_program => {
-                let message = format!("`{first}` is a program, so its <WEIGHTS> must follow");
-                Err(Error::raw(ErrorKind::MissingRequiredArgument, message))
+        let wrong = |message: String| Err(Error::raw(ErrorKind::UnknownArgument, message));
+        let Some(second) = second else {
+            if is_program(&first) {
+                return wrong(format!(
+                    "`{first}` is a program, so its <WEIGHTS> must follow; a model on the Hub is OWNER/NAME"
+                ));
             }
-            None => Ok(ModelName { program: "auto".to_owned(), weights: first }),
-            Some(second) if names_weights(&first) && second.ends_with(".ron") => {
-                let message = format!("the program comes before its weights: {} {}", quoted(&second), quoted(&first));
-                Err(Error::raw(ErrorKind::UnknownArgument, message))
+            if is_sentence(&first) && !names_weights(&first) {
+                return wrong(unexpected("MODEL", &[first]));
             }
-            // A mistyped program is followed by weights, and gets its own message.
-            Some(second)
-                if names_weights(&first)
-                    && (!names_weights(&second) || second.contains(' '))
-                    && !Path::new(&second).is_dir() =>
-            {
-                Err(question(&[first], &[&[second], &rest[..]].concat()))
-            }
-            Some(second) if !rest.is_empty() => Err(question(&[first, second], &rest)),
-            Some(second) => Ok(ModelName { program: first, weights: second }),
+            return Ok(ModelName { program: "auto".to_owned(), weights: first });
+        };
+        let is_there = |word: &str| hipc_files::is_present(Path::new(word));
+        // A mistyped program is followed by weights, and gets its own message.
+        let is_model = names_weights(&first) && (is_there(&first) || !(names_weights(&second) || is_there(&second)));
+        if is_model && is_program(&second) {
+            return wrong(format!("the program comes before its weights: {} {}", quoted(&second), quoted(&first)));
         }
+        if is_model || (is_sentence(&second) && !names_weights(&second)) {
+            let model = if is_program(&first) { "MODEL".to_owned() } else { quoted(&first) };
+            return wrong(unexpected(&model, &[&[second], &rest[..]].concat()));
+        }
+        if !rest.is_empty() {
+            return wrong(unexpected(&format!("{} {}", quoted(&first), quoted(&second)), &rest));
+        }
+        Ok(ModelName { program: first, weights: second })
     }
 }
 
 /// Words after a model are most often a question.
-fn question(model: &[String], words: &[String]) -> Error {
-    let model = Vec::from_iter(model.iter().map(|word| quoted(word))).join(" ");
+fn unexpected(model: &str, words: &[String]) -> String {
     let text = quoted(&words.join(" "));
-    let message =
-        format!("unexpected argument {text} after the model\n\n  tip: to ask it that, use: hipc run {model} -p {text}");
-    Error::raw(ErrorKind::UnknownArgument, message)
+    format!(
+        "unexpected argument {text}: a model is named by its weights, or by a program and its weights\n\n  \
+         tip: to ask a question, use: hipc run {model} -p {text}"
+    )
 }
 
 /// As a shell would read it back.

@@ -19,8 +19,6 @@ struct Further {
 /// The arguments of `hipc serve`.
 #[derive(clap::Args)]
 pub struct Args {
-    #[command(flatten)]
-    served: ServedArgs,
     /// The address to listen on; 0.0.0.0 takes connections from other machines
     #[arg(long, value_name = "H", default_value = "127.0.0.1")]
     host: String,
@@ -54,6 +52,8 @@ pub struct Args {
     /// Further requests that may wait; the rest get 429
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = count(0..=65_536))]
     queue: usize,
+    #[command(flatten)]
+    served: ServedArgs,
 }
 
 pub fn main(args: &Args) -> Result<()> {

@@ -5,7 +5,7 @@ mod results;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use hipc_server::{Models, Order};
 use results::Results;
 
@@ -15,27 +15,28 @@ use crate::served::ServedArgs;
 /// The arguments of `hipc batch`.
 #[derive(clap::Args)]
 pub struct Args {
-    #[command(flatten)]
-    served: ServedArgs,
     /// The requests: on each line, a JSON object with `custom_id`, `url` and `body`
     #[arg(short = 'f', long, value_name = "FILE")]
     file: PathBuf,
     /// The results, a line for each request. Those that it has already are not run again
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
+    #[command(flatten)]
+    served: ServedArgs,
 }
 
 pub fn main(args: &Args) -> Result<()> {
     let mut requests = requests::read(&args.file)?;
     let total = requests.len();
-    let mut results = Results::open(&args.out, &requests)?;
+    let source = args.served.source(None);
+    let mut results = Results::open(&args.out, &requests, &source.id)?;
     requests.retain(|request| !results.has(request));
     if requests.len() < total {
         eprintln!("{} of the {total} requests have a result already.", total - requests.len());
     }
     if !requests.is_empty() {
         // A line may name any model, since the file may have been written for another.
-        let models = Models { sources: vec![args.served.source(None)], aliases: vec!["*".to_owned()], most_loaded: 1 };
+        let models = Models { sources: vec![source], aliases: vec!["*".to_owned()], most_loaded: 1 };
         let count = requests.len();
         let orders =
             requests.into_iter().map(|request| Order { key: request.label, path: request.url, body: request.body });
@@ -48,7 +49,11 @@ pub fn main(args: &Args) -> Result<()> {
             results.add(&label, answer)
         })?;
     }
-    let failed = results.finish()?;
-    eprintln!("{}: {} answered, {failed} failed", args.out.display(), total - failed);
+    let failures = results.finish()?;
+    eprintln!("{}: {} answered, {} failed", args.out.display(), total - failures.len(), failures.len());
+    if let Some(first) = failures.first() {
+        eprintln!("The first to fail was {first}\nTo run a request again, remove its line from the results.");
+    }
+    ensure!(failures.len() < total, "{}: every request has failed", args.file.display());
     Ok(())
 }

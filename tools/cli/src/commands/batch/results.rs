@@ -42,26 +42,45 @@ pub struct Results<'a> {
     file: File,
     /// The ids that it has.
     ids: HashSet<String>,
-    failed: usize,
+    /// Each request that has failed, with the cause.
+    failures: Vec<String>,
+}
+
+impl Line {
+    fn model(&self) -> Option<String> {
+        let body: Value = serde_json::from_str(self.response.body.get()).ok()?;
+        body["model"].as_str().map(str::to_owned)
+    }
+
+    fn failure(&self) -> Option<String> {
+        (self.response.status_code != OK).then(|| format!("{}: {}", self.custom_id, self.error["message"]))
+    }
+}
+
+/// One folder may be typed in several ways.
+fn is_same_model(one: &str, other: &str) -> bool {
+    let real = |name: &str| Path::new(name).canonicalize().unwrap_or_else(|_| name.into());
+    real(one) == real(other)
 }
 
 impl<'a> Results<'a> {
     /// A file that has anything but results of these requests is refused, and left as it is.
-    pub fn open(path: &'a Path, requests: &[Request]) -> Result<Self> {
+    pub fn open(path: &'a Path, requests: &[Request], model: &str) -> Result<Self> {
         let name = path.display();
+        ensure!(path != Path::new("-"), "--out must be a file, from which a later run can go on");
         ensure!(!path.exists() || path.is_file(), "{name}: not a regular file");
         refuse_input(path)?;
         let file = File::options().read(true).append(true).create(true).open(path);
         let file = file.with_context(|| format!("cannot write {name}"))?;
         // Some file systems have no locks.
         ensure!(!matches!(file.try_lock(), Err(TryLockError::WouldBlock)), "{name}: another batch is writing it");
-        let mut results = Self { path, file, ids: HashSet::new(), failed: 0 };
-        results.resume(requests).with_context(|| name.to_string())?;
+        let mut results = Self { path, file, ids: HashSet::new(), failures: Vec::new() };
+        results.resume(requests, model).with_context(|| name.to_string())?;
         Ok(results)
     }
 
     /// Notes the results that the file has, and takes off a last line that a kill has torn.
-    fn resume(&mut self, requests: &[Request]) -> Result<()> {
+    fn resume(&mut self, requests: &[Request], model: &str) -> Result<()> {
         let wanted = HashSet::<&str>::from_iter(requests.iter().map(|request| request.label.id.as_str()));
         let mut lines = BufReader::new(&self.file);
         let mut length = 0;
@@ -76,7 +95,15 @@ impl<'a> Results<'a> {
                     "line {number}: the input no longer has this request, {}; remove the line, or give another --out",
                     line.custom_id
                 ),
-                Ok(line) => self.failed += usize::from(self.ids.insert(line.id) && line.response.status_code != OK),
+                Ok(line) => {
+                    if let Some(other) = line.model().filter(|other| !is_same_model(other, model)) {
+                        bail!(
+                            "line {number}: this result is from the model `{other}`; give another --out for `{model}`"
+                        );
+                    }
+                    self.failures.extend(line.failure());
+                    self.ids.insert(line.id);
+                }
                 Err(_) if bytes.trim_ascii().is_empty() => {}
                 Err(_) if !is_ended && (bytes.starts_with(OPENING) || OPENING.starts_with(&bytes)) => {
                     return Ok(self.file.set_len(length)?);
@@ -98,19 +125,19 @@ impl<'a> Results<'a> {
     pub fn add(&mut self, label: &Label, answer: Answer) -> Result<()> {
         let mut error = Value::Null;
         if answer.status != OK {
-            self.failed += 1;
             error = serde_json::from_str::<Value>(&answer.body)?["error"].take();
         }
         let body = RawValue::from_string(answer.body)?;
         let response = Response { status_code: answer.status, request_id: label.id.clone(), body };
-        let line =
-            serde_json::to_string(&Line { id: label.id.clone(), custom_id: label.custom_id.clone(), response, error })?;
+        let line = Line { id: label.id.clone(), custom_id: label.custom_id.clone(), response, error };
+        self.failures.extend(line.failure());
+        let line = serde_json::to_string(&line)?;
         self.file.write_all((line + "\n").as_bytes()).with_context(|| format!("cannot write {}", self.path.display()))
     }
 
-    /// Gives how many of all its requests have failed.
-    pub fn finish(self) -> Result<usize> {
+    /// Gives each of its requests that has failed, with the cause.
+    pub fn finish(self) -> Result<Vec<String>> {
         self.file.sync_all().with_context(|| format!("cannot write {}", self.path.display()))?;
-        Ok(self.failed)
+        Ok(self.failures)
     }
 }

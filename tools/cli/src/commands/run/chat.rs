@@ -43,7 +43,9 @@ impl<'a> Chat<'a> {
         eprintln!("Chatting on {}. /help lists the commands, and Ctrl-D ends it.", self.runtime.engine().name());
         loop {
             let outcome = match self.editor.read()? {
-                Typed::Text(text) => self.take(&text),
+                Typed::Line(text) | Typed::Message(text) if text.trim().is_empty() => continue,
+                Typed::Line(text) => self.take(&text),
+                Typed::Message(text) => self.answer(&text).map(ControlFlow::Continue),
                 Typed::Cancel => {
                     eprintln!("[Ctrl-D or /bye ends the chat]");
                     continue;
@@ -64,11 +66,13 @@ impl<'a> Chat<'a> {
     fn take(&mut self, text: &str) -> Result<ControlFlow<()>> {
         let (word, argument) = text.trim().split_once(char::is_whitespace).unwrap_or((text.trim(), ""));
         let is_name =
-            |name: &&str| !name.is_empty() && name.chars().all(|letter| letter.is_ascii_lowercase() || letter == '?');
+            |name: &&str| !name.is_empty() && name.chars().all(|letter| letter.is_ascii_alphabetic() || letter == '?');
         let argument = argument.trim();
-        match text.starts_with('/').then(|| &word[1..]).filter(is_name) {
-            None if word.is_empty() => {}
+        match text.starts_with('/').then(|| &word[1..]).filter(is_name).map(str::to_lowercase).as_deref() {
             None => self.answer(text)?,
+            Some("bye" | "exit" | "quit" | "help" | "?" | "clear") if !argument.is_empty() => {
+                bail!("{word} takes nothing after it; a space before it sends it as text")
+            }
             Some("bye" | "exit" | "quit") => return Ok(ControlFlow::Break(())),
             Some("help" | "?") => eprintln!("{HELP}"),
             Some("clear") => {

@@ -1,12 +1,14 @@
 //! What a person types in a chat, with line editing and history.
 
-use std::io::{ErrorKind, IsTerminal};
+use std::io::{ErrorKind, IsTerminal, Write};
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
 use anyhow::Result;
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
+
+use crate::signals;
 
 /// What stands before and after a message of several lines.
 const FENCE: &str = "\"\"\"";
@@ -20,7 +22,10 @@ const MARK_NO_PASTES: &str = "\x1b[?2004l";
 
 /// What a person has done at the prompt.
 pub enum Typed {
-    Text(String),
+    /// A message or a command.
+    Line(String),
+    /// What stood between fences, which is never a command.
+    Message(String),
     /// Ctrl-C.
     Cancel,
     /// Ctrl-D.
@@ -42,6 +47,7 @@ impl Editor {
         let config = Config::builder().behavior(behavior).max_history_size(HISTORY_ENTRIES)?.history_ignore_space(true);
         let mut lines = DefaultEditor::with_config(config.build())?;
         lines.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
+        lines.bind_sequence(KeyEvent(KeyCode::Tab, Modifiers::NONE), Cmd::SelfInsert(1, '\t'));
 
         let folder = dirs::state_dir().or_else(dirs::data_dir).map(|folder| folder.join("hipc"));
         let history_file =
@@ -51,6 +57,9 @@ impl Editor {
 
         let terminal = std::env::var("TERM").unwrap_or_default().to_lowercase();
         let original = if PLAIN_TERMINALS.contains(&terminal.as_str()) { None } else { hold_typing() };
+        if let Some(original) = original {
+            signals::before_dying(move || restore(&original));
+        }
         Ok(Self { lines, history_file, original })
     }
 
@@ -61,8 +70,10 @@ impl Editor {
 
     pub fn read(&mut self) -> Result<Typed> {
         let typed = self.read_message()?;
-        self.send(MARK_PASTES);
-        if let Typed::Text(text) = &typed
+        if self.is_capable() {
+            send(MARK_PASTES);
+        }
+        if let Typed::Line(text) | Typed::Message(text) = &typed
             && self.lines.add_history_entry(text)?
         {
             _ = self.history_file.as_ref().map(|file| self.lines.append_history(file));
@@ -73,46 +84,57 @@ impl Editor {
     /// One line with all that was pasted into it, or the lines between two fences.
     fn read_message(&mut self) -> Result<Typed> {
         let first = self.read_line("> ")?;
-        let Typed::Text(line) = &first else { return Ok(first) };
-        let Some(mut text) = line.strip_prefix(FENCE).map(str::to_owned) else { return Ok(first) };
+        let Typed::Line(line) = &first else { return Ok(first) };
+        // A paste may start with a docstring, and is whole already.
+        let opens_a_fence =
+            |rest: &&str| !rest.contains('\n') && !rest.trim_end().trim_end_matches(FENCE).contains(FENCE);
+        let Some(mut text) = line.strip_prefix(FENCE).filter(opens_a_fence).map(str::to_owned) else {
+            return Ok(first);
+        };
         while !text.trim_end().ends_with(FENCE) {
-            let Typed::Text(line) = self.read_line(". ")? else { return Ok(Typed::Cancel) };
+            let Typed::Line(line) = self.read_line(". ")? else { return Ok(Typed::Cancel) };
             text = format!("{text}\n{line}");
         }
-        Ok(Typed::Text(text.trim_end().strip_suffix(FENCE).unwrap_or(&text).trim_matches('\n').to_owned()))
+        Ok(Typed::Message(text.trim_end().strip_suffix(FENCE).unwrap_or(&text).trim_matches('\n').to_owned()))
     }
 
     fn read_line(&mut self, prompt: &str) -> Result<Typed> {
         match self.lines.readline(prompt) {
             Ok(line) if !self.is_capable() && line.len() >= PLAIN_LINE => {
                 eprintln!("This terminal cuts a line at {PLAIN_LINE} bytes, so that was not sent. Use -f FILE.");
-                Ok(Typed::Text(String::new()))
+                Ok(Typed::Line(String::new()))
             }
-            Ok(line) => Ok(Typed::Text(line)),
+            Ok(line) => Ok(Typed::Line(line)),
             Err(ReadlineError::Interrupted) => Ok(Typed::Cancel),
             Err(ReadlineError::Eof) => Ok(Typed::End),
             Err(ReadlineError::Io(error)) if error.kind() == ErrorKind::InvalidData => {
                 // SAFETY: the call takes no pointer. It drops the rest of what was typed, which is no message alone.
                 unsafe { libc::tcflush(libc::STDIN_FILENO, libc::TCIFLUSH) };
                 eprintln!("That is not UTF-8, so it was not sent.");
-                Ok(Typed::Text(String::new()))
+                Ok(Typed::Line(String::new()))
             }
             Err(error) => Err(error.into()),
-        }
-    }
-
-    fn send(&self, code: &str) {
-        if self.is_capable() && std::io::stderr().is_terminal() {
-            eprint!("{code}");
         }
     }
 }
 
 impl Drop for Editor {
     fn drop(&mut self) {
-        self.send(MARK_NO_PASTES);
-        self.original.as_ref().map(set_terminal);
+        if let Some(original) = &self.original {
+            restore(original);
+        }
     }
+}
+
+fn send(code: &str) {
+    if std::io::stderr().is_terminal() {
+        _ = std::io::stderr().write_all(code.as_bytes());
+    }
+}
+
+fn restore(original: &libc::termios) {
+    send(MARK_NO_PASTES);
+    set_terminal(original);
 }
 
 /// Has what is typed or pasted during a reply wait whole and unseen, for the next prompt. A terminal would otherwise cut
