@@ -45,7 +45,7 @@ class Stage:
     def render(self, messages, tools=None, prompt=True, **variables):
         variables = self.named_tokens | self.row.variables | variables
         text = self.template.render(messages=messages, tools=tools, documents=None, add_generation_prompt=prompt, **variables)
-        for theirs, ours in self.row.accidents.items():
+        for theirs, ours in self.row.differences.items():
             text = text.replace(theirs, ours)
         return text
 

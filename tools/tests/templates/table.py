@@ -48,8 +48,8 @@ class Row:
     # Variables that every request must give.
     variables: dict = field(default_factory=dict)
     needs_tools: bool = False
-    # Texts that Jinja2 writes by an accident of Python, each with what hipc writes in its place.
-    accidents: dict = field(default_factory=dict)
+    # Texts that only Jinja2 writes, each with what hipc writes in its place.
+    differences: dict = field(default_factory=dict)
 
 
 def spaced(value):
@@ -76,7 +76,7 @@ def python_calls(calls, nested=repr):
 
 
 def held_python_calls(calls):
-    """A grammar allows values only as JSON."""
+    """A grammar allows strings and nested values only as JSON."""
     return python_calls(calls, spaced)
 
 
@@ -181,13 +181,13 @@ OWN = {
     "Cohere2MoE": Row(
         Tokens("<|END_OF_TURN_TOKEN|>", "<BOS_TOKEN> <|START_TEXT|> <|END_TEXT|>", ACTIONS), switch("reasoning"), thought=True
     ),
-    # To Jinja2, the `items` of a schema is the method of a dict.
+    # To Jinja2, the `items` of a schema is the method of a dict. And hipc's `indent` drops a last line break, which Jinja2's keeps.
     "CohereForAI-c4ai-command-r-plus-tool_use": Row(
         Tokens("<|END_OF_TURN_TOKEN|>", "<BOS_TOKEN>", COHERE),
         calls=command_r_calls,
         answer="{}",
         needs_tools=True,
-        accidents={"List[Union[]]": "List[Dict[str, Union[]]]"},
+        differences={"List[Union[]]": "List[Dict[str, Union[]]]", '    {\n        "tool_name": "': '    {        "tool_name": "'},
     ),
     "CohereForAI-c4ai-command-r7b-12-2024-tool_use": Row(
         Tokens("<|END_OF_TURN_TOKEN|>", "<BOS_TOKEN> <|START_RESPONSE|> <|END_RESPONSE|>", ACTIONS),
@@ -290,7 +290,7 @@ OWN = {
     "llm-jp-llm-jp-4.1-8b-thinking": HARMONY,
     "openai-gpt-oss-120b": HARMONY,
     # Jinja2 escapes for HTML what is added to a `safe` string.
-    "meetkai-functionary-medium-v3.1": Row(LLAMA, accidents={"&#34;": '"'}),
+    "meetkai-functionary-medium-v3.1": Row(LLAMA, differences={"&#34;": '"'}),
     "meta-llama-Llama-3.1-8B-Instruct": Row(LLAMA, most_calls=1),
     "meta-llama-Llama-3.2-3B-Instruct": Row(LLAMA, most_calls=1),
     "meta-llama-Llama-3.3-70B-Instruct": Row(LLAMA, most_calls=1),

@@ -168,6 +168,9 @@ CASES = {
     "moonshotai-Kimi-K2": {
         "no arguments": clear(kimi("functions.now:0", ""), NOW),
         "a lost brace": either(kimi("functions.save:0", '{"path": "a"'), save()),
+        "a lost token before the arguments": either(
+            kimi("functions.now:0{}<|tool_call_end|><|tool_call_begin|>functions.save:1", '{"path": "a"}'), NOW, save()
+        ),
         "an id with no name": unclear(kimi("call_1", '{"path": "a"}')),
     },
     "openai-gpt-oss-120b": {
@@ -209,3 +212,13 @@ def test_a_slip(model, case):
     reply = both(chat, client, **requests[case])
     _, allowed = cases[case]
     assert (reply["reasoning"], reply["content"], [(name, json.loads(arguments)) for name, arguments in reply["calls"]]) in allowed
+
+
+def test_no_call_takes_the_arguments_of_the_next(hipc, templates):
+    name = "openai-gpt-oss-120b"
+    text = '<|channel|>commentary to=functions.now{}<|end|><|start|>assistant to=functions.save<|message|>{"path":"a"}'
+    stage = Stage(hipc, templates / f"{name}.jinja", ROWS[name])
+    scenes = {"lost token": ({"messages": user("Go."), "tools": TOOLS}, text)}
+    with stage.serve(64) as mute, stage.saying(mute, scenes) as (client, requests):
+        reply = both(chat, client, **requests["lost token"])
+    assert [(name, json.loads(arguments)) for name, arguments in reply["calls"]] in ([], [save()], [NOW, save()])

@@ -160,9 +160,11 @@ def test_an_answer_is_told_from_its_thought_with_a_schema_and_without(stage, ask
     assert free | {"content": free["content"].strip()} == expected
 
 
-def test_a_model_that_would_say_nothing_makes_a_required_call(ask):
+def test_a_model_that_would_say_nothing_makes_a_required_call(stage, ask):
+    # A thought that the model opened by chance would never end.
+    bias = {str(token): -100 for token in stage.family.encode("<think>") if token > 255 and not stage.row.thought}
     for choice in ("required", {"type": "function", "function": {"name": "plan"}}):
-        reply = ask("nothing", once=True, tool_choice=choice, parallel_tool_calls=False)
+        reply = ask("nothing", once=True, tool_choice=choice, parallel_tool_calls=False, logit_bias=bias)
         assert (reply["content"], reply["finish"]) == ("", "tool_calls")
         [(name, arguments)] = reply["calls"]
         assert choice == "required" or name == "plan"
