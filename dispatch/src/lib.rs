@@ -30,8 +30,8 @@ pub use engine::{Engine, Feed, Sequence, Want};
 pub use executor::{lens, recurrence_step};
 pub use fit::Footprint;
 pub use generate::{
-    Capacity, Constraint, Finish, Generated, Guess, Origin, Request, RequestId, Round, Scheduler, Speculation, Stats,
-    Token, look_back,
+    Capacity, Constraint, Finish, Generated, Guess, Request, RequestId, Round, Scheduler, Speculation, Stats, Token,
+    TokenKind, look_back,
 };
 pub use hipc_kernels::Target;
 pub use hipc_kernels::cpu::Isa;

@@ -1,7 +1,7 @@
 //! The library's model, over the runtime that `hipc run` and `hipc serve` use.
 
 use anyhow::{Context, anyhow};
-use hipc_runtime::{Ask, Conversation, Embedding, Runtime, Text};
+use hipc_runtime::{Ask, Conversation, LibraryOptions, Runtime, Text};
 use hipc_text::{Prompt, Tokenizer};
 
 use crate::error::Error;
@@ -23,7 +23,7 @@ impl Model {
     /// Warnings, such as why a GPU is not used, are `tracing` events. If the program has no subscriber, they go to stderr.
     /// Nothing else is printed.
     pub fn load(program: &str, weights: &str, options: &Options) -> Result<Self, Error> {
-        let embedding = Embedding {
+        let options = LibraryOptions {
             device: options.device.map(Into::into),
             threads: options.threads,
             context: options.context,
@@ -31,7 +31,7 @@ impl Model {
             draft: options.draft.clone(),
             self_check: options.self_check.unwrap_or(true),
         };
-        let (runtime, text) = embedding.load(program, weights).map_err(Error)?;
+        let (runtime, text) = options.load(program, weights).map_err(Error)?;
         Ok(Self { runtime, text, settled: Vec::new() })
     }
 

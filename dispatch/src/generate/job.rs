@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use hipc_ir::table::NOT_FINITE;
 
-use super::{Each, Finish, Generated, Origin, Request, RequestId, Round, Token};
+use super::{Each, Finish, Generated, Request, RequestId, Round, Token, TokenKind};
 use crate::{Engine, Error, Result};
 
 /// A request and its reply so far. It outlives its sequence if it is preempted.
@@ -84,7 +84,7 @@ impl Job {
         if id as usize >= logits.len() {
             return Err(Error::Token { token: id, vocabulary: logits.len() });
         }
-        Ok(Token { origin: Origin::Prompt, ..Token::scored(id, logits, self.request.logprobs.unwrap_or(0)) })
+        Ok(Token { kind: TokenKind::Prompt, ..Token::scored(id, logits, self.request.logprobs.unwrap_or(0)) })
     }
 
     /// Adds a sample to the reply, and says how that has ended, if it has. `logits` are read only for log-probabilities.
@@ -101,11 +101,11 @@ impl Job {
         self.tokens.push(id);
         let token = match self.request.logprobs {
             Some(count) => Token::scored(id, logits, count),
-            None => Token { id, origin: Origin::Reply, logprob: None, likeliest: Vec::new() },
+            None => Token { id, kind: TokenKind::Reply, logprob: None, likeliest: Vec::new() },
         };
         if self.request.stop_tokens.contains(&id) {
             if self.request.scores_prompt {
-                _ = each(self.id, Token { origin: Origin::Stop, ..token });
+                _ = each(self.id, Token { kind: TokenKind::Stop, ..token });
             }
             return Ok(Some(Finish::Stop));
         }

@@ -16,7 +16,7 @@ pub use guess::{Guess, Speculation, look_back};
 use job::Job;
 use pace::Pace;
 use prefixes::{MakesWay, Prefixes};
-pub use request::{Capacity, Constraint, Finish, Generated, Origin, Request, RequestId, Round, Stats, Token};
+pub use request::{Capacity, Constraint, Finish, Generated, Request, RequestId, Round, Stats, Token, TokenKind};
 use turns::Turn;
 
 use crate::{Engine, Error, Feed, Probe, Result, Sampling, Sequence, Want};
@@ -114,6 +114,10 @@ impl Scheduler {
 
     pub fn engine(&mut self) -> &mut Engine {
         &mut self.engine
+    }
+
+    pub fn capacity(&self) -> Capacity {
+        self.capacity
     }
 
     pub fn is_idle(&self) -> bool {

@@ -55,7 +55,7 @@ pub struct RequestId(pub(super) u64);
 #[derive(Clone, Debug, PartialEq)]
 pub struct Token {
     pub id: u32,
-    pub origin: Origin,
+    pub kind: TokenKind,
     pub logprob: Option<f32>,
     /// Tokens with their log-probabilities, the likeliest first.
     pub likeliest: Vec<(u32, f32)>,
@@ -63,7 +63,7 @@ pub struct Token {
 
 /// What a token is to its request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
+pub enum TokenKind {
     Prompt,
     Reply,
     /// It has ended the reply. Only a request that scores its prompt is shown this one.
@@ -88,7 +88,7 @@ impl Token {
                 likeliest.truncate(count);
             }
         }
-        Self { id, origin: Origin::Reply, logprob: Some(logprob_of(logits[id as usize])), likeliest }
+        Self { id, kind: TokenKind::Reply, logprob: Some(logprob_of(logits[id as usize])), likeliest }
     }
 }
 

@@ -79,21 +79,22 @@ impl Scheduler {
         let job = &mut running.job;
         // After a preemption, rows run again that have been scored already.
         let first_position = self.engine.length(&running.sequence) - turn.tokens.len();
-        for row in job.scored - first_position..turn.tokens.len() {
-            if job.is_scoring() {
-                let token = job.score(rows.logits(row))?;
-                if each(job.id, token).is_break() {
-                    return Ok(Some(Finish::Stop));
-                }
-                continue;
+        let mut row = (job.scored - first_position).min(turn.tokens.len());
+        while row < turn.tokens.len() && job.is_scoring() {
+            let token = job.score(rows.logits(row))?;
+            if each(job.id, token).is_break() {
+                return Ok(Some(Finish::Stop));
             }
-            let sample = self.engine.batch.samples(&self.engine.state, rows.order)[row];
-            let outcome = job.take(&self.engine, sample, rows.logits(row), each);
-            self.totals.generated_tokens += job.reply().len() as u64;
-            running.decodes = true;
-            return outcome;
+            row += 1;
         }
-        Ok(None)
+        if row == turn.tokens.len() {
+            return Ok(None);
+        }
+        let sample = self.engine.batch.samples(&self.engine.state, rows.order)[row];
+        let outcome = job.take(&self.engine, sample, rows.logits(row), each);
+        self.totals.generated_tokens += job.reply().len() as u64;
+        running.decodes = true;
+        outcome
     }
 
     /// Adds a turn's samples to its reply, for as long as each is what the next row was fed, which `assumed` has.

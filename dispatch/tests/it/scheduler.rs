@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::ops::ControlFlow;
 
 use hipc_dispatch::{
-    Capacity, Constraint, DeviceKind, Error, Finish, Generated, Origin, Request, Sampling, Scheduler, Settings,
-    Speculation, Token, look_back,
+    Capacity, Constraint, DeviceKind, Error, Finish, Generated, Request, Sampling, Scheduler, Settings, Speculation,
+    Token, TokenKind, look_back,
 };
 use hipc_ir::format::Format;
 
@@ -267,7 +267,7 @@ fn a_scored_prompt_has_the_log_probabilities_of_its_logits_in_any_crowd() {
                 let total: f64 = row.iter().map(|&logit| f64::from(logit).exp()).sum();
                 let expected = f64::from(row[token.id as usize]) - total.ln();
                 assert!((f64::from(token.logprob.unwrap()) - expected).abs() < 1e-4, "{name}, {nth} at {at}");
-                assert_eq!((token.origin == Origin::Prompt).then_some(&token.id), prompt.get(at + 1));
+                assert_eq!((token.kind == TokenKind::Prompt).then_some(&token.id), prompt.get(at + 1));
             }
         }
     }

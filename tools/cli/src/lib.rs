@@ -119,8 +119,12 @@ fn parse(words: impl IntoIterator<Item = OsString>) -> Cli {
     })
 }
 
-/// Runs the command with these words, of which the first is its name, and gives its exit code.
+/// Runs the command with these words, of which the first is its name, and gives its exit code. It must be the first thing
+/// that its process does.
 pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
+    // A library's error takes a lock for its backtrace, which a process that is forked meanwhile would wait on for ever.
+    // SAFETY: no other thread has been started yet.
+    unsafe { std::env::set_var("RUST_LIB_BACKTRACE", "0") };
     let cli = parse(words);
     let ours = Targets::new().with_target("hipc", if cli.verbose { Level::INFO } else { Level::WARN });
     let log = tracing_subscriber::fmt::layer()

@@ -30,14 +30,27 @@ pub fn take_interrupt() -> bool {
     HAS_COME.swap(false, Relaxed)
 }
 
-/// Whether the parent has asked for a signal to be ignored, as `nohup` does.
-fn is_ignored(signal: c_int) -> bool {
+/// Runs work that installs its own handler for Ctrl-C, as a line editor does, and puts the present one back.
+pub fn keeping_the_interrupt_handler<T>(work: impl FnOnce() -> T) -> T {
+    let present = action_of(SIGINT);
+    let result = work();
+    // SAFETY: the action is the one that was in force a moment ago.
+    unsafe { libc::sigaction(SIGINT, &present, std::ptr::null_mut()) };
+    result
+}
+
+fn action_of(signal: c_int) -> libc::sigaction {
     // SAFETY: zeroes are a valid `sigaction`, and with no new action the call only fills in the present one.
     unsafe {
         let mut present: libc::sigaction = std::mem::zeroed();
         libc::sigaction(signal, std::ptr::null(), &mut present);
-        present.sa_sigaction == libc::SIG_IGN
+        present
     }
+}
+
+/// Whether the parent has asked for a signal to be ignored, as `nohup` does.
+fn is_ignored(signal: c_int) -> bool {
+    action_of(signal).sa_sigaction == libc::SIG_IGN
 }
 
 /// Has Ctrl-C and its like remove the temporary files. The process then dies of the signal, as it would have.

@@ -10,9 +10,9 @@
 
 mod conversation;
 mod draft;
-mod embedded;
 #[cfg(feature = "hub")]
 pub mod hub;
+mod library;
 mod load;
 mod located;
 mod progress;
@@ -25,7 +25,7 @@ mod text;
 
 pub use conversation::Conversation;
 pub use draft::Draft;
-pub use embedded::Embedding;
+pub use library::LibraryOptions;
 pub use load::{Loaded, Loader, Lora};
 pub use located::{Located, Need};
 pub use progress::{Activity, Progress};

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 
-use hipc_dispatch::{Constraint, Finish, Generated, Origin, Request, RequestId, Sampling, Scheduler, Stats, Token};
+use hipc_dispatch::{Constraint, Finish, Generated, Request, RequestId, Sampling, Scheduler, Stats, Token, TokenKind};
 use hipc_text::{Expected, Piece, Prompt, Reply};
 
 use crate::text::Text;
@@ -128,6 +128,11 @@ impl<'a> Replies<'a> {
         self.open.is_empty()
     }
 
+    /// How many replies run at once.
+    pub fn width(&self) -> usize {
+        self.scheduler.capacity().running
+    }
+
     pub fn stats(&self) -> Stats {
         self.scheduler.stats()
     }
@@ -157,7 +162,7 @@ impl Drop for Replies<'_> {
 impl Reading<'_> {
     /// Gives nothing for a token that cannot be decoded, which fails the reply.
     fn take(&mut self, token: Token) -> Option<Output> {
-        let Some(reply) = self.reply.as_mut().filter(|_| token.origin == Origin::Reply) else {
+        let Some(reply) = self.reply.as_mut().filter(|_| token.kind == TokenKind::Reply) else {
             return Some(Output { token, pieces: Vec::new() });
         };
         match reply.push(token.id) {

@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::anyhow;
+use anyhow::{anyhow, bail};
 use axum::http::StatusCode;
 use hipc_dispatch::Neighbours;
 use hipc_runtime::{Runtime, Text};
@@ -19,6 +19,10 @@ use super::{Model, api, locked, log};
 
 /// Lowering recurses, so a model's thread has as much stack as a main thread and more.
 const STACK_BYTES: usize = 16 << 20;
+/// How long a [`Failure`] stands for further loads.
+const FAILURE_LASTS: Duration = Duration::from_secs(60);
+/// How often a model that is to be unloaded is asked whether it has finished.
+const DRAINING_TICK: Duration = Duration::from_millis(10);
 
 /// Brings a model onto its device, beside any others. Its text has a tokenizer.
 pub type Load = Arc<dyn Fn(Option<Neighbours>) -> anyhow::Result<(Runtime, Text)> + Send + Sync>;
@@ -52,6 +56,20 @@ struct Resident {
     last_used: Instant,
 }
 
+/// What decides whether a loaded model makes way.
+struct Standing {
+    at: usize,
+    is_busy: bool,
+    last_used: Instant,
+    promised_host_bytes: u64,
+}
+
+/// A load that has run out of memory though others were unloaded for it.
+struct Failure {
+    when: Instant,
+    cause: String,
+}
+
 /// One model's place in the catalog.
 struct Entry {
     source: Source,
@@ -59,6 +77,7 @@ struct Entry {
     resident: Mutex<Option<Resident>>,
     /// Known for as long as it is in memory.
     context: Mutex<Option<usize>>,
+    failure: Mutex<Option<Failure>>,
     health: Arc<Health>,
 }
 
@@ -76,8 +95,13 @@ pub(super) struct Catalog {
 
 impl Catalog {
     pub fn start(models: Models, metrics: Arc<Metrics>) -> anyhow::Result<Self> {
-        let entry =
-            |source| Entry { source, resident: Mutex::default(), context: Mutex::default(), health: Arc::default() };
+        let entry = |source| Entry {
+            source,
+            resident: Mutex::default(),
+            context: Mutex::default(),
+            failure: Mutex::default(),
+            health: Arc::default(),
+        };
         let catalog = Self {
             entries: models.sources.into_iter().map(entry).collect(),
             aliases: models.aliases.iter().map(|alias| WildMatch::new(alias)).collect(),
@@ -137,7 +161,8 @@ impl Catalog {
         let catalog = self.clone();
         // A thread of its own, so that a server which is told to stop does not wait for a download.
         std::thread::spawn(move || {
-            _ = sender.send(catalog.if_loaded(at).map_or_else(|| catalog.make_room_and_load(at), Ok));
+            let outcome = catalog.load_unless_it_has_failed(at, &|| !sender.is_closed());
+            _ = sender.send(outcome);
             drop(turn);
         });
         loaded.await.map_err(ApiError::internal)?.map_err(|error| {
@@ -155,52 +180,99 @@ impl Catalog {
         Some(resident.lease.clone())
     }
 
-    fn make_room_and_load(&self, at: usize) -> anyhow::Result<Arc<Lease>> {
-        while self.residents(|_| ()).len() >= self.most_loaded && self.unload_one() {}
+    /// The first model that takes requests, if any does.
+    pub fn first_loaded(&self) -> Option<usize> {
+        self.entries.iter().position(|entry| locked(&entry.resident).is_some())
+    }
+
+    /// A model that has just proved too large is not tried again, since others would be unloaded for it each time.
+    fn load_unless_it_has_failed(&self, at: usize, is_wanted: &dyn Fn() -> bool) -> anyhow::Result<Arc<Lease>> {
+        if let Some(lease) = self.if_loaded(at) {
+            return Ok(lease);
+        }
+        let failure = &self.entries[at].failure;
+        if let Some(Failure { cause, .. }) = locked(failure).as_ref().filter(|last| last.when.elapsed() < FAILURE_LASTS)
+        {
+            bail!("{cause}");
+        }
+        let loaded_before = self.standings().len();
+        let outcome = self.make_room_and_load(at, is_wanted);
+        if let Err(error) = &outcome
+            && self.standings().len() < loaded_before
+            && is_short_of_memory(error)
+        {
+            *locked(failure) = Some(Failure { when: Instant::now(), cause: format!("{error:#}") });
+        }
+        outcome
+    }
+
+    fn make_room_and_load(&self, at: usize, is_wanted: &dyn Fn() -> bool) -> anyhow::Result<Arc<Lease>> {
+        if self.standings().len() >= self.most_loaded {
+            self.unload_one(is_wanted)?;
+        }
         log::line(format_args!("Loading {}", self.id(at)));
         loop {
-            match self.load(at) {
-                Err(error) if is_short_of_memory(&error) && self.unload_one() => {}
-                loaded => return loaded,
+            let outcome = self.load(at);
+            if !outcome.as_ref().is_err_and(is_short_of_memory) || self.standings().is_empty() {
+                return outcome;
             }
+            self.unload_one(is_wanted)?;
         }
     }
 
-    /// Something of each model that is loaded, with its place.
-    fn residents<T>(&self, of: impl Fn(&Resident) -> T) -> Vec<(usize, T)> {
-        let found = |(at, entry): (usize, &Entry)| Some((at, of(locked(&entry.resident).as_ref()?)));
-        self.entries.iter().enumerate().filter_map(found).collect()
+    /// One for each model that takes requests.
+    fn standings(&self) -> Vec<Standing> {
+        let standing = |(at, entry): (usize, &Entry)| {
+            let resident = locked(&entry.resident);
+            let resident = resident.as_ref()?;
+            let Resident { lease, last_used, .. } = resident;
+            let promised_host_bytes = lease.promised_host_bytes;
+            Some(Standing { at, is_busy: self.is_busy(at, resident), last_used: *last_used, promised_host_bytes })
+        };
+        self.entries.iter().enumerate().filter_map(standing).collect()
+    }
+
+    fn is_busy(&self, at: usize, resident: &Resident) -> bool {
+        let has_work = !self.metrics.is_idle(at) && !resident.thread.is_finished();
+        has_work || Arc::strong_count(&resident.lease) > 1
     }
 
     /// Unloads the idle model that was used longest ago or, if none is idle, a busy one once its requests have ended. New
-    /// requests for that one wait their turn to load it again. Says whether any was loaded.
-    fn unload_one(&self) -> bool {
-        let residents = self.residents(|resident| (Arc::strong_count(&resident.lease) > 1, resident.last_used));
-        let rank = |&(at, (is_leased, last_used)): &_| (is_leased || !self.metrics.is_idle(at), last_used);
-        let Some((at, _)) = residents.into_iter().min_by_key(rank) else { return false };
+    /// requests for that one wait their turn. It stays if the room is no longer wanted by then.
+    fn unload_one(&self, is_wanted: &dyn Fn() -> bool) -> anyhow::Result<()> {
+        let leaving = self.standings().into_iter().min_by_key(|standing| (standing.is_busy, standing.last_used));
+        let Some(Standing { at, .. }) = leaving else { return Ok(()) };
+        let Some(resident) = locked(&self.entries[at].resident).take() else { return Ok(()) };
+        while self.is_busy(at, &resident) && is_wanted() {
+            std::thread::sleep(DRAINING_TICK);
+        }
+        if !is_wanted() {
+            *locked(&self.entries[at].resident) = Some(resident);
+            bail!("its client has left");
+        }
         log::line(format_args!("Unloading {}", self.id(at)));
-        self.unload(at);
-        true
+        self.unload(at, resident);
+        Ok(())
     }
 
-    fn unload(&self, at: usize) {
-        let resident = locked(&self.entries[at].resident).take();
-        if let Some(Resident { lease, thread, .. }) = resident {
-            drop(lease);
-            _ = thread.join();
-        }
+    fn unload(&self, at: usize, Resident { lease, thread, .. }: Resident) {
+        drop(lease);
+        _ = thread.join();
         *locked(&self.entries[at].context) = None;
     }
 
     /// Waits for each model's thread, so that its device is given back in good order.
     pub fn unload_all(&self) {
-        (0..self.entries.len()).for_each(|at| self.unload(at));
+        for (at, entry) in self.entries.iter().enumerate() {
+            let resident = locked(&entry.resident).take();
+            resident.into_iter().for_each(|resident| self.unload(at, resident));
+        }
     }
 
     fn load(&self, at: usize) -> anyhow::Result<Arc<Lease>> {
-        let promises = self.residents(|resident| resident.lease.promised_host_bytes);
-        let promised_host_bytes = promises.iter().map(|(_, bytes)| bytes).sum();
-        let neighbours = (!promises.is_empty()).then_some(Neighbours { promised_host_bytes });
+        let others = self.standings();
+        let promised_host_bytes = others.iter().map(|other| other.promised_host_bytes).sum();
+        let neighbours = (!others.is_empty()).then_some(Neighbours { promised_host_bytes });
 
         let entry = &self.entries[at];
         let (id, load) = (entry.source.id.clone(), entry.source.load.clone());

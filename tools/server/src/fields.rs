@@ -50,7 +50,7 @@ const UNSUPPORTED: [&str; 23] = [
     "chat_template",
 ];
 /// The JSON of values with which those ask for nothing.
-const EMPTY: [&str; 5] = ["false", "0", "\"\"", "[]", "{}"];
+const EMPTY: [&str; 6] = ["\"none\"", "false", "0", "\"\"", "[]", "{}"];
 
 /// The fields of a request that have not been read yet.
 pub struct Fields {

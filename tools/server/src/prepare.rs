@@ -9,7 +9,6 @@ use std::time::Duration;
 use axum::body::Bytes;
 use hipc_confine::{Done, Limits, Stopped};
 use hipc_dispatch::Constraint;
-use hipc_runtime::Ask;
 use hipc_text::Grammar;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,7 +17,7 @@ use tokio::sync::Semaphore;
 use super::Model;
 use super::api::Protocol;
 use super::error::{ApiError, Result};
-use super::inquiry::{self, Checked};
+use super::inquiry::{self, AllWanted, Checked};
 use super::places::Unfinished;
 
 /// The CPU time of one request, and the part of it that a first turn may have.
@@ -38,8 +37,7 @@ const MASK_TIME: Duration = Duration::from_millis(10);
 
 /// A request that is ready for the scheduler.
 pub struct Prepared {
-    /// For each prompt, an ask for each of its replies.
-    pub asks: Vec<Vec<Ask>>,
+    pub wanted: AllWanted,
     pub checked: Arc<Checked>,
 }
 
@@ -99,8 +97,8 @@ impl Preparer {
             let compiled = self.schemas.run(left, place, compiler(model.clone(), checked.clone())).await;
             grammar = Some(compiled.map_err(|failure| refusal(limits, field, failure))?);
         }
-        let constraint = || Some(Box::new(Enforced { grammar: grammar.clone()?, spent: Duration::ZERO }) as _);
-        Ok(Prepared { asks: checked.asks(model, constraint), checked })
+        let constraint = move || Some(Box::new(Enforced { grammar: grammar.clone()?, spent: Duration::ZERO }) as _);
+        Ok(Prepared { wanted: checked.clone().wanted(model, constraint), checked })
     }
 
     /// The first stage alone. `field` is blamed if the work passes a limit.

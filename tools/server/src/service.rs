@@ -36,10 +36,9 @@ pub struct Taken {
 }
 
 /// The one field that is read before a request is prepared.
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
 struct Named {
-    #[serde(default)]
-    model: serde_json::Value,
+    model: Option<String>,
 }
 
 /// The threads that requests run on. There are few, because the engine needs the cores. Their stacks are large, because
@@ -57,11 +56,14 @@ impl Service {
         Ok(Self { catalog, metrics, preparer: Preparer::new(), passed_over: PassedOver::default() })
     }
 
-    /// The model that a body names. One that is no JSON is refused when it is prepared.
+    /// The model that a body names. One that is no JSON object goes to any model that is loaded, to be refused there.
     async fn lease(&self, body: &[u8], record: &Record) -> Result<Arc<Lease>> {
-        let Named { model } = serde_json::from_slice(body).unwrap_or_default();
-        let id: Option<String> = super::fields::read("model", model)?;
-        let at = self.catalog.find(id.as_deref())?;
+        let is_object = body.trim_ascii_start().starts_with(b"{");
+        let at = match serde_json::from_slice(body) {
+            Ok(Named { model }) if is_object => self.catalog.find(model.as_deref())?,
+            Err(error) if is_object && error.is_data() => return Err(ApiError::invalid("model", error)),
+            _ => self.catalog.first_loaded().unwrap_or(0),
+        };
         record.model(self.catalog.id(at));
         self.catalog.lease(at).await
     }
@@ -70,13 +72,13 @@ impl Service {
     pub async fn submit(&self, protocol: Protocol, body: Bytes, place: Unfinished, record: Record) -> Result<Taken> {
         let arrived = Instant::now();
         let lease = self.lease(&body, &record).await?;
-        let Prepared { asks, checked } = self.preparer.prepare(&lease.model, protocol, body, &place).await?;
+        let Prepared { wanted, checked } = self.preparer.prepare(&lease.model, protocol, body, &place).await?;
         self.passed_over.note(&checked.unknown);
 
-        let choices = asks.iter().map(Vec::len).sum();
+        let choices = checked.choices();
         let (sender, events) = mpsc::unbounded_channel();
         let (verdict, taken) = oneshot::channel();
-        _ = lease.jobs.send(Job { asks, verdict, client: Client { events: sender, place, arrived } });
+        _ = lease.jobs.send(Job { wanted, verdict, client: Client { events: sender, place, arrived } });
         let taken = taken.await.map_err(|_| ApiError::internal("the engine has stopped"))?;
         taken.map_err(|error| ApiError::refused(protocol.prompt_field(), &error))?;
         let writer = api::writer(lease.model.clone(), &checked);

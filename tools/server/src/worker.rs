@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
-use hipc_dispatch::{Finish, Origin, RequestId, Token};
+use hipc_dispatch::{Finish, RequestId, Token, TokenKind};
 use hipc_runtime::{Ask, Ending, Failure, Output, Replies};
 use hipc_text::Piece;
 use tokio::sync::mpsc::UnboundedSender;
@@ -12,13 +12,13 @@ use tokio::sync::oneshot;
 
 use super::error::ApiError;
 use super::health::Health;
+use super::inquiry::{AllWanted, Wanted};
 use super::metrics::{Metrics, Outcome};
 use super::places::Unfinished;
 
 /// A request on its way from an HTTP thread to the runtime.
 pub struct Job {
-    /// For each prompt, an ask for each of its replies.
-    pub asks: Vec<Vec<Ask>>,
+    pub wanted: AllWanted,
     /// Told whether the scheduler took the request.
     pub verdict: oneshot::Sender<hipc_dispatch::Result<()>>,
     pub client: Client,
@@ -62,17 +62,21 @@ pub struct Usage {
 /// A request that the runtime has taken.
 struct Active {
     client: Client,
-    /// Its replies that have not ended.
+    /// Its replies that have been submitted and have not ended, and those that are yet to be.
     open: Vec<RequestId>,
+    wanted: AllWanted,
+    submitted: usize,
+    /// The first reply to the newest of its prompts.
+    leader: Option<RequestId>,
     usage: Usage,
     /// Whether its first token has come.
     started: bool,
 }
 
 /// One reply that the runtime has taken.
-struct Choice {
-    /// The id of its request's first reply, which names the request.
-    request: RequestId,
+struct OpenChoice {
+    /// Its request's serial number.
+    request: u64,
     index: usize,
     /// Whether it is the first reply to its prompt.
     leads: bool,
@@ -86,13 +90,15 @@ pub struct Worker<'a> {
     model: usize,
     metrics: &'a Metrics,
     health: &'a Health,
-    requests: HashMap<RequestId, Active>,
-    choices: HashMap<RequestId, Choice>,
+    requests: HashMap<u64, Active>,
+    /// Requests so far.
+    serial: u64,
+    choices: HashMap<RequestId, OpenChoice>,
 }
 
 impl<'a> Worker<'a> {
     pub fn new(model: usize, metrics: &'a Metrics, health: &'a Health) -> Self {
-        Self { model, metrics, health, requests: HashMap::new(), choices: HashMap::new() }
+        Self { model, metrics, health, requests: HashMap::new(), serial: 0, choices: HashMap::new() }
     }
 
     /// Returns when no job is left and none can come.
@@ -102,8 +108,8 @@ impl<'a> Worker<'a> {
             if self.requests.is_empty() && awaited.is_none() {
                 return;
             }
-            for Job { asks, verdict, client } in awaited.into_iter().chain(inbox.try_iter()) {
-                _ = verdict.send(self.submit(&mut replies, asks, client));
+            for Job { wanted, verdict, client } in awaited.into_iter().chain(inbox.try_iter()) {
+                _ = verdict.send(self.submit(&mut replies, wanted, client));
             }
             let abandoned = Vec::from_iter(self.requests.extract_if(|_, request| request.client.events.is_closed()));
             for (_, request) in abandoned {
@@ -117,24 +123,34 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Takes all of a request's replies, or none.
-    fn submit(&mut self, replies: &mut Replies, asks: Vec<Vec<Ask>>, client: Client) -> hipc_dispatch::Result<()> {
-        let mut request = Active { client, open: Vec::new(), usage: Usage::default(), started: false };
-        for of_one_prompt in asks {
-            request.usage.prompt += of_one_prompt[0].prompt.tokens.len();
-            let mut leader = None;
-            for ask in of_one_prompt {
-                let id =
-                    replies.submit(Ask { follows: leader, ..ask }).inspect_err(|_| self.cancel(replies, &request))?;
-                let index = request.open.len();
-                request.open.push(id);
-                let choice =
-                    Choice { request: request.open[0], index, leads: leader.is_none(), tokens: 0, reasoning_tokens: 0 };
-                self.choices.insert(id, choice);
-                leader.get_or_insert(id);
+    fn submit(&mut self, replies: &mut Replies, wanted: AllWanted, client: Client) -> hipc_dispatch::Result<()> {
+        self.serial += 1;
+        let usage = Usage::default();
+        let mut request =
+            Active { client, open: Vec::new(), wanted, submitted: 0, leader: None, usage, started: false };
+        self.top_up(replies, self.serial, &mut request).inspect_err(|_| self.cancel(replies, &request))?;
+        self.requests.insert(self.serial, request);
+        Ok(())
+    }
+
+    /// Submits a request's replies until it has as many as run at once. So another client waits for no more than those.
+    fn top_up(&mut self, replies: &mut Replies, serial: u64, request: &mut Active) -> hipc_dispatch::Result<()> {
+        while request.open.len() < replies.width()
+            && let Some(Wanted { ask, leads }) = request.wanted.next()
+        {
+            if leads {
+                request.usage.prompt += ask.prompt.tokens.len();
+                request.leader = None;
             }
+            let id = replies.submit(Ask { follows: request.leader, ..ask })?;
+            self.choices.insert(
+                id,
+                OpenChoice { request: serial, index: request.submitted, leads, tokens: 0, reasoning_tokens: 0 },
+            );
+            request.leader.get_or_insert(id);
+            request.open.push(id);
+            request.submitted += 1;
         }
-        self.requests.insert(request.open[0], request);
         Ok(())
     }
 
@@ -153,8 +169,11 @@ impl<'a> Worker<'a> {
         for (id, outcome) in ended {
             let Some(choice) = self.choices.remove(&id) else { continue };
             match outcome {
-                Ok(ending) => self.end(id, &choice, ending),
-                Err(failure) => self.fail(replies, choice.request, failure),
+                Ok(ending) => self.end(replies, id, &choice, ending),
+                Err(failure) => {
+                    let Some(request) = self.requests.remove(&choice.request) else { continue };
+                    self.fail(replies, request, error_of(failure));
+                }
             }
         }
     }
@@ -162,7 +181,7 @@ impl<'a> Worker<'a> {
     fn take(&mut self, id: RequestId, Output { token, pieces }: Output) {
         let Some(choice) = self.choices.get_mut(&id) else { return };
         let Some(request) = self.requests.get_mut(&choice.request) else { return };
-        if token.origin != Origin::Prompt {
+        if token.kind != TokenKind::Prompt {
             choice.tokens += 1;
             if !std::mem::replace(&mut request.started, true) {
                 self.metrics.first_token.observe(request.client.arrived.elapsed());
@@ -174,7 +193,7 @@ impl<'a> Worker<'a> {
         request.send(choice.index, pieces, token.logprob.is_some().then_some(token));
     }
 
-    fn end(&mut self, id: RequestId, choice: &Choice, Ending { rest, generated }: Ending) {
+    fn end(&mut self, replies: &mut Replies, id: RequestId, choice: &OpenChoice, Ending { rest, generated }: Ending) {
         let Some(mut request) = self.requests.remove(&choice.request) else { return };
         request.open.retain(|&open| open != id);
         request.usage.cached += if choice.leads { generated.cached } else { 0 };
@@ -182,6 +201,9 @@ impl<'a> Worker<'a> {
         request.usage.reasoning += choice.reasoning_tokens;
         request.send(choice.index, rest, None);
         let finished = Event::Finished { choice: choice.index, finish: generated.finish };
+        if let Err(error) = self.top_up(replies, choice.request, &mut request) {
+            return self.fail(replies, request, ApiError::refused("prompt", &error));
+        }
         if !request.open.is_empty() {
             _ = request.client.events.send(finished);
             self.requests.insert(choice.request, request);
@@ -197,16 +219,19 @@ impl<'a> Worker<'a> {
     }
 
     /// One reply's failure is its whole request's.
-    fn fail(&mut self, replies: &mut Replies, request: RequestId, failure: Failure) {
-        let Some(request) = self.requests.remove(&request) else { return };
+    fn fail(&mut self, replies: &mut Replies, request: Active, error: ApiError) {
         self.cancel(replies, &request);
         self.metrics.publish(self.model, replies.stats());
         drop(request.client.place);
         self.metrics.count(Outcome::Failed);
-        _ = request.client.events.send(Event::Failed(match failure {
-            Failure::Text(fault) => ApiError::internal(fault.cause()),
-            Failure::Engine(error) => ApiError::failed(error),
-        }));
+        _ = request.client.events.send(Event::Failed(error));
+    }
+}
+
+fn error_of(failure: Failure) -> ApiError {
+    match failure {
+        Failure::Text(fault) => ApiError::internal(fault.cause()),
+        Failure::Engine(error) => ApiError::failed(error),
     }
 }
 

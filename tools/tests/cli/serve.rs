@@ -115,6 +115,7 @@ fn a_bad_field_is_refused_by_name() {
     let said = |content: Value| json!([{ "role": "user", "content": content }]);
     let deep = (0..50).fold(json!({}), |inner, _| json!({ "items": inner }));
     for (field, value, place, part) in [
+        ("model", json!([0]), "", "expected a string"),
         ("n", json!(257), "", "from 1 to 256"),
         ("logit_bias", json!({ "700": 1 }), "", "outside the vocabulary"),
         ("logit_bias", json!({ "a": 1 }), "", "not a token's id"),

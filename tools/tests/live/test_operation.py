@@ -169,6 +169,24 @@ def test_a_request_waits_while_a_busy_model_finishes(serve, tiny):
         assert waiting.result() == 3
 
 
+def test_a_model_stays_if_nobody_waits_for_its_room_any_more(serve, tiny):
+    room = ["--context", 100_000, "--cache-tokens", 100_000]
+    server = serve(tiny("llama"), "--threads", 1, *room, "--model", f"other={tiny('qwen35')}", "--max-loaded", 1)
+    with server.client.completions.create(model=MODEL, max_tokens=100_000, **ENDLESS):
+        with pytest.raises(openai.APITimeoutError):
+            server.client.completions.create(model="other", prompt="a", timeout=0.3)
+        assert complete(server.client, prompt="a", max_tokens=3, extra_body={"ignore_eos": True})["tokens"] == 3
+    assert "Unloading" not in server.log.read_text()
+
+
+def test_a_request_with_many_replies_queues_only_as_many_as_run(serve, tiny):
+    server = serve(tiny("llama"), "--parallel", 2, "--context", 100_000, "--cache-tokens", 100_000)
+    with server.client.completions.create(model=MODEL, max_tokens=50_000, n=200, **ENDLESS):
+        server.await_metrics(requests_running=2, requests_waiting=0)
+    reply = server.client.completions.create(model=MODEL, prompt=["a", "bc"], n=3, max_tokens=2, extra_body={"ignore_eos": True})
+    assert ([choice.index for choice in reply.choices], reply.usage.completion_tokens) == (list(range(6)), 12)
+
+
 def test_a_model_that_cannot_be_loaded_fails_only_its_own_requests(serve, models):
     server = serve(models["one"], "--model", f"two={models['two']}", "--max-loaded", 1)
     weights = models["two"] / "model.safetensors"

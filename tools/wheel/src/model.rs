@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use hipc_dispatch::DeviceKind;
-use hipc_runtime::{Ask, Embedding, Event, Runtime, SamplingChoices, Text};
+use hipc_runtime::{Ask, Event, LibraryOptions, Runtime, SamplingChoices, Text};
 use hipc_text::{Chat, Message, Prompt, Tokenizer};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -123,8 +123,8 @@ impl Model {
     fn new(python: Python, program: String, weights: String, options: Options) -> PyResult<Self> {
         let Options { threads, context, exact, draft, .. } = options;
         let device = options.device.as_deref().map(device).transpose()?;
-        let embedding = Embedding { device, threads, context, exact, draft, self_check: true };
-        Ok(Self(Mutex::new(Some(Owner::start(python, move || embedding.load(&program, &weights))?))))
+        let options = LibraryOptions { device, threads, context, exact, draft, self_check: true };
+        Ok(Self(Mutex::new(Some(Owner::start(python, move || options.load(&program, &weights))?))))
     }
 
     fn encode(&self, python: Python, text: String) -> PyResult<Vec<u32>> {

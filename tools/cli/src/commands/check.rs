@@ -1,6 +1,6 @@
 //! `hipc check`: types and the tensor contract, from headers alone.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use hipc_arch::{Model, Summary};
 use hipc_dispatch::Target;
 use hipc_dispatch::{Compiler, Footprint, size};
@@ -49,6 +49,9 @@ struct Checked {
 
 pub fn main(args: &Args) -> Result<()> {
     let (program, weights) = match &args.weights {
+        Some(_) if names_weights(&args.program) && hipc_files::is_present(args.program.as_ref()) => {
+            bail!("{}: these are weights, and the first of two arguments is the program", args.program)
+        }
         Some(weights) => (args.program.as_str(), weights),
         None if names_weights(&args.program) => ("auto", &args.program),
         None => return check_text(args),

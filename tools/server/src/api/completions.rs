@@ -3,7 +3,7 @@
 use std::iter::once;
 use std::sync::Arc;
 
-use hipc_dispatch::{Finish, Origin, Token};
+use hipc_dispatch::{Finish, Token, TokenKind};
 use hipc_text::{Piece, Said};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -105,7 +105,7 @@ impl Completions {
     fn echo(&mut self, index: usize) -> Option<Choice> {
         let Echo { text, first_token, unshown } = self.form.prompts.as_ref()?[index / self.form.choices].clone()?;
         self.states[index].progress.unshown = unshown;
-        let first = Token { id: first_token, origin: Origin::Prompt, logprob: None, likeliest: Vec::new() };
+        let first = Token { id: first_token, kind: TokenKind::Prompt, logprob: None, likeliest: Vec::new() };
         Some(Choice { pieces: vec![Piece::Content(text)], tokens: vec![first], finish: None })
     }
 

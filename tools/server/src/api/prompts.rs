@@ -1,6 +1,6 @@
 //! Reads a request of `/v1/completions`.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::completions::{self, Echo, LIKELIEST};
 use super::logprobs::characters_begun;
@@ -20,7 +20,9 @@ pub fn read(model: &Model, fields: &mut Fields) -> Result<Inquiry> {
     completions::take_limits(&mut options, fields, u32::from(!echoes))?;
     options.logprobs = fields.within("logprobs", 0..=LIKELIEST)?;
     options.scores_prompt = echoes && options.logprobs.is_some();
-    fields.only("best_of", json!(options.choices))?;
+    if fields.take::<usize>("best_of")?.is_some_and(|count| count > options.choices) {
+        return Err(ApiError::unsupported("best_of", "it may be at most `n`, since every reply is given"));
+    }
 
     let given = list(fields.require(FIELD)?)?;
     let mut prompts = Vec::new();

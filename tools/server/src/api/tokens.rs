@@ -1,4 +1,4 @@
-//! The routes that only tokenize. They take texts of any length, and have the fields of both vLLM and llama.cpp.
+//! The routes that only tokenize. They take texts of any length, and have the fields that other local servers give them.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

@@ -4,7 +4,9 @@ mod options;
 pub mod talk;
 pub mod tools;
 
-use hipc_dispatch::Constraint;
+use std::sync::Arc;
+
+use hipc_dispatch::{Constraint, Sampling};
 use hipc_runtime::Ask;
 use hipc_text::{Expected, Prompt};
 pub use options::Options;
@@ -92,25 +94,46 @@ fn check_length(model: &Model, protocol: Protocol, prompt: &Prompt, options: &Op
     Ok(())
 }
 
+/// One reply that a request wants.
+pub struct Wanted {
+    pub ask: Ask,
+    /// Whether it is the first to its prompt.
+    pub leads: bool,
+}
+
+/// A request's replies, prompt by prompt. Each is made only when it is taken, since it has copies of the prompt and the tools.
+pub type AllWanted = Box<dyn Iterator<Item = Wanted> + Send>;
+
 impl Checked {
-    /// For each prompt, an ask for each of its replies. `constraint` makes one for each.
+    /// The number of its replies.
+    pub fn choices(&self) -> usize {
+        self.prompts.len() * self.options.choices
+    }
+
+    /// `constraint` makes one for each reply.
     ///
     /// A seed that the request leaves open is drawn here: each forked process would draw the same one.
-    pub fn asks(&self, model: &Model, constraint: impl Fn() -> Option<Box<dyn Constraint>>) -> Vec<Vec<Ask>> {
-        let options = &self.options;
-        let mut sampling = options.sampling.over(&model.text.defaults);
+    pub fn wanted(
+        self: Arc<Self>,
+        model: &Model,
+        constraint: impl Fn() -> Option<Box<dyn Constraint>> + Send + 'static,
+    ) -> AllWanted {
+        let mut sampling = self.options.sampling.over(&model.text.defaults);
         sampling.banned.extend(self.banned);
-        sampling.biases = options.biases.clone();
-        let ask = |prompt: &Prompt, nth: usize| {
-            let mut prompt = prompt.clone();
+        sampling.biases = self.options.biases.clone();
+        let context = model.context;
+        Box::new((0..self.choices()).map(move |index| {
+            let options = &self.options;
+            let nth = index % options.choices;
+            let mut prompt = self.prompts[index / options.choices].clone();
             if options.choices > 1 {
                 // The others go on from a point before the last token, whose logits each needs.
                 prompt.settled = prompt.settled.min(prompt.tokens.len() - 1);
             }
-            Ask {
-                max_tokens: options.max_tokens.min(model.context - prompt.tokens.len()),
+            let ask = Ask {
+                max_tokens: options.max_tokens.min(context - prompt.tokens.len()),
                 prompt,
-                sampling: hipc_dispatch::Sampling { seed: sampling.seed.wrapping_add(nth as u64), ..sampling.clone() },
+                sampling: Sampling { seed: sampling.seed.wrapping_add(nth as u64), ..sampling.clone() },
                 expected: self.expected.clone(),
                 ignores_stop_tokens: options.ignore_eos,
                 stop_tokens: options.stop_tokens.clone(),
@@ -118,8 +141,8 @@ impl Checked {
                 scores_prompt: options.scores_prompt,
                 follows: None,
                 constraint: constraint(),
-            }
-        };
-        self.prompts.iter().map(|prompt| (0..options.choices).map(|nth| ask(prompt, nth)).collect()).collect()
+            };
+            Wanted { ask, leads: nth == 0 }
+        }))
     }
 }

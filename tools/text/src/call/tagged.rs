@@ -8,7 +8,7 @@ use super::json::Json;
 use super::literal::{self, NESTING, Presence, Style};
 use crate::Tool;
 use crate::dialect::cursor::{Cursor, Halt, Read, is_of_a_name};
-use crate::dialect::pattern::{Filling, Pattern, is_mark};
+use crate::dialect::pattern::{Filling, Part, Pattern, is_mark};
 use crate::dialect::{Calls, Tags};
 
 /// A text of more bytes than this is none of `true`, `false` and `null`, with any padding.
@@ -175,6 +175,13 @@ impl<'a> Tagged<'a, '_> {
         }
         if self.is_enforced {
             return self.up_to(&self.tags.end_of_value(key), text);
+        }
+        // An opening token that comes twice may be a slip, or the start of a text about tags.
+        if let Some(Part::Literal(last)) = self.tags.open.solid().last()
+            && is_mark(last)
+            && self.cursor.peek()? == Some(last)
+        {
+            return Err(Halt::Unclear);
         }
         let start = *self.cursor;
         let mut inside = Inside::default();

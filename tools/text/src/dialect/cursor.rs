@@ -168,7 +168,7 @@ impl<'a> Cursor<'a> {
     /// Reads one slot, which the part `next` follows. Says whether it holds what it must.
     fn fill(&mut self, slot: Slot, next: Option<Part>, filling: &mut Filling<'a>) -> Read<bool> {
         if slot == Slot::Any {
-            self.take_while(|character| character != '\n' && next != Some(Part::Literal(character)))?;
+            self.take_while(|character| !"\n{".contains(character) && next != Some(Part::Literal(character)))?;
             return Ok(true);
         }
         *self = self.after_space();

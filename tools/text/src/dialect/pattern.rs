@@ -40,7 +40,7 @@ pub(crate) enum Slot {
     IsString,
     /// The value's type, as JSON names it.
     Type,
-    /// Anything on the same line, up to what the pattern has next. It is written as nothing.
+    /// Anything but a line break or the start of an object, up to what the pattern has next. It is written as nothing.
     Any,
 }
 

@@ -45,7 +45,7 @@ impl Editor {
         // Replies may go to a file, and the line that is being typed must not.
         let behavior = if std::io::stdout().is_terminal() { Behavior::Stdio } else { Behavior::PreferTerm };
         let config = Config::builder().behavior(behavior).max_history_size(HISTORY_ENTRIES)?.history_ignore_space(true);
-        let mut lines = DefaultEditor::with_config(config.build())?;
+        let mut lines = signals::keeping_the_interrupt_handler(|| DefaultEditor::with_config(config.build()))?;
         lines.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
         lines.bind_sequence(KeyEvent(KeyCode::Tab, Modifiers::NONE), Cmd::SelfInsert(1, '\t'));
 

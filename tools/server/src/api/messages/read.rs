@@ -58,7 +58,7 @@ enum Block {
 
 /// The field `tool_choice`.
 #[derive(Deserialize)]
-struct Choice {
+struct GivenChoice {
     r#type: ChoiceKind,
     name: Option<String>,
     disable_parallel_tool_use: Option<bool>,
@@ -118,9 +118,9 @@ pub fn talk(fields: &mut Fields) -> Result<Talk> {
     for (field, format) in [("output_format", fields.take("output_format")?), ("output_config.format", format)] {
         format.map(|format: Format| format.apply(field, &mut talk)).transpose()?;
     }
-    let choice = fields.take::<Choice>(ToolChoice::FIELD)?;
+    let choice = fields.take::<GivenChoice>(ToolChoice::FIELD)?;
     talk.expected.one_call = choice.as_ref().is_some_and(|choice| choice.disable_parallel_tool_use == Some(true));
-    talk.offer(offers(fields)?, choice.map_or(Ok(ToolChoice::Auto), Choice::translate)?)?;
+    talk.offer(offers(fields)?, choice.map_or(Ok(ToolChoice::Auto), GivenChoice::translate)?)?;
     if continues {
         talk.continue_last_message("messages")?;
     }
@@ -193,7 +193,7 @@ fn offers(fields: &mut Fields) -> Result<Vec<Offer>> {
     Ok(offers)
 }
 
-impl Choice {
+impl GivenChoice {
     fn translate(self) -> Result<ToolChoice> {
         Ok(match self.r#type {
             ChoiceKind::Auto => ToolChoice::Auto,

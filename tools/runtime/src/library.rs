@@ -6,7 +6,7 @@ use hipc_dispatch::DeviceKind;
 use crate::{Draft, Loader, Purpose, Runtime, Text, usual_settings};
 
 /// The few choices that those offer.
-pub struct Embedding {
+pub struct LibraryOptions {
     pub device: Option<DeviceKind>,
     pub threads: Option<usize>,
     pub context: Option<usize>,
@@ -15,7 +15,7 @@ pub struct Embedding {
     pub self_check: bool,
 }
 
-impl Embedding {
+impl LibraryOptions {
     /// A model that is ready for one reply after another, and for the logits of any text.
     pub fn load(&self, program: &str, weights: &str) -> Result<(Runtime, Text)> {
         let loaded = Loader { context: self.context, ..Loader::default() }.open_weights(program, weights)?;
