@@ -77,7 +77,8 @@ impl Style<'_> {
         Ok(Some(key))
     }
 
-    /// Whether a value may end here. After a value that had to be mended, the next key must be a declared one.
+    /// Whether a value may end here. After a value that had to be mended, the next key must be a declared one. A declared
+    /// key with no comma before it leaves the call unclear.
     pub fn ends_value(self, mut ahead: Cursor, within: Within, is_mended: bool) -> Read<bool> {
         match within {
             Within::Nothing => Ok(ahead.peek_solid()?.is_none()),
@@ -87,9 +88,10 @@ impl Style<'_> {
                 if ahead.eat(close)? {
                     return Ok(true);
                 }
-                match if has_comma { self.key(&mut ahead)? } else { None } {
-                    Some(key) if is_mended && !declared.names(&key) => Err(Halt::Unclear),
-                    key => Ok(key.is_some()),
+                match self.key(&mut ahead)? {
+                    Some(key) if !has_comma && declared.names(&key) => Err(Halt::Unclear),
+                    Some(key) if has_comma && is_mended && !declared.names(&key) => Err(Halt::Unclear),
+                    key => Ok(has_comma && key.is_some()),
                 }
             }
         }

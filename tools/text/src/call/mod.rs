@@ -3,6 +3,7 @@
 //! A call whose meaning is clear is read, whatever its slips. Any other is [`Halt::Unclear`], and none is guessed at.
 
 mod declared;
+mod envelope;
 mod json;
 mod literal;
 mod strings;
@@ -11,19 +12,13 @@ pub(crate) mod write;
 
 use declared::Declared;
 use json::Json;
-use literal::{Literals, Style, Within};
+use literal::{Literals, Style};
 use tagged::Tagged;
 
 use crate::Tool;
 use crate::dialect::cursor::{Cursor, Halt, Read, is_of_a_name};
 use crate::dialect::pattern::{Part, Pattern, is_mark};
 use crate::dialect::{Dialect, Syntax, Tags};
-
-/// Keys of an envelope that models write in place of their own format's.
-const NAME_KEYS: [&str; 3] = ["name", "tool_name", "function"];
-const ARGUMENTS_KEYS: [&str; 3] = ["arguments", "parameters", "args"];
-/// Keys of an envelope that say nothing of what the call means.
-const IDLE_KEYS: [&str; 3] = ["id", "tool_call_id", "type"];
 
 /// What a call's text starts with.
 #[derive(Clone, Copy, PartialEq)]
@@ -168,12 +163,11 @@ impl<'b> Reading<'_, 'b> {
         };
         tagged.members()?;
         // A head that was written twice must not become a call of its own.
-        let is_empty = tagged.keys.is_empty();
-        if is_empty && !self.has_plain_head() && self.cursor.sees(&dialect.calls.heads)? {
-            Err(Halt::Unclear)
-        } else {
-            Ok(())
+        if !tagged.keys.is_empty() {
+            return Ok(());
         }
+        let repeats_head = !self.has_plain_head() && self.cursor.sees(&dialect.calls.heads)?;
+        if repeats_head || self.cursor.sees(&dialect.calls.opens)? { Err(Halt::Unclear) } else { Ok(()) }
     }
 
     /// Whether a tool that takes nothing is called without even an empty object.
@@ -234,85 +228,6 @@ impl<'b> Reading<'_, 'b> {
             return Err(Halt::Unclear);
         }
         strings::plain(&mut self.cursor, style)
-    }
-
-    fn skip_value(&mut self) -> Read<()> {
-        let declared = Declared::anything();
-        let mut literals =
-            Literals { style: self.style(), cursor: &mut self.cursor, json: &mut Json::default(), depth: 0 };
-        literals.value(&declared, Within::Object { close: '}', declared: &declared }).map(drop)
-    }
-
-    /// See [`Syntax::Envelope`].
-    fn envelope(&mut self, is_keyed_by_name: bool) -> Read<()> {
-        if self.start != Start::Later {
-            self.cursor.eat('[')?;
-        }
-        self.cursor.expect('{')?;
-        let mut has_name = false;
-        let mut has_arguments = false;
-        // Arguments that come before the name are read after it, by its schema.
-        let mut early_arguments = None;
-        while let Some(key) = self.style().key(&mut self.cursor)? {
-            if is_keyed_by_name && !has_name {
-                self.take_name(&key)?;
-                self.arguments()?;
-                (has_name, has_arguments) = (true, true);
-            } else if NAME_KEYS.contains(&key.as_str()) && !has_name {
-                let name = self.string()?;
-                self.take_name(&name)?;
-                has_name = true;
-            } else if ARGUMENTS_KEYS.contains(&key.as_str()) && !has_arguments && has_name {
-                self.arguments()?;
-                has_arguments = true;
-            } else if ARGUMENTS_KEYS.contains(&key.as_str()) && !has_arguments {
-                early_arguments = Some(self.cursor);
-                self.skip_value()?;
-                has_arguments = true;
-            } else if IDLE_KEYS.contains(&key.as_str()) && self.is_idle(&key) {
-                self.skip_value()?;
-            } else {
-                return Err(Halt::Unclear);
-            }
-            if !self.cursor.eat(',')? {
-                break;
-            }
-        }
-        // With no marker, an object that only has a name may be an answer.
-        if !has_name || (!has_arguments && self.start == Start::Bare) {
-            return Err(Halt::Unclear);
-        }
-        if let Some(early) = early_arguments {
-            let after = std::mem::replace(&mut self.cursor, early);
-            self.arguments()?;
-            self.cursor = after;
-        } else if !has_arguments {
-            self.json.text.push('{');
-        }
-        // If a brace is lost and the last argument is an object, it may be that object's.
-        let is_closed = self.cursor.eat('}')?;
-        // It may also be that of the arguments, which have then taken in what stands beside them.
-        let has_a_stray = IDLE_KEYS.iter().any(|key| self.has_written(key) && !self.declared().names(key));
-        if !is_closed && (self.json.text.ends_with('}') || has_a_stray || !has_arguments) {
-            return Err(Halt::Unclear);
-        }
-        let close = std::slice::from_ref(&self.reader.dialect.calls.close);
-        if is_closed || self.cursor.sees(close)? || self.cursor.has_stopped()? || self.cursor.peek_solid()? == Some(']')
-        {
-            Ok(())
-        } else {
-            Err(Halt::Unclear)
-        }
-    }
-
-    /// Whether a key beside the arguments cannot have strayed from among them.
-    fn is_idle(&self, key: &str) -> bool {
-        !self.declared().names(key) || self.has_written(key)
-    }
-
-    /// Whether the arguments have this key, at any depth.
-    fn has_written(&self, key: &str) -> bool {
-        self.json.text.contains(&format!("\"{key}\":"))
     }
 
     /// What follows the arguments. A lost closing marker is forgiven where the model has plainly moved on.

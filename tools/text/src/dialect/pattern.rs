@@ -93,6 +93,7 @@ impl Marks {
         Self(marks.map(|((spelling, &id), character)| Mark { character, id, spelling: spelling.clone() }).collect())
     }
 
+    #[cfg(feature = "grammar")]
     pub fn all(&self) -> &[Mark] {
         &self.0
     }

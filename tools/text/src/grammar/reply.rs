@@ -55,7 +55,7 @@ impl<'a> Writer<'a> {
         let open = self.spelled(&thoughts.open);
         Ok(match (self.dialect.turn().map(|turn| self.spelled(turn)), left_open) {
             (None, Some(_)) => format!("{text} {breaks}"),
-            (None, None) => format!(r#"("\n"? {open} {text} {breaks})?"#),
+            (None, None) => format!(r#""\n"? ({open} {text} {breaks})?"#),
             (Some(turn), Some(_)) => format!("{text} {turn}"),
             // Some prompts leave even the opening of the first message to the model.
             (Some(turn), None) => format!("({turn})? ({open} {text} {turn})?"),

@@ -71,7 +71,10 @@ fn damage(random: &mut Rng, format: &Format, atoms: &mut Vec<Atom>) {
     let text = atoms[structure].text().to_owned();
     match (random.u8(..6), escaped.filter(|_| has_escapes)) {
         (0, Some(at)) => atoms[at] = Atom::Data(unescaped(atoms[at].text(), 'n', '\n')),
-        (1, Some(at)) => atoms[at] = Atom::Data(unescaped(atoms[at].text(), '"', '"')),
+        // Without its backslashes, this would be two sound strings of a list.
+        (1, Some(at)) if !atoms[at].text().contains(r#"\", \""#) => {
+            atoms[at] = Atom::Data(unescaped(atoms[at].text(), '"', '"'))
+        }
         // A line break or a quote too many, beside a bare string, is a part of that string.
         (2, _) if text.len() > 1 || "}]".contains(&text) => atoms.insert(structure, Atom::Structure(text)),
         (3, _) if text.contains('"') => {

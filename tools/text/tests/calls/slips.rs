@@ -23,7 +23,18 @@ fn a_clear_slip_is_mended() {
     let example = "<tool_call>\n<function=save>\n<parameter=path>\nb\n</parameter>\n</function>\n</tool_call>";
     let ending = "Stop with\n</parameter>\n</function>\n</tool_call>\nand no more.";
     let xml = "<a>\n<parameter name=\"x\">\n1\n</parameter>\n</a>";
-    let cases: [(&str, &str, Value); 23] = [
+    let cases: [(&str, &str, Value); 26] = [
+        (
+            "Qwen3.5",
+            &tags(&[("text", "a\n</parameter>\n<b>c</b>"), ("path", "d")]),
+            json!({ "text": "a\n</parameter>\n<b>c</b>", "path": "d" }),
+        ),
+        ("Qwen3.5", &tags(&[("text", "End with </parameter>")]), json!({ "text": "End with </parameter>" })),
+        (
+            "Qwen3.5",
+            &tags(&[("path", "a"), ("text", "b\n<parameter=path>\nc")]),
+            json!({ "path": "a", "text": "b\n<parameter=path>\nc" }),
+        ),
         (
             "Gemma 4",
             r#"{path:<|"|>a, b,text:<|"|>f() { b }<|"|>,note:<|"|>c {d}}"#,
@@ -92,6 +103,7 @@ fn an_unclear_call_is_text() {
         ("Gemma 4", r#"{path:<|"|>a,count:1,text:<|"|>b<|"|>}"#),
         ("LFM2", "('a', 'b')"),
         ("LFM2", "(path=name)"),
+        ("LFM2", r#"(path="a"text="b")"#),
         ("Qwen3", r#"{"path": "C:\temp\x"}"#),
         ("Granite 3", r#"{"path": "a", "id": "1""#),
         ("Qwen3.5", "<parameter=path>\na <parameter=note>\nb\n</parameter>\n"),
