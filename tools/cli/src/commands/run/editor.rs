@@ -47,7 +47,7 @@ impl Editor {
         let config = Config::builder().behavior(behavior).max_history_size(HISTORY_ENTRIES)?.history_ignore_space(true);
         let mut lines = signals::keeping_the_interrupt_handler(|| DefaultEditor::with_config(config.build()))?;
         lines.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
-        lines.bind_sequence(KeyEvent(KeyCode::Tab, Modifiers::NONE), Cmd::SelfInsert(1, '\t'));
+        lines.bind_sequence(KeyEvent(KeyCode::Tab, Modifiers::NONE), Cmd::Insert(1, "\t".to_owned()));
 
         let folder = dirs::state_dir().or_else(dirs::data_dir).map(|folder| folder.join("hipc"));
         let history_file =
