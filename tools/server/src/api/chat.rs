@@ -35,7 +35,7 @@ struct Turn {
     reasoning: Option<String>,
     tool_calls: Option<Vec<PastCall>>,
     tool_call_id: Option<String>,
-    /// Mistral's and DeepSeek's way to ask that a last message be continued.
+    /// How some other APIs ask that a last message be continued.
     prefix: Option<bool>,
     audio: Option<IgnoredAny>,
     function_call: Option<IgnoredAny>,
