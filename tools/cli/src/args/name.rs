@@ -40,7 +40,7 @@ pub fn names_weights(word: &str) -> bool {
     if path.is_dir() || [".gguf", ".safetensors", ".json"].iter().any(|ending| word.ends_with(ending)) {
         return true;
     }
-    // ollama's files have no ending.
+    // Some tools store GGUF files with no ending.
     let mut magic = [0; 4];
     let is_gguf = path.is_file() && std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok();
     (is_gguf && magic == *b"GGUF") || (!hipc_files::is_present(path) && word.contains('/'))
