@@ -302,6 +302,17 @@ mod grammars {
     }
 
     #[test]
+    fn a_model_with_no_format_of_its_own_writes_only_declared_arguments() {
+        let expected = with_parameters(json!({ "properties": { "a": { "type": "integer" } } }), false);
+        let call =
+            |inside: &str| format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {{{inside}}}}}\n</tool_call>");
+        let accepted = |markers| {
+            ["\"a\": 1", "\"a\": 1, \"b\": 2"].map(|inside| Family::new(markers, "").accepts(&call(inside), &expected))
+        };
+        assert_eq!([accepted(""), accepted(QWEN3)], [[true, false], [true, true]]);
+    }
+
+    #[test]
     fn an_enumeration_may_be_large() {
         let names: Vec<String> = (0..3000).map(|count| format!("n{count}")).chain([String::new()]).collect();
         let expected = with_parameters(json!({ "properties": { "a": { "enum": names } } }), true);

@@ -1,6 +1,6 @@
 //! The grammar of a whole reply: a thought, and then an answer or calls.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::arguments::Arguments;
 use super::lark::{Rules, TEXT};
@@ -181,7 +181,19 @@ impl<'a> Writer<'a> {
         let mut schema = tool.parameters.clone();
         if let Some(keywords) = schema.as_object_mut() {
             keywords.insert("type".to_owned(), json!("object"));
+            // A model that was not trained on tools tends to copy their schemas into its arguments.
+            if !self.dialect.is_native && names_all_its_keys(&tool.parameters) {
+                keywords.entry("additionalProperties").or_insert(json!(false));
+            }
         }
         self.rules.json(&schema, Some(INDENT), tool.strict)
     }
+}
+
+/// Whether an object's schema lists its keys in `properties`, and has no keyword that could ask for another.
+fn names_all_its_keys(schema: &Value) -> bool {
+    let may_add_keys = ["$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"];
+    let Some(named) = schema["properties"].as_object().filter(|named| !named.is_empty()) else { return false };
+    let mut required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    required.all(|key| named.contains_key(key)) && may_add_keys.iter().all(|keyword| schema.get(keyword).is_none())
 }
