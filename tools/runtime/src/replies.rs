@@ -162,7 +162,7 @@ impl Drop for Replies<'_> {
 impl Reading<'_> {
     /// Gives nothing for a token that cannot be decoded, which fails the reply.
     fn take(&mut self, token: Token) -> Option<Output> {
-        let Some(reply) = self.reply.as_mut().filter(|_| token.kind == TokenKind::Reply) else {
+        let (TokenKind::Reply, Some(reply)) = (token.kind, &mut self.reply) else {
             return Some(Output { token, pieces: Vec::new() });
         };
         match reply.push(token.id) {

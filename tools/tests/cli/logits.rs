@@ -48,6 +48,7 @@ fn widening_at_load_takes_away_the_rounding_of_activations() {
         let found = case.logits("auto", &[&["--device", "cpu", "--kv", "f32"], flags].concat());
         errors(&found.rows("logits"), &case.golden.rows("logits")).0
     };
-    let (plain, wide) = (error(&[]), error(&["--quantize", "f32"]));
+    let plain = error(&[]);
+    let wide = error(&["--quantize", "f32"]);
     assert!(wide < 1e-3 && wide < plain / 5.0, "{wide} against {plain}");
 }

@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 from live import MODEL, both, chat, complete, user
 from scripted import Family
+from trip import STOP
 
 GEMMA = {
     "special": [
@@ -22,12 +23,6 @@ QWEN = {
 }
 TEMPLATES = {"gemma-4-12B-26B-31B": GEMMA, "gemma-4-E2B-E4B": GEMMA, "qwen3": QWEN, "qwen3.5": QWEN, "qwen3.6": QWEN, "qwen3.8": QWEN}
 
-STOP = {
-    "type": "object",
-    "properties": {"hour": {"type": "number", "enum": [9, 9.5]}, "open": {"type": "boolean"}},
-    "required": ["hour"],
-    "additionalProperties": False,
-}
 SCHEMA = {
     "type": "object",
     "properties": {

@@ -14,6 +14,14 @@ def chatml(template):
 
 CHATML = chatml(Path(__file__).with_name("chatml.jinja").read_text())
 
+# The schema of a break in the trip.
+STOP = {
+    "type": "object",
+    "properties": {"hour": {"type": "number", "enum": [9, 9.5]}, "open": {"type": "boolean"}},
+    "required": ["hour"],
+    "additionalProperties": False,
+}
+
 
 def prompt_of(messages, family=CHATML, **variables):
     return family.render(messages, add_generation_prompt=True, **variables)

@@ -9,13 +9,8 @@ import pytest
 from live import both, chat, user
 from stage import Stage
 from table import GIVEN, LEFT_OUT, ROWS
+from trip import STOP
 
-STOP = {
-    "type": "object",
-    "properties": {"hour": {"type": "number", "enum": [9, 9.5]}, "open": {"type": "boolean"}},
-    "required": ["hour"],
-    "additionalProperties": False,
-}
 SCHEMA = {
     "type": "object",
     "properties": {

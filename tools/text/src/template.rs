@@ -97,7 +97,11 @@ impl Templates {
     }
 
     pub fn for_chat(&self, has_tools: bool) -> Result<&ChatTemplate, Error> {
-        self.with_tools.as_ref().filter(|_| has_tools).unwrap_or(&self.plain).as_ref().map_err(Error::clone)
+        let template = match &self.with_tools {
+            Some(with_tools) if has_tools => with_tools,
+            _ => &self.plain,
+        };
+        template.as_ref().map_err(Error::clone)
     }
 
     /// The text of all that can be used.

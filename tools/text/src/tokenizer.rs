@@ -161,7 +161,8 @@ impl Tokenizer {
 
     /// A token that every tool call needs and nothing else does, if there is one.
     pub fn call_marker(&self) -> Option<u32> {
-        self.dialect().call_token().filter(|_| self.dialect().is_native)
+        let dialect = self.dialect();
+        if dialect.is_native { dialect.call_token() } else { None }
     }
 
     /// Whether a prompt ends inside a thought. `None` if it leaves the choice to the model.

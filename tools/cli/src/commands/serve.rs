@@ -79,7 +79,10 @@ pub fn main(args: &Args) -> Result<()> {
 /// What stands before the first `=` is an id, unless the whole is a path or an address.
 fn further(text: &str) -> Result<Further, String> {
     let is_whole = hipc_files::is_present(Path::new(text)) || text.starts_with("https://");
-    let (id, weights) = text.split_once('=').filter(|_| !is_whole).unwrap_or((text, text));
+    let (id, weights) = match text.split_once('=') {
+        Some(halves) if !is_whole => halves,
+        _ => (text, text),
+    };
     if id.is_empty() || weights.is_empty() {
         return Err("neither the id nor the weights may be empty".into());
     }

@@ -1,6 +1,9 @@
 //! A reply as a list of blocks, which is how Responses and Messages both have it.
 
+use hipc_dispatch::Finish;
 use hipc_text::Piece;
+
+use super::Choice;
 
 /// A run of reasoning or of text, or one call.
 #[derive(Clone)]
@@ -42,14 +45,16 @@ pub struct Blocks {
     is_last_open: bool,
     /// The stop string that has ended the reply.
     pub stop: Option<String>,
+    /// Why the reply has ended, once it has.
+    pub finish: Option<Finish>,
 }
 
 impl Blocks {
     /// Those of a whole reply, which has a broken call only as text.
-    pub fn whole(pieces: Vec<Piece>) -> Self {
+    pub fn whole(choice: Choice) -> Self {
         let mut kept = Vec::new();
         let mut call_start = 0;
-        for piece in pieces {
+        for piece in choice.pieces {
             match piece {
                 Piece::CallBroken => kept.truncate(call_start),
                 Piece::CallStart(_) => {
@@ -59,7 +64,7 @@ impl Blocks {
                 _ => kept.push(piece),
             }
         }
-        let mut blocks = Self::default();
+        let mut blocks = Self { finish: choice.finish, ..Self::default() };
         blocks.add(kept);
         blocks.close();
         blocks
@@ -87,8 +92,14 @@ impl Blocks {
         steps
     }
 
+    /// Ends the reply.
+    pub fn end(&mut self, finish: Finish) -> Vec<Step> {
+        self.finish = Some(finish);
+        Vec::from_iter(self.close())
+    }
+
     /// Closes the block that is open, if one is.
-    pub fn close(&mut self) -> Option<Step> {
+    fn close(&mut self) -> Option<Step> {
         std::mem::take(&mut self.is_last_open).then(|| self.step(Change::Closed))
     }
 

@@ -48,7 +48,9 @@ pub(crate) fn study(plain: &ChatTemplate, with_tools: &ChatTemplate, tokenizer: 
     let calls = probe.find_written_calls(&all_rows).or_else(|| probe.find_signs());
     let choice = Choice { thoughts: probe.find_thoughts(), calls };
     let manner = |template| Probe { template, tokenizer, manner: Manner::default() }.into_manner(choice);
-    Findings { choice, plain: manner(plain), with_tools: manner(with_tools) }
+    let plain_manner = manner(plain);
+    let tools_manner = if std::ptr::eq(plain, with_tools) { plain_manner.clone() } else { manner(with_tools) };
+    Findings { choice, plain: plain_manner, with_tools: tools_manner }
 }
 
 fn call(value: &str) -> Call {

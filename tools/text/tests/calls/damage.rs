@@ -55,7 +55,11 @@ fn random_calls(random: &mut Rng, format: &Format, with_markers: bool) -> Vec<(&
             ("options", json!({ "dry": true })),
             ("note", json!("17")),
         ];
-        members.extend(optional.into_iter().filter(|_| random.u8(..3) == 0));
+        for member in optional {
+            if random.u8(..3) == 0 {
+                members.push(member);
+            }
+        }
         random.shuffle(&mut members);
         (name, Value::from_iter(members))
     };

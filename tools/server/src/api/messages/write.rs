@@ -14,16 +14,15 @@ pub struct Messages {
     model: String,
     prompt_tokens: usize,
     blocks: Blocks,
-    finish: Option<Finish>,
 }
 
 impl Messages {
     pub fn new(model: &Model, prompt_tokens: usize) -> Self {
-        Self { id: unique("msg_"), model: model.id.clone(), prompt_tokens, blocks: Blocks::default(), finish: None }
+        Self { id: unique("msg_"), model: model.id.clone(), prompt_tokens, blocks: Blocks::default() }
     }
 
     fn stop_reason(&self) -> Option<&'static str> {
-        Some(match self.finish? {
+        Some(match self.blocks.finish? {
             Finish::Length => "max_tokens",
             Finish::Stop if self.blocks.has_call() => "tool_use",
             Finish::Stop if self.blocks.stop.is_some() => "stop_sequence",
@@ -72,10 +71,7 @@ impl Writer for Messages {
     fn frames(&mut self, event: Event) -> Vec<Frame> {
         let steps = match event {
             Event::Output { pieces, .. } => self.blocks.add(pieces),
-            Event::Finished { finish, .. } => {
-                self.finish = Some(finish);
-                Vec::from_iter(self.blocks.close())
-            }
+            Event::Finished { finish, .. } => self.blocks.end(finish),
             Event::Used(usage) => {
                 let delta = json!({ "stop_reason": self.stop_reason(), "stop_sequence": self.blocks.stop });
                 let last = json!({ "type": "message_delta", "delta": delta, "usage": counts(usage) });
@@ -87,9 +83,7 @@ impl Writer for Messages {
     }
 
     fn whole(&mut self, mut choices: Vec<Choice>, usage: Usage) -> Pieces {
-        let choice = choices.swap_remove(0);
-        self.blocks = Blocks::whole(choice.pieces);
-        self.finish = choice.finish;
+        self.blocks = Blocks::whole(choices.swap_remove(0));
         let content = format!("[{}]", Vec::from_iter(self.blocks.all.iter().map(text_of)).join(","));
         with_member(&self.message(Value::Null, usage), "content", Box::new(std::iter::once(content)))
     }

@@ -38,19 +38,24 @@ pub struct Responses {
     model: String,
     created: u64,
     blocks: Blocks,
-    finish: Option<Finish>,
     /// Events so far.
     sequence: usize,
 }
 
 impl Responses {
     pub fn new(model: &Model, form: Form) -> Self {
-        let (id, model) = (unique("resp_"), model.id.clone());
-        Self { form, id, model, created: now(), blocks: Blocks::default(), finish: None, sequence: 0 }
+        Self {
+            form,
+            id: unique("resp_"),
+            model: model.id.clone(),
+            created: now(),
+            blocks: Blocks::default(),
+            sequence: 0,
+        }
     }
 
     fn status(&self) -> &'static str {
-        match self.finish {
+        match self.blocks.finish {
             None => "in_progress",
             Some(Finish::Stop) => "completed",
             Some(Finish::Length) => "incomplete",
@@ -74,7 +79,7 @@ impl Responses {
             "model": self.model,
             "status": self.status(),
             "error": null,
-            "incomplete_details": (self.finish == Some(Finish::Length)).then(|| json!({ "reason": "max_output_tokens" })),
+            "incomplete_details": (self.blocks.finish == Some(Finish::Length)).then(|| json!({ "reason": "max_output_tokens" })),
             "output": Vec::from_iter((0..self.blocks.all.len()).map(|index| self.whole_item(index))),
             "store": false,
             "usage": usage,
@@ -94,7 +99,7 @@ impl Responses {
     fn whole_item(&self, index: usize) -> Value {
         let block = &self.blocks.all[index];
         let is_last = index + 1 == self.blocks.all.len();
-        let is_cut = is_last && self.finish == Some(Finish::Length) && !matches!(block.kind, Kind::Call { .. });
+        let is_cut = is_last && self.blocks.finish == Some(Finish::Length) && !matches!(block.kind, Kind::Call { .. });
         self.item(block, Some(&block.text), if block.is_broken || is_cut { "incomplete" } else { "completed" })
     }
 
@@ -181,10 +186,7 @@ impl Writer for Responses {
     fn frames(&mut self, event: Event) -> Vec<Frame> {
         let steps = match event {
             Event::Output { pieces, .. } => self.blocks.add(pieces),
-            Event::Finished { finish, .. } => {
-                self.finish = Some(finish);
-                Vec::from_iter(self.blocks.close())
-            }
+            Event::Finished { finish, .. } => self.blocks.end(finish),
             Event::Used(usage) => {
                 return vec![self.frame(self.status(), json!({ "response": self.response(Some(usage)) }))];
             }
@@ -199,9 +201,7 @@ impl Writer for Responses {
     }
 
     fn whole(&mut self, mut choices: Vec<Choice>, usage: Usage) -> Pieces {
-        let choice = choices.swap_remove(0);
-        self.blocks = Blocks::whole(choice.pieces);
-        self.finish = choice.finish;
+        self.blocks = Blocks::whole(choices.swap_remove(0));
         Box::new(std::iter::once(self.response(Some(usage)).to_string()))
     }
 }
