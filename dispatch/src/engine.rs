@@ -48,7 +48,7 @@ pub struct Feed<'a> {
 /// Rows stay for good unless they come from [`Self::run_tentative`], in which case [`Self::commit`] says how many do.
 /// An engine runs what it is given and decides nothing: [`Scheduler`](crate::Scheduler) makes batches from requests.
 pub struct Engine {
-    executor: Box<dyn Executor>,
+    pub(crate) executor: Box<dyn Executor>,
     compiler: Compiler,
     /// The device, in words.
     name: String,
@@ -60,7 +60,9 @@ pub struct Engine {
     /// Tokens below this can be fed.
     token_limit: usize,
     ngrams: Ngrams,
-    weights: Arc<dyn Weights>,
+    pub(crate) weights: Arc<dyn Weights>,
+    /// How many threads of the host it may use.
+    pub(crate) threads: usize,
     /// The layout of the last batch.
     pub(crate) batch: Batch,
     /// Whether the last batch kept the residual after each layer.
@@ -70,7 +72,7 @@ pub struct Engine {
 }
 
 /// Some weights are read from their files for as long as the model runs, so a batch is checked before and after.
-fn unchanged(weights: &dyn Weights) -> Result<()> {
+pub(crate) fn unchanged(weights: &dyn Weights) -> Result<()> {
     match weights.changed_file() {
         Some(path) => Err(Error::Changed(path.to_owned())),
         None => Ok(()),
@@ -100,6 +102,7 @@ impl Engine {
             token_limit: graph.token_limit(),
             ngrams: Ngrams::new(&graph, weights.clone()),
             weights,
+            threads: settings.threads,
             batch: Batch::default(),
             tapped: false,
             sampled: Vec::new(),

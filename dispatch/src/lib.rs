@@ -3,6 +3,7 @@
 mod compiler;
 mod cost;
 mod device;
+mod disk;
 mod engine;
 mod executor;
 mod fit;
@@ -26,6 +27,7 @@ pub use compiler::Compiler;
 pub use cost::Arithmetic;
 pub use device::set_python_path;
 pub use device::{health, nvrtc};
+pub use disk::PrefixFolder;
 pub use engine::{Engine, Feed, Sequence, Want};
 pub use executor::{lens, recurrence_step};
 pub use fit::Footprint;

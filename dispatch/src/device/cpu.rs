@@ -76,7 +76,8 @@ impl Device for Cpu {
     fn tune(&mut self, _: Tuning) {}
 
     fn identity(&self) -> Result<String> {
-        Ok(self.description().name)
+        // No result depends on the count of threads.
+        Ok(format!("the CPU ({})", self.isa.name()))
     }
 
     fn available_bytes(&self) -> Result<u64> {

@@ -17,7 +17,7 @@ use rayon::prelude::*;
 use super::StateSize;
 use crate::device::{Address, Bound, Device, Memory, Module};
 use crate::fit::Share;
-use crate::state::{Fork, FreshPage, PageCopy};
+use crate::state::{Bank, Fork, FreshPage, PageCopy, Slot};
 use crate::{Error, Portion, Progress, Result, Stage, size};
 
 /// Weights are packed in pieces of about this size, and go to a GPU in uploads of about that.
@@ -304,6 +304,40 @@ impl LoadedDevice {
             }
         }
         Ok(())
+    }
+
+    /// The first slot of a bank, in each cache or state that this device has of it.
+    fn regions(&self, bank: Bank) -> Vec<Region> {
+        match bank {
+            Bank::Pool(pool) => self.caches.iter().filter(|cache| cache.pool == pool).map(|cache| cache.first).collect(),
+            Bank::States => self.states.clone(),
+        }
+    }
+
+    pub fn slot_bytes(&self, bank: Bank) -> usize {
+        self.regions(bank).iter().map(|region| region.bytes).sum()
+    }
+
+    /// Copies its share of a slot to the front of `out`, and gives the rest of that.
+    pub fn download<'a>(&mut self, slot: Slot, mut out: &'a mut [u8]) -> Result<&'a mut [u8]> {
+        for region in self.regions(slot.bank) {
+            let (own, rest) = out.split_at_mut(region.bytes);
+            // SAFETY: a slot is a page of its pool or an open sequence, and each region has room for all of those.
+            unsafe { self.device.download(region.nth(slot.index), own)? };
+            out = rest;
+        }
+        Ok(out)
+    }
+
+    /// Fills its share of a slot from the front of `bytes`, and gives the rest of those.
+    pub fn upload<'a>(&mut self, slot: Slot, mut bytes: &'a [u8]) -> Result<&'a [u8]> {
+        for region in self.regions(slot.bank) {
+            let (own, rest) = bytes.split_at(region.bytes);
+            // SAFETY: a slot is a page of its pool or an open sequence, and each region has room for all of those.
+            unsafe { self.device.upload(region.nth(slot.index), own)? };
+            bytes = rest;
+        }
+        Ok(bytes)
     }
 
     pub fn fork(&mut self, fork: &Fork) -> Result<()> {

@@ -19,7 +19,7 @@ pub use reference::{lens, recurrence_step};
 pub(crate) use rig::Rig;
 pub(crate) use tapes::TapeExecutor;
 
-use crate::state::{Fork, FreshPage};
+use crate::state::{Bank, Fork, FreshPage, Slot};
 use crate::{Probe, Result};
 
 /// How much a device keeps for sequences.
@@ -77,6 +77,19 @@ pub(crate) trait Executor {
 
     /// Copies what a new sequence cannot share with the one that it starts from.
     fn fork(&mut self, fork: &Fork) -> Result<()>;
+
+    /// All that the contents of its slots may depend on, but for the tapes and the weights. An executor that has no slots
+    /// gives an error, and the next three are then never called.
+    fn identity(&self) -> Result<String>;
+
+    /// The size of each slot of a bank, on all devices together.
+    fn slot_bytes(&self, bank: Bank) -> usize;
+
+    /// Copies a slot into `out`, which has its size.
+    fn download(&mut self, slot: Slot, out: &mut [u8]) -> Result<()>;
+
+    /// Fills a slot with what a download from its bank gave.
+    fn upload(&mut self, slot: Slot, bytes: &[u8]) -> Result<()>;
 
     /// Fills `out` from the last forward's output, from the table's first row on.
     fn read(&mut self, output: Output, out: &mut [u32]) -> Result<()>;

@@ -18,7 +18,7 @@ use super::loaded::LoadedDevice;
 use super::{Executor, Launching, Output, Staged, StateSize};
 use crate::device::{Address, Bound, Command, Device};
 use crate::fit::{Fit, Share};
-use crate::state::{Fork, FreshPage};
+use crate::state::{Bank, Fork, FreshPage, Slot};
 use crate::{Compiler, Error, Overlap, Probe, Progress, Result, Settings};
 
 /// The executor for every device but the reference.
@@ -292,6 +292,29 @@ impl Executor for TapeExecutor {
 
     fn fork(&mut self, fork: &Fork) -> Result<()> {
         self.devices.iter_mut().try_for_each(|loaded| loaded.fork(fork))
+    }
+
+    fn identity(&self) -> Result<String> {
+        let identities = self.devices.iter().map(|loaded| loaded.device.identity());
+        Ok(identities.collect::<Result<Vec<_>>>()?.join(" and "))
+    }
+
+    fn slot_bytes(&self, bank: Bank) -> usize {
+        self.devices.iter().map(|loaded| loaded.slot_bytes(bank)).sum()
+    }
+
+    fn download(&mut self, slot: Slot, mut out: &mut [u8]) -> Result<()> {
+        for loaded in &mut self.devices {
+            out = loaded.download(slot, out)?;
+        }
+        Ok(())
+    }
+
+    fn upload(&mut self, slot: Slot, mut bytes: &[u8]) -> Result<()> {
+        for loaded in &mut self.devices {
+            bytes = loaded.upload(slot, bytes)?;
+        }
+        Ok(())
     }
 
     fn read(&mut self, output: Output, out: &mut [u32]) -> Result<()> {

@@ -8,10 +8,17 @@ use crate::{Result, Sampling, Sequence};
 /// Tokens that two prompts must share, beyond what could be reused, for a point to be saved where they part.
 const WORTH_SAVING: usize = 16;
 
+/// A new sequence that has a prompt's first tokens, which may be none.
+pub(super) struct Opened {
+    pub sequence: Sequence,
+    /// The most that the prompt shares with any earlier one, even where no sequence can go on from there.
+    pub shared: usize,
+}
+
 impl Scheduler {
     /// Starts requests until one has no place or does not fit.
     pub(super) fn start_waiting(&mut self) {
-        while self.running.len() < self.capacity.running && self.next_fits() {
+        while self.running.len() < self.capacity.running && self.next_fits() && !self.next_awaits_disk() {
             self.start_next();
         }
     }
@@ -66,15 +73,21 @@ impl Scheduler {
 
     /// A job's sequence, and the lengths to save it at.
     fn open(&mut self, job: &Job) -> Result<(Sequence, Vec<usize>)> {
+        let Opened { sequence, shared } = self.open_from_anywhere(job.reusable())?;
+        self.engine.state.set_sampling(sequence.0, job.request.sampling.clone(), job.prompt);
+        let saves = self.lengths_to_save(job, self.engine.length(&sequence), shared);
+        Ok((sequence, saves))
+    }
+
+    /// A new sequence with as many of `tokens` as a saved or a running one has.
+    pub(super) fn open_from_memory(&mut self, tokens: &[u32]) -> Result<Opened> {
         let running = self.holders();
-        let start = self.prefixes.start(&mut self.engine, job.reusable(), &running)?;
+        let start = self.prefixes.start(&mut self.engine, tokens, &running)?;
         let sequence = match start.sequence {
             Some(sequence) => sequence,
             None => self.engine.open(Sampling::GREEDY)?,
         };
-        self.engine.state.set_sampling(sequence.0, job.request.sampling.clone(), job.prompt);
-        let saves = self.lengths_to_save(job, self.engine.length(&sequence), start.shared);
-        Ok((sequence, saves))
+        Ok(Opened { sequence, shared: start.shared })
     }
 
     /// The job's sequence starts with `known` tokens, and its prompt has `shared` in common with another sequence.

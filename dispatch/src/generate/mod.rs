@@ -3,6 +3,7 @@
 mod admission;
 mod guess;
 mod job;
+mod on_disk;
 mod pace;
 mod prefixes;
 mod request;
@@ -19,6 +20,7 @@ use prefixes::{MakesWay, Prefixes};
 pub use request::{Capacity, Constraint, Finish, Generated, Request, RequestId, Round, Stats, Token, TokenKind};
 use turns::Turn;
 
+use crate::disk::Disk;
 use crate::{Engine, Error, Feed, Probe, Result, Sampling, Sequence, Want};
 
 /// Rows of a batch in which all want logits, which bounds its scratch.
@@ -74,6 +76,8 @@ pub struct Scheduler {
     speculation: Speculation,
     pace: Pace,
     prefixes: Prefixes,
+    /// Where the prefixes are kept as well, if anywhere.
+    disk: Option<Disk>,
     /// The oldest is first.
     running: Vec<Running>,
     /// The oldest is first.
@@ -104,6 +108,7 @@ impl Scheduler {
             speculation,
             pace: Pace::new(),
             prefixes,
+            disk: None,
             running: Vec::new(),
             waiting: VecDeque::new(),
             ended: Vec::new(),
@@ -230,6 +235,7 @@ impl Scheduler {
     /// Runs one batch for all running requests, and gives those that have ended. `each` is given every new token but a stop
     /// token, and may end its request.
     pub fn advance(&mut self, each: Each) -> Vec<(RequestId, Result<Generated>)> {
+        self.copy_to_disk();
         self.start_waiting();
         self.constrain();
         match self.run_batch(each) {

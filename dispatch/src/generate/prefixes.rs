@@ -1,5 +1,6 @@
 //! Sequences that are kept for later prompts to go on from.
 
+use crate::disk::Backlog;
 use crate::{Engine, Result, Sequence};
 
 /// Where a prompt can start.
@@ -36,10 +37,16 @@ pub(super) enum MakesWay {
     LeastWorth,
 }
 
+/// A sequence in the prefix cache.
+pub(super) struct Saved {
+    pub sequence: Sequence,
+    pub backlog: Backlog,
+}
+
 /// The prefix cache: saved sequences. When pages run short, the least recently used goes first.
 pub(super) struct Prefixes {
     /// The one that was used longest ago is first.
-    saved: Vec<Sequence>,
+    saved: Vec<Saved>,
     capacity: usize,
     makes_way: MakesWay,
 }
@@ -62,40 +69,45 @@ impl Prefixes {
         self.capacity > 0
     }
 
+    /// Of those that the disk may lack, the one that was used longest ago.
+    pub fn first_unwritten(&mut self) -> Option<&mut Saved> {
+        self.saved.iter_mut().find(|saved| !matches!(saved.backlog, Backlog::Nothing))
+    }
+
     /// Drops the one that was used longest ago, if there is any.
     pub fn evict(&mut self, engine: &mut Engine) -> bool {
         if self.saved.is_empty() {
             return false;
         }
-        engine.close(self.saved.remove(0));
+        engine.close(self.saved.remove(0).sequence);
         true
     }
 
     pub fn evict_all(&mut self, engine: &mut Engine) {
-        for sequence in self.saved.drain(..) {
-            engine.close(sequence);
+        for saved in self.saved.drain(..) {
+            engine.close(saved.sequence);
         }
     }
 
     /// Drops those that add nothing to `sequence`, and then one more if there is still no place for it.
     fn make_place(&mut self, engine: &mut Engine, sequence: &Sequence) {
-        let is_covered = |saved: &mut Sequence| {
+        let is_covered = |Saved { sequence: saved, .. }: &mut Saved| {
             engine.tokens(sequence).starts_with(engine.tokens(saved))
                 && engine.state.remembers(sequence.0, engine.length(saved))
         };
         let covered = Vec::from_iter(self.saved.extract_if(.., is_covered));
         for saved in covered {
-            engine.close(saved);
+            engine.close(saved.sequence);
         }
         if self.saved.len() < self.capacity {
             return;
         }
-        let worth = |&at: &usize| engine.length(&self.saved[at]) as f64 / (self.saved.len() - at) as f64;
+        let worth = |&at: &usize| engine.length(&self.saved[at].sequence) as f64 / (self.saved.len() - at) as f64;
         let leaving = match self.makes_way {
             MakesWay::Oldest => 0,
             MakesWay::LeastWorth => (0..self.saved.len()).min_by(|a, b| worth(a).total_cmp(&worth(b))).unwrap_or(0),
         };
-        engine.close(self.saved.remove(leaving));
+        engine.close(self.saved.remove(leaving).sequence);
     }
 
     /// Takes over the sequence of a request that has ended.
@@ -105,7 +117,7 @@ impl Prefixes {
             return;
         }
         self.make_place(engine, &sequence);
-        self.saved.push(sequence);
+        self.saved.push(Saved { sequence, backlog: Backlog::Unknown });
     }
 
     /// Saves the point that a running sequence has reached, if there is room.
@@ -113,7 +125,7 @@ impl Prefixes {
         self.make_place(engine, sequence);
         let length = engine.length(sequence);
         if let Some(copy) = engine.fork(sequence, length)? {
-            self.saved.push(copy);
+            self.saved.push(Saved { sequence: copy, backlog: Backlog::Unknown });
         }
         Ok(())
     }
@@ -124,7 +136,7 @@ impl Prefixes {
         if !self.is_on() {
             return found;
         }
-        let saved = self.saved.iter().map(|sequence| sequence.0);
+        let saved = self.saved.iter().map(|saved| saved.sequence.0);
         for sequence in running.iter().copied().chain(saved) {
             let length = shared(engine.tokens(&Sequence(sequence)), tokens);
             found.shared = found.shared.max(length);
@@ -148,13 +160,13 @@ impl Prefixes {
         let Found { source, shared } = self.search(engine, tokens, running);
         let Some(source) = source else { return Ok(Start { sequence: None, shared }) };
         // A saved source becomes the one that was used last.
-        if let Some(at) = self.saved.iter().position(|saved| saved.0 == source.sequence) {
+        if let Some(at) = self.saved.iter().position(|saved| saved.sequence.0 == source.sequence) {
             self.saved[at..].rotate_left(1);
         }
         // The others make way, one at a time, until the fork has room.
         loop {
             let sequence = engine.fork(&Sequence(source.sequence), source.length)?;
-            let can_evict = self.saved.first().is_some_and(|oldest| oldest.0 != source.sequence);
+            let can_evict = self.saved.first().is_some_and(|oldest| oldest.sequence.0 != source.sequence);
             if sequence.is_some() || !can_evict {
                 return Ok(Start { sequence, shared });
             }

@@ -3,6 +3,7 @@
 //! Every kind of state is addressed by position, so dropping tentative rows is only a change of length here.
 
 mod batch;
+mod image;
 mod pool;
 mod words;
 
@@ -10,6 +11,7 @@ use std::collections::{HashSet, VecDeque};
 
 pub(crate) use batch::{Batch, Keep, Order};
 use hipc_ir::graph::{Drafts, Retention};
+pub(crate) use image::{Bank, Extent, Kind, Marks, Slot};
 use pool::Pool;
 use words::Words;
 pub(crate) use words::region_words;
@@ -276,9 +278,7 @@ impl State {
 
     /// The first run of positions that a sequence of this length needs of a pool.
     fn first_page(&self, pool: usize, open: &Open, length: usize) -> usize {
-        let Some(window) = self.pools[pool].window else { return 0 };
-        // The next row sees `window - 1` earlier keys. One more is kept, for a drafter that looks from one row back.
-        length.min(open.shown).saturating_sub(window) / self.pools[pool].span
+        self.pools[pool].first_run(length.min(open.shown))
     }
 
     /// Whether a sequence still has all that it had at any length.

@@ -32,6 +32,13 @@ impl Pool {
         self.free.len()
     }
 
+    /// The first run of positions that is still needed once so many have been written.
+    pub fn first_run(&self, written: usize) -> usize {
+        let Some(window) = self.window else { return 0 };
+        // The next row sees `window - 1` earlier keys. One more is kept, for a drafter that looks from one row back.
+        written.saturating_sub(window) / self.span
+    }
+
     pub fn take(&mut self) -> u32 {
         let page = self.free.pop().expect("the engine has checked that there is room");
         self.share(page);

@@ -3,6 +3,7 @@
 mod abridge;
 mod attention;
 mod cpu_bits;
+mod disk;
 mod formats;
 mod forms;
 mod fusion;

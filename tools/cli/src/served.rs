@@ -1,10 +1,10 @@
 //! How `hipc serve` and `hipc batch` load a model for many requests at once.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use hipc_dispatch::{Capacity, Neighbours};
+use hipc_dispatch::{Capacity, Neighbours, PrefixFolder};
 use hipc_runtime::{Draft, Purpose, Runtime, Text};
 use hipc_server::Source;
 
@@ -36,9 +36,18 @@ pub struct ServedArgs {
     self_check: SelfCheckArgs,
     #[command(flatten)]
     draft: DraftArgs,
+    /// Where every model keeps its prefixes as well. Only a server has flags for that.
+    #[arg(skip)]
+    prefix_folder: Option<PrefixFolder>,
 }
 
 impl ServedArgs {
+    /// The same, with saved prefixes kept in a folder too.
+    pub fn keeping_prefixes_in(self, path: &Path, most_bytes: u64) -> Result<Self> {
+        ensure!(self.prefixes != Some(0), "--cache-dir keeps saved prefixes, and with --prefixes 0 none is saved");
+        Ok(Self { prefix_folder: Some(PrefixFolder::open(path, most_bytes)?), ..self })
+    }
+
     /// The model that the command names. Its id is its weights as typed, unless one is given.
     pub fn source(&self, id: Option<&String>) -> Source {
         self.clone().into_source(id.unwrap_or(&self.model.name.weights), self.draft.options())
@@ -67,6 +76,10 @@ impl ServedArgs {
         settings.cache_tokens = self.cache_tokens;
         settings.spare_sequences = self.prefixes.is_none();
         settings.neighbours = neighbours;
-        Ok((Runtime::start(&loaded, purpose, &settings, draft)?, text))
+        let mut runtime = Runtime::start(&loaded, purpose, &settings, draft)?;
+        if let Some(folder) = &self.prefix_folder {
+            runtime.keep_prefixes_in(folder.clone())?;
+        }
+        Ok((runtime, text))
     }
 }

@@ -137,6 +137,11 @@ impl<'a> Replies<'a> {
         self.scheduler.stats()
     }
 
+    /// See [`Scheduler::write_back`].
+    pub fn write_back(&mut self) -> bool {
+        self.scheduler.write_back()
+    }
+
     /// Runs one batch. `each` is given every new token at once, and the replies that have ended come back.
     pub fn advance(&mut self, mut each: impl FnMut(RequestId, Output)) -> Vec<(RequestId, Result<Ending, Failure>)> {
         let ended = self.scheduler.advance(&mut |id, token| {

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use hipc_dispatch::{DeviceKind, Engine, Scheduler, Settings};
+use hipc_dispatch::{DeviceKind, Engine, PrefixFolder, Scheduler, Settings};
 
 use crate::draft::Draft;
 use crate::load::{Loaded, blame};
@@ -33,6 +33,11 @@ impl Runtime {
         }
         let scheduler = draft.scheduler(loaded, &settings, purpose.capacity())?;
         Ok(Self { scheduler, checkpoint: loaded.checkpoint.path().to_owned() })
+    }
+
+    /// See [`Scheduler::keep_prefixes_in`].
+    pub fn keep_prefixes_in(&mut self, folder: PrefixFolder) -> Result<()> {
+        Ok(self.scheduler.keep_prefixes_in(folder)?)
     }
 
     pub fn engine(&mut self) -> &Engine {

@@ -1,8 +1,8 @@
 //! The loop between the clients and one model's runtime. It never waits for a client.
 
 use std::collections::HashMap;
-use std::sync::mpsc::Receiver;
-use std::time::Instant;
+use std::sync::mpsc::{Receiver, TryRecvError};
+use std::time::{Duration, Instant};
 
 use hipc_dispatch::{Finish, RequestId, Token, TokenKind};
 use hipc_runtime::{Ask, Ending, Failure, Output, Replies};
@@ -15,6 +15,9 @@ use super::health::Health;
 use super::inquiry::{AllWanted, Wanted};
 use super::metrics::{Metrics, Outcome};
 use super::places::Unfinished;
+
+/// How long a model that is being unloaded goes on writing its prefixes to disk.
+const LAST_WRITES: Duration = Duration::from_secs(10);
 
 /// A request on its way from an HTTP thread to the runtime.
 pub struct Job {
@@ -104,7 +107,7 @@ impl<'a> Worker<'a> {
     /// Returns when no job is left and none can come.
     pub fn run(mut self, mut replies: Replies, inbox: &Receiver<Job>) {
         loop {
-            let awaited = if self.requests.is_empty() { inbox.recv().ok() } else { None };
+            let awaited = if self.requests.is_empty() { await_job(&mut replies, inbox) } else { None };
             if self.requests.is_empty() && awaited.is_none() {
                 return;
             }
@@ -226,6 +229,19 @@ impl<'a> Worker<'a> {
         self.metrics.count(Outcome::Failed);
         _ = request.client.events.send(Event::Failed(error));
     }
+}
+
+/// Writes saved prefixes to disk until a job comes. Gives nothing if none can come.
+fn await_job(replies: &mut Replies, inbox: &Receiver<Job>) -> Option<Job> {
+    let mut last_open = Instant::now();
+    while last_open.elapsed() < LAST_WRITES && replies.write_back() {
+        match inbox.try_recv() {
+            Ok(job) => return Some(job),
+            Err(TryRecvError::Empty) => last_open = Instant::now(),
+            Err(TryRecvError::Disconnected) => {}
+        }
+    }
+    inbox.recv().ok()
 }
 
 fn error_of(failure: Failure) -> ApiError {

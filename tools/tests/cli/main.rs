@@ -36,6 +36,8 @@ mod serve;
 #[cfg(feature = "server")]
 mod serve_limits;
 #[cfg(feature = "server")]
+mod serve_restart;
+#[cfg(feature = "server")]
 mod server;
 mod speculation;
 mod spelt;

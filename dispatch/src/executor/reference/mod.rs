@@ -25,8 +25,8 @@ pub use primitives::recurrence_step;
 use primitives::{At, Evaluation, Memory, Value};
 
 use super::{Executor, Output, Staged};
-use crate::state::{Fork, FreshPage};
-use crate::{Probe, Result, Seen, noise};
+use crate::state::{Bank, Fork, FreshPage, Slot};
+use crate::{Error, Probe, Result, Seen, noise};
 
 /// The executor that `--device reference` names.
 pub(crate) struct Reference {
@@ -227,6 +227,22 @@ impl Executor for Reference {
         copy(&mut self.memory.inputs, fork);
         self.memory.shortcuts.clear();
         Ok(())
+    }
+
+    fn identity(&self) -> Result<String> {
+        Err(Error::Usage("`--device reference` has no pages, and so cannot keep prefixes on disk".into()))
+    }
+
+    fn slot_bytes(&self, _: Bank) -> usize {
+        unreachable!("it has no slots")
+    }
+
+    fn download(&mut self, _: Slot, _: &mut [u8]) -> Result<()> {
+        unreachable!("it has no slots")
+    }
+
+    fn upload(&mut self, _: Slot, _: &[u8]) -> Result<()> {
+        unreachable!("it has no slots")
     }
 
     fn read(&mut self, output: Output, out: &mut [u32]) -> Result<()> {

@@ -9,7 +9,7 @@ use hipc_ir::lower::{Options, Placement};
 use hipc_ir::tape::Kv;
 use hipc_runtime::usual_settings;
 
-use super::values::{between, count, one_of};
+use super::values::{count, gigabytes, one_of};
 
 fn instruction_set() -> impl TypedValueParser<Value = Isa> {
     static AVAILABLE: LazyLock<Vec<(&str, Isa)>> =
@@ -45,8 +45,8 @@ pub struct DeviceArgs {
     #[command(flatten)]
     lowering: LoweringArgs,
     /// Use at most this many gigabytes of the GPU's memory [default: what is free]
-    #[arg(long, value_name = "GB", value_parser = between(0.0, 1e6))]
-    gpu_memory: Option<f32>,
+    #[arg(long, value_name = "GB", value_parser = gigabytes)]
+    gpu_memory: Option<u64>,
 }
 
 /// For the commands that give replies.
@@ -99,7 +99,7 @@ impl DeviceArgs {
         settings.threads = self.threads.unwrap_or(settings.threads);
         settings.isa = self.isa.unwrap_or(settings.isa);
         settings.lowering = self.lowering.options();
-        settings.gpu_memory = self.gpu_memory.map(|gigabytes| (f64::from(gigabytes) * 1e9) as u64);
+        settings.gpu_memory = self.gpu_memory;
         settings.graphs = !self.no_graph;
 
         settings

@@ -11,4 +11,6 @@ pub use device::{DEVICES, DeviceArgs, LoweringArgs, SelfCheckArgs};
 pub use draft::DraftArgs;
 pub use model::{BindArgs, ModelArgs, RandomArgs};
 pub use name::{ModelName, names_weights};
+#[cfg(feature = "server")]
+pub use values::gigabytes;
 pub use values::{TokenList, between, count};

@@ -29,6 +29,11 @@ pub fn between(low: f32, high: f32) -> impl Fn(&str) -> Result<f32, String> + Cl
     }
 }
 
+/// The bytes in a count of gigabytes, which may have a fraction.
+pub fn gigabytes(text: &str) -> Result<u64, String> {
+    between(0.0, 1e6)(text).map(|gigabytes| (f64::from(gigabytes) * 1e9) as u64)
+}
+
 /// Token ids between commas or spaces, with or without square brackets.
 #[derive(Clone)]
 pub struct TokenList(pub Vec<i128>);

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
 use hipc_server::{Access, Models, Origin, Port};
 
-use crate::args::count;
+use crate::args::{count, gigabytes};
 use crate::served::ServedArgs;
 
 /// A model besides the first.
@@ -52,6 +52,12 @@ pub struct Args {
     /// Further requests that may wait; the rest get 429
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = count(0..=65_536))]
     queue: usize,
+    /// A folder in which saved prefixes outlast a restart
+    #[arg(long, value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+    /// Keep at most this many gigabytes in that folder
+    #[arg(long, value_name = "GB", default_value = "10", requires = "cache_dir", value_parser = gigabytes)]
+    cache_size: u64,
     #[command(flatten)]
     served: ServedArgs,
 }
@@ -62,18 +68,22 @@ pub fn main(args: &Args) -> Result<()> {
     if api_key.is_none() && !port.is_local() {
         tracing::warn!("anyone who can reach {} may use this server; --api-key prevents that", args.host);
     }
-    let mut sources = vec![args.served.source(args.model_id.as_ref())];
+    let mut served = args.served.clone();
+    if let Some(path) = &args.cache_dir {
+        served = served.keeping_prefixes_in(path, args.cache_size)?;
+    }
+    let mut sources = vec![served.source(args.model_id.as_ref())];
     for Further { id, weights } in &args.further {
         ensure!(
             sources.iter().all(|source| source.id != *id),
             "two models have the id `{id}`; give one as --model ID={weights}"
         );
-        sources.push(args.served.further_source(id, weights)?);
+        sources.push(served.further_source(id, weights)?);
     }
     let models = Models { sources, aliases: args.alias.clone(), most_loaded: args.max_loaded.unwrap_or(usize::MAX) };
     let hosts = [&args.allow_host[..], std::slice::from_ref(&args.host)].concat();
     let access = Access { api_key, hosts, origins: args.cors.clone() };
-    hipc_server::serve(port, models, access, args.served.parallel + args.queue)
+    hipc_server::serve(port, models, access, served.parallel + args.queue)
 }
 
 /// What stands before the first `=` is an id, unless the whole is a path or an address.
