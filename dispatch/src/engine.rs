@@ -1,5 +1,6 @@
 //! A loaded model: its executor and its sequences. One kind of batch serves decode, prefill, verify and any mix of them.
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -150,21 +151,25 @@ impl Engine {
         self.executor.bandwidth()
     }
 
-    /// The work of feeding so many tokens. Only the CPU can measure its peak, so other devices give nothing.
-    pub fn arithmetic(&self, tokens: usize) -> Result<Option<Arithmetic>> {
-        let Operations { with_floats, with_integers } = self.compiler.operations(tokens, self.batch_rows())?;
-        let total = with_floats + with_integers;
-        if total == 0 {
+    /// The work of feeding the tokens at these positions. Only the CPU can measure its peak, so other devices give nothing.
+    pub fn arithmetic(&self, positions: Range<usize>) -> Result<Option<Arithmetic>> {
+        let Operations { with_floats, with_integers, in_attention } =
+            self.compiler.operations(positions, self.batch_rows())?;
+        let operations = with_floats + with_integers;
+        if operations == 0 {
             return Ok(None);
         }
-        let mut seconds = 0.0;
-        for (integers, count) in [(false, with_floats), (true, with_integers)] {
-            if count > 0 {
-                let Some(peak) = self.executor.peak(integers) else { return Ok(None) };
-                seconds += count as f64 / peak;
-            }
-        }
-        Ok(Some(Arithmetic { operations: total, peak_per_second: total as f64 / seconds }))
+        // A peak takes time to measure, so one that nothing is held against is left out.
+        let peak = |integers, count| if count > 0 { self.executor.peak(integers) } else { Some(f64::INFINITY) };
+        let Some(float_peak) = peak(false, with_floats + in_attention) else { return Ok(None) };
+        let Some(integer_peak) = peak(true, with_integers) else { return Ok(None) };
+        let weight_seconds = with_floats as f64 / float_peak + with_integers as f64 / integer_peak;
+        Ok(Some(Arithmetic {
+            operations,
+            peak_per_second: operations as f64 / weight_seconds,
+            attention_operations: in_attention,
+            least_seconds: weight_seconds + in_attention as f64 / float_peak,
+        }))
     }
 
     /// The most rows that a batch may have.

@@ -73,11 +73,18 @@ struct Report {
     prefill_tokens_s: Option<f64>,
     peak_ops_s: Option<f64>,
     ops_share: Option<f64>,
+    /// The operations of the whole prefill: with weights, and with cached keys and values.
+    weight_ops: Option<u64>,
+    attention_ops: Option<u64>,
+    total_ops_share: Option<f64>,
     decode_tokens_s: Option<f64>,
     /// The bytes of weights that decoding one token reads.
     bytes_per_token: u64,
+    /// The bytes of one sequence's caches and states that it moves, as a mean over the timed tokens.
+    cache_bytes_per_token: Option<u64>,
     bandwidth: Option<f64>,
     bandwidth_share: Option<f64>,
+    total_bandwidth_share: Option<f64>,
     verify_cost: Option<f64>,
     peak_memory: Option<u64>,
 }
@@ -132,21 +139,34 @@ fn measure(
         None => None,
     };
     let bytes_per_token = engine.compiler().bytes_per_token()?;
-    // A batch reads the weights once for all of its sequences.
-    let bandwidth_share = |run: &Decode| {
-        let batches_s = run.tokens_s / args.sequences as f64;
-        run.bandwidth.map(|bandwidth| batches_s * bytes_per_token as f64 / bandwidth)
+    // The token at the depth itself is the last of the untimed prompt.
+    let timed = args.depth + 1..args.depth + 1 + args.generate;
+    let cache_bytes = engine.compiler().cache_bytes_per_token(timed)?;
+    // A batch reads the weights once for all of its sequences, and the cache of each.
+    let total_batch_bytes = bytes_per_token + args.sequences as u64 * cache_bytes;
+    let bandwidth_share = |batch_bytes: u64| {
+        let share = |run: &Decode| {
+            let batches_s = run.tokens_s / args.sequences as f64;
+            run.bandwidth.map(|bandwidth| batches_s * batch_bytes as f64 / bandwidth)
+        };
+        median(decodes.iter().filter_map(share))
     };
+    let work = prefills.first().and_then(|run| run.work);
     Ok(Report {
         device: engine.name().to_owned(),
         load_seconds,
         prefill_tokens_s: median(prefills.iter().map(|run| run.tokens_s)),
-        peak_ops_s: median(prefills.iter().filter_map(|run| run.peak_ops_s)),
+        peak_ops_s: median(prefills.iter().filter_map(|run| run.work).map(|work| work.peak_per_second)),
         ops_share: median(prefills.iter().filter_map(|run| run.ops_share)),
+        weight_ops: work.map(|work| work.operations),
+        attention_ops: work.map(|work| work.attention_operations),
+        total_ops_share: median(prefills.iter().filter_map(|run| run.total_ops_share)),
         decode_tokens_s: median(decodes.iter().map(|run| run.tokens_s)),
         bytes_per_token,
+        cache_bytes_per_token: (args.generate > 0).then_some(cache_bytes),
         bandwidth: median(decodes.iter().filter_map(|run| run.bandwidth)),
-        bandwidth_share: median(decodes.iter().filter_map(bandwidth_share)),
+        bandwidth_share: bandwidth_share(bytes_per_token),
+        total_bandwidth_share: bandwidth_share(total_batch_bytes),
         verify_cost,
         peak_memory: peak_memory(),
     })
@@ -201,6 +221,14 @@ fn peak_memory() -> Option<u64> {
 }
 
 impl Report {
+    fn total_ops(&self) -> Option<u64> {
+        Some(self.weight_ops? + self.attention_ops?)
+    }
+
+    fn total_bytes_per_token(&self) -> Option<u64> {
+        Some(self.bytes_per_token + self.cache_bytes_per_token?)
+    }
+
     fn json(&self, args: &Args, sampling: &Sampling) -> serde_json::Value {
         serde_json::json!({
             "device": self.device,
@@ -216,9 +244,15 @@ impl Report {
             "decode_tok_s": self.decode_tokens_s,
             "peak_ops_s": self.peak_ops_s,
             "prefill_ops_share": self.ops_share,
+            "prefill_attention_ops": self.attention_ops,
+            "prefill_total_ops": self.total_ops(),
+            "prefill_total_ops_share": self.total_ops_share,
             "bytes_per_token": self.bytes_per_token,
+            "cache_bytes_per_token": self.cache_bytes_per_token,
+            "total_bytes_per_token": self.total_bytes_per_token(),
             "bandwidth_bytes_s": self.bandwidth,
             "bandwidth_share": self.bandwidth_share,
+            "total_bandwidth_share": self.total_bandwidth_share,
             "load_s": self.load_seconds,
             "peak_memory_bytes": self.peak_memory,
         })
@@ -247,11 +281,21 @@ impl Report {
             let billions = peak / 1e9;
             text += &format!("arithmetic   {percent:.0}% of the measured {billions:.1} billion operations/s\n");
         }
+        if let Some((share, total)) = self.total_ops_share.zip(self.total_ops()) {
+            let percent = 100.0 * share;
+            let billions = total as f64 / 1e9;
+            text += &format!("             with attention: {billions:.1} billion operations, {percent:.0}%\n");
+        }
         if let Some((share, bandwidth)) = self.bandwidth_share.zip(self.bandwidth) {
             let bytes = size(self.bytes_per_token);
             let percent = 100.0 * share;
             let measured = size(bandwidth as u64);
             text += &format!("bandwidth    {bytes} a token, {percent:.0}% of the measured {measured}/s\n");
+        }
+        if let Some((share, total)) = self.total_bandwidth_share.zip(self.total_bytes_per_token()) {
+            let bytes = size(total);
+            let percent = 100.0 * share;
+            text += &format!("             with the cache: {bytes} a token, {percent:.0}%\n");
         }
         text += &format!("load         {:.2} s\n", self.load_seconds);
         if let Some(peak) = self.peak_memory {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::time::Instant;
 
-use hipc_dispatch::{Engine, Feed, Request, RequestId, Result, Sampling, Scheduler, Sequence, Want};
+use hipc_dispatch::{Arithmetic, Engine, Feed, Request, RequestId, Result, Sampling, Scheduler, Sequence, Want};
 
 use super::median;
 
@@ -14,10 +14,12 @@ const BATCHES_PER_LOOK: usize = 8;
 /// The speed of one prefill.
 pub(super) struct Prefill {
     pub tokens_s: f64,
-    /// The device's peak operations a second, if it can measure that.
-    pub peak_ops_s: Option<f64>,
-    /// The share of that peak which the prefill reached.
+    /// Its operations and the device's peak, if that can measure it.
+    pub work: Option<Arithmetic>,
+    /// The share of that peak which its products with weights reached.
     pub ops_share: Option<f64>,
+    /// The same with attention's products too.
+    pub total_ops_share: Option<f64>,
 }
 
 /// The speed of one decode.
@@ -38,11 +40,12 @@ pub(super) fn prefill(engine: &mut Engine, sampling: &Sampling, before: &[u32], 
     engine.feed(&sequence, tokens)?;
     let seconds = started.elapsed().as_secs_f64();
     engine.close(sequence);
-    let arithmetic = engine.arithmetic(tokens.len())?;
+    let arithmetic = engine.arithmetic(before.len()..before.len() + tokens.len())?;
     Ok(Prefill {
         tokens_s: tokens.len() as f64 / seconds,
-        peak_ops_s: arithmetic.map(|work| work.peak_per_second),
+        work: arithmetic,
         ops_share: arithmetic.map(|work| work.operations as f64 / seconds / work.peak_per_second),
+        total_ops_share: arithmetic.map(|work| work.least_seconds / seconds),
     })
 }
 
