@@ -42,7 +42,8 @@ impl Compiler {
         let mut bytes = 0;
         for kernel in tape.launches.iter().map(|launch| &tape.kernels[launch.kernel]) {
             for &param in kernel.params.iter().filter(|param| matches!(param.ty, Type::Cache(_) | Type::State(_))) {
-                bytes += positions.clone().map(|position| other_bytes(kernel, param, 1, position + 1) as u64).sum::<u64>();
+                bytes +=
+                    positions.clone().map(|position| other_bytes(kernel, param, 1, position + 1) as u64).sum::<u64>();
             }
         }
         Ok(bytes / positions.len().max(1) as u64)
@@ -136,7 +137,8 @@ fn other_bytes(kernel: &Kernel, param: Param, rows: usize, length: usize) -> usi
         Type::State(state) => 4 * state.moved_floats,
         Type::Cache(cache) => {
             let written = length / cache.every - length.saturating_sub(rows) / cache.every;
-            let entries = if param.access == Access::Write { written } else { entries_read(kernel, cache, rows, length) };
+            let entries =
+                if param.access == Access::Write { written } else { entries_read(kernel, cache, rows, length) };
             entries * cache.page_bytes() / cache.page
         }
     }

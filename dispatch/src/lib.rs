@@ -1,4 +1,4 @@
-//! Executors, sequence state and generation. It knows nothing of text or file formats.
+//! Executors, sequence state and generation. It knows nothing of text or of checkpoints' formats.
 
 mod compiler;
 mod cost;

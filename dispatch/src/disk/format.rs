@@ -86,6 +86,9 @@ impl Head {
         if start != name.start || length != name.end {
             return Err(damaged(format!("it has the positions from {start} to {length}, and its name has others")));
         }
+        if name.before.then(&tokens) != name.after {
+            return Err(damaged("its tokens are not those that its name stands for"));
+        }
         let marks = Marks { length, written, target_taken_in, drafter_taken_in };
         Ok(Self { extent: Extent { kind: name.kind, start, marks }, tokens })
     }

@@ -8,7 +8,7 @@ use crate::state::Kind;
 
 /// A digest of a sequence's tokens from its start, taken block by block. The default is that of no tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Link(u128);
+pub(crate) struct Link(u128);
 
 impl Link {
     /// Of the same sequence with more tokens. Clients choose those, so the hash must resist collisions.
@@ -20,11 +20,11 @@ impl Link {
 
 /// A digest of all that a file's contents depend on, but for its tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Owner(pub u128);
+pub(crate) struct Owner(pub u128);
 
 /// Names the file with one extent of a sequence. Every version of the format has such names, so all share one size limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Name {
+pub(crate) struct Name {
     pub owner: Owner,
     pub kind: Kind,
     pub start: usize,

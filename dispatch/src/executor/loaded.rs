@@ -309,7 +309,9 @@ impl LoadedDevice {
     /// The first slot of a bank, in each cache or state that this device has of it.
     fn regions(&self, bank: Bank) -> Vec<Region> {
         match bank {
-            Bank::Pool(pool) => self.caches.iter().filter(|cache| cache.pool == pool).map(|cache| cache.first).collect(),
+            Bank::Pool(pool) => {
+                self.caches.iter().filter(|cache| cache.pool == pool).map(|cache| cache.first).collect()
+            }
             Bank::States => self.states.clone(),
         }
     }

@@ -109,7 +109,8 @@ fn total_bytes(folder: &Path) -> u64 {
 /// The only file that starts at a position.
 #[track_caller]
 fn file_from(folder: &Path, start: usize) -> PathBuf {
-    let starts_there = |path: &PathBuf| path.file_name().unwrap().to_str().unwrap().split('-').nth(2) == Some(&start.to_string());
+    let starts_there =
+        |path: &PathBuf| path.file_name().unwrap().to_str().unwrap().split('-').nth(2) == Some(&start.to_string());
     let [path] = Vec::from_iter(files(folder).into_keys().filter(starts_there)).try_into().unwrap();
     path
 }
@@ -192,7 +193,7 @@ fn the_disk_adds_to_what_memory_has_even_in_a_cache_of_one_context() {
     for mut setup in [Setup::small(""), Setup::on(DeviceKind::Cpu, built_in("qwen35"))] {
         setup.settings.cache_tokens = Some(CONTEXT);
         let folder = tempdir().unwrap();
-        let long = setup.prompt(1000, 1);
+        let long = setup.prompt(950, 1);
         let first = ask(&mut setup.start(folder.path(), ROOMY), &long);
         let mut second = setup.start(folder.path(), ROOMY);
         ask(&mut second, &setup.prompt(500, 2));
@@ -202,7 +203,7 @@ fn the_disk_adds_to_what_memory_has_even_in_a_cache_of_one_context() {
             fs::write(path, "").unwrap();
         }
         let found = ask(&mut second, &long);
-        assert_eq!(found.cached, 999);
+        assert_eq!(found.cached, 949);
         assert!(found.tokens == first.tokens);
     }
 }
@@ -284,8 +285,8 @@ fn a_damaged_file_is_never_used_and_is_written_again() {
         for length in [0, 7, 31, 40, sound.len() / 2, sound.len() - 1] {
             damaged.push(sound[..length].to_vec());
         }
-        // The magic, the version and the other words of the head, and then the body and the checksum.
-        for at in (0..32).step_by(4).chain([19, 23, sound.len() / 2, sound.len() - 17, sound.len() - 1]) {
+        // The magic, the version, the positions and two tokens, and then the body and the checksum.
+        for at in (0..40).step_by(4).chain([19, 23, sound.len() / 2, sound.len() - 17, sound.len() - 1]) {
             let mut flipped = sound.clone();
             flipped[at] ^= 1 << random.u8(..8);
             damaged.push(flipped);

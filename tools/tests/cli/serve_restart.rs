@@ -17,7 +17,8 @@ struct Reply {
 
 fn ask(server: &Server) -> Reply {
     let messages = json!([{ "role": "user", "content": "All work and no play. ".repeat(25) }]);
-    let body = chat(json!({ "messages": messages, "seed": 1, "logprobs": true, "top_logprobs": 5, "ignore_eos": true }));
+    let body =
+        chat(json!({ "messages": messages, "seed": 1, "logprobs": true, "top_logprobs": 5, "ignore_eos": true }));
     let mut reply = server.post(CHAT, &body).json();
     Reply {
         choices: reply["choices"].take(),
