@@ -209,6 +209,41 @@ fn the_disk_adds_to_what_memory_has_even_in_a_cache_of_one_context() {
 }
 
 #[test]
+fn a_crowd_with_too_little_cache_changes_no_reply_and_loses_no_page() {
+    let models = [Setup::small("").model, Setup::small("window: 40").model, drafted("qwen35", "qwen35")];
+    for (nth, model) in models.into_iter().enumerate() {
+        let mut setup = Setup::on(DeviceKind::Cpu, model);
+        let mut plain = setup.scheduler(Capacity::ONE);
+        setup.settings.cache_tokens = Some(CONTEXT + BLOCK);
+        let folder = tempdir().unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut cached = [0; 3];
+        for cached in &mut cached {
+            let mut crowd = setup.scheduler(Capacity { running: 3, prefixes: 4 });
+            crowd.keep_prefixes_in(PrefixFolder::open(folder.path(), ROOMY).unwrap()).unwrap();
+            let mut expected = BTreeMap::new();
+            for text in 0..6 {
+                let prompt = setup.prompt(random.usize(BLOCK..750), text / 2);
+                let settled = prompt.len() - random.usize(1..40);
+                let sampling = Sampling { temperature: 1.0, ..Sampling::GREEDY };
+                let request = || Request { settled, ..Request::new(prompt.clone(), sampling.clone(), 40) };
+                expected.insert(crowd.submit(request()).unwrap(), generate(&mut plain, request()).tokens);
+            }
+            while !crowd.is_idle() {
+                for (id, found) in crowd.advance(&mut |_, _| ControlFlow::Continue(())) {
+                    assert_eq!(found.unwrap().tokens, expected[&id], "model {nth}");
+                }
+                while crowd.write_back() {}
+            }
+            let stats = crowd.stats();
+            assert_eq!(stats.free_pages + stats.cached_pages, stats.pages);
+            *cached = stats.cached_tokens;
+        }
+        assert!(cached[2] > cached[0] + BLOCK as u64, "model {nth}: {cached:?}");
+    }
+}
+
+#[test]
 fn a_turn_writes_only_what_it_adds_and_a_short_prompt_nothing() {
     let setup = Setup::small("");
     let folder = tempdir().unwrap();
