@@ -147,6 +147,18 @@ fn pages_windows_and_states_outlast_a_restart() {
 }
 
 #[test]
+fn a_strided_latent_cache_outlasts_a_restart() {
+    let steps = r#"Lookup(in: "token", out: "x", weight: "table", shape: "[40, 32]"),
+        Map(out: "k", is: "reshape(x, [1, 32])"), CacheWrite(cache: "far", keys: "k", value_width: 32, every: 3),
+        Attend(in: "k", out: "x", cache: "far", scale: 4), Linear(weight: "head", shape: "[40]"), Logits()"#;
+    let setup = Setup::on(DeviceKind::Cpu, program(steps, Format::BF16));
+    // A page lasts for 96 positions, so a block has 288.
+    for length in [270, 630] {
+        assert_round_trip(&setup, length, "strided");
+    }
+}
+
+#[test]
 fn every_drafter_goes_on_as_it_would_have() {
     for (target, drafter) in DRAFTERS.into_iter().chain([("gemma4-e", "qwen35"), ("llama", "llama")]) {
         let mut setup = Setup::on(DeviceKind::Cpu, drafted(target, drafter));
