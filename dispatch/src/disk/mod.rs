@@ -54,13 +54,16 @@ impl Disk {
         Ok(Self { folder, block_tokens, hashing, started: Instant::now(), first_files, writer })
     }
 
-    /// Whether a prompt had better wait: some model has saved its start, and it is not yet known whether that is this
+    /// Whether a prompt had better wait: some model may have saved its start, and it is not yet known whether that is this
     /// one. It waits for no longer than `patience` to learn that.
     pub fn holds_back(&mut self, prompt: &[u32], patience: Duration) -> bool {
         if self.hashing.answer(Duration::ZERO) != Answer::NotYet || self.started.elapsed() > LONGEST_WAIT {
             return false;
         }
-        self.first_files.iter().any(|name| name.is_within(prompt)) && self.hashing.answer(patience) == Answer::NotYet
+        // A part of a longer file may be worth reading, and its name does not tell whether the prompt has that.
+        let may_help = |name: &Name| name.end > LEAST_TOKENS || name.is_within(prompt);
+        let may_be_saved = prompt.len() >= LEAST_TOKENS && self.first_files.iter().any(may_help);
+        may_be_saved && self.hashing.answer(patience) == Answer::NotYet
     }
 
     /// Whether the folder has all that was meant for it.
