@@ -78,8 +78,9 @@ impl PrefixFolder {
         self.path.join(name.to_string())
     }
 
+    /// Whether a name is taken, even by what is not ours.
     pub(super) fn has(&self, name: &Name) -> bool {
-        self.path_of(name).is_file()
+        self.path_of(name).symlink_metadata().is_ok()
     }
 
     /// The names of its regular files, whoever made them.
@@ -114,8 +115,9 @@ impl PrefixFolder {
     /// Notes that files have been used, as far as they are still there.
     pub(super) fn touch(&self, names: &[Name], when: SystemTime) {
         for name in names {
-            if self.has(name) {
-                _ = File::open(self.path_of(name)).and_then(|file| file.set_modified(when));
+            let path = self.path_of(name);
+            if path.symlink_metadata().is_ok_and(|found| found.is_file()) {
+                _ = File::open(path).and_then(|file| file.set_modified(when));
             }
         }
     }
@@ -132,8 +134,8 @@ impl PrefixFolder {
         self.make_room(&self.lock()?, 0)
     }
 
-    /// Removes temporary files, and then the least recently used until so many more bytes fit.
-    fn make_room(&self, _: &Lock, bytes: u64) -> io::Result<()> {
+    /// Removes temporary files, and gives the others in the order in which they make way.
+    fn sweep(&self, _: &Lock) -> io::Result<Vec<Occupant>> {
         let latest = SystemTime::now() + CLOCK_SKEW;
         let mut occupants = Vec::new();
         for text in self.file_names()? {
@@ -150,6 +152,12 @@ impl PrefixFolder {
         }
         // The files of one prefix have one date. It goes from its end, since a file is no use without those before it.
         occupants.sort_by_key(|file| (file.last_used, Reverse(file.name.start)));
+        Ok(occupants)
+    }
+
+    /// Removes the least recently used files until so many more bytes are within the limit.
+    fn make_room(&self, lock: &Lock, bytes: u64) -> io::Result<()> {
+        let occupants = self.sweep(lock)?;
         let mut total = occupants.iter().fold(bytes, |total, file| total.saturating_add(file.bytes));
         for file in occupants {
             if total <= self.most_bytes {
@@ -161,6 +169,25 @@ impl PrefixFolder {
         Ok(())
     }
 
+    /// Has `put` add a file of so many bytes. A disk may fill before the limit is reached, and must not then keep its old
+    /// prefixes for ever. So older files of that size make way for one more try, and the error is given even so.
+    fn add(&self, lock: &Lock, bytes: u64, used: SystemTime, put: impl Fn() -> io::Result<()>) -> io::Result<()> {
+        self.make_room(lock, bytes)?;
+        let Err(error) = put() else { return Ok(()) };
+        if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) {
+            let mut freed = 0;
+            for file in self.sweep(lock)? {
+                if freed >= bytes || file.last_used >= used {
+                    break;
+                }
+                remove(&self.path_of(&file.name))?;
+                freed += file.bytes;
+            }
+            put()?;
+        }
+        Err(error)
+    }
+
     /// Seals `contents`, and gives them a name once they are whole. It does not wait for the disk, since the checksum
     /// shows what a loss of power has torn.
     pub(super) fn write(&self, name: &Name, contents: &[u8], used: SystemTime) -> io::Result<()> {
@@ -169,15 +196,57 @@ impl PrefixFolder {
         if self.has(name) {
             return Ok(());
         }
-        self.make_room(&lock, (contents.len() + checksum.len()) as u64)?;
         let temporary = self.path.join(format!("{name}{TEMPORARY}"));
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&temporary)?;
-        let mut finish = || {
-            file.write_all(contents)?;
-            file.write_all(&checksum)?;
-            file.set_modified(used)?;
-            fs::rename(&temporary, self.path_of(name))
+        let put = || {
+            let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&temporary)?;
+            let mut finish = || {
+                file.write_all(contents)?;
+                file.write_all(&checksum)?;
+                file.set_modified(used)?;
+                fs::rename(&temporary, self.path_of(name))
+            };
+            finish().inspect_err(|_| _ = remove(&temporary))
         };
-        finish().inspect_err(|_| _ = remove(&temporary))
+        self.add(&lock, (contents.len() + checksum.len()) as u64, used, put)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::disk::name::{Link, Owner};
+    use crate::state::Kind;
+
+    #[test]
+    fn on_a_full_disk_only_older_prefixes_make_way() {
+        const FILES_THAT_FIT: usize = 3;
+        let path = tempfile::tempdir().unwrap();
+        let folder = PrefixFolder::open(path.path(), u64::MAX).unwrap();
+        // Adds a block of the prefix that was used at that second, and gives what the folder then has.
+        let add = |second: u64, start: usize| {
+            let link = Link::default();
+            let name =
+                Name { owner: Owner(second.into()), kind: Kind::Block, start, end: 9, before: link, after: link };
+            let used = SystemTime::UNIX_EPOCH + Duration::from_secs(second);
+            let is_full = || folder.names().count() == FILES_THAT_FIT;
+            let put = || {
+                if is_full() {
+                    return Err(ErrorKind::StorageFull.into());
+                }
+                fs::write(folder.path_of(&name), "x")?;
+                File::open(folder.path_of(&name))?.set_modified(used)
+            };
+            let was_full = is_full();
+            assert_eq!(folder.add(&folder.lock().unwrap(), 1, used, put).is_err(), was_full);
+            let mut kept = Vec::from_iter(folder.names().map(|name| (name.owner.0, name.start)));
+            kept.sort();
+            kept
+        };
+        add(1, 0);
+        add(1, 1);
+        add(2, 0);
+        assert_eq!(add(2, 1), [(1, 0), (2, 0), (2, 1)]);
+        assert_eq!(add(2, 2), [(2, 0), (2, 1), (2, 2)]);
+        assert_eq!(add(2, 3), [(2, 0), (2, 1), (2, 2)]);
     }
 }

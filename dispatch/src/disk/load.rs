@@ -36,12 +36,19 @@ impl Disk {
         passed_over: &mut PassedOver,
     ) -> Result<bool> {
         let mut buffer = Vec::new();
+        let mut is_whole = true;
         for Entry { name, head } in route.entries.iter().filter(|entry| entry.name.start >= kept) {
             let bytes = body_bytes(engine, head.extent);
             let Some(mut body) = self.folder.read(name, |file| head.read_body(file, name, bytes, &mut buffer)) else {
                 passed_over.0.insert(*name);
-                return Ok(false);
+                is_whole = false;
+                continue;
             };
+            // The files after a bad one are still checked. A loss of power tears many, and only those that have been
+            // removed are written again.
+            if !is_whole {
+                continue;
+            }
             for part in engine.state.parts(head.extent) {
                 let (own, rest) = body.split_at(engine.executor.slot_bytes(part.bank));
                 body = rest;
@@ -51,10 +58,10 @@ impl Disk {
                 }
             }
         }
-        if self.writer.has_room() {
+        if is_whole && self.writer.has_room() {
             let names = route.entries.iter().map(|entry| entry.name).collect();
             self.writer.send(Task::Touch { names, used: SystemTime::now() });
         }
-        Ok(true)
+        Ok(is_whole)
     }
 }

@@ -100,7 +100,9 @@ impl Scheduler {
         if shared >= known + WORTH_SAVING {
             saves.push(shared);
         }
-        let settled = job.request.settled.min(job.prompt);
+        // A prompt's last token always runs, so the same prompt after a restart has no use for a point at its very end.
+        let furthest = if self.disk.is_some() { job.prompt - 1 } else { job.prompt };
+        let settled = job.request.settled.min(furthest);
         if settled > known {
             saves.push(settled);
         }

@@ -43,6 +43,18 @@ pub(super) struct Saved {
     pub backlog: Backlog,
 }
 
+impl Saved {
+    /// Has its files marked as used, if a prompt takes most of it. The prompt's own files will share its blocks but not its
+    /// point, which would otherwise age on disk for as long as memory serves it.
+    fn note_use(&mut self, engine: &Engine, taken: usize) {
+        let needs_point = !engine.state.blocks_suffice();
+        let takes_most = 2 * taken > engine.length(&self.sequence);
+        if needs_point && takes_most && matches!(self.backlog, Backlog::Nothing) {
+            self.backlog = Backlog::Unknown;
+        }
+    }
+}
+
 /// The prefix cache: saved sequences. When pages run short, the least recently used goes first.
 pub(super) struct Prefixes {
     /// The one that was used longest ago is first.
@@ -161,6 +173,7 @@ impl Prefixes {
         let Some(source) = source else { return Ok(Start { sequence: None, shared }) };
         // A saved source becomes the one that was used last.
         if let Some(at) = self.saved.iter().position(|saved| saved.sequence.0 == source.sequence) {
+            self.saved[at].note_use(engine, source.length);
             self.saved[at..].rotate_left(1);
         }
         // The others make way, one at a time, until the fork has room.

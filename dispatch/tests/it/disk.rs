@@ -201,6 +201,32 @@ fn a_window_or_a_state_goes_on_only_from_a_point_and_leaves_one_where_prompts_pa
 }
 
 #[test]
+fn a_state_is_saved_before_the_last_token_of_a_prompt_that_is_all_settled() {
+    let setup = Setup::on(DeviceKind::Cpu, built_in("qwen35"));
+    let folder = tempdir().unwrap();
+    let prompt = setup.prompt(300, 1);
+    let mut scheduler = setup.start(folder.path(), ROOMY);
+    generate(&mut scheduler, Request { settled: prompt.len(), ..Request::new(prompt.clone(), Sampling::GREEDY, 3) });
+    while scheduler.write_back() {}
+    assert_eq!(setup.cached(folder.path(), &prompt), 299);
+}
+
+#[test]
+fn a_point_that_memory_serves_does_not_age_on_disk() {
+    let setup = Setup::small("window: 40");
+    let folder = tempdir().unwrap();
+    let prompt = |client: u32| [setup.prompt(300, 1), vec![client; 150]].concat();
+    setup.cached(folder.path(), &prompt(0));
+    let limit = 4 * total_bytes(folder.path());
+    let mut scheduler = setup.scheduler(Capacity { running: 1, prefixes: 8 });
+    scheduler.keep_prefixes_in(PrefixFolder::open(folder.path(), limit).unwrap()).unwrap();
+    for client in 1..12 {
+        ask(&mut scheduler, &prompt(client));
+    }
+    assert_eq!(setup.cached(folder.path(), &prompt(12)), 300);
+}
+
+#[test]
 fn the_disk_adds_to_what_memory_has_even_in_a_cache_of_one_context() {
     for mut setup in [Setup::small(""), Setup::on(DeviceKind::Cpu, built_in("qwen35"))] {
         setup.settings.cache_tokens = Some(CONTEXT);
@@ -347,6 +373,21 @@ fn a_damaged_file_is_never_used_and_is_written_again() {
 }
 
 #[test]
+fn a_chain_that_is_torn_throughout_costs_its_prompt_only_once() {
+    let setup = Setup::small("");
+    let folder = tempdir().unwrap();
+    let prompt = setup.prompt(900, 1);
+    setup.cached(folder.path(), &prompt);
+    for path in files(folder.path()).keys() {
+        let mut bytes = fs::read(path).unwrap();
+        let half = bytes.len() / 2;
+        bytes[half..].fill(0);
+        fs::write(path, bytes).unwrap();
+    }
+    assert_eq!([(); 2].map(|()| setup.cached(folder.path(), &prompt)), [0, 899]);
+}
+
+#[test]
 fn a_file_of_a_newer_version_is_not_used_though_its_checksum_is_right() {
     let setup = Setup::small("");
     let folder = tempdir().unwrap();
@@ -435,6 +476,22 @@ fn files_are_private_leftovers_go_and_strangers_stay() {
     ask(&mut scheduler, &setup.prompt(300, 2));
     assert_eq!(files(&folder).len(), strangers.len() + 1);
     assert!(strangers.iter().chain([&link]).all(|path| fs::read(path).unwrap() == b"mine"));
+}
+
+#[test]
+fn a_link_with_the_name_of_a_file_is_not_followed() {
+    let setup = Setup::small("");
+    let folder = tempdir().unwrap();
+    let prompt = setup.prompt(300, 1);
+    setup.cached(folder.path(), &prompt);
+    let block = file_from(folder.path(), 0);
+    let moved = folder.path().join("moved");
+    fs::rename(&block, &moved).unwrap();
+    symlink(&moved, &block).unwrap();
+    File::open(&moved).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    assert_eq!(setup.cached(folder.path(), &prompt), 0);
+    assert_eq!(fs::metadata(&moved).unwrap().modified().unwrap(), SystemTime::UNIX_EPOCH);
+    assert!(block.is_symlink());
 }
 
 #[test]
