@@ -36,8 +36,9 @@ ROWS = {
     "iq3_m": Row("SmolLM2-1.7B IQ3_M", "smollm2-1.7b-iq3_m.gguf"),
     "iq2_m": Row("SmolLM2-1.7B IQ2_M", "smollm2-1.7b-iq2_m.gguf"),
     "avx2": Row("SmolLM2-360M Q4_0, both on AVX2", "smollm2-360m-q4_0.gguf", avx2=True),
+    "long": Row("SmolLM2-360M Q4_0 at depth 7,680", "smollm2-360m-q4_0.gguf", depth=7680),
     "e2b": Row("Gemma 4 E2B Q4_0", "gemma4-e2b-q4_0.gguf"),
-    "deep": Row("The same at depth 4,096", "gemma4-e2b-q4_0.gguf", depth=4096),
+    "deep": Row("Gemma 4 E2B Q4_0 at depth 4,096", "gemma4-e2b-q4_0.gguf", depth=4096),
     "mixture": Row("Gemma 4 26B-A4B Q4_0, 6 layers", "gemma4-26b-a4b-q4_0.gguf"),
     "hybrid": Row("Qwen3.5-4B Q4_0, 8 layers", "qwen35-4b-q4_0.gguf"),
 }
@@ -74,8 +75,8 @@ def measure(args: argparse.Namespace, row: Row) -> tuple[Speed, Speed]:
     theirs = {"decode" if test["n_gen"] else "prefill": test["avg_ts"] for test in tests}
     print(f"{row.title}: hipc {json.dumps(ours)}, llama.cpp {json.dumps(theirs)}", file=sys.stderr)
     return (
-        Speed(ours["decode_tok_s"], theirs["decode"], ours["bandwidth_share"]),
-        Speed(ours["prefill_tok_s"], theirs["prefill"], ours["prefill_ops_share"]),
+        Speed(ours["decode_tok_s"], theirs["decode"], ours["total_bandwidth_share"]),
+        Speed(ours["prefill_tok_s"], theirs["prefill"], ours["prefill_total_ops_share"]),
     )
 
 
