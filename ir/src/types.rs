@@ -208,25 +208,30 @@ impl CacheShape {
         self.read_width().next_multiple_of(STRIP)
     }
 
+    #[inline]
     pub fn padded_key_width(&self) -> usize {
         self.key_width.next_multiple_of(STRIP)
     }
 
+    #[inline]
     pub fn padded_value_width(&self) -> usize {
         self.value_width.next_multiple_of(STRIP)
     }
 
     /// Elements of one head in one page: its keys, then its values.
+    #[inline]
     pub fn head_elements(&self) -> usize {
         self.page * (self.padded_key_width() + self.padded_value_width())
     }
 
     /// In 8 bits, the scales follow the elements, as `[strip][slot]`.
+    #[inline]
     pub fn head_bytes(&self) -> usize {
         let elements = self.head_elements();
         if self.kv == Kv::Q8 { elements + 2 * elements / STRIP } else { self.kv.float().bytes() * elements }
     }
 
+    #[inline]
     pub fn page_bytes(&self) -> usize {
         self.heads * self.head_bytes()
     }

@@ -80,6 +80,16 @@ impl<'a> Vector<'a> {
         if self.is_value { page * pitch + in_matrix(at, self.slot, page) } else { in_matrix(self.slot, at, pitch) }
     }
 
+    /// How far each element of a strip is placed from the first. That is the same for every strip and head.
+    #[inline(always)]
+    fn steps(self) -> [usize; STRIP] {
+        let mut steps = [0; STRIP];
+        for (at, step) in steps.iter_mut().enumerate() {
+            *step = self.place(at) - self.place(0);
+        }
+        steps
+    }
+
     /// The byte of an element, where each has so many `bytes`.
     #[inline(always)]
     fn element(self, at: usize, bytes: usize) -> usize {
@@ -109,34 +119,76 @@ impl<'a> Vector<'a> {
 #[inline(always)]
 pub unsafe fn write(cache: &CacheShape, order: Order, page: *mut u8, slot: usize, keys: &[f32], values: &[f32]) {
     assert!(slot < cache.page);
-    for vector in Vector::all(cache, order, slot) {
-        let own = &(if vector.is_value { values } else { keys })[vector.head * vector.width()..][..vector.width()];
-        // SAFETY: these are the bytes of this slot's elements and scales.
-        unsafe {
-            let half = |at: usize, bits: u16| page.add(at).cast::<u16>().write_unaligned(bits);
-            let elements = own.iter().copied().enumerate();
-            match cache.kv {
-                Kv::Bf16 => elements.for_each(|(at, value)| half(vector.element(at, 2), to_bf16(value))),
-                Kv::F16 => {
-                    elements.for_each(|(at, value)| half(vector.element(at, 2), f16::from_f32_const(value).to_bits()))
-                }
-                Kv::F32 => elements.for_each(|(at, value)| {
-                    let [upper, lower] = vector.halves(at);
-                    half(upper, (value.to_bits() >> 16) as u16);
-                    half(lower, value.to_bits() as u16);
-                }),
-                Kv::Q8 => {
-                    for (first, strip) in (0..).step_by(STRIP).zip(own.chunks(STRIP)) {
-                        let scale = scale(strip);
-                        half(vector.scale(first), scale);
-                        for (at, &value) in (first..).zip(strip) {
-                            *page.add(vector.element(at, 1)) = code(value, scale) as u8;
-                        }
-                    }
+    let first_key = Vector { cache, order, slot, head: 0, is_value: false };
+    for (first, all_heads) in [(first_key, keys), (Vector { is_value: true, ..first_key }, values)] {
+        let steps = first.steps();
+        for head in 0..cache.heads {
+            let vector = Vector { head, ..first };
+            let own = &all_heads[head * vector.width()..][..vector.width()];
+            for (at, strip) in (0..).step_by(STRIP).zip(own.chunks(STRIP)) {
+                // SAFETY: these are elements of this slot.
+                unsafe { write_strip(page, vector, at, strip, &steps) };
+            }
+        }
+    }
+}
+
+/// Converts up to [`STRIP`] elements together, and then stores each. The first is the vector's element `at`.
+///
+/// # Safety
+/// As for [`write`], and `steps` are the vector's.
+#[inline(always)]
+unsafe fn write_strip(page: *mut u8, vector: Vector, at: usize, strip: &[f32], steps: &[usize; STRIP]) {
+    let steps = &steps[..strip.len()];
+    let store_halves = |first: usize, bytes: usize, halves: [u16; STRIP]| {
+        for (step, half) in steps.iter().zip(halves) {
+            // SAFETY: these are bytes of this slot's elements.
+            unsafe { page.add(first + step * bytes).cast::<u16>().write_unaligned(half) };
+        }
+    };
+    match vector.cache.kv {
+        // A key's elements lie in pairs, which take one store.
+        Kv::Bf16 if strip.len() == STRIP && steps[1] == 1 => {
+            let first = vector.element(at, 2);
+            let halves = converted(strip, to_bf16);
+            for (steps, pair) in steps.as_chunks::<2>().0.iter().zip(halves.as_chunks::<2>().0) {
+                // SAFETY: these are bytes of this slot's elements.
+                unsafe { page.add(first + 2 * steps[0]).cast::<[u16; 2]>().write_unaligned(*pair) };
+            }
+        }
+        Kv::Bf16 => store_halves(vector.element(at, 2), 2, converted(strip, to_bf16)),
+        Kv::F16 => {
+            store_halves(vector.element(at, 2), 2, converted(strip, |value| f16::from_f32_const(value).to_bits()))
+        }
+        Kv::F32 => {
+            let [upper, lower] = vector.halves(at);
+            let bytes = if vector.order == Order::Rows { 2 } else { 4 };
+            store_halves(upper, bytes, converted(strip, |value| (value.to_bits() >> 16) as u16));
+            store_halves(lower, bytes, converted(strip, |value| value.to_bits() as u16));
+        }
+        Kv::Q8 => {
+            let scale = scale(strip);
+            let first = vector.element(at, 1);
+            // SAFETY: these are the bytes of this slot's elements and scale.
+            unsafe {
+                page.add(vector.scale(at)).cast::<u16>().write_unaligned(scale);
+                for (step, code) in steps.iter().zip(converted(strip, |value| code(value, scale))) {
+                    *page.add(first + step) = code as u8;
                 }
             }
         }
     }
+}
+
+#[inline(always)]
+fn converted<T: Copy + Default>(strip: &[f32], convert: impl Fn(f32) -> T) -> [T; STRIP] {
+    let mut items = [T::default(); STRIP];
+    match <&[f32; STRIP]>::try_from(strip) {
+        // A loop of known length becomes a few vector instructions.
+        Ok(whole) => (0..STRIP).for_each(|at| items[at] = convert(whole[at])),
+        Err(_) => items.iter_mut().zip(strip).for_each(|(item, &value)| *item = convert(value)),
+    }
+    items
 }
 
 /// A slot's keys, and then its values.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hipc_arch::Random;
-use hipc_dispatch::{DeviceKind, Isa, Sampling};
+use hipc_dispatch::{DeviceKind, Isa, Sampling, Settings};
 use hipc_ir::format::Format;
 use hipc_ir::tape::{Kv, digest};
 use hipc_kernels::cpu::VERSION;
@@ -13,10 +13,16 @@ use crate::support::*;
 
 /// The digest of each version's results, from version 1 on. A line is never edited: if the kernels give other bits, raise
 /// the version and add one. Other tests hold the results against a reference, and this one only notices a change.
-const DIGESTS: [&str; 3] =
-    ["7e2fcab4e69a185393c8a3827ea7df57", "f5de3f7e869753f55ee1856adc288c30", "7ccfe362f110fc8252635ccea2d5e111"];
+const DIGESTS: [&str; 4] = [
+    "7e2fcab4e69a185393c8a3827ea7df57",
+    "f5de3f7e869753f55ee1856adc288c30",
+    "7ccfe362f110fc8252635ccea2d5e111",
+    "18350c0612d2d35ac34e06817f336912",
+];
 /// The same for the formats that came with version 3, from then on.
-const LATER_DIGESTS: [&str; 1] = ["efbc1d46d93aa8c3234fde7026506325"];
+const LATER_DIGESTS: [&str; 2] = ["efbc1d46d93aa8c3234fde7026506325", "6cc2e9b599d39d38484c56e89d4538d3"];
+/// The same for attention over several segments of keys, which came with version 4.
+const LONG_DIGESTS: [&str; 1] = ["01a6061bf03628b6f69b300e192bd7cb"];
 
 /// Every kernel and every row operation that computes, in primitives alone, so that no change to a library moves a bit.
 /// `Carry` and `NgramLookup` only copy.
@@ -75,6 +81,37 @@ fn the_later_formats_give_the_bits_of_their_version() {
     assert_digest(later_formats(), LATER_DIGESTS[LATER_DIGESTS.len() - 1]);
 }
 
+#[test]
+fn long_attention_gives_the_bits_of_its_version() {
+    assert_eq!(VERSION as usize, 3 + LONG_DIGESTS.len(), "each version has a digest");
+    let steps = r#"
+        Lookup(in: "token", out: "x", weight: "table", shape: "[96, 32]"),
+        Linear(out: "k", weight: "k", shape: "[1, 32]"),
+        Rope(in: "k", freq: "0.8 ** range(16)"),
+        CacheWrite(cache: "all", keys: "k", values: "k"),
+        Attend(in: "k", out: "x", cache: "all", scale: 0.5),
+        Linear(weight: "head", shape: "[96]"),
+        Logits()"#;
+    let mut model = program(steps, Format::BF16);
+    model.weights = Arc::new(Random::everywhere(model.graph.clone(), Format::BF16));
+    let prompt = Vec::from_iter((0..1100).map(|at| at * 37 % 96));
+    let found = logits(&mut engine(&model, &portable(2048)), &prompt, 300);
+    assert_eq!(
+        digest(&Vec::from_iter(found.into_iter().map(f32::to_bits))),
+        LONG_DIGESTS[LONG_DIGESTS.len() - 1],
+        "{CHANGED}"
+    );
+}
+
+const CHANGED: &str = "the CPU's bits have changed: raise `hipc_kernels::cpu::VERSION`, and add this digest";
+
+/// The CPU, with the one instruction set that every processor has.
+fn portable(context: usize) -> Settings {
+    let mut settings = settings(DeviceKind::Cpu, context);
+    settings.isa = Isa::available().into_iter().find(|isa| isa.name() == "portable").unwrap();
+    settings
+}
+
 #[track_caller]
 fn assert_digest(formats: Vec<Format>, expected: &str) {
     let mut results = Vec::new();
@@ -83,10 +120,8 @@ fn assert_digest(formats: Vec<Format>, expected: &str) {
         model.weights = Arc::new(Random::everywhere(model.graph.clone(), format));
         let prompt = Vec::from_iter((0..40).map(|at| at * 37 % 96));
         for kv in [Kv::Bf16, Kv::F16, Kv::F32, Kv::Q8] {
-            let mut settings = settings(DeviceKind::Cpu, 64);
+            let mut settings = portable(64);
             settings.lowering.kv = Some(kv);
-            // The one set that every processor has.
-            settings.isa = Isa::available().into_iter().find(|isa| isa.name() == "portable").unwrap();
             let mut engine = engine(&model, &settings);
             results.extend(logits(&mut engine, &prompt, 13).into_iter().map(f32::to_bits));
             let sequence = engine.open(SAMPLING).unwrap();
@@ -97,9 +132,5 @@ fn assert_digest(formats: Vec<Format>, expected: &str) {
             }
         }
     }
-    assert_eq!(
-        digest(&results),
-        expected,
-        "the CPU's bits have changed: raise `hipc_kernels::cpu::VERSION`, and add this digest"
-    );
+    assert_eq!(digest(&results), expected, "{CHANGED}");
 }

@@ -8,6 +8,7 @@ mod formats;
 mod forms;
 mod fusion;
 mod kv;
+mod long_attention;
 mod mixed;
 mod numerics;
 mod offload;

@@ -128,6 +128,7 @@ impl Task<'_> {
         let offset = found * cache.page_bytes() + choice % cache.heads * cache.head_bytes();
         let panel = Panel {
             weights: call.address(choose.cache).wrapping_add(offset),
+            next: None,
             tile_bytes: 2 * TILE * cache.padded_key_width(),
             tiles: 0..cache.page / TILE,
             inputs,

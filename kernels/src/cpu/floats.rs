@@ -41,14 +41,16 @@ impl Product for Pairs {
                     }
                 }
             } else {
-                let mut high = [S::splat_float(0.0); T];
-                let mut low = [S::splat_float(0.0); T];
+                let mut column = [S::splat_float(0.0); T];
                 for t in 0..T {
-                    high[t] = S::high_half(w[t]);
-                    low[t] = S::low_half(w[t]);
+                    column[t] = S::high_half(w[t]);
                 }
-                add_column::<S, T, R>(high, x, 2 * pair + 1, sums);
-                add_column::<S, T, R>(low, x, 2 * pair, sums);
+                add_column::<S, T, R>(column, x, 2 * pair + 1, sums);
+                // Loading them again leaves the registers to the sums.
+                for t in 0..T {
+                    column[t] = S::low_half(S::load_again(tiles.first.add(t * tiles.apart + pair * VECTOR_BYTES)));
+                }
+                add_column::<S, T, R>(column, x, 2 * pair, sums);
             }
         }
     }

@@ -1,4 +1,6 @@
-//! Elementwise functions without branches or fused multiply-adds, so that loops over them vectorize to the same bits.
+//! Elementwise functions without branches, so that loops over them vectorize to the same bits.
+//!
+//! Their fused multiply-adds are slow calls on x86, outside code that has an instruction set.
 
 /// Adding and subtracting this rounds a small float to the nearest whole number, which is then in the sum's low bits.
 pub const ROUNDER: f32 = 12_582_912.0;
@@ -7,15 +9,17 @@ pub const ROUNDER: f32 = 12_582_912.0;
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
     let clamped = if x > 89.0 { 89.0 } else { x };
-    let shifted = clamped * std::f32::consts::LOG2_E + ROUNDER;
+    let shifted = clamped.mul_add(std::f32::consts::LOG2_E, ROUNDER);
     let whole = shifted - ROUNDER;
     // ln 2 in two parts, the first with few enough bits for an exact product.
-    let r = clamped - whole * 0.693_359_4 + whole * 2.121_944_4e-4;
-    let series = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]
-        .into_iter()
-        .fold(1.0 / 5040.0, |sum, term| sum * r + term);
+    let r = whole.mul_add(2.121_944_4e-4, whole.mul_add(-0.693_359_4, clamped));
+    // Of all polynomials of its degree, this is the closest to twice the exponential, within half of ln 2 from 0.
+    let mut series: f32 = 0.002_768_724;
+    for term in [0.016_748_37, 0.083_336_01, 0.333_328_6, 0.999_999_9, 2.0, 2.0] {
+        series = series.mul_add(r, term);
+    }
     let half_power = f32::from_bits(shifted.to_bits().wrapping_add(126) << 23);
-    if x < -86.5 { 0.0 } else { series * 2.0 * half_power }
+    if x < -86.5 { 0.0 } else { series * half_power }
 }
 
 #[inline(always)]
@@ -26,9 +30,11 @@ pub fn sigmoid(x: f32) -> f32 {
 #[inline(always)]
 pub fn tanh(x: f32) -> f32 {
     let square = x * x;
-    let near_zero = x * [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0]
-        .into_iter()
-        .fold(62.0 / 2835.0, |sum, term| sum * square + term);
+    let mut series: f32 = 62.0 / 2835.0;
+    for term in [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0] {
+        series = series.mul_add(square, term);
+    }
+    let near_zero = x * series;
     let beyond = (1.0 - 2.0 / (exp(2.0 * x.abs()) + 1.0)).copysign(x);
     if square < 0.09 { near_zero } else { beyond }
 }
@@ -43,12 +49,6 @@ pub fn to_bf16(x: f32) -> u16 {
 #[inline(always)]
 pub fn from_bf16(bits: u16) -> f32 {
     f32::from_bits(u32::from(bits) << 16)
-}
-
-/// Rounds to the nearest, ties to even. `x` is between -127 and 127.
-#[inline(always)]
-pub fn to_int(x: f32) -> i32 {
-    (x + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
 }
 
 /// The larger, or NaN if either is.

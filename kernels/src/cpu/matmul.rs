@@ -12,17 +12,21 @@ use hipc_ir::primitive::linear::{Input, Matmul};
 use hipc_ir::tape::{Encoding, Kernel, Matrix};
 
 use super::floats::{Bytes, Columns, Pairs};
-use super::panel::Panel;
+use super::panel::{MOST_VECTORS, Panel};
+use super::shares::Shares;
 use super::{Call, Isa, integers, widen};
 use crate::layout::{Layout, Order};
 
-/// Vectors in a block, and bytes of them: half of a small second-level cache.
-const MOST_VECTORS: usize = 256;
+/// The bytes of a block's vectors: half of a small second-level cache.
 const BLOCK_BYTES: usize = 384 << 10;
+/// The same for int8 vectors. They are read slowly enough to come from the third level, and more of them share an unpacking.
+const INT8_VECTORS_BYTES: usize = 1 << 20;
 /// A number of vectors that fills every size of register block.
 const WHOLE: usize = 8;
-/// Weight bytes times vectors that are worth a task of their own. Finer tasks balance better but restart the prefetch.
-const TASK_WORK: usize = 512 << 10;
+/// Fetching weights takes about as long as multiplying them by so many vectors.
+const FETCH_COST: usize = 4;
+/// Weight bytes times such costs that are worth a task of their own.
+const TASK_WORK: usize = 4 << 20;
 /// Elements that are worth a task of widening.
 const WIDEN_TASK: usize = 64 << 10;
 
@@ -100,7 +104,8 @@ pub(super) unsafe fn run(kernel: &Kernel, matmul: &Matmul, call: &Call, rows: us
         pairs.extend((0..rows * chosen).map(|pair| (expert(pair), pair)));
         pairs.sort_unstable();
         blocks.clear();
-        let most = (BLOCK_BYTES / wide.pitch / WHOLE * WHOLE).clamp(4 * WHOLE, MOST_VECTORS);
+        let block_bytes = if ty.encoding == Encoding::Int8 { INT8_VECTORS_BYTES } else { BLOCK_BYTES };
+        let most = (block_bytes / wide.pitch / WHOLE * WHOLE).clamp(4 * WHOLE, MOST_VECTORS);
         for of_one_expert in pairs.chunk_by(|a, b| a.0 == b.0) {
             // As few blocks as can hold them, and those as even as they can be.
             let count = of_one_expert.len().div_ceil(most);
@@ -111,19 +116,12 @@ pub(super) unsafe fn run(kernel: &Kernel, matmul: &Matmul, call: &Call, rows: us
             }
         }
 
-        // A block's pairs of tiles, through all parts, are cut into equal shares.
         let twins: usize = layouts().map(|(_, layout)| layout.tiles / 2).sum();
         let bytes: usize = layouts().map(|(_, layout)| layout.expert_bytes()).sum();
-        let threads = call.threads.count();
-        let work = bytes * pairs.len();
-        let tasks = threads * (work / threads / TASK_WORK).clamp(1, 16);
-        let shares = tasks.div_ceil(blocks.len().max(1)).min(twins);
-        call.threads.run(blocks.len() * shares, &|task| {
-            let block = &pairs[blocks[task / shares].clone()];
-            let share = task % shares;
+        let multiply_block = |block: &[(usize, usize)], twins: Range<usize>| {
             let mut inputs = [std::ptr::null(); MOST_VECTORS];
             let mut outputs = [std::ptr::null_mut(); MOST_VECTORS];
-            let mut wanted = 2 * (share * twins / shares)..2 * ((share + 1) * twins / shares);
+            let mut wanted = 2 * twins.start..2 * twins.end;
             for (part, layout) in layouts() {
                 let tiles = wanted.start.min(layout.tiles)..wanted.end.min(layout.tiles);
                 wanted = wanted.start.saturating_sub(layout.tiles)..wanted.end.saturating_sub(layout.tiles);
@@ -137,13 +135,35 @@ pub(super) unsafe fn run(kernel: &Kernel, matmul: &Matmul, call: &Call, rows: us
                     inputs[at] = vectors.at(pair * ty.vectors / chosen);
                     outputs[at] = call.address(output).cast::<f32>().wrapping_add(pair * width);
                 }
-                let weights = call.address(part.weight).wrapping_add(block[0].0 * layout.expert_bytes());
-                let inputs = &inputs[..block.len()];
-                let outputs = &outputs[..block.len()];
-                let panel =
-                    Panel { weights, tile_bytes: layout.tile_bytes, tiles, inputs, outputs, width, accumulate: false };
+                let panel = Panel {
+                    weights: call.address(part.weight).wrapping_add(block[0].0 * layout.expert_bytes()),
+                    next: None,
+                    tile_bytes: layout.tile_bytes,
+                    tiles,
+                    inputs: &inputs[..block.len()],
+                    outputs: &outputs[..block.len()],
+                    width,
+                    accumulate: false,
+                };
                 // SAFETY: the verifier has matched the buffers to the matrix, and no other task has these pairs and tiles.
                 unsafe { multiply(call.isa, &layout, &panel) };
+            }
+        };
+
+        // All work lies on one line: block after block, and in each the twins of tiles through all parts.
+        let twin_cost = |block: &Range<usize>| block.len() + FETCH_COST;
+        let costs: usize = blocks.iter().map(twin_cost).sum();
+        let shares = Shares::new(twins * costs, call.threads.count(), bytes * costs / TASK_WORK);
+        call.threads.run(shares.count(), &|task| {
+            let share = shares.nth(task);
+            let mut block_start = 0;
+            for block in blocks.iter() {
+                let twin_at = |place: usize| place.saturating_sub(block_start).div_ceil(twin_cost(block)).min(twins);
+                let own = twin_at(share.start)..twin_at(share.end);
+                if !own.is_empty() {
+                    multiply_block(&pairs[block.clone()], own);
+                }
+                block_start += twins * twin_cost(block);
             }
         });
     });

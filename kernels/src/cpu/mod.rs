@@ -1,10 +1,10 @@
 //! Kernels for the CPU. Each gives a row the same bits for any number of rows and threads.
 
-pub(crate) mod attend;
+mod aligned;
+mod attend;
 mod backend;
 mod call;
 mod choose_keys;
-mod codes;
 mod conv;
 mod floats;
 mod integers;
@@ -17,8 +17,8 @@ mod recurrence;
 mod rows;
 pub mod sample;
 mod score;
+mod shares;
 mod simd;
-mod softmax;
 pub(crate) mod store;
 mod widen;
 
@@ -36,8 +36,11 @@ pub struct Prepared {
 
 impl Prepared {
     pub fn new(kernel: &Kernel) -> Self {
-        let rows =
-            if let Work::Rows(program) = &kernel.work { rows::Plan::new(program) } else { rows::Plan::default() };
+        let rows = if let Work::Rows(program) = &kernel.work {
+            rows::Plan::new(kernel, program)
+        } else {
+            rows::Plan::default()
+        };
         Self { kernel: kernel.clone(), rows }
     }
 

@@ -13,6 +13,9 @@ use crate::layout::TILE;
 /// How far ahead of its reads a single sweep asks for weights, in bytes.
 pub(super) const AHEAD: usize = 3072;
 
+/// The most vectors that a matmul puts in one panel.
+pub(super) const MOST_VECTORS: usize = 256;
+
 /// The innermost product for one family of formats.
 pub(super) trait Product: Copy {
     /// Whether it needs a second accumulator for each output, which halves the largest block.
@@ -65,6 +68,8 @@ impl Tiles {
 #[derive(Clone)]
 pub(super) struct Panel<'a> {
     pub weights: *const u8,
+    /// Weights of the same shape to prefetch, in place of the bytes after these. They need not be valid.
+    pub next: Option<*const u8>,
     pub tile_bytes: usize,
     pub tiles: Range<usize>,
     pub inputs: &'a [*const u8],
@@ -94,7 +99,12 @@ impl<P: Product> Vectorized for (P, &Panel<'_>) {
         // A block takes one tile from each half of the run, so that memory sees two unbroken streams.
         let vectors = panel.inputs.len();
         let run = panel.tiles.len() / if S::ROOMY { 2 } else { 1 };
-        let most = if S::ROOMY { 8 } else { 4 } / if P::GROUPED { 2 } else { 1 };
+        let most = match (S::ROOMY, P::GROUPED) {
+            (true, false) => 8,
+            (true, true) => 4,
+            (false, false) => 6,
+            (false, true) => 2,
+        };
         // Several sweeps over a tile fetch the next one between them, so none waits for memory.
         let sweeps = vectors.div_ceil(most).max(1);
         let pace = 64usize.div_ceil(sweeps);
@@ -106,7 +116,8 @@ impl<P: Product> Vectorized for (P, &Panel<'_>) {
             }
             let apart = if (tile + run) * TILE < panel.width { run * panel.tile_bytes } else { 0 };
             let first = panel.weights.add(tile * panel.tile_bytes);
-            let mut tiles = Tiles { first, apart, ahead: first.wrapping_add(distance), pace };
+            let in_next = panel.next.map(|next| next.wrapping_add(tile * panel.tile_bytes));
+            let mut tiles = Tiles { first, apart, ahead: in_next.unwrap_or(first.wrapping_add(distance)), pace };
             let mut done = 0;
             while done < vectors {
                 let at = BlockPlace { first: done, tile, apart: run };
@@ -120,6 +131,7 @@ impl<P: Product> Vectorized for (P, &Panel<'_>) {
                 } else {
                     match vectors - done {
                         1 => panel.block::<S, P, 1, 1>(product, tiles, at),
+                        5 | 6 | 9.. if const { !P::GROUPED } => panel.block::<S, P, 1, 6>(product, tiles, at),
                         3.. if const { !P::GROUPED } => panel.block::<S, P, 1, 4>(product, tiles, at),
                         _ => panel.block::<S, P, 1, 2>(product, tiles, at),
                     }
@@ -156,9 +168,14 @@ impl Panel<'_> {
             }
         }
         product.add::<S, T, R>(tiles, &x, &mut sums);
+        let is_whole = column(T - 1) + TILE <= self.width;
         for r in 0..R {
             for t in 0..T {
-                self.store::<S>(outputs[r], tile + t * apart, sums[r][t]);
+                if is_whole {
+                    S::store(outputs[r].add(column(t)), sums[r][t]);
+                } else {
+                    self.store::<S>(outputs[r], tile + t * apart, sums[r][t]);
+                }
             }
         }
         R

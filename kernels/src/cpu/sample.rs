@@ -136,7 +136,7 @@ pub fn sample(raw: &[f32], ids: Option<&[f32]>, vocabulary: usize, table: Table,
         kept.clear();
         let candidates = logits.iter().zip(0..).map(|(&logit, token)| Candidate { logit, token });
         kept.extend(candidates.filter(|candidate| scaled(candidate.logit) > REACH));
-        filter(kept, row, |logit| math::exp(scaled(logit)));
+        filter(kept, row, |logit| libm::expf(scaled(logit)));
         draw(row, kept.iter().map(|candidate| (scaled(candidate.logit), candidate.token)))
     })
 }

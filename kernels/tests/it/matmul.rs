@@ -6,7 +6,7 @@ use hipc_ir::format::{
     BOOK_COLUMNS, Book, Code, Factors, Float, Format, NESTED_COLUMNS, Quantized, Row, Scale, Weights,
 };
 use hipc_ir::primitive::linear::{Input, Matmul, Part};
-use hipc_ir::tape::{Encoding, Matrix, Operand, RowType, Type, Work};
+use hipc_ir::tape::{Encoding, INT8_BLOCK_BYTES, Matrix, Operand, RowType, STRIP, Type, Work};
 use hipc_ir::{TensorId, table};
 use hipc_kernels::codec::{decode, encode};
 use hipc_kernels::cpu::Isa;
@@ -16,8 +16,6 @@ use crate::support::*;
 
 /// Four tiles and a part, so that the last is all padding.
 const OUTPUTS: usize = 69;
-/// More than one pass of any kernel, and odd.
-const VECTORS: usize = 67;
 
 fn formats() -> Vec<Format> {
     let int = |bits, zero| Code::Int { bits, zero };
@@ -112,7 +110,8 @@ impl Weights for Noise {
     }
 }
 
-fn columns(format: Format) -> usize {
+/// A few groups, and a part of one where the format allows that.
+fn few_columns(format: Format) -> usize {
     match format {
         Format::Float(_) | Format::Quantized(Quantized { code: Code::E4M3, group: 128, .. }) => 163,
         Format::Quantized(Quantized { scale: Scale::Nested | Scale::NestedOdd, .. }) => 2 * NESTED_COLUMNS,
@@ -123,51 +122,78 @@ fn columns(format: Format) -> usize {
 #[test]
 fn products_are_right_and_have_the_same_bits_everywhere() {
     for format in formats() {
-        let matrix = Matrix { format, experts: 1, rows: OUTPUTS, columns: columns(format) };
-        let layout = Layout::new(matrix, Order::Tiles);
-        let width = matrix.columns;
-        let mut packed = vec![0; layout.bytes()];
-        layout.pack(&Noise(matrix), TensorId(0), 0, &mut packed);
-        let form =
-            RowType { encoding: if format.is_integer() { Encoding::Int8 } else { Encoding::Bf16 }, vectors: 1, width };
-        // The two constant vectors take 16-bit sums to their limits.
-        let values =
-            [vec![0.7; width], vec![-0.3; width], noise(&mut Rng::with_seed(1000), (VECTORS - 2) * width)].concat();
-        let inputs = Vec::from_iter(values.chunks(width).flat_map(|vector| encode(form, vector)));
-        let multiply = |how: (Isa, usize), rows: usize| -> Vec<f32> {
-            let strip = |inputs: &[u8]| {
-                let parts = vec![Part { weight: Operand::new(1), output: Some(Operand::new(2)) }];
-                let work = Work::Matmul(Matmul {
-                    input: Input::Stored(Operand::new(0)),
-                    parts,
-                    routing: None,
-                    epilogue: None,
-                    sequel: None,
-                    sweep: 1,
-                    tiled: None,
-                });
-                let rows = vec![table::Row::default(); inputs.len() / form.pitch()];
-                let buffers = [(Type::Rows(form), inputs), (Type::Matrix(matrix), &packed[..])];
-                // SAFETY: the input is in the format's encoding, and the matrix in its layout.
-                unsafe { launch(how, work, &buffers, Type::Rows(RowType::f32(OUTPUTS)), &rows, &[]) }
-            };
-            inputs.chunks(rows * form.pitch()).flat_map(strip).collect()
-        };
+        check(format, few_columns(format), 67, &[(1, 1), (2, 3), (5, 1), (8, 2), (15, 1), (67, 2)]);
+    }
+}
 
-        let mut weights = vec![0.0; OUTPUTS * width];
-        for (row, out) in weights.chunks_mut(width).enumerate() {
-            Noise(matrix).dequantize(TensorId(0), row, &mut Row::default(), out);
-        }
-        let single = multiply((Isa::best(), 1), 1);
-        for (vector, found) in decode(form, &inputs).chunks(width).zip(single.chunks(OUTPUTS)) {
-            let product = |row: &[f32]| row.iter().zip(vector).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum();
-            let distance = distance(found, &Vec::from_iter(weights.chunks(width).map(product)));
-            assert!(distance < 2e-6, "{format}: {distance}");
-        }
-        for isa in Isa::available() {
-            for (rows, threads) in [(1, 1), (2, 3), (5, 1), (8, 2), (15, 1), (VECTORS, 2)] {
-                assert!(bits(&multiply((isa, threads), rows)) == bits(&single), "{format}: {rows} rows, {isa:?}");
-            }
+/// Their strips are unpacked in several chunks, some of which start inside a block of scales.
+#[test]
+fn so_have_those_of_long_rows() {
+    for format in formats().into_iter().filter(|format| format.is_integer()) {
+        check(format, 7 * NESTED_COLUMNS, 19, &[(19, 2)]);
+    }
+}
+
+/// Every count of rows that a register block can leave over, and more rows than one panel takes.
+#[test]
+fn so_have_those_of_any_batch_on_any_threads() {
+    let chosen = formats().into_iter().filter(|format| match format {
+        Format::Quantized(format) => matches!(format.code, Code::Int { bits: 4 | 8, .. }) && !format.bias,
+        Format::Float(float) => *float == Float::Bf16,
+    });
+    for format in chosen {
+        let batches = Vec::from_iter((3..=23).map(|rows| (rows, 1 + rows % 7)));
+        check(format, 64, 23, &batches);
+        check(format, 64, 301, &[(301, 1), (301, 3), (301, 40)]);
+    }
+}
+
+/// Holds the products of single vectors to f64, and those of each batch, given as rows and threads, to their bits.
+fn check(format: Format, columns: usize, vectors: usize, batches: &[(usize, usize)]) {
+    let matrix = Matrix { format, experts: 1, rows: OUTPUTS, columns };
+    let layout = Layout::new(matrix, Order::Tiles);
+    let width = matrix.columns;
+    let mut packed = vec![0; layout.bytes()];
+    layout.pack(&Noise(matrix), TensorId(0), 0, &mut packed);
+    let form =
+        RowType { encoding: if format.is_integer() { Encoding::Int8 } else { Encoding::Bf16 }, vectors: 1, width };
+    // The two constant vectors take 16-bit sums to their limits.
+    let values =
+        [vec![0.7; width], vec![-0.3; width], noise(&mut Rng::with_seed(1000), (vectors - 2) * width)].concat();
+    let inputs = Vec::from_iter(values.chunks(width).flat_map(|vector| encode(form, vector)));
+    let multiply = |how: (Isa, usize), rows: usize| -> Vec<f32> {
+        let strip = |inputs: &[u8]| {
+            let parts = vec![Part { weight: Operand::new(1), output: Some(Operand::new(2)) }];
+            let work = Work::Matmul(Matmul {
+                input: Input::Stored(Operand::new(0)),
+                parts,
+                routing: None,
+                epilogue: None,
+                sequel: None,
+                sweep: 1,
+                tiled: None,
+            });
+            let rows = vec![table::Row::default(); inputs.len() / form.pitch()];
+            let buffers = [(Type::Rows(form), inputs), (Type::Matrix(matrix), &packed[..])];
+            // SAFETY: the input is in the format's encoding, and the matrix in its layout.
+            unsafe { launch(how, work, &buffers, Type::Rows(RowType::f32(OUTPUTS)), &rows, &[]) }
+        };
+        inputs.chunks(rows * form.pitch()).flat_map(strip).collect()
+    };
+
+    let mut weights = vec![0.0; OUTPUTS * width];
+    for (row, out) in weights.chunks_mut(width).enumerate() {
+        Noise(matrix).dequantize(TensorId(0), row, &mut Row::default(), out);
+    }
+    let single = multiply((Isa::best(), 1), 1);
+    for (vector, found) in decode(form, &inputs).chunks(width).zip(single.chunks(OUTPUTS)) {
+        let product = |row: &[f32]| row.iter().zip(vector).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum();
+        let distance = distance(found, &Vec::from_iter(weights.chunks(width).map(product)));
+        assert!(distance < 2e-6, "{format}: {distance}");
+    }
+    for isa in Isa::available() {
+        for &(rows, threads) in batches {
+            assert!(bits(&multiply((isa, threads), rows)) == bits(&single), "{format}: {rows} rows, {isa:?}");
         }
     }
 }
@@ -182,5 +208,23 @@ fn int8_inputs_are_within_half_a_step_of_their_block() {
         for (found, value) in decode(form, &encode(form, &values)).into_iter().zip(&values) {
             assert!((found - value).abs() <= 0.5001 * peak / 127.0, "{value} became {found}");
         }
+    }
+}
+
+/// The products above hold only the offset that their format reads, and only to rounding.
+#[test]
+fn int8_offsets_are_exact_sums_of_their_block() {
+    // More blocks than are quantized at once, and a part of one.
+    let form = RowType { encoding: Encoding::Int8, vectors: 1, width: 37 * STRIP + 5 };
+    let mut values = noise(&mut Rng::with_seed(3), form.width);
+    values[..STRIP / 2].fill(-1.0);
+    values[STRIP / 2..STRIP + STRIP / 2].fill(1.0);
+    values[2 * STRIP..3 * STRIP].fill(0.0);
+    for block in encode(form, &values).chunks(INT8_BLOCK_BYTES) {
+        let float = |nth: usize| f64::from(f32::from_ne_bytes(block[STRIP..].as_chunks().0[nth]));
+        let offset = |codes: &[u8]| -128.0 * float(0) * codes.iter().map(|&code| f64::from(code as i8)).sum::<f64>();
+        assert_eq!(float(1), offset(&block[..STRIP / 2]));
+        assert_eq!(float(2), offset(&block[STRIP / 2..STRIP]));
+        assert_eq!(float(3), offset(&block[..STRIP]));
     }
 }

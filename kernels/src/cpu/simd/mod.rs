@@ -25,6 +25,8 @@ pub(super) trait Simd {
     const DOT: Dot;
     /// Whether bf16 weights meet bf16 inputs in [`Self::dot_pairs`]. If not, they meet f32 inputs.
     const PAIRS: bool = false;
+    /// Whether [`Self::dot_by_twos`] multiplies bytes with two vectors at once.
+    const BY_TWOS: bool = false;
 
     unsafe fn splat(value: u32) -> Self::I;
     unsafe fn load(from: *const u8) -> Self::I;
@@ -40,8 +42,18 @@ pub(super) trait Simd {
     unsafe fn or(a: Self::I, b: Self::I) -> Self::I;
     unsafe fn xor(a: Self::I, b: Self::I) -> Self::I;
     unsafe fn add_int(a: Self::I, b: Self::I) -> Self::I;
+    /// Of lanes whose top bit is clear.
+    unsafe fn max_int(a: Self::I, b: Self::I) -> Self::I;
+    /// The even lanes of `a` and then of `b`, and the odd ones.
+    unsafe fn unzip(a: Self::I, b: Self::I) -> [Self::I; 2];
+    /// Stores each lane's low byte.
+    unsafe fn store_u8(to: *mut u8, value: Self::I);
     unsafe fn shl(a: Self::I, by: usize) -> Self::I;
     unsafe fn shr(a: Self::I, by: usize) -> Self::I;
+    unsafe fn add(a: Self::F, b: Self::F) -> Self::F;
+    unsafe fn sub(a: Self::F, b: Self::F) -> Self::F;
+    /// Whether any lane of `a` is below that of `b`.
+    unsafe fn any_less(a: Self::F, b: Self::F) -> bool;
     unsafe fn mul(a: Self::F, b: Self::F) -> Self::F;
     /// `b` if either is NaN.
     unsafe fn min(a: Self::F, b: Self::F) -> Self::F;
@@ -67,6 +79,30 @@ pub(super) trait Simd {
         lanes.into_iter().fold(f32::INFINITY, f32::min)
     }
 
+    /// The sum of the lanes, each half added to the other in turn.
+    #[inline(always)]
+    unsafe fn sum(value: Self::F) -> f32 {
+        let mut lanes = [0.0; 16];
+        Self::store(lanes.as_mut_ptr(), value);
+        let eight: [f32; 8] = std::array::from_fn(|lane| lanes[lane] + lanes[lane + 8]);
+        let four: [f32; 4] = std::array::from_fn(|lane| eight[lane] + eight[lane + 4]);
+        (four[0] + four[2]) + (four[1] + four[3])
+    }
+
+    /// As [`Self::load`]. Where registers are few, the compiler may not keep an earlier load of these bytes in its place.
+    #[inline(always)]
+    unsafe fn load_again(from: *const u8) -> Self::I {
+        Self::load(from)
+    }
+
+    /// Stores each lane's low 16 bits.
+    #[inline(always)]
+    unsafe fn store_u16(to: *mut u16, value: Self::I) {
+        let mut lanes = [0u32; 16];
+        Self::store(lanes.as_mut_ptr().cast(), Self::float_bits(value));
+        to.cast::<[u16; 16]>().write_unaligned(lanes.map(|lane| lane as u16));
+    }
+
     /// Stores the first `count` lanes, which are all that the pointer need be valid for.
     #[inline(always)]
     unsafe fn store_first(to: *mut f32, count: usize, value: Self::F) {
@@ -84,13 +120,27 @@ pub(super) trait Simd {
         unreachable!("only `Dot::Short` has 16-bit sums")
     }
 
+    /// Rearranges the bytes of eight columns, given as those of the first four and the last four, for [`Self::dot_by_twos`].
+    #[inline(always)]
+    unsafe fn interleave(_bytes: [Self::I; 2]) -> [Self::I; 2] {
+        unreachable!("only `BY_TWOS` interleaves")
+    }
+
+    /// Adds the products of interleaved signed bytes with the eight bytes at each of `x`. The sums have an order of their own.
+    #[inline(always)]
+    unsafe fn dot_by_twos(_sums: [Self::I; 2], _bytes: [Self::I; 2], _x: [*const u8; 2]) -> [Self::I; 2] {
+        unreachable!("only `BY_TWOS` has this product")
+    }
+
+    /// The sums of [`Self::dot_by_twos`], as those of each vector.
+    #[inline(always)]
+    unsafe fn by_vector(_sums: [Self::I; 2]) -> [Self::I; 2] {
+        unreachable!("only `BY_TWOS` has such sums")
+    }
+
     /// Into the first-level cache. The address need not be valid.
     #[inline(always)]
     unsafe fn prefetch(_at: *const u8) {}
-
-    /// Into the second-level cache.
-    #[inline(always)]
-    unsafe fn prefetch_far(_at: *const u8) {}
 
     /// Adds the products of each lane's two bf16 with those of `x`, the high one first as the instruction does.
     #[inline(always)]
@@ -174,8 +224,26 @@ enum Kind {
     #[cfg(target_arch = "x86_64")]
     Avx2,
     #[cfg(target_arch = "aarch64")]
+    I8mm,
+    #[cfg(target_arch = "aarch64")]
     Neon,
     Portable,
+}
+
+/// The constants of a [`Simd`] that code outside it asks for. To run them is to fill them in.
+#[derive(Default)]
+struct Constants {
+    takes_pairs: bool,
+    is_roomy: bool,
+}
+
+impl Vectorized for &mut Constants {
+    const USES: Uses = Uses::Pairs;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self) {
+        *self = Constants { takes_pairs: S::PAIRS, is_roomy: S::ROOMY };
+    }
 }
 
 impl Isa {
@@ -202,6 +270,9 @@ impl Isa {
         }
         #[cfg(target_arch = "aarch64")]
         if std::arch::is_aarch64_feature_detected!("dotprod") {
+            if std::arch::is_aarch64_feature_detected!("i8mm") {
+                kinds.push(Isa(Kind::I8mm));
+            }
             kinds.push(Isa(Kind::Neon));
         }
         kinds.push(Isa(Kind::Portable));
@@ -225,6 +296,8 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2 => "avx2",
             #[cfg(target_arch = "aarch64")]
+            Kind::I8mm => "i8mm",
+            #[cfg(target_arch = "aarch64")]
             Kind::Neon => "neon",
             Kind::Portable => "portable",
         }
@@ -232,22 +305,19 @@ impl Isa {
 
     /// [`Simd::PAIRS`].
     pub(super) fn takes_pairs(self) -> bool {
-        /// Code that only reports whether its instruction set takes pairs.
-        struct Ask<'a>(&'a mut bool);
+        self.constants().takes_pairs
+    }
 
-        impl Vectorized for Ask<'_> {
-            const USES: Uses = Uses::Pairs;
+    /// [`Simd::ROOMY`].
+    pub(super) fn is_roomy(self) -> bool {
+        self.constants().is_roomy
+    }
 
-            #[inline(always)]
-            unsafe fn run<S: Simd>(self) {
-                *self.0 = S::PAIRS;
-            }
-        }
-
-        let mut pairs = false;
-        // SAFETY: `Ask` has no conditions.
-        unsafe { self.run(Ask(&mut pairs)) };
-        pairs
+    fn constants(self) -> Constants {
+        let mut constants = Constants::default();
+        // SAFETY: reading them has no conditions.
+        unsafe { self.run(&mut constants) };
+        constants
     }
 
     /// # Safety
@@ -268,7 +338,9 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Kind::AvxVnni | Kind::Avx2 => x86::with_avx2(code),
             #[cfg(target_arch = "aarch64")]
-            Kind::Neon => neon::with_neon(code),
+            Kind::I8mm if const { matches!(V::USES, Uses::Bytes) } => neon::with_i8mm(code),
+            #[cfg(target_arch = "aarch64")]
+            Kind::I8mm | Kind::Neon => neon::with_neon(code),
             Kind::Portable => code.run::<portable::Portable>(),
         }
     }

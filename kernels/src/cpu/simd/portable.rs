@@ -42,6 +42,12 @@ impl Simd for Portable {
         fn add_int(a: I, b: I) -> I { from_fn(|i| a[i].wrapping_add(b[i])) }
         fn shl(a: I, by: usize) -> I { a.map(|lane| lane << by) }
         fn shr(a: I, by: usize) -> I { a.map(|lane| lane >> by) }
+        fn store_u8(to: *mut u8, value: I) { to.cast::<[u8; 16]>().write(value.map(|lane| lane as u8)) }
+        fn max_int(a: I, b: I) -> I { from_fn(|i| a[i].max(b[i])) }
+        fn unzip(a: I, b: I) -> [I; 2] { [0, 1].map(|first| from_fn(|i| [a, b].as_flattened()[2 * i + first])) }
+        fn add(a: F, b: F) -> F { from_fn(|i| a[i] + b[i]) }
+        fn sub(a: F, b: F) -> F { from_fn(|i| a[i] - b[i]) }
+        fn any_less(a: F, b: F) -> bool { (0..16).any(|i| a[i] < b[i]) }
         fn mul(a: F, b: F) -> F { from_fn(|i| a[i] * b[i]) }
         fn min(a: F, b: F) -> F { from_fn(|i| if a[i] < b[i] { a[i] } else { b[i] }) }
         fn fma(a: F, b: F, c: F) -> F { from_fn(|i| a[i].mul_add(b[i], c[i])) }

@@ -1,5 +1,6 @@
 //! AVX-512, and AVX2 as pairs of registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -82,11 +83,20 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn shl(a: __m512i, by: usize) -> __m512i { _mm512_sllv_epi32(a, Self::splat(by as u32)) }
         fn shr(a: __m512i, by: usize) -> __m512i { _mm512_srlv_epi32(a, Self::splat(by as u32)) }
+        fn store_u16(to: *mut u16, value: __m512i) { _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(value)) }
+        fn store_u8(to: *mut u8, value: __m512i) { _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(value)) }
+        fn max_int(a: __m512i, b: __m512i) -> __m512i { _mm512_max_epu32(a, b) }
+        fn unzip(a: __m512i, b: __m512i) -> [__m512i; 2] {
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            [_mm512_permutex2var_epi32(a, even, b), _mm512_permutex2var_epi32(a, Self::or(even, Self::splat(1)), b)]
+        }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn any_less(a: __m512, b: __m512) -> bool { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b) != 0 }
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
         fn fma(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn prefetch(at: *const u8) { _mm_prefetch::<_MM_HINT_T0>(at.cast()) }
-        fn prefetch_far(at: *const u8) { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
         fn look_up(table: &[u8; 16], bytes: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), bytes)
         }
@@ -117,6 +127,29 @@ macro_rules! both {
     ($op:ident($($arg:expr),*)) => { [$op($($arg[0]),*), $op($($arg[1]),*)] };
 }
 
+/// The two lanes of every four that `WHICH` names, in order.
+#[inline(always)]
+unsafe fn pick<const WHICH: i32>([low, high]: I) -> __m256i {
+    let pairs = _mm256_shuffle_ps::<WHICH>(_mm256_castsi256_ps(low), _mm256_castsi256_ps(high));
+    _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_castps_si256(pairs))
+}
+
+/// Keeps the work on these sums where the source has it. Left to itself, the compiler finishes one half of the lanes before
+/// it starts the other, and spills what both need.
+#[inline]
+#[target_feature(enable = "avx")]
+unsafe fn in_order([mut low, mut high]: I) -> I {
+    asm!("/* {} {} */", inout(ymm_reg) low, inout(ymm_reg) high, options(nomem, nostack, preserves_flags));
+    [low, high]
+}
+
+/// The same address, of which the compiler knows nothing.
+#[inline(always)]
+unsafe fn hidden(mut address: *const u8) -> *const u8 {
+    asm!("/* {} */", inout(reg) address, options(readonly, nostack, preserves_flags));
+    address
+}
+
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type F = F;
     type I = I;
@@ -145,11 +178,28 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn xor(a: I, b: I) -> I { both!(_mm256_xor_si256(a, b)) }
         fn shl(a: I, by: usize) -> I { both!(_mm256_sllv_epi32(a, Self::splat(by as u32))) }
         fn shr(a: I, by: usize) -> I { both!(_mm256_srlv_epi32(a, Self::splat(by as u32))) }
+        fn load_again(from: *const u8) -> I { Self::load(hidden(from)) }
+        fn store_u8(to: *mut u8, value: I) {
+            let [low, high] = Self::and(value, Self::splat(255));
+            let shorts = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(low, high));
+            _mm_storeu_si128(to.cast(), _mm_packus_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256::<1>(shorts)))
+        }
+        fn max_int(a: I, b: I) -> I { both!(_mm256_max_epu32(a, b)) }
+        fn unzip(a: I, b: I) -> [I; 2] {
+            const EVEN: i32 = 0b10_00_10_00;
+            const ODD: i32 = 0b11_01_11_01;
+            [[pick::<EVEN>(a), pick::<EVEN>(b)], [pick::<ODD>(a), pick::<ODD>(b)]]
+        }
+        fn add(a: F, b: F) -> F { both!(_mm256_add_ps(a, b)) }
+        fn sub(a: F, b: F) -> F { both!(_mm256_sub_ps(a, b)) }
+        fn any_less(a: F, b: F) -> bool {
+            let less = _mm256_or_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(a[0], b[0]), _mm256_cmp_ps::<_CMP_LT_OQ>(a[1], b[1]));
+            _mm256_movemask_ps(less) != 0
+        }
         fn mul(a: F, b: F) -> F { both!(_mm256_mul_ps(a, b)) }
         fn min(a: F, b: F) -> F { both!(_mm256_min_ps(a, b)) }
         fn fma(a: F, b: F, c: F) -> F { both!(_mm256_fmadd_ps(a, b, c)) }
         fn prefetch(at: *const u8) { _mm_prefetch::<_MM_HINT_T0>(at.cast()) }
-        fn prefetch_far(at: *const u8) { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
         fn look_up(table: &[u8; 16], bytes: I) -> I {
             let table = [_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())); 2];
             both!(_mm256_shuffle_epi8(table, bytes))
@@ -157,10 +207,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn gather(table: *const u32, indices: *const u16) -> I { gather(table, indices) }
         fn dot_bytes(sums: I, bytes: I, x: I) -> I {
             if VNNI {
-                return both!(_mm256_dpbusd_avx_epi32(sums, bytes, x));
+                return in_order(both!(_mm256_dpbusd_avx_epi32(sums, bytes, x)));
             }
             let pairs = both!(_mm256_maddubs_epi16(bytes, x));
-            both!(_mm256_add_epi16(sums, pairs))
+            in_order(both!(_mm256_add_epi16(sums, pairs)))
         }
         fn widen_shorts(sums: I, factor: i16) -> I { both!(_mm256_madd_epi16(sums, [_mm256_set1_epi16(factor); 2])) }
     }

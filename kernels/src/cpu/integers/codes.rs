@@ -1,13 +1,11 @@
-//! Reads the codes of a strip, as [`crate::layout`] packs them, for the products of [`super::integers`].
-
-#![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
+//! Reads the codes of a strip, as [`crate::layout`] packs them.
 
 use std::mem::MaybeUninit;
 
 use hipc_ir::format::{Book, NESTED_COLUMNS, Scale};
 use hipc_ir::tape::STRIP;
 
-use super::simd::Simd;
+use crate::cpu::simd::Simd;
 use crate::layout::{Planes, TILE, VECTOR_BYTES, byte_mask, planes};
 
 /// Words of four columns in a strip.
