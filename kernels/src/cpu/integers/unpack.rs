@@ -139,8 +139,11 @@ impl<C: Source, const BITS: usize, const GROUPS: usize> Unpacker<'_, C, BITS, GR
         }
         let codes = block.add(layout.codes_at + within * layout.strip_bytes);
         let mut words = [[S::splat(0); QUADS]; T];
-        for t in 0..T {
-            words[t] = self.source.words::<S, BITS>(codes.add(t * apart), prepared[t].get_unchecked(within));
+        // Written out, since a loop over a book's look-ups is too long to be unrolled, and passes the words through memory.
+        const { assert!(T <= 2) };
+        words[0] = self.source.words::<S, BITS>(codes, prepared[0].get_unchecked(within));
+        if const { T == 2 } {
+            words[T - 1] = self.source.words::<S, BITS>(codes.add(apart), prepared[T - 1].get_unchecked(within));
         }
         let mut operands = [[[S::splat(0); T]; QUADS]; DIGITS];
         each_quad!(J => {
