@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 
 use crate::files::{read_object, read_text};
+use crate::frame::{Frames, Holds};
 use crate::keys::Keys;
 use crate::kinds::KINDS;
 use crate::template::{SpecialTokens, TOOL_TEMPLATE, TemplateSources, Templates};
@@ -42,7 +43,8 @@ impl Tokenizer {
         let wants_bos = always_bos
             || config.get::<bool>("add_bos_token")? == Some(true)
             || templates.as_ref().is_some_and(Templates::open_with_bos);
-        let mut opening = post_processor_opening(&inner).map_err(|error| Error::new(&origin, error))?;
+        let frames = Frames::of_post_processor(&inner).map_err(|error| Error::new(&origin, error))?;
+        let mut opening = opening_of(&frames);
         if opening.is_empty()
             && wants_bos
             && let Some(bos) = id_of("bos_token")
@@ -51,6 +53,7 @@ impl Tokenizer {
         }
         let stop_tokens = id_of("eos_token").into_iter().collect();
         let mut tokenizer = Self::new(origin, inner, opening, always_bos, templates, stop_tokens, special);
+        tokenizer.frames = frames;
         tokenizer.template_texts = template_texts;
         Ok(Some(tokenizer))
     }
@@ -116,10 +119,13 @@ fn listed_tokens(config: Keys<'_>) -> Vec<AddedToken> {
 }
 
 /// The special tokens that `tokenizer.json` itself puts before any text.
-fn post_processor_opening(inner: &tokenizers::Tokenizer) -> tokenizers::Result<Vec<u32>> {
-    let probe = inner.encode_fast("a", true)?;
-    let count = probe.get_special_tokens_mask().iter().take_while(|&&special| special == 1).count();
-    Ok(probe.get_ids().iter().copied().take(count).collect())
+fn opening_of(frames: &Frames) -> Vec<u32> {
+    let mut opening = Vec::new();
+    for slot in &frames.single {
+        let Holds::Token(id) = slot.holds else { break };
+        opening.push(id);
+    }
+    opening
 }
 
 /// The chat templates of the first to have any among `chat_template.jinja`, the config and `chat_template.json`.

@@ -11,9 +11,12 @@ mod dialect;
 mod export;
 mod files;
 mod folder;
+mod frame;
 mod gguf;
 #[cfg(feature = "grammar")]
 mod grammar;
+mod images;
+mod input;
 mod keys;
 mod kinds;
 mod reply;
@@ -30,6 +33,8 @@ pub use defaults::Defaults;
 pub use export::Exported;
 #[cfg(feature = "grammar")]
 pub use grammar::{Grammar, Grammars};
+pub use images::{ImagePart, ImageSpelling};
+pub use input::{Encoded, Length};
 pub use reply::{Answer, Expected, MadeCall, Piece, Reply, Said, Tool};
 pub use tokenizer::{Prompt, Tokenizer};
 
@@ -47,12 +52,17 @@ impl Error {
         Self { origin: origin.to_string(), cause: cause.to_string(), too_long: false }
     }
 
+    fn past_the_context(limit: usize) -> Self {
+        let cause = format!("it has more than {limit} tokens, and so is past the context");
+        Self { too_long: true, ..Self::new("the prompt", cause) }
+    }
+
     /// The message, without the name of the file.
     pub fn cause(&self) -> &str {
         &self.cause
     }
 
-    /// Whether a prompt was past [`Tokenizer::with_limit`].
+    /// Whether a prompt was past [`Tokenizer::with_limit`], or an encoder's input past its [`Length`].
     pub fn is_too_long(&self) -> bool {
         self.too_long
     }

@@ -14,6 +14,7 @@ use tokenizers::{Model, NormalizedString, OffsetReferential, OffsetType, PreToke
 pub(crate) const NIBBLES: RangeInclusive<char> = '\u{fdd0}'..='\u{fddf}';
 
 /// The spellings of markers, which it hides wherever a message's text has them.
+#[derive(Clone)]
 pub(crate) struct Shield {
     sorted: Vec<String>,
     /// The first character of each spelling.
@@ -26,6 +27,16 @@ impl Shield {
         sorted.sort_unstable();
         let firsts = sorted.iter().filter_map(|spelling| spelling.chars().next()).collect();
         Self { sorted, firsts }
+    }
+
+    pub fn has(&self, spelling: &str) -> bool {
+        self.sorted.binary_search_by(|known| known.as_str().cmp(spelling)).is_ok()
+    }
+
+    pub fn add(&mut self, spelling: &str) {
+        let at = self.sorted.partition_point(|known| known.as_str() < spelling);
+        self.sorted.insert(at, spelling.to_owned());
+        self.firsts.extend(spelling.chars().next());
     }
 
     /// Hides the first character of each marker. The text's own nibbles are hidden too, so that they survive.
@@ -91,7 +102,7 @@ impl Shield {
             for token in model.tokenize(piece)? {
                 // Some vocabularies can build a marker by merging, and it is then spelled a character at a time. The
                 // token for unknown text only has a marker's name, which is not in the piece.
-                if self.sorted.binary_search(&token.value).is_ok() && piece.contains(&token.value) {
+                if self.has(&token.value) && piece.contains(&token.value) {
                     for character in token.value.chars() {
                         ids.extend(model.tokenize(&character.to_string())?.iter().map(|token| token.id));
                     }

@@ -159,7 +159,7 @@ impl ChatTemplate {
             let history = self.render_once(&variables, false).unwrap_or_default();
 
             let ending = String::from_iter([BREAK_OFF; 9]);
-            last["content"] = format!("{}{ending}", last["content"].as_str().unwrap_or_default()).into();
+            extend_content(&mut last["content"], &ending);
             variables["messages"].as_array_mut().expect("a chat has a list of messages").push(last);
             let whole = self.render_once(&variables, false)?;
             let lost = || Error::new(&self.origin, "it does not write the last message, so that cannot be continued");
@@ -185,6 +185,18 @@ impl ChatTemplate {
             .get_template(NAME)
             .and_then(|template| template.render(Value::from_pairs(variables)))
             .map_err(|error| Error::new(&self.origin, error))
+    }
+}
+
+/// Adds text at the end of a message's content, which is a string or a list of parts.
+fn extend_content(content: &mut serde_json::Value, more: &str) {
+    let Some(parts) = content.as_array_mut() else {
+        *content = format!("{}{more}", content.as_str().unwrap_or_default()).into();
+        return;
+    };
+    match parts.last_mut().and_then(|part| part.get_mut("text")) {
+        Some(text) => extend_content(text, more),
+        None => parts.push(json!({ "type": "text", "text": more })),
     }
 }
 

@@ -1,12 +1,16 @@
 //! Prompts to token ids. `folder.rs` and `gguf.rs` build the tokenizer.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::OnceLock;
 
 use crate::chat::probe::{self, Findings};
 use crate::dialect::Dialect;
 use crate::files::read_text;
+use crate::frame::Frames;
+use crate::images::Illustrated;
 use crate::shield::Shield;
 use crate::template::{LIMITS, Rendered, SpecialTokens, TemplateSources, Templates};
 use crate::{Chat, Error};
@@ -18,6 +22,8 @@ pub struct Tokenizer {
     pub(crate) inner: tokenizers::Tokenizer,
     /// What a raw prompt opens with: as a rule BOS, or nothing.
     pub(crate) opening: Vec<u32>,
+    /// What stands around an encoder's input.
+    pub(crate) frames: Frames,
     /// Whether chats get `opening` too, should their template omit it.
     open_chats: bool,
     templates: Option<Templates>,
@@ -49,12 +55,14 @@ pub struct Prompt {
     pub tokens: Vec<u32>,
     /// How many of them a later prompt is likely to start with: in a chat, all before the generation prompt.
     pub settled: usize,
+    /// The positions of each [`ImagePart::Rows`](crate::ImagePart::Rows) of the chat's images, in order.
+    pub image_rows: Vec<Range<usize>>,
 }
 
 impl Prompt {
     /// A text that is continued as it is, and so may be extended later.
     pub fn raw(tokens: Vec<u32>) -> Self {
-        Self { settled: tokens.len(), tokens }
+        Self { settled: tokens.len(), tokens, image_rows: Vec::new() }
     }
 
     pub(crate) fn generation_prompt(&self) -> &[u32] {
@@ -78,6 +86,7 @@ impl Tokenizer {
             origin,
             inner,
             opening,
+            frames: Frames::default(),
             open_chats,
             templates,
             named_tokens,
@@ -211,14 +220,17 @@ impl Tokenizer {
         let template = self.templates.as_ref().ok_or_else(no_template)?.for_chat(has_tools)?;
         let Habits { findings, dialect } = self.habits();
         let manner = if has_tools { &findings.with_tools } else { &findings.plain };
-        let variables = manner.variables(&chat.shielded(&self.markers, &self.special).adapted(manner, dialect));
+        chat.check_images()?;
+        let markers = with_image_markers(&self.markers, chat);
+        let special = with_image_markers(&self.special, chat);
+        let variables = manner.variables(&chat.shielded(&markers, &special).adapted(manner, dialect));
         let Rendered { text, history } =
             if chat.continues { template.render_unfinished(variables)? } else { template.render(&variables)? };
-        let encode = |text: &str| self.markers.encode(&self.inner, text);
+        let text = Illustrated::new(&text, &chat.images).map_err(|cause| Error::new(&self.origin, cause))?;
         let opening: &[u32] = if self.open_chats { &self.opening } else { &[] };
-        let tokens = self.encode_after(opening, &text, limit, encode)?;
-        let tail = self.encode_after(&[], &text[history..], limit, encode)?;
-        Ok(Prompt { settled: tokens.len().saturating_sub(tail.len()), tokens })
+        let whole = self.encode_parts(opening, &text.parts_from(0), limit, &markers)?;
+        let tail = self.encode_parts(&[], &text.parts_from(history), limit, &markers)?;
+        Ok(Prompt { settled: whole.tokens.len().saturating_sub(tail.tokens.len()), ..whole })
     }
 
     /// The stop tokens that the tokenizer itself knows. [`Defaults`](crate::Defaults) may name more.
@@ -227,7 +239,7 @@ impl Tokenizer {
     }
 
     /// The ids of `text` after `opening`, which is not doubled if they start with it.
-    fn encode_after(
+    pub(crate) fn encode_after(
         &self,
         opening: &[u32],
         text: &str,
@@ -253,15 +265,14 @@ impl Tokenizer {
         while cut < text.len() {
             let start = &text[..text.floor_char_boundary(cut)];
             if encode(start).map_err(|error| self.unencodable(&error))?.len() > limit + SLACK {
-                let cause = format!("it has more than {limit} tokens, and so is past the context");
-                return Err(Error { too_long: true, ..Error::new("the prompt", cause) });
+                return Err(Error::past_the_context(limit));
             }
             cut *= 2;
         }
         Ok(())
     }
 
-    fn unencodable(&self, cause: &tokenizers::Error) -> Error {
+    pub(crate) fn unencodable(&self, cause: &tokenizers::Error) -> Error {
         Error::new(&self.origin, format!("cannot encode the prompt: {cause}"))
     }
 }
@@ -272,6 +283,17 @@ fn shield(inner: &tokenizers::Tokenizer, template: &str) -> Shield {
     let added = inner.get_added_vocabulary().get_added_tokens_decoder().values();
     let markers = added.filter(|token| token.special || is_spelled(&token.content));
     Shield::new(markers.map(|token| token.content.clone()))
+}
+
+/// The marker of an image need not be a token, so a shield may not know it yet.
+fn with_image_markers<'a>(shield: &'a Shield, chat: &Chat) -> Cow<'a, Shield> {
+    let mut shield = Cow::Borrowed(shield);
+    for image in &chat.images {
+        if !shield.has(&image.marker) {
+            shield.to_mut().add(&image.marker);
+        }
+    }
+    shield
 }
 
 impl std::fmt::Debug for Tokenizer {

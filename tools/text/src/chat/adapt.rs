@@ -49,7 +49,7 @@ impl Chat {
              Its result comes in the next message. If you need no tool, just answer."
         );
         match self.messages.first_mut().filter(|first| first.role == "system") {
-            Some(system) => append(&mut system.content, &text),
+            Some(system) => system.append(&text, &[]),
             None => self.messages.insert(0, Message::new("system", &text)),
         }
     }
@@ -83,12 +83,20 @@ impl Chat {
                 continue;
             }
             let mut results = Vec::from_iter(std::iter::from_fn(|| given.next_if(|next| next.role == "tool")));
-            let calls = std::mem::take(&mut message.calls);
+            let mut calls = std::mem::take(&mut message.calls);
+            // Images are known by their order, so results that have some stay in theirs, and the calls move.
+            let keeps_order = results.iter().any(|result| !result.images.is_empty());
+            if keeps_order {
+                calls.sort_by_key(|(id, _)| answer_to(id, &results));
+            }
             for (id, call) in calls {
-                let answer = results.iter().position(|result| result.call_id.as_ref().is_none_or(|own| *own == id));
+                let answer = answer_to(&id, &results);
                 let first = std::mem::replace(&mut message, Message::new("assistant", ""));
                 self.messages.push(Message { calls: vec![(id, call)], ..first });
-                self.messages.extend(answer.map(|at| results.remove(at)));
+                if let Some(at) = answer {
+                    let start = if keeps_order { 0 } else { at };
+                    self.messages.extend(results.drain(start..=at));
+                }
             }
             self.messages.extend(results);
         }
@@ -97,19 +105,22 @@ impl Chat {
     fn spell_calls(&mut self, dialect: &Dialect) {
         for message in self.messages.iter_mut().filter(|message| !message.calls.is_empty()) {
             let calls = Vec::from_iter(message.calls.iter().map(|(_, call)| call));
-            append(&mut message.content, &dialect.write_calls(&calls));
+            message.append(&dialect.write_calls(&calls), &[]);
             message.calls.clear();
         }
     }
 
     /// Makes a user's message of each run of results.
     fn spell_results(&mut self) {
+        const OPENING: &str = "<tool_response>\n";
         for message in self.messages.iter_mut().filter(|message| message.role == "tool") {
-            message.content = format!("<tool_response>\n{}\n</tool_response>", message.content);
+            message.content = format!("{OPENING}{}\n</tool_response>", message.content);
+            message.images.iter_mut().for_each(|at| *at += OPENING.len());
         }
         self.join_neighbours(|message| message.role == "tool");
         for message in self.messages.iter_mut().filter(|message| message.role == "tool") {
-            *message = Message::new("user", &message.content);
+            *message =
+                Message { images: std::mem::take(&mut message.images), ..Message::new("user", &message.content) };
         }
     }
 
@@ -127,7 +138,7 @@ impl Chat {
         self.messages.dedup_by(|message, before| {
             let joins = message.role == before.role && before.calls.is_empty() && is_joined(message);
             if joins {
-                append(&mut before.content, &message.content);
+                before.append(&message.content, &message.images);
                 before.reasoning = message.reasoning.take().or(before.reasoning.take());
                 before.calls.append(&mut message.calls);
             }
@@ -136,10 +147,19 @@ impl Chat {
     }
 }
 
-/// Adds a paragraph.
-fn append(text: &mut String, more: &str) {
-    if !text.is_empty() && !more.is_empty() {
-        text.push_str("\n\n");
+impl Message {
+    /// Adds a paragraph, in which images stand at these offsets.
+    fn append(&mut self, text: &str, images: &[usize]) {
+        let adds_any = !text.is_empty() || !images.is_empty();
+        if adds_any && !self.is_blank() {
+            self.content.push_str("\n\n");
+        }
+        self.images.extend(images.iter().map(|at| self.content.len() + at));
+        self.content.push_str(text);
     }
-    text.push_str(more);
+}
+
+/// The place of the first result that may answer a call.
+fn answer_to(id: &str, results: &[Message]) -> Option<usize> {
+    results.iter().position(|result| result.call_id.as_ref().is_none_or(|own| own == id))
 }

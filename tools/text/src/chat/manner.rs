@@ -10,6 +10,10 @@ use crate::dialect::rows::ROWS;
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Manner {
     pub lacks: Lacks,
+    /// Whether it reads content only as a list of parts, and drops or refuses a string.
+    pub wants_parts: bool,
+    /// The roles whose content it writes properly only from a string.
+    pub roles_without_parts: Vec<String>,
     /// Whether a past call's arguments must be JSON text, and not an object.
     pub wants_arguments_as_text: bool,
     /// Whether it writes calls only if the content beside them is null.
@@ -49,7 +53,7 @@ pub(crate) struct Lacks {
 
 impl Manner {
     pub fn variables(&self, chat: &Chat) -> Map<String, Value> {
-        let messages = chat.messages.iter().map(|message| self.message(message)).collect();
+        let messages = chat.messages.iter().map(|message| self.message(message, !chat.images.is_empty())).collect();
         let tools = chat.tools.iter().map(|tool| self.tool(tool)).collect();
         let mut variables = Map::from_iter([("documents".to_owned(), Value::Null)]);
         self.set_thinking(chat, &mut variables);
@@ -93,16 +97,36 @@ impl Manner {
         tool
     }
 
-    fn message(&self, message: &Message) -> Value {
+    /// A chat that has images is given as the processors of transformers take it, with every text as a part.
+    fn content(&self, message: &Message, among_images: bool) -> Value {
+        let prefers_parts = self.wants_parts || (among_images && !message.is_blank());
+        let is_parts = prefers_parts && !self.roles_without_parts.contains(&message.role);
+        if !is_parts && message.images.is_empty() {
+            return message.content.as_str().into();
+        }
+        let mut parts = Vec::new();
+        for (index, text) in message.texts().into_iter().enumerate() {
+            if index > 0 {
+                parts.push(json!({ "type": "image" }));
+            }
+            // Templates read the first part without asking whether there is one.
+            if !text.is_empty() || message.is_blank() {
+                parts.push(json!({ "type": "text", "text": text }));
+            }
+        }
+        parts.into()
+    }
+
+    fn message(&self, message: &Message, among_images: bool) -> Value {
         let has_calls = !message.calls.is_empty();
-        let mut fields = json!({ "role": message.role, "content": message.content });
-        if has_calls && message.content.is_empty() && self.wants_null_content {
+        let mut fields = json!({ "role": message.role, "content": self.content(message, among_images) });
+        if has_calls && message.is_blank() && self.wants_null_content {
             fields["content"] = Value::Null;
         }
         if let Some(name) = &message.name {
             fields["name"] = name.as_str().into();
         }
-        let has_no_room = has_calls && !message.content.is_empty() && self.lacks.thought_beside_content;
+        let has_no_room = has_calls && !message.is_blank() && self.lacks.thought_beside_content;
         let stand_in = (self.wants_thoughts && message.role == "assistant").then_some("");
         if let Some(reasoning) = message.reasoning.as_deref().or(stand_in)
             && !has_no_room

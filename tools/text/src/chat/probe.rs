@@ -43,11 +43,11 @@ struct Probe<'a> {
 
 /// `with_tools` serves chats that have tools, and may be `plain` itself. The work is of unknown cost.
 pub(crate) fn study(plain: &ChatTemplate, with_tools: &ChatTemplate, tokenizer: &tokenizers::Tokenizer) -> Findings {
-    let mut probe = Probe { template: with_tools, tokenizer, manner: Manner::default() };
+    let mut probe = Probe::new(with_tools, tokenizer);
     let all_rows = Vec::from_iter(0..ROWS.calls.len());
     let calls = probe.find_written_calls(&all_rows).or_else(|| probe.find_signs());
     let choice = Choice { thoughts: probe.find_thoughts(), calls };
-    let manner = |template| Probe { template, tokenizer, manner: Manner::default() }.into_manner(choice);
+    let manner = |template| Probe::new(template, tokenizer).into_manner(choice);
     let plain_manner = manner(plain);
     let tools_manner = if std::ptr::eq(plain, with_tools) { plain_manner.clone() } else { manner(with_tools) };
     Findings { choice, plain: plain_manner, with_tools: tools_manner }
@@ -81,7 +81,44 @@ fn calling(calls: &[(&str, &str)]) -> Chat {
     chat
 }
 
-impl Probe<'_> {
+impl<'a> Probe<'a> {
+    /// It has learned the form of content, which every other trial depends on.
+    fn new(template: &'a ChatTemplate, tokenizer: &'a tokenizers::Tokenizer) -> Self {
+        let mut probe = Self { template, tokenizer, manner: Manner::default() };
+        probe.try_parts();
+        probe
+    }
+
+    /// Finds which roles need a string, and whether a user's message needs a list of parts.
+    fn try_parts(&mut self) {
+        let samples = [
+            ("system", talk(&[("system", RESULT), ("user", QUESTION)])),
+            ("assistant", talk(&[("user", QUESTION), ("assistant", RESULT), ("user", QUESTION)])),
+            ("tool", calling(&[(SHORT_ID, OTHER)])),
+        ];
+        let roles = Vec::from_iter(samples.iter().map(|&(role, _)| role));
+        let question = talk(&[("user", RESULT)]);
+        self.manner.wants_parts = !self.writes(&question, false, &[]) && self.writes(&question, true, &[]);
+        let wants_parts = self.manner.wants_parts;
+        let needs_string = |(role, chat): &&(&str, Chat)| {
+            let others = Vec::from_iter(roles.iter().copied().filter(|other| other != role));
+            self.writes(chat, wants_parts, &roles) && !self.writes(chat, true, &others)
+        };
+        let found = samples.iter().filter(needs_string).map(|&(role, _)| role.to_owned()).collect();
+        self.manner.roles_without_parts = found;
+    }
+
+    /// Whether [`RESULT`] is written as text, and not as an item of a printed list, with content in this form.
+    fn writes(&self, chat: &Chat, wants_parts: bool, roles_without_parts: &[&str]) -> bool {
+        let roles_without_parts = roles_without_parts.iter().map(|&role| role.to_owned()).collect();
+        let manner = Manner { wants_parts, roles_without_parts, ..self.manner.clone() };
+        let text = self.template.render_once(&manner.variables(chat), true).unwrap_or_default();
+        let Some((before, _)) = text.split_once(RESULT) else { return false };
+        let is_quoted = before.ends_with(['"', '\'']);
+        let follows_key = before.trim_end_matches(['"', '\'', '\\', ':', ' ']).ends_with("text");
+        !(wants_parts && is_quoted && follows_key)
+    }
+
     fn render(&self, chat: &Chat) -> Option<String> {
         self.template.render_once(&self.manner.variables(chat), true).ok()
     }
@@ -156,6 +193,8 @@ impl Probe<'_> {
             return self.manner;
         }
         self.try_calls(choice);
+        // A tool's result may show only now that its call has the right form.
+        self.try_parts();
         self.try_roles();
         self.try_thinking();
         self.manner
