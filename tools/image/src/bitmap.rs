@@ -1,5 +1,7 @@
 //! An image in memory.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 /// The bytes of a pixel: red, green and blue.
@@ -10,6 +12,12 @@ pub(crate) const CHANNELS: usize = 3;
 pub struct Size {
     pub height: usize,
     pub width: usize,
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{} x {} pixels", self.width, self.height)
+    }
 }
 
 /// An upright image of 8-bit colours.
