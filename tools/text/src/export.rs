@@ -1,4 +1,4 @@
-//! A folder's tokenizer and generation settings as the keys of a GGUF file, which is the inverse of `gguf.rs`.
+//! A folder's tokenizer and generation settings as the keys of a GGUF file, which is the inverse of `gguf/`.
 //!
 //! GGUF has only a name for the rules around a vocabulary. So each row of `kinds.json` is tried, and one is taken only if the
 //! tokenizer that is read back from the keys gives the same ids.
@@ -13,8 +13,9 @@ use tokenizers::{
     Model, NormalizedString, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
 };
 
+use crate::frame::Holds;
 use crate::gguf::{BYTE, CONTROL, MERGES, MODEL, NORMAL, PRE, TOKENS, TYPES, UNKNOWN, UNUSED, USER_DEFINED, assemble};
-use crate::kinds::{KINDS, Kind};
+use crate::kinds::{Algorithm, KINDS, Kind};
 use crate::template::DEFAULT_TEMPLATE;
 use crate::{Chat, Defaults, Error, Message, Tokenizer};
 
@@ -111,7 +112,8 @@ impl Tokenizer {
             let empty = assemble(BPE::default(), Vec::new(), kind, composes, false).ok();
             if kind.byte_level { empty.as_ref().and_then(pieces) == own_pieces } else { model.byte_fallback }
         };
-        let mut kinds = Vec::from_iter(KINDS.gguf.iter().filter(cuts_alike));
+        let merging = KINDS.gguf.iter().filter(|kind| kind.algorithm == Algorithm::Bpe);
+        let mut kinds = Vec::from_iter(merging.filter(cuts_alike));
         kinds.sort_by_key(|kind| {
             let is_for_others = kind.model != architecture;
             (is_for_others, !kind.ranked_by_score, kind.whole_pieces != model.ignore_merges, kind.nfc != composes)
@@ -204,6 +206,12 @@ impl Tokenizer {
         let named = |name: &str| self.named_tokens.get(name).and_then(|token| self.inner.token_to_id(token));
         let mut stops = self.stop_tokens().to_vec();
         stops.extend(defaults.stop_tokens.iter().filter(|id| !self.stop_tokens().contains(id)));
+        // The token that closes an encoder's input can only be named as the EOS.
+        let closing = self.frames.single.last().map(|slot| slot.holds);
+        if let Some(Holds::Token(closing)) = closing {
+            stops.retain(|&id| id != closing);
+            stops.insert(0, closing);
+        }
         let ids = [
             ("bos", self.opening.first().copied().or(named("bos_token"))),
             ("eos", stops.first().copied()),
@@ -219,6 +227,9 @@ impl Tokenizer {
             }
         }
         keys.insert("tokenizer.ggml.add_bos_token".into(), (!self.opening.is_empty()).into());
+        if matches!(closing, Some(Holds::Token(_))) {
+            keys.insert("tokenizer.ggml.add_eos_token".into(), true.into());
+        }
         keys
     }
 }

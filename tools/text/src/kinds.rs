@@ -19,6 +19,8 @@ pub(crate) struct Kinds {
     pub refused: HashMap<String, String>,
     /// Tokens that end a reply. GGUF conversion keeps only one EOS id, so the others are found by their spelling.
     pub stop_spellings: Vec<String>,
+    /// By `general.architecture`, the pairings that hold whatever the kind is.
+    pub pairings: HashMap<String, Pairing>,
     pub pauses: Vec<Pause>,
     pub trimming_markers: Vec<TrimmingMarkers>,
     /// Values of `tokenizer_class` whose models need a BOS even where their files ask for none.
@@ -33,6 +35,7 @@ pub(crate) struct Kind {
     pub model: String,
     /// The values of `tokenizer.ggml.pre` that select this row. Empty if the model ignores that key.
     pub pre: Vec<String>,
+    pub algorithm: Algorithm,
     /// Tokens spell bytes. Otherwise they spell characters, with U+2581 for a space and `<0xNN>` for what is missing.
     pub byte_level: bool,
     /// Names of patterns, applied in turn, that cut text into pieces. No merge crosses a cut.
@@ -46,8 +49,36 @@ pub(crate) struct Kind {
     /// The default of `tokenizer.ggml.add_space_prefix`.
     pub space_prefix: bool,
     pub bos: BosRule,
+    /// The default of `tokenizer.ggml.add_eos_token`, which only an encoder's input heeds.
+    pub eos_by_default: bool,
+    pub pairing: Pairing,
     /// Tokens that end a reply in this kind alone.
     pub stop_spellings: Vec<String>,
+}
+
+/// How a piece of text is cut into tokens.
+#[derive(Clone, Copy, Default, Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Algorithm {
+    #[default]
+    Bpe,
+    WordPiece,
+    Unigram,
+}
+
+/// How an encoder is given two texts, `a` and `b`. Each BOS and EOS is there only if one text would have it.
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Pairing {
+    /// `BOS a EOS`, then `BOS b EOS` as a second segment. With a separator it is `BOS a EOS SEP b EOS`, in one.
+    #[default]
+    Repeated,
+    /// `BOS a b EOS`, or the same as above with a separator.
+    RunOn,
+    /// `BOS a EOS b EOS`.
+    Joined,
+    /// `BOS a EOS`, then `b EOS` as a second segment.
+    Segmented,
 }
 
 /// A token that ends a reply in most vocabularies, but in some only ends one of a reply's several messages.

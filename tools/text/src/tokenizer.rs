@@ -1,4 +1,4 @@
-//! Prompts to token ids. `folder.rs` and `gguf.rs` build the tokenizer.
+//! Prompts to token ids. `folder.rs` and `gguf/` build the tokenizer.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;

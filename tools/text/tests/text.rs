@@ -350,7 +350,7 @@ fn a_checkpoint_may_have_no_tokenizer() {
 #[test]
 fn bad_gguf_metadata_is_refused_by_key() {
     for (name, value, cause) in [
-        ("model", json!("bert"), "`bert` is not supported: it is WordPiece"),
+        ("model", json!("rwkv"), "`rwkv` is not supported: it takes the longest token"),
         ("pre", json!("unheard-of"), "`unheard-of` is not supported; the supported names are"),
         ("tokens", json!([1]), "expected"),
         ("token_type", json!([1]), "has 1 items"),

@@ -1,16 +1,19 @@
 //! Builds a tokenizer from GGUF metadata, which holds the vocabulary but only the name of the rules around it.
 
+mod bpe;
+mod charsmap;
+mod frames;
+mod unigram;
+mod word_piece;
+
+pub(crate) use bpe::assemble;
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use tokenizers::decoders::{self, byte_fallback::ByteFallback, fuse::Fuse, strip::Strip};
-use tokenizers::models::bpe::{BPE, Merges, Vocab};
-use tokenizers::normalizers::{self, NFC, Prepend, Replace};
-use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
-use tokenizers::pre_tokenizers::{self, byte_level::ByteLevel};
-use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior};
+use tokenizers::AddedToken;
+use tokenizers::models::bpe::Vocab;
 
 use crate::keys::Keys;
-use crate::kinds::{BosRule, KINDS, Kind};
+use crate::kinds::{Algorithm, BosRule, KINDS, Kind};
 use crate::template::{SpecialTokens, TOOL_TEMPLATE, TemplateSources, Templates};
 use crate::{Error, Tokenizer};
 
@@ -19,6 +22,7 @@ pub(crate) const PRE: &str = "tokenizer.ggml.pre";
 pub(crate) const TOKENS: &str = "tokenizer.ggml.tokens";
 pub(crate) const TYPES: &str = "tokenizer.ggml.token_type";
 pub(crate) const MERGES: &str = "tokenizer.ggml.merges";
+const SPACE_PREFIX: &str = "tokenizer.ggml.add_space_prefix";
 
 // Values of `tokenizer.ggml.token_type`.
 pub(crate) const NORMAL: i32 = 1;
@@ -31,29 +35,80 @@ pub(crate) const BYTE: i32 = 6;
 /// How a vocabulary of characters spells a space.
 const SPACE: &str = "\u{2581}";
 
+/// The tokens of a file, with its other keys and the row of `kinds.json` that it names.
+struct Listing<'a> {
+    keys: Keys<'a>,
+    kind: &'a Kind,
+    tokens: &'a [&'a str],
+    types: &'a [i32],
+}
+
+impl Listing<'_> {
+    fn id(&self, name: &str) -> Result<Option<u32>, Error> {
+        token_id(self.keys, name, self.tokens.len())
+    }
+
+    /// The id that the file gives under the first of these names, or else that of the token's usual spelling.
+    fn require_id(&self, names: &[&str], spelling: &str) -> Result<u32, Error> {
+        for name in names {
+            if let Some(id) = self.id(name)? {
+                return Ok(id);
+            }
+        }
+        let key = format!("tokenizer.ggml.{}_token_id", names[0]);
+        let missing = || self.keys.error(&key, format!("is missing, and no token is spelled `{spelling}`"));
+        Ok(self.tokens.iter().position(|&token| token == spelling).ok_or_else(missing)? as u32)
+    }
+
+    /// The token that may open a text. WordPiece always has one.
+    fn bos(&self) -> Result<Option<u32>, Error> {
+        if self.kind.algorithm == Algorithm::WordPiece {
+            return self.require_id(&["bos", "cls"], "[CLS]").map(Some);
+        }
+        self.id("bos")
+    }
+
+    /// The token for text that no other spells.
+    fn unknown(&self) -> Result<u32, Error> {
+        let typed = self.types.iter().position(|&kind| kind == UNKNOWN);
+        let usual = if self.kind.algorithm == Algorithm::WordPiece { "[UNK]" } else { "<unk>" };
+        self.require_id(&["unknown"], typed.map_or(usual, |id| self.tokens[id]))
+    }
+
+    fn scores(&self) -> Result<Vec<f32>, Error> {
+        let key = "tokenizer.ggml.scores";
+        per_token(self.keys, key, self.tokens.len())?.ok_or_else(|| self.keys.error(key, "is missing"))
+    }
+}
+
 impl Tokenizer {
     /// Builds the tokenizer of the GGUF file named `origin`. `keys` holds its metadata flat, by full key, such as
     /// `tokenizer.ggml.tokens`. `Ok(None)` if the file has no tokenizer.
     pub fn from_gguf(origin: &str, keys: &Map<String, Value>) -> Result<Option<Self>, Error> {
         let keys = Keys { origin, map: keys };
-        let tokens: Vec<&str> = keys.get(TOKENS)?.unwrap_or_default();
+        let mut tokens: Vec<&str> = keys.get(TOKENS)?.unwrap_or_default();
         if tokens.is_empty() || matches!(keys.get::<&str>(MODEL)?, Some("none" | "no_vocab")) {
             return Ok(None);
         }
         let kind = kind(keys)?;
         let types: Vec<i32> = per_token(keys, TYPES, tokens.len())?.unwrap_or_else(|| vec![NORMAL; tokens.len()]);
+        let respelled;
+        if kind.algorithm == Algorithm::WordPiece {
+            respelled = word_piece::original_spellings(&tokens, &types);
+            tokens = respelled.iter().map(String::as_str).collect();
+        }
         let special = special_tokens(keys, &tokens)?;
-        let bos = token_id(keys, "bos", tokens.len())?;
+        let listing = Listing { keys, kind, tokens: &tokens, types: &types };
+        let bos = listing.bos()?;
         let vocab = vocabulary(&tokens, &types);
         let stop_tokens = stop_tokens(keys, kind, tokens.len(), &vocab)?;
         let added = with_trimming(keys, kind, added_tokens(&tokens, &types, bos, &stop_tokens))?;
 
-        let merges =
-            if kind.ranked_by_score { merges_by_score(keys, &tokens, &vocab)? } else { listed_merges(keys, &vocab)? };
-        let nfc = keys.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(kind.nfc);
-        let space_prefix = keys.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(kind.space_prefix);
-        let model = bpe(kind, vocab, merges, &special).map_err(|error| keys.error(MERGES, error))?;
-        let inner = assemble(model, added, kind, nfc, space_prefix).map_err(|error| keys.error(TOKENS, error))?;
+        let inner = match kind.algorithm {
+            Algorithm::Bpe => bpe::build(&listing, vocab, added, &special)?,
+            Algorithm::WordPiece => word_piece::build(&listing, vocab, added)?,
+            Algorithm::Unigram => unigram::build(&listing, added)?,
+        };
 
         let templates = template_sources(keys)
             .map(|found| Some(found?.parse(&special)))
@@ -70,6 +125,7 @@ impl Tokenizer {
             _ => Vec::new(),
         };
         let mut tokenizer = Self::new(origin.to_owned(), inner, opening, always_bos, templates, stop_tokens, special);
+        tokenizer.frames = frames::read(&listing)?;
         tokenizer.guesses = guesses(keys, kind)?;
         Ok(Some(tokenizer))
     }
@@ -209,94 +265,4 @@ fn with_trimming(keys: Keys<'_>, kind: &Kind, mut added: Vec<AddedToken>) -> Res
         }
     }
     Ok(added)
-}
-
-/// The merges that the file lists, each as two tokens and a space.
-fn listed_merges(keys: Keys<'_>, vocab: &Vocab) -> Result<Merges, Error> {
-    let lines: Vec<&str> = keys.require(MERGES)?;
-    let longest = vocab.keys().map(String::len).max().unwrap_or(0);
-    let mut merges = Merges::with_capacity(lines.len());
-    for (rank, line) in lines.into_iter().enumerate() {
-        let fault = |cause: &str| keys.error(MERGES, format!("item {rank}, {line:?}, {cause}"));
-        let (left, right) = line.split_once(' ').ok_or_else(|| fault("is not two tokens and a space"))?;
-        // The library reports absent tokens itself, but panics if the joined text is longer than every token.
-        if left.len() + right.len() > longest {
-            return Err(fault("makes a token that the vocabulary lacks"));
-        }
-        merges.push((left.to_owned(), right.to_owned()));
-    }
-    Ok(merges)
-}
-
-/// SentencePiece joins the neighbours that make the token with the best score. As BPE, that is one merge for every
-/// way to cut a token into two others, with the best token first.
-fn merges_by_score(keys: Keys<'_>, tokens: &[&str], vocab: &Vocab) -> Result<Merges, Error> {
-    let key = "tokenizer.ggml.scores";
-    let scores: Vec<f32> = per_token(keys, key, tokens.len())?.ok_or_else(|| keys.error(key, "is missing"))?;
-    let mut ranked: Vec<(f32, &str)> = scores.into_iter().zip(tokens.iter().copied()).collect();
-    ranked.sort_by(|(a, _), (b, _)| b.total_cmp(a));
-    let mut merges = Merges::new();
-    for (_, token) in ranked {
-        if !vocab.contains_key(token) {
-            continue;
-        }
-        for (at, _) in token.char_indices().skip(1) {
-            let (left, right) = token.split_at(at);
-            if vocab.contains_key(left) && vocab.contains_key(right) {
-                merges.push((left.to_owned(), right.to_owned()));
-            }
-        }
-    }
-    Ok(merges)
-}
-
-/// The model that cuts one piece of text into tokens.
-fn bpe(kind: &Kind, vocab: Vocab, merges: Merges, special: &SpecialTokens) -> tokenizers::Result<BPE> {
-    let mut builder =
-        BPE::builder().vocab_and_merges(vocab, merges).byte_fallback(!kind.byte_level).ignore_merges(kind.whole_pieces);
-    if let Some(unknown) = special.get("unk_token") {
-        builder = builder.unk_token(unknown.clone());
-    }
-    builder.build()
-}
-
-/// Puts the stages that `tokenizer.json` would list around the model.
-pub(crate) fn assemble(
-    model: BPE,
-    added: Vec<AddedToken>,
-    kind: &Kind,
-    nfc: bool,
-    space_prefix: bool,
-) -> tokenizers::Result<tokenizers::Tokenizer> {
-    let mut normalize: Vec<NormalizerWrapper> = Vec::new();
-    let mut split: Vec<PreTokenizerWrapper> = Vec::new();
-    let mut decode: Vec<DecoderWrapper> = Vec::new();
-    if nfc {
-        normalize.push(NFC.into());
-    }
-    for name in &kind.splits {
-        let pattern = SplitPattern::Regex(KINDS.patterns[name].clone());
-        split.push(Split::new(pattern, SplitDelimiterBehavior::Isolated, false)?.into());
-    }
-    if kind.byte_level {
-        let bytes = ByteLevel::default().add_prefix_space(false).use_regex(false);
-        split.push(bytes.into());
-        decode.push(bytes.into());
-    } else {
-        normalize.push(Replace::new(" ", SPACE)?.into());
-        decode.push(Replace::new(SPACE, " ")?.into());
-        decode.push(ByteFallback::new().into());
-        decode.push(Fuse::new().into());
-        if space_prefix {
-            normalize.push(Prepend::new(SPACE.to_owned()).into());
-            decode.push(Strip::new(' ', 1, 0).into());
-        }
-    }
-    let mut tokenizer = tokenizers::Tokenizer::new(model);
-    tokenizer
-        .with_normalizer(Some(normalizers::Sequence::new(normalize)))?
-        .with_pre_tokenizer(Some(pre_tokenizers::sequence::Sequence::new(split)))
-        .with_decoder(Some(decoders::sequence::Sequence::new(decode)))
-        .add_tokens(added)?;
-    Ok(tokenizer)
 }
