@@ -2,7 +2,7 @@
 //!
 //! It knows nothing of files, models or any vendor's devices. Each module uses only those in the lines above its own:
 //!
-//! 1. `id`, [`limits`], [`diagnostic`], [`op`], [`table`], [`backend`], `builtin`, `fault`
+//! 1. `id`, [`limits`], [`diagnostic`], [`encoder`], [`op`], [`table`], [`backend`], `builtin`, `fault`
 //! 2. `contract`, [`mod@format`], `types`, `value`
 //! 3. [`primitive`]: one module for each primitive
 //! 4. [`syntax`], [`graph`]
@@ -13,6 +13,7 @@ pub mod backend;
 mod builtin;
 mod contract;
 pub mod diagnostic;
+pub mod encoder;
 pub mod expand;
 mod fault;
 pub mod format;

@@ -43,3 +43,10 @@ pub const CHOOSING_WIDTH: usize = 16384;
 pub const TENTATIVE: usize = 16;
 /// Positions in a sequence.
 pub const CONTEXT: usize = 1 << 24;
+/// Rows of one input of an encoder, which all run in one forward.
+pub const INPUT_ROWS: usize = 1 << 15;
+/// The side of a patch in pixels, and of a square of patches that are merged.
+pub const PATCH_SIDE: usize = 256;
+pub const MERGE_SIDE: usize = 8;
+/// Pixels of an image as a tower resizes it.
+pub const RESIZED_PIXELS: usize = 1 << 26;

@@ -31,7 +31,7 @@ words! {
     /// The table's first words.
     Header {
         rows: u32,
-        /// How many of the first rows want logits.
+        /// How many of the first rows want logits. In an encoder, how many rows are left after pooling.
         wanted: u32,
         /// How many sequences have rows. The rows of one are a *run*.
         runs: u32,
@@ -52,6 +52,8 @@ words! {
         /// It sees the keys between these positions, as far back as a window allows.
         keys_start: u32,
         keys_end: u32,
+        /// How many later rows an attention with `ahead` shows it: the rest of its block of drafts, its input or its picture.
+        ahead: u32,
         /// Which sequence's states are its own.
         sequence: u32,
         /// Its place in its run, and the run's length. A run's rows follow each other from `run_first`, but for the last.
@@ -139,11 +141,11 @@ impl Row {
         (self.slot != NO_SLOT && (slot + 1).is_multiple_of(every)).then_some(slot / every)
     }
 
-    /// The entries of such a cache that it sees. With `ahead`, those of all its run.
-    pub fn keys(&self, every: usize, window: Option<usize>, ahead: bool) -> std::ops::Range<usize> {
+    /// The entries of such a cache that it sees. Up to `most_ahead` of them are later than its own.
+    pub fn keys(&self, every: usize, window: Option<usize>, most_ahead: usize) -> std::ops::Range<usize> {
         let start = self.keys_start as usize / every;
         let end = self.keys_end as usize / every;
-        let later = if ahead { self.run_length - self.run_index - 1 } else { 0 };
-        window.map_or(start, |window| end.saturating_sub(window).max(start))..end + later as usize
+        let later = most_ahead.min(self.ahead as usize);
+        window.map_or(start, |window| end.saturating_sub(window).max(start))..end + later
     }
 }

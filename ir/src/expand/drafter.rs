@@ -29,6 +29,10 @@ pub fn link(target: &Graph, program: &Program, container: &Container, facts: &Fa
     config["target"] = serde_json::json!({"vocab": target.vocabulary(), "layers": target.hidden.len(), "width": width});
     let facts = Facts { config: &config, ..*facts };
     let mut expander = Expander::new(program, container, &facts, target.clone());
+    if program.encodes.is_some() {
+        expander.fail_at(program.span, "this program is an encoder, which cannot draft".into());
+        return expander.finish();
+    }
     expander.check_container();
     let drafts = program.drafter.as_ref().map_or(Ok(Drafts::Model), |part| {
         expander.follow(target, &part.follow);
@@ -37,6 +41,7 @@ pub fn link(target: &Graph, program: &Program, container: &Container, facts: &Fa
     let first_in_forward = expander.graph.node_count();
     if let (Some(scores), Ok(drafts)) = (expander.body(), drafts) {
         expander.attach(target, drafts, scores, first_in_forward);
+        expander.check_inputs();
     }
     expander.finish()
 }
@@ -102,7 +107,8 @@ impl<'a> Expander<'a> {
     }
 
     pub(super) fn section(&self) -> Section {
-        self.drafting.as_ref().map_or(Section::Model, |drafting| drafting.section)
+        let own = if self.program.encodes.is_some() { Section::Encoder } else { Section::Model };
+        self.drafting.as_ref().map_or(own, |drafting| drafting.section)
     }
 
     /// A new cache or, in a drafter's `steps`, the next of those that `follow` keeps up to date.

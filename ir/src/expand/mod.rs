@@ -8,7 +8,9 @@ mod builtins;
 mod calls;
 mod control;
 mod drafter;
+mod encoder;
 mod eval;
+mod image;
 mod primitive;
 mod reordering;
 mod tensors;
@@ -17,9 +19,11 @@ mod written;
 use std::collections::{HashMap, HashSet};
 
 pub use drafter::link;
+pub use image::{Corner, Filter, ImagePlan, PicturePlan, Size, plan_image};
 pub use written::{FileFacts, written};
 
 use crate::diagnostic::{Diagnostic, Report, Span};
+use crate::encoder::Sight;
 use crate::graph::{Graph, Op, Site};
 use crate::id::{SiteId, TensorId};
 use crate::limits;
@@ -37,6 +41,8 @@ pub struct Facts<'a> {
     pub origin: &'a str,
     /// The context that the user has asked for, if any.
     pub context: Option<usize>,
+    /// The tower whose rows a decoder is to take, if any.
+    pub sight: Option<&'a Sight>,
     /// Whether to go on past a requirement that does not hold, in order to see what else the program would need.
     pub is_tolerant: bool,
     /// The shape in the file of the tensor with this name in the program.
@@ -48,7 +54,15 @@ pub struct Facts<'a> {
 impl<'a> Facts<'a> {
     /// Those of a config that has no weights.
     pub fn of_config(config: &'a serde_json::Value, origin: &'a str) -> Self {
-        Self { config, origin, context: None, is_tolerant: false, stored: &|_| None, differ: &|_, _| false }
+        Self {
+            config,
+            origin,
+            context: None,
+            sight: None,
+            is_tolerant: false,
+            stored: &|_| None,
+            differ: &|_, _| false,
+        }
     }
 }
 
@@ -59,7 +73,12 @@ pub fn expand<'a>(program: &'a Program, container: &'a Container, facts: &'a Fac
         return expander.finish();
     }
     expander.check_container();
+    expander.graph.encodes = program.encodes.as_ref().and_then(|part| expander.encodes(part).ok());
+    expander.graph.sight = facts.sight.cloned();
     expander.graph.logits = expander.body().map(|scores| scores.logits);
+    if expander.errors.is_empty() {
+        expander.check_inputs();
+    }
     if let Some((_, context)) = container.config.iter().find(|entry| entry.0.text == "context") {
         let read = |this: &mut Expander<'a>| this.optional(context, "a number of positions", Value::as_size);
         expander.graph.context = expander.in_container(read).unwrap_or(None);
@@ -175,7 +194,8 @@ impl<'a> Expander<'a> {
     fn body(&mut self) -> Option<Scores> {
         self.run(&self.program.body);
         if self.scores.is_none() && self.errors.is_empty() {
-            self.fail(Diagnostic::at(self.program.span, "this program never reaches `Logits`"));
+            let ending = if self.program.encodes.is_some() { "Vector" } else { "Logits" };
+            self.fail(Diagnostic::at(self.program.span, format!("this program never reaches `{ending}`")));
         }
         self.scores
     }

@@ -2,6 +2,7 @@
 
 use super::Expander;
 use crate::diagnostic::Diagnostic;
+use crate::encoder::{Encodes, Given, Sight};
 use crate::graph::{Blocks, Cache, State, Tensor};
 use crate::id::{CacheId, NodeId, StateId, TensorId};
 use crate::op::{Binary, Unary, View};
@@ -120,6 +121,14 @@ impl Expansion for AtCall<'_, '_> {
         self.expander.frame.choice
     }
 
+    fn encodes(&self) -> Outcome<Encodes> {
+        self.expander.graph.encodes.clone().ok_or(Reported)
+    }
+
+    fn sight(&self) -> Option<Sight> {
+        self.expander.facts.sight.cloned()
+    }
+
     fn node(&mut self, array: &Array) -> NodeId {
         self.expander.node(array)
     }
@@ -138,6 +147,18 @@ impl Expansion for AtCall<'_, '_> {
 
     fn is_constant(&self, node: NodeId) -> bool {
         self.expander.graph[node].constant
+    }
+
+    fn is_pooled(&self, node: NodeId) -> bool {
+        self.expander.graph[node].pooled
+    }
+
+    fn given_floats(&mut self, what: Given, shape: Vec<usize>) -> Outcome<Array> {
+        self.expander.given_floats(self.whole, what, shape)
+    }
+
+    fn takes(&self, what: Given) -> bool {
+        self.expander.graph.floats_of(what).is_some()
     }
 
     fn add(&mut self, op: Op, inputs: Vec<NodeId>, shape: Vec<usize>, copies: usize) -> Outcome<Array> {

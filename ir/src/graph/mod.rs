@@ -17,10 +17,12 @@ pub use stages::{Stage, Stages};
 
 pub use crate::contract::{Blocks, Reordered, Reordering, Tensor};
 use crate::diagnostic::{Diagnostic, Sources, Span};
+use crate::encoder::{Encodes, Given, GivenFloats, Pooling, Sight};
 use crate::id::{CacheId, NodeId, SiteId, TensorId, indexes};
 use crate::op::Binary;
 pub use crate::primitive::Op;
 use crate::primitive::RowOp;
+use crate::primitive::lowering::Kept;
 use crate::primitive::ngram::Ngram;
 pub use crate::types::{Cache, Retention, State};
 
@@ -33,6 +35,8 @@ pub struct Node {
     pub len: usize,
     /// Whether it depends on weights alone, and is therefore computed once, at load.
     pub constant: bool,
+    /// Whether it follows from a `Pool`, and so has a value for each pooled row.
+    pub pooled: bool,
     pub site: SiteId,
 }
 
@@ -80,6 +84,12 @@ pub struct Graph {
     pub caches: Vec<Cache>,
     pub states: Vec<State>,
     pub ngrams: Vec<Ngram>,
+    /// What the host gives each row. A graph that has any has no n-gram table.
+    pub given: Vec<GivenFloats>,
+    /// Present in an encoder, whose vector then stands where a decoder has its logits.
+    pub encodes: Option<Encodes>,
+    /// Present in a decoder that takes a tower's rows.
+    pub sight: Option<Sight>,
     pub mixtures: Vec<Mixture>,
     pub sites: Vec<Site>,
     pub sources: Sources,
@@ -132,7 +142,8 @@ impl Graph {
     pub(crate) fn add_apart(&mut self, op: Op, inputs: Vec<NodeId>, len: usize, site: SiteId) -> NodeId {
         let foldable = matches!(op, Op::Literal(_) | Op::Tensor(_) | Op::Row(_));
         let constant = foldable && inputs.iter().all(|&input| self[input].constant);
-        let added = self.nodes.add_node(Node { op, inputs: inputs.clone(), len, constant, site });
+        let pooled = matches!(op, Op::Pool(_)) || inputs.iter().any(|&input| self[input].pooled);
+        let added = self.nodes.add_node(Node { op, inputs: inputs.clone(), len, constant, pooled, site });
         for input in inputs {
             self.nodes.add_edge(NodeIndex::new(input.0), added, ());
         }
@@ -213,7 +224,37 @@ impl Graph {
 
     /// Floats that the host fetches for each row.
     pub fn fetched(&self) -> usize {
-        self.ngrams.iter().map(|ngram| ngram.len).sum()
+        let given = self.given.iter().map(|floats| floats.len);
+        self.ngrams.iter().map(|ngram| ngram.len).chain(given).sum()
+    }
+
+    /// Where a row's fetched floats have this, if the graph takes it.
+    pub fn floats_of(&self, what: Given) -> Option<GivenFloats> {
+        self.given.iter().copied().find(|floats| floats.what == what)
+    }
+
+    /// Present in an encoder.
+    pub fn pooling(&self) -> Option<Pooling> {
+        self.encodes.as_ref().map(Encodes::pooling)
+    }
+
+    /// The most rows that must run in one forward: an encoder's whole input, or a picture whose rows see each other.
+    pub fn rows_together(&self, context: usize) -> usize {
+        if self.encodes.is_some() {
+            return context;
+        }
+        self.sight.as_ref().map_or(1, |sight| sight.tower.rows_together())
+    }
+
+    /// Whether a cache may take over the memory of an earlier one. An encoder keeps nothing for a later forward, so it may
+    /// once every reader of the earlier has run, as one has that the later's write depends on.
+    pub fn may_take_over(&self, later: CacheId, earlier: CacheId) -> bool {
+        if self.encodes.is_none() {
+            return false;
+        }
+        let before = self.needed_by(self.ids().filter(|&id| self[id].op == Op::CacheWrite(later)));
+        let uses_earlier = |&id: &NodeId| matches!(self[id].op.kept(), Kept::ReadsCache(cache) | Kept::WritesCache(cache) if cache == earlier);
+        self.ids().filter(uses_earlier).all(|id| before[id.0])
     }
 
     pub fn vocabulary(&self) -> usize {

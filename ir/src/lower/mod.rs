@@ -41,7 +41,7 @@ pub struct Lowering<'a> {
 impl Lowering<'_> {
     /// Runs the passes, in their order.
     pub fn tape(self, key: Key, build: Builder) -> Result<Verified, Faults> {
-        let context = Context::prune_and_place(self, key);
+        let context = Context::prune_and_place(self, key.pooled(self.graph.pooling()));
         let earliest = schedule::earliest(&context);
         let mut heavy = fuse::join(&context);
         fuse::epilogues(&context, &earliest, &mut heavy);

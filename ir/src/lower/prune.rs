@@ -10,7 +10,8 @@ pub(super) fn taps(graph: &Graph, key: Key) -> &[NodeId] {
     if key.hidden { &graph.hidden } else { &[] }
 }
 
-/// The rows of each node: none if it is dead, and only the wanted ones if it feeds nothing but logits.
+/// The rows of each node: none if it is dead, and only the wanted ones if it feeds nothing but logits or follows a
+/// `Pool`.
 pub fn prune(graph: &Graph, key: Key, scores: Scores) -> Vec<Option<Domain>> {
     let (carries, writes): (Vec<_>, Vec<_>) =
         graph.writes(key.draft).partition(|&id| matches!(graph[id].op, Op::Carry(_)));
@@ -18,8 +19,17 @@ pub fn prune(graph: &Graph, key: Key, scores: Scores) -> Vec<Option<Domain>> {
     let for_logits = graph.needed_by(carries.into_iter().chain([scores.logits]).chain(scores.ids));
     // With as many of one as of the other, a single domain lets more fuse.
     let logit_rows = if key.rows == key.logit_rows { Domain::All } else { Domain::Wanted };
-    let domain = |id: NodeId| if for_all[id.0] { Some(Domain::All) } else { for_logits[id.0].then_some(logit_rows) };
-    graph.ids().map(domain).collect()
+    let domain = |id: NodeId| {
+        if graph[id].pooled {
+            Domain::Wanted
+        } else if for_all[id.0] || graph.encodes.is_some() {
+            Domain::All
+        } else {
+            logit_rows
+        }
+    };
+    let is_live = |id: NodeId| for_all[id.0] || for_logits[id.0];
+    graph.ids().map(|id| is_live(id).then(|| domain(id))).collect()
 }
 
 /// For each node, whether a forward of the target would need it if there were no drafter.

@@ -1,4 +1,4 @@
-//! `Attend`: causal attention over a paged KV cache.
+//! `Attend`: attention over a paged KV cache.
 
 use std::fmt;
 
@@ -11,7 +11,7 @@ use super::lowering::{Emit, OwnKernel, Read};
 use super::merge::{self, Merge, Partials};
 use super::score::{self, Formula, Table};
 use super::signature::{Expands, ParamType, Primitive, Stands, optional, required};
-use super::{Op, Work, cache_write};
+use super::{Op, Work, cache_write, sight};
 use crate::backend::{Backend, Splits};
 use crate::id::{CacheId, NodeId};
 use crate::limits;
@@ -23,14 +23,15 @@ pub(super) const PRIMITIVE: Primitive = Primitive {
     name: "Attend",
     doc: "Causal attention of the queries `[heads, width]` over the newest cache of that name. The result is one flat \
           vector. With `window`, a query sees only that many of the newest keys. With `only`, it sees those that a \
-          `ChooseKeys` gave. In a drafter's block, `ahead` shows it the later rows too. `score` is an expression \
-          that replaces each score. `lse` names the log-sum-exp of each head's scores, which gives sinks.",
+          `ChooseKeys` gave. In an encoder or a drafter's block, `ahead` shows it the later rows too, or the next \
+          `reach` of them. `score` is an expression that replaces each score. `lse` names the log-sum-exp of each head's scores, which gives sinks.",
     params: &[
         required("cache", ParamType::Name),
         required("scale", ParamType::Float),
         optional("window", ParamType::Int),
         optional("only", ParamType::Value),
         optional("ahead", ParamType::Bool),
+        optional("reach", ParamType::Int),
         optional("score", ParamType::Formula),
         optional("lse", ParamType::Binding),
     ],
@@ -51,8 +52,9 @@ pub struct Node {
     pub key_width: usize,
     pub scale: Real,
     pub window: Option<usize>,
-    /// Whether a row sees the later rows of its run too.
+    /// Whether a row sees later rows too: those that the row table says, up to `reach` of them.
     pub ahead: bool,
+    pub reach: Option<usize>,
     /// The lists of chosen keys that a row has: none, one, or one for each of the cache's heads.
     pub lists: usize,
     pub formula: Option<Formula>,
@@ -84,6 +86,8 @@ pub struct Attend {
     pub scale: Real,
     pub window: Option<usize>,
     pub ahead: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reach: Option<usize>,
     pub score: Option<Score>,
     pub gives_lse: bool,
 }
@@ -137,16 +141,24 @@ fn expand(call: &mut dyn Expansion) -> Outcome<Array> {
     if window.is_some() && (only.is_some() || every > 1) {
         return call.fail("`window` goes with no `only`, and with no cache that has `every`");
     }
-    let ahead = call.flag("ahead")?;
-    if ahead && (only.is_some() || every > 1 || call.section() != Section::Draft) {
-        return call.fail("`ahead` is for a drafter's `steps`, and goes with no `only` or `every`");
+    let asks_ahead = call.flag("ahead")?;
+    let reach = call.given("reach", SIZE, Value::as_size)?.filter(|&reach| reach < limits::CONTEXT);
+    if asks_ahead && !matches!(call.section(), Section::Draft | Section::Encoder) {
+        return call.fail("`ahead` is for an encoder, or a drafter's `steps`");
+    }
+    if reach.is_some() && !asks_ahead {
+        return call.fail("`reach` goes with `ahead`");
+    }
+    let ahead = asks_ahead || sight::is_two_way(call, window);
+    if ahead && (only.is_some() || every > 1) {
+        return call.fail("an attention that sees ahead has no `only`, and no cache with `every`");
     }
     let score = score::compile(call)?;
     let tables = score.iter().flat_map(|score| [score.constants, score.row]).flatten();
     let inputs = [call.node(&queries), write].into_iter().chain(only).chain(tables).collect();
     let formula = score.map(|score| score.formula);
     let gives_lse = call.gives("lse");
-    let node = Node { cache, heads, key_width, scale, window, ahead, lists, formula, gives_lse };
+    let node = Node { cache, heads, key_width, scale, window, ahead, reach, lists, formula, gives_lse };
     let results = heads * declared.read_width();
     let all = call.add(Op::Attend(node), inputs, vec![result_len(heads, declared.read_width(), gives_lse)], 1)?;
     if !gives_lse {
@@ -180,7 +192,24 @@ fn query_encoding(cache: CacheShape, backend: &Backend) -> Encoding {
     if cache.kv.is_wide() { backend.wide_inputs } else { Encoding::Bf16 }
 }
 
+/// The most later rows that an attention shows a row.
+fn most_ahead(ahead: bool, reach: Option<usize>) -> usize {
+    if ahead { reach.unwrap_or(limits::CONTEXT) } else { 0 }
+}
+
+impl Attend {
+    /// The most later rows that it shows a row.
+    pub fn most_ahead(&self) -> usize {
+        most_ahead(self.ahead, self.reach)
+    }
+}
+
 impl Node {
+    /// The most later rows that it shows a row.
+    pub fn most_ahead(&self) -> usize {
+        most_ahead(self.ahead, self.reach)
+    }
+
     pub fn inputs<T: Copy>(&self, inputs: &[T]) -> Inputs<T> {
         let loads = |table| self.formula.as_ref().is_some_and(|formula| formula.loads(table));
         let mut rest = inputs[2..].iter().copied();
@@ -201,7 +230,8 @@ impl Node {
     fn partials(&self, splits: Splits, launch: &dyn Emit) -> Partials {
         let cache = launch.cache_shape(self.cache);
         let rows = launch.rows();
-        let useful = self.window.map_or(usize::MAX, |window| window.div_ceil(splits.keys) + 1);
+        let useful =
+            self.window.map_or(usize::MAX, |window| (window + self.reach.unwrap_or(0)).div_ceil(splits.keys) + 1);
         let most = (splits.blocks / cache.heads).min(splits.most).min(useful).max(1);
         let full = Partials { rows, heads: self.heads, width: cache.read_width(), most, room: rows * most };
         if launch.keeps_bits() {
@@ -236,9 +266,9 @@ impl OwnKernel for Node {
             constants: inputs.constants.map(|constants| launch.constant(constants.node)),
             row: inputs.row.map(|row| launch.read(row)),
         });
-        let Self { scale, window, ahead, lists, gives_lse, .. } = *self;
+        let Self { scale, window, ahead, reach, lists, gives_lse, .. } = *self;
         let attend = |output| {
-            Work::Attend(Attend { queries, cache, only, lists, output, scale, window, ahead, score, gives_lse })
+            Work::Attend(Attend { queries, cache, only, lists, output, scale, window, ahead, reach, score, gives_lse })
         };
         let Some(splits) = launch.backend().attention.splits else { return attend(Output::Whole(launch.write())) };
 
@@ -288,6 +318,9 @@ impl fmt::Display for Node {
         write!(f, "attend cache{}({} heads, scale {}", self.cache.0, self.heads, self.scale.get())?;
         if let Some(window) = self.window {
             write!(f, ", window {window}")?;
+        }
+        if let Some(reach) = self.reach {
+            write!(f, ", reach {reach}")?;
         }
         if self.formula.is_some() {
             f.write_str(", score")?;
@@ -354,6 +387,7 @@ impl KernelKind for Attend {
     fn details(&self) -> Vec<String> {
         let window = self.window.map(|window| format!("window {window}"));
         let score = self.score.as_ref().map(|score| format!("score of {} terms", score.formula.0.len()));
-        window.into_iter().chain(score).collect()
+        let reach = self.reach.map(|reach| format!("reach {reach}"));
+        window.into_iter().chain(reach).chain(score).collect()
     }
 }

@@ -11,6 +11,7 @@ use super::ngram::Ngram;
 use super::score::Trace;
 use super::{Op, RowOp};
 use crate::contract::{Blocks, Tensor};
+use crate::encoder::{Encodes, Given, Sight};
 use crate::id::{CacheId, NodeId, StateId, TensorId};
 use crate::op::{Binary, Unary, View};
 use crate::types::{Cache, State};
@@ -32,8 +33,10 @@ pub(crate) enum At {
 /// The part of a program that is being expanded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Section {
-    /// The `steps` of a program that has no `drafter` field.
+    /// The `steps` of a program that has no `drafter` or `encodes` field.
     Model,
+    /// Those of a program that has `encodes`.
+    Encoder,
     /// A drafter's `follow`, which runs with the target on the target's rows.
     Follow,
     /// A drafter's `steps`.
@@ -74,6 +77,10 @@ pub(crate) trait Expansion {
     fn section(&self) -> Section;
     /// Present inside `Experts`.
     fn choice(&self) -> Option<Choice>;
+    /// In an encoder, its input. It fails in silence if the program's `encodes` has.
+    fn encodes(&self) -> Outcome<Encodes>;
+    /// Present in a decoder that sees.
+    fn sight(&self) -> Option<Sight>;
 
     /// The node that holds an array.
     fn node(&mut self, array: &Array) -> NodeId;
@@ -83,6 +90,12 @@ pub(crate) trait Expansion {
     fn len(&self, node: NodeId) -> usize;
     /// Whether a node depends on weights alone.
     fn is_constant(&self, node: NodeId) -> bool;
+    /// Whether a node follows from a `Pool`.
+    fn is_pooled(&self, node: NodeId) -> bool;
+    /// Floats that the host is to give each row.
+    fn given_floats(&mut self, what: Given, shape: Vec<usize>) -> Outcome<Array>;
+    /// Whether some call has asked for those.
+    fn takes(&self, what: Given) -> bool;
     /// Adds a node whose result is `copies` of `shape`.
     fn add(&mut self, op: Op, inputs: Vec<NodeId>, shape: Vec<usize>, copies: usize) -> Outcome<Array>;
     /// Adds a node that has no elements.

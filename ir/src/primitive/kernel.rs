@@ -59,7 +59,7 @@ impl Access {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub enum Domain {
     All,
-    /// Those that want logits.
+    /// Those that want logits or, in an encoder, those that pooling makes.
     Wanted,
 }
 
@@ -100,6 +100,14 @@ impl Kernel {
     pub fn ty<T: Typed>(&self, operand: Operand<T>) -> T {
         let ty = self.params[operand.param].ty;
         T::of(ty).unwrap_or_else(|| panic!("{operand:?} is {ty}, not {}", T::KIND))
+    }
+
+    /// The rows of a parameter that it uses. Only a pooling reads other rows than it writes.
+    pub fn domain_of(&self, param: usize) -> Domain {
+        match self.work {
+            Work::Pool(pool) if pool.input.param == param => Domain::All,
+            _ => self.domain,
+        }
     }
 
     pub fn traits(&self) -> Traits {

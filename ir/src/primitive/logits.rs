@@ -17,7 +17,7 @@ pub(super) const PRIMITIVE: Primitive = Primitive {
     doc: "Ends the program with a vector of scores, one for each token. A drafter may score only the tokens in `ids`.",
     params: &[optional("ids", ParamType::Value)],
     reads_input: true,
-    stands: Stands::OutsideFollow,
+    stands: Stands::BeforeSampler,
     expands: Expands::ToEffect(expand),
 };
 

@@ -1,10 +1,10 @@
 //! `Lookup`: rows of a table, such as an embedding. It runs inside a row program.
 
-use super::Op;
 use super::check::Check;
 use super::expansion::{At, Expansion};
 use super::kernel::{Access, Operand};
 use super::signature::{Expands, ParamType, Primitive, Stands, required};
+use super::{Op, sight};
 use crate::types::Matrix;
 use crate::value::{Array, Outcome, Value};
 
@@ -27,7 +27,8 @@ fn expand(call: &mut dyn Expansion) -> Outcome<Array> {
     call.check_ids(&ids, rows)?;
     let table = call.tensor(At::Argument("shape"), &name, &[rows, width])?;
     let input = call.node(&ids);
-    call.add(Op::Lookup(table), vec![input], [&ids.shape[..], &[width]].concat(), 1)
+    let looked_up = call.add(Op::Lookup(table), vec![input], [&ids.shape[..], &[width]].concat(), 1)?;
+    sight::embedding(call, &ids, looked_up)
 }
 
 /// The rule for a look-up of `ids` rows that gives `len` elements.

@@ -29,6 +29,8 @@ pub(crate) enum RowWise<'a> {
     Position,
     /// The fetched floats of this one of the graph's n-gram tables.
     Fetched(usize),
+    /// The fetched floats from this one on.
+    Given(usize),
     Lookup(TensorId),
     Op(&'a RowOp),
     Carried(Ring),

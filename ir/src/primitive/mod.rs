@@ -21,6 +21,7 @@ pub(crate) mod control;
 pub mod conv;
 pub(crate) mod expansion;
 pub mod history;
+mod input;
 pub(crate) mod kernel;
 pub mod linear;
 pub mod logits;
@@ -30,14 +31,17 @@ mod map;
 pub mod merge;
 pub mod ngram;
 pub mod norm;
+pub mod pool;
 pub mod program;
 pub mod recurrence;
 pub mod rope;
 mod row_op;
 pub mod score;
+mod sight;
 pub(crate) mod signature;
 pub mod top_k;
 pub mod transfer;
+mod vector;
 
 use std::sync::Arc;
 
@@ -49,6 +53,7 @@ use serde::Serialize;
 use signature::Primitive;
 
 use crate::contract::Tensor;
+use crate::encoder::GivenFloats;
 use crate::id::{CacheId, TensorId};
 use crate::op::Real;
 
@@ -69,6 +74,9 @@ pub(crate) const ALL: &[&Primitive] = &[
     &top_k::PRIMITIVE,
     &control::EXPERTS,
     &logits::PRIMITIVE,
+    &input::PRIMITIVE,
+    &pool::PRIMITIVE,
+    &vector::PRIMITIVE,
     &control::IF,
     &control::LAYERS,
     &control::REPEAT,
@@ -112,6 +120,9 @@ pub enum Op {
     Carry(Ring),
     /// What an earlier forward has kept at the position before.
     Carried(Ring),
+    /// What the host has given the row.
+    Given(GivenFloats),
+    Pool(pool::Node),
 }
 
 impl Op {
@@ -121,6 +132,7 @@ impl Op {
             Op::Token => Runs::WhereUsed(RowWise::Token),
             Op::Position => Runs::WhereUsed(RowWise::Position),
             Op::Ngram(nth) => Runs::WhereUsed(RowWise::Fetched(*nth)),
+            Op::Given(floats) => Runs::WhereUsed(RowWise::Given(floats.at)),
             Op::Row(view @ RowOp::View(_)) => Runs::WhereUsed(RowWise::Op(view)),
             Op::Row(op) => Runs::InRowKernel(RowWise::Op(op)),
             Op::Lookup(table) => Runs::InRowKernel(RowWise::Lookup(*table)),
@@ -132,13 +144,16 @@ impl Op {
             Op::ChooseKeys(node) => Runs::Alone(node),
             Op::Conv(node) => Runs::Alone(node),
             Op::Recurrence(node) => Runs::Alone(node),
+            Op::Pool(node) => Runs::Alone(node),
         }
     }
 
     pub(crate) fn kept(&self) -> Kept {
         match self {
             Op::Token | Op::Position | Op::Literal(_) | Op::Tensor(_) | Op::Row(_) => Kept::Nothing,
-            Op::Lookup(_) | Op::Linear(_) | Op::Ngram(_) | Op::Variable(_) => Kept::Nothing,
+            Op::Lookup(_) | Op::Linear(_) | Op::Ngram(_) | Op::Variable(_) | Op::Given(_) | Op::Pool(_) => {
+                Kept::Nothing
+            }
             Op::CacheWrite(cache) => Kept::WritesCache(*cache),
             Op::Attend(node) => Kept::ReadsCache(node.cache),
             Op::ChooseKeys(node) => Kept::ReadsCache(node.cache),
@@ -167,6 +182,8 @@ impl Op {
             Op::Ngram(nth) => format!("ngram @{}", name(&ngrams[*nth].table)),
             Op::Carry(ring) => format!("carry state{}", ring.state.0),
             Op::Carried(ring) => format!("carried state{}", ring.state.0),
+            Op::Given(floats) => format!("given {:?}", floats.what).to_lowercase(),
+            Op::Pool(node) => node.to_string(),
         }
     }
 
@@ -218,6 +235,7 @@ pub enum Work {
     Conv(conv::Conv),
     #[serde(rename = "DeltaRule")] // as saved tapes have it
     Recurrence(recurrence::Recurrence),
+    Pool(pool::Pool),
     Survey(logits::Survey),
     Sample(logits::Sample),
     Transfer(transfer::Transfer),
@@ -236,6 +254,7 @@ impl Work {
             Work::ChooseKeys(work) => work,
             Work::Conv(work) => work,
             Work::Recurrence(work) => work,
+            Work::Pool(work) => work,
             Work::Survey(work) => work,
             Work::Sample(work) => work,
             Work::Transfer(work) => work,

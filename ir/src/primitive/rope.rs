@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::expansion::Expansion;
 use super::signature::{Expands, ParamType, Primitive, Stands, optional, required};
-use super::{Op, RowOp};
+use super::{Op, RowOp, sight};
 use crate::op::{Binary, Unary};
 use crate::value::{Array, Outcome, Value};
 
@@ -12,11 +12,12 @@ pub(super) const PRIMITIVE: Primitive = Primitive {
     name: "Rope",
     doc: "Rotary position embedding. With `n` frequencies in `freq`, it rotates the first `2 * n` elements of the last \
           axis, in pairs, by the angles `(position + shift) * freq`. Element `i` is paired with `i + n`, or with its \
-          neighbour if `adjacent` is true.",
+          neighbour if `adjacent` is true. `at` stands in place of `position`: one number, or one for each frequency.",
     params: &[
         required("freq", ParamType::Value),
         optional("adjacent", ParamType::Bool),
         optional("shift", ParamType::Int),
+        optional("at", ParamType::Value),
     ],
     reads_input: true,
     stands: Stands::Anywhere,
@@ -43,7 +44,16 @@ fn expand(call: &mut dyn Expansion) -> Outcome<Array> {
     if 2 * pairs > width {
         return call.fail(format!("{pairs} frequencies rotate {} elements, but a head has {width}", 2 * pairs));
     }
-    let position = call.add(Op::Position, Vec::new(), Vec::new(), 1)?;
+    let positions = |value: &Value| {
+        value.as_array().filter(|at| at.copies == 1 && [&[][..], &[1], &[pairs]].contains(&&at.shape[..]))
+    };
+    let position = match call.given("at", &format!("one position, or {pairs}"), positions)? {
+        Some(at) => at,
+        None => {
+            let own = call.add(Op::Position, Vec::new(), Vec::new(), 1)?;
+            sight::positions(call, own, pairs)?
+        }
+    };
     let shift = call.given("shift", "a whole number", Value::as_int)?.unwrap_or(0);
     let position = call.binary(Binary::Add, position, Array::scalar(shift as f64))?;
     let angles = call.binary(Binary::Mul, position, freq)?;

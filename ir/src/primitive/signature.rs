@@ -79,10 +79,12 @@ pub(crate) enum Stands {
     OutsideExperts,
     /// It must see every token of a sequence, which a drafter's `steps` do not.
     OnEveryToken,
-    OutsideFollow,
+    /// It ends a forward that samples.
+    BeforeSampler,
     InDrafter,
     InFollow,
     InDraft,
+    InEncoder,
 }
 
 impl Stands {
@@ -93,10 +95,14 @@ impl Stands {
             Self::OnEveryToken => {
                 (section != Section::Draft, "cannot stand in a drafter's `steps`, which see only some of the tokens")
             }
-            Self::OutsideFollow => (section != Section::Follow, "cannot stand in `follow`"),
-            Self::InDrafter => (section != Section::Model, "stands only in a drafter"),
+            Self::BeforeSampler if section == Section::Encoder => {
+                (false, "cannot stand in an encoder, which ends in `Vector`")
+            }
+            Self::BeforeSampler => (section != Section::Follow, "cannot stand in `follow`"),
+            Self::InDrafter => (matches!(section, Section::Follow | Section::Draft), "stands only in a drafter"),
             Self::InFollow => (section == Section::Follow, "stands only in a drafter's `follow`"),
             Self::InDraft => (section == Section::Draft, "stands only in a drafter's `steps`"),
+            Self::InEncoder => (section == Section::Encoder, "stands only in a program that has `encodes`"),
         };
         (!allowed).then_some(fault)
     }

@@ -6,6 +6,7 @@ mod call;
 mod container;
 mod define;
 mod drafter;
+mod encodes;
 pub(crate) mod expr;
 mod names;
 mod read;
@@ -19,6 +20,7 @@ use std::collections::BTreeMap;
 pub(crate) use container::key_path;
 pub use container::{Container, ContainerKind};
 pub(crate) use drafter::{DrafterPart, DraftsPart};
+pub(crate) use encodes::EncodesPart;
 use expr::Expr;
 pub use reference::reference;
 pub use rule::{Rule, ends_in};
@@ -45,7 +47,8 @@ pub fn is_library(file: &File) -> bool {
 /// program's parent or libraries.
 pub struct Outline {
     pub model_types: Vec<String>,
-    pub is_drafter: bool,
+    /// Whether it is a drafter or a tower, which serve another program.
+    pub serves_another: bool,
 }
 
 impl Outline {
@@ -62,7 +65,8 @@ impl Outline {
         let text =
             |item: &tree::Tree| if let tree::TreeKind::Text(text) = &item.kind { Some(text.clone()) } else { None };
         let model_types = items.iter().map(text).collect::<Option<_>>()?;
-        Some(Outline { model_types, is_drafter: tree.field("drafter").is_some() })
+        let is_tower = tree.field("encodes").is_some_and(|encodes| encodes.field("patch").is_some());
+        Some(Outline { model_types, serves_another: is_tower || tree.field("drafter").is_some() })
     }
 }
 
@@ -91,6 +95,7 @@ pub struct Program {
     pub(crate) span: Span,
     pub(crate) body: Vec<Call>,
     pub(crate) drafter: Option<DrafterPart>,
+    pub(crate) encodes: Option<EncodesPart>,
     pub(crate) defaults: Vec<Call>,
     pub(crate) steps: BTreeMap<String, Step>,
     pub(crate) functions: BTreeMap<String, Function>,
@@ -104,14 +109,20 @@ pub enum Role {
     Drafter,
     /// It drafts from tensors in its target's checkpoint.
     Head,
+    /// It makes a vector of a text, or a score of two.
+    Encoder,
+    /// It makes rows of an image, for a decoder.
+    Tower,
 }
 
 impl Program {
     pub fn role(&self) -> Role {
-        match &self.drafter {
-            None => Role::Model,
-            Some(drafter) if drafter.inside => Role::Head,
-            Some(_) => Role::Drafter,
+        match (&self.drafter, &self.encodes) {
+            (Some(drafter), _) if drafter.inside => Role::Head,
+            (Some(_), _) => Role::Drafter,
+            (None, Some(encodes)) if encodes.is_image => Role::Tower,
+            (None, Some(_)) => Role::Encoder,
+            (None, None) => Role::Model,
         }
     }
 

@@ -6,7 +6,7 @@ use petgraph::algo::kosaraju_scc;
 use petgraph::graph::DiGraph;
 
 use super::expr::{Expr, ExprKind};
-use super::{Argument, Call, Container, Param, Program, Word};
+use super::{Argument, Call, Container, EncodesPart, Param, Program, Word};
 use crate::builtin::Builtin;
 use crate::diagnostic::{Diagnostic, closest};
 use crate::primitive::control::Control;
@@ -34,6 +34,9 @@ pub(super) fn check(program: &Program) -> Vec<Diagnostic> {
         checker.calls(&drafter.follow, &mut BTreeSet::from(["token", "position"]));
         drafter.drafts.expressions().for_each(|expr| checker.expr(expr, &BTreeSet::new()));
     }
+    for (expr, names) in program.encodes.iter().flat_map(EncodesPart::expressions) {
+        checker.expr(expr, &names.iter().copied().collect());
+    }
     checker.calls(&program.body, &mut BTreeSet::from(["token", "position"]));
     checker.errors
 }
@@ -59,6 +62,7 @@ impl Program {
             calls.extend(&drafter.follow);
             expressions.extend(drafter.drafts.expressions());
         }
+        expressions.extend(self.encodes.iter().flat_map(EncodesPart::expressions).map(|(expr, _)| expr));
         while let Some(call) = calls.pop() {
             for (_, argument) in &call.args {
                 match argument {

@@ -59,6 +59,11 @@ impl Reader<'_> {
         }
         let drafter = lineage.iter().rev().find_map(|fields| fields.get("drafter"));
         self.program.drafter = drafter.and_then(|drafter| self.drafter(drafter));
+        let encodes = lineage.iter().rev().find_map(|fields| fields.get("encodes"));
+        self.program.encodes = encodes.and_then(|encodes| self.encodes(encodes));
+        if let (Some(_), Some(encodes)) = (drafter, encodes) {
+            return self.fail(Diagnostic::at(encodes.span.first_byte(), "a drafter cannot be an encoder too"));
+        }
         let steps = self.inherited_steps(&lineage)?;
         self.program.body = self.calls(&steps);
         self.containers(&lineage)
@@ -82,7 +87,8 @@ impl Reader<'_> {
     }
 
     fn program_fields<'t>(&mut self, tree: &'t Tree) -> Option<Fields<'t>> {
-        let common = ["doc", "use", "define", "defaults", "drafter", "safetensors", "mlx", "gguf", "extends"];
+        let common =
+            ["doc", "use", "define", "defaults", "drafter", "encodes", "safetensors", "mlx", "gguf", "extends"];
         match tree.field("extends") {
             Some(_) => self.fields(tree, &["version"], &[&common[..], &["steps", "replace"]].concat()),
             None => self.fields(tree, &["version", "steps"], &common),

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::encoder::Pooling;
 use crate::primitive::kernel::Domain;
 
 /// Which tape of a program's family.
@@ -23,6 +24,11 @@ impl Key {
         let rows = rows.next_power_of_two();
         let logit_rows = [1, 16, 128].into_iter().find(|&bucket| wanted <= bucket).unwrap_or(rows).min(rows);
         Key { rows, logit_rows, hidden, draft: false }
+    }
+
+    /// The key that serves an encoder, if there is a pooling. Its wanted rows follow from its rows.
+    pub fn pooled(self, pooling: Option<Pooling>) -> Key {
+        Key { logit_rows: pooling.map_or(self.logit_rows, |pooling| pooling.room(self.rows)), ..self }
     }
 
     /// The rows of each bucket, up to the one that serves `most_rows`.

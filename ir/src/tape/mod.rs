@@ -41,9 +41,10 @@ pub struct Tape {
     /// For each kernel, what its back end has made of it.
     pub builds: Vec<Build>,
     pub launches: Vec<Launch>,
+    /// Or an encoder's vectors.
     pub logits: BufferId,
-    /// The token sampled for each wanted row.
-    pub tokens: BufferId,
+    /// The token sampled for each wanted row. An encoder has none.
+    pub tokens: Option<BufferId>,
     /// The graph's taps, if the key keeps them.
     pub hidden: Vec<BufferId>,
 }
@@ -120,7 +121,7 @@ impl Tape {
     }
 
     pub fn outputs(&self) -> impl Iterator<Item = BufferId> {
-        [self.logits, self.tokens].into_iter().chain(self.hidden.iter().copied())
+        [self.logits].into_iter().chain(self.tokens).chain(self.hidden.iter().copied())
     }
 
     /// The kernels that one device launches, each once, in the order of their ids.

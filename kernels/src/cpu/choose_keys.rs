@@ -40,7 +40,7 @@ pub(super) unsafe fn run(kernel: &Kernel, choose: &ChooseKeys, call: &Call, rows
     let choices = choose.rules.choices;
     call.threads.run(rows * choices, &|task| {
         let row = task / choices;
-        let keys = call.table.row(row).keys(kernel.ty(choose.cache).every, None, false).end;
+        let keys = call.table.row(row).keys(kernel.ty(choose.cache).every, None, 0).end;
         let task = Task { kernel, choose, call, row, choice: task % choices, keys };
         // SAFETY: the caller's promises hold, and no other task has this choice of this row.
         SCRATCH.with_borrow_mut(|scratch| unsafe { task.run(scratch) })

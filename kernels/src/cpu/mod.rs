@@ -13,6 +13,7 @@ pub(crate) mod math;
 mod matmul;
 mod pages;
 mod panel;
+mod pool;
 mod recurrence;
 mod rows;
 pub mod sample;
@@ -63,6 +64,7 @@ impl Prepared {
                 Work::ChooseKeys(work) => choose_keys::run(kernel, work, call, rows),
                 Work::Conv(work) => conv::run(work, call),
                 Work::Recurrence(work) => recurrence::run(work, call),
+                Work::Pool(work) => pool::run(kernel, work, call, rows),
                 Work::Sample(work) => sample::run(kernel, work, call, rows),
                 Work::Gemm(_) | Work::Expand(_) | Work::Group(_) | Work::Merge(_) | Work::Survey(_) => {
                     unreachable!("the CPU does not claim to have it")

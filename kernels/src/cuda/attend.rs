@@ -137,7 +137,7 @@ pub(super) fn code(kernel: &Kernel, attend: &Attend, tuning: &Tuning) -> KernelC
         .numbers(&[("KEEPS_BITS", keeps_bits.into()), ("SPLITS", layout.most), ("ITEMS", items)])
         .numbers(&[("SPARE", layout.room - layout.rows), ("GRID", blocks)])
         .numbers(&[("CODES", ring.holds_codes.into()), ("DEPTH", ring.depth), ("STAGE_BYTES", ring.stage_bytes)])
-        .numbers(&[("WINDOW", attend.window.unwrap_or(u32::MAX as usize)), ("AHEAD", attend.ahead.into())])
+        .numbers(&[("WINDOW", attend.window.unwrap_or(u32::MAX as usize)), ("AHEAD", attend.most_ahead())])
         .numbers(&[("LIST", attend.only.map_or(0, |only| kernel.ty(only).width / attend.lists))])
         .numbers(&[("LISTS", attend.lists.max(1))])
         .getter("float scale", float(scale))

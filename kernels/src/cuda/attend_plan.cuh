@@ -47,7 +47,7 @@ template <class S> struct AttentionPlan {
     }
     if (S::Cache::EVERY > 1) return {entry.keys_start / S::Cache::EVERY, entry.keys_end / S::Cache::EVERY};
     const u32 window_begin = entry.keys_end - lesser(entry.keys_end, u32(S::WINDOW));
-    const u32 ahead = S::AHEAD ? entry.run_length - entry.run_index - 1 : 0;
+    const u32 ahead = S::AHEAD ? lesser(entry.ahead, u32(S::AHEAD)) : 0;
     return {greater(window_begin, entry.keys_start), entry.keys_end + ahead};
   }
   // All that the rows of a run see, from one of them to a later one.

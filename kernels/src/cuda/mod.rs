@@ -14,6 +14,7 @@ mod expand;
 mod group;
 mod matmul;
 mod merge;
+mod pool;
 mod products;
 mod recurrence;
 mod rows;
@@ -77,6 +78,7 @@ pub fn specialize(kernel: &Kernel, tuning: &Tuning) -> Option<Specialized> {
         Work::ChooseKeys(work) => choose_keys::code(kernel, work),
         Work::Conv(work) => conv::code(kernel, work),
         Work::Recurrence(work) => recurrence::code(kernel, work),
+        Work::Pool(work) => pool::code(kernel, work),
         Work::Survey(work) => sample::survey_code(kernel, work),
         Work::Sample(work) => sample::code(kernel, work),
     };

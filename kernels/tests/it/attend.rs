@@ -117,6 +117,7 @@ impl Case {
                     scale: Real::new(SCALE),
                     window,
                     ahead: false,
+                    reach: None,
                     only: None,
                 };
                 let buffers = [(Type::Rows(form), queries), (Type::Cache(cache), &pages[..])];

@@ -128,6 +128,7 @@ impl Emitter<'_> {
             RowWise::Token => Source::Token,
             RowWise::Position => Source::Position,
             RowWise::Fetched(nth) => Source::Fetched(graph.ngrams[nth].at),
+            RowWise::Given(at) => Source::Fetched(at),
             RowWise::Lookup(table) => Source::Lookup(self.weight(table, Access::Read)),
             RowWise::Op(op) => Source::Op(op.clone()),
             RowWise::Carried(ring) => Source::Carried(self.ring(ring)),

@@ -27,6 +27,7 @@ impl Verifier<'_> {
         self.check_start(launch);
         self.check_task_list(launch, kernel);
         self.check_partials(launch, kernel);
+        self.check_pooling(kernel);
         let arguments = kernel.params.iter().zip(&launch.args).enumerate();
         let arguments = arguments.map(|(nth, (&param, &id))| Argument { launch, kernel, nth, param, id });
         for argument in arguments.clone() {
@@ -89,6 +90,15 @@ impl Verifier<'_> {
         }
     }
 
+    /// The host lays out the rows, and counts the wanted ones, by the graph's pooling.
+    fn check_pooling(&mut self, kernel: &Kernel) {
+        if let Work::Pool(pool) = kernel.work
+            && self.graph.pooling() != Some(pool.node.pooling)
+        {
+            self.fault(Rule::RowTable, format!("the table's rows are not laid out for `{}`", pool.node));
+        }
+    }
+
     fn has_type(&mut self, argument: Argument) -> bool {
         let found = self.tape.buffers[argument.id].ty;
         let expected = argument.param.ty;
@@ -137,7 +147,7 @@ impl Verifier<'_> {
         if access == Access::ReadEarly {
             self.about(argument, Rule::EarlyRead, "is read before the wait, but a launch writes it");
         }
-        if access.is_read() && !self.is_written(id, kernel.domain) {
+        if access.is_read() && !self.is_written(id, kernel.domain_of(argument.nth)) {
             self.about(argument, Rule::WrittenBeforeRead, "is read where no earlier launch has written it");
         }
     }
@@ -145,7 +155,9 @@ impl Verifier<'_> {
     fn check_rows(&mut self, argument: Argument) {
         let Argument { launch, kernel, nth, param, id } = argument;
         let room = self.tape.buffers[id].rows;
-        let needed = if matches!(param.ty, Type::Rows(_)) { kernel.rows } else { 1 };
+        let domain = kernel.domain_of(nth);
+        let rows = if domain == kernel.domain { kernel.rows } else { self.tape.key.rows_of(domain) };
+        let needed = if matches!(param.ty, Type::Rows(_)) { rows } else { 1 };
         if room < needed {
             self.about(argument, Rule::Bounds, &format!("has room for {room} rows, of {needed}"));
         }

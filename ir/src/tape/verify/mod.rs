@@ -144,9 +144,11 @@ impl<'a> Verifier<'a> {
 
     fn check_outputs(&mut self) {
         let tape = self.tape;
-        let sampled = [tape.logits, tape.tokens].map(|output| (output, Domain::Wanted));
-        let taps = tape.hidden.iter().map(|&tap| (tap, Domain::All));
-        for (output, domain) in sampled.into_iter().chain(taps) {
+        let graph = self.graph;
+        let sampled = [tape.logits].into_iter().chain(tape.tokens).map(|output| (output, Domain::Wanted));
+        let is_pooled = |tap: BufferId| tape.buffers[tap].value.is_some_and(|node| graph[node].pooled);
+        let taps = tape.hidden.iter().map(|&tap| (tap, if is_pooled(tap) { Domain::Wanted } else { Domain::All }));
+        for (output, domain) in sampled.chain(taps) {
             if !self.is_written(output, domain) {
                 self.fault(Rule::WrittenBeforeRead, format!("no launch writes all rows of the output t{}", output.0));
             }
@@ -167,12 +169,12 @@ impl<'a> Verifier<'a> {
             if launch.args.get(sample.logits.param) != Some(&tape.logits) {
                 self.fault(Rule::RowTable, format!("the sampler does not read the logits, t{}", tape.logits.0));
             }
-            if launch.args.get(sample.tokens.param) != Some(&tape.tokens) {
-                self.fault(Rule::RowTable, format!("the sampler does not write the tokens, t{}", tape.tokens.0));
+            if launch.args.get(sample.tokens.param) != tape.tokens.as_ref() {
+                self.fault(Rule::RowTable, "the sampler does not write the tokens".into());
             }
         }
         self.at = tape.launches.len();
-        if !has_sampler {
+        if !has_sampler && self.graph.encodes.is_none() {
             self.fault(Rule::RowTable, "no sampler posts a token for the next forward".into());
         }
     }

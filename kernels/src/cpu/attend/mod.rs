@@ -112,7 +112,7 @@ impl<'a> Launch<'a> {
     /// The entries that a row sees, unless it has chosen some.
     #[inline(always)]
     fn visible(&self, row: usize) -> Range<usize> {
-        self.call.table.row(row).keys(self.cache.every, self.attend.window, self.attend.ahead)
+        self.call.table.row(row).keys(self.cache.every, self.attend.window, self.attend.most_ahead())
     }
 
     /// The most segments that any query of a row has.
@@ -187,7 +187,7 @@ impl<'a> Launch<'a> {
         // SAFETY: the buffer has these lists for each row. Each is a count, and then entries.
         let list = unsafe { call.floats(only, (row * attend.lists + head % attend.lists) * len, len) };
         let list = &list[1..=(list[0] as usize).min(len - 1)];
-        let visible = call.table.row(row).keys(cache.every, None, false);
+        let visible = call.table.row(row).keys(cache.every, None, 0);
         let list = &list[list.partition_point(|&entry| entry < visible.start as f32)..];
         (list.len() < visible.len()).then_some(list)
     }

@@ -119,7 +119,7 @@ impl Pages<'_> {
     #[inline(always)]
     unsafe fn gather<'p>(&self, entries: &[f32], slots: usize, gathered: &'p mut Vec<u32>) -> &'p [u8] {
         let cache = self.launch.cache;
-        let newest = self.sequence.keys(cache.every, None, false).end - 1;
+        let newest = self.sequence.keys(cache.every, None, 0).end - 1;
         gathered.resize(cache.head_bytes() / 4, 0);
         for slot in 0..slots {
             let entry = (entries[slot.min(entries.len() - 1)] as usize).min(newest);
