@@ -297,6 +297,8 @@ impl Engine {
         self.admit_feeds(feeds, keep)?;
         let mut orders = Vec::with_capacity(feeds.len());
         for &Feed { sequence, tokens, want } in feeds {
+            // An encoder samples nothing, and pooling says which rows it gives.
+            let want = if self.is_encoder() { Want::Nothing } else { want };
             orders.push(Order { sequence: sequence.0, tokens, want, keep, drafts: 0, repeats: 0 });
         }
         if self.run(&orders, hidden, probe)?.is_none() {
@@ -391,6 +393,9 @@ impl Engine {
 
         let table = self.state.words.table();
         self.executor.run(self.batch.keys[forward], table, probe)?;
+        if self.is_encoder() {
+            return Ok(());
+        }
         self.sampled.resize(table.header().wanted as usize, 0);
         self.executor.read(Output::Tokens, &mut self.sampled)?;
 
@@ -431,18 +436,30 @@ impl Engine {
         &self.sampled
     }
 
-    /// The logits of the last batch's wanted rows.
-    pub fn logits(&mut self) -> Result<Vec<f32>> {
-        self.floats(Output::Logits, self.sampled.len() * self.state.shape.vocabulary)
+    fn is_encoder(&self) -> bool {
+        self.state.shape.pooling.is_some()
     }
 
-    /// The residual after a layer for each row of the last batch, in the order fed.
+    fn wanted_rows(&self) -> usize {
+        if self.is_encoder() { self.state.words.table().header().wanted as usize } else { self.sampled.len() }
+    }
+
+    /// The logits of the last batch's wanted rows, or an encoder's vectors.
+    pub fn logits(&mut self) -> Result<Vec<f32>> {
+        self.floats(Output::Logits, self.wanted_rows() * self.state.shape.vocabulary)
+    }
+
+    /// The residual after a layer for each row of the last batch, in the order fed. After a `Pool`, for each pooled row.
     pub fn hidden(&mut self, layer: usize) -> Result<Vec<f32>> {
         let graph = &self.compiler.graph;
-        let width = match graph.hidden.get(layer) {
-            Some(&tap) if self.tapped => graph[tap].len,
+        let tap = match graph.hidden.get(layer) {
+            Some(&tap) if self.tapped => &graph[tap],
             _ => return Err(Error::Usage(format!("the last batch did not keep layer {layer}"))),
         };
+        let width = tap.len;
+        if tap.pooled {
+            return self.floats(Output::Hidden(layer), self.wanted_rows() * width);
+        }
         let all = self.floats(Output::Hidden(layer), self.batch.places.len() * width)?;
         let rows = self.batch.places.iter().map(|place| &all[place * width..][..width]);
         Ok(rows.flatten().copied().collect())

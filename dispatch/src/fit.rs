@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use hipc_ir::graph::{Drafts, Retention, State};
+use hipc_ir::graph::{Drafts, Graph, Retention, State};
 use hipc_ir::limits::TENTATIVE;
 use hipc_ir::lower::Placement;
 use hipc_ir::tape::{CacheShape, Key, Place, Tape, Type, Work};
@@ -48,14 +48,21 @@ pub(crate) struct Share {
     /// The CPU looks rows up in the checkpoint itself, so its tables are not among these.
     pub packed: BTreeMap<TensorId, Layout>,
     pub caches: BTreeMap<CacheId, CacheShape>,
+    /// The caches that have no memory of their own, each with the one whose memory it takes over.
+    pub lodgers: BTreeMap<CacheId, CacheId>,
     pub states: BTreeMap<StateId, State>,
 }
 
 impl Share {
     /// One for each device.
     pub fn empty(compiler: &Compiler) -> Vec<Share> {
-        let empty =
-            |target| Share { target, packed: BTreeMap::new(), caches: BTreeMap::new(), states: BTreeMap::new() };
+        let empty = |target| Share {
+            target,
+            packed: BTreeMap::new(),
+            caches: BTreeMap::new(),
+            lodgers: BTreeMap::new(),
+            states: BTreeMap::new(),
+        };
         compiler.targets().into_iter().map(empty).collect()
     }
 
@@ -73,6 +80,19 @@ impl Share {
                     (Place::State(id), Type::State(state)) => _ = share.states.insert(id, state),
                     _ => {}
                 }
+            }
+        }
+    }
+
+    /// Lets each cache take over the memory of the one before it, where the graph allows. All of an encoder's layers then
+    /// have one layer's pages.
+    fn reuse_caches(&mut self, graph: &Graph) {
+        let all = Vec::from_iter(self.caches.iter().map(|(&id, &shape)| (id, shape)));
+        for (&(earlier, earlier_shape), &(later, later_shape)) in all.iter().zip(all.iter().skip(1)) {
+            if earlier_shape == later_shape && graph.may_take_over(later, earlier) {
+                let owner = self.lodgers.get(&earlier).copied().unwrap_or(earlier);
+                self.lodgers.insert(later, owner);
+                self.caches.remove(&later);
             }
         }
     }
@@ -106,12 +126,14 @@ impl Compiler {
 impl Fit {
     fn new(compiler: Compiler, settings: &Settings, usual_rows: usize) -> Result<Self> {
         let &Settings { context, sequences, .. } = settings;
+        let usual_rows = usual_rows.max(compiler.graph.rows_together(context));
         let batch_rows = settings.batch_rows.unwrap_or(usual_rows).min(context * sequences);
         let mut shares = Share::empty(&compiler);
         // With taps, a tape has every matrix that any other has.
         for key in compiler.with_drafter(Key::serving(1, 1, true)) {
             Share::take_in(&mut shares, &*compiler.tape(key)?);
         }
+        shares.iter_mut().for_each(|share| share.reuse_caches(&compiler.graph));
         let wanted = most_wanted(sequences, TENTATIVE);
         let mut largest = compiler.with_drafter(Key::serving(batch_rows, wanted.min(batch_rows), false)).into_iter();
         let scratch = largest.try_fold(0, |most, key| compiler.tape(key).map(|tape| tape.arena_bytes.max(most)))?;

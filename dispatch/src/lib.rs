@@ -4,6 +4,7 @@ mod compiler;
 mod cost;
 mod device;
 mod disk;
+mod encoder;
 mod engine;
 mod executor;
 mod fit;
@@ -11,6 +12,7 @@ mod generate;
 mod load;
 mod ngram;
 pub mod noise;
+mod picture;
 mod probe;
 mod progress;
 mod room;
@@ -28,16 +30,18 @@ pub use cost::Arithmetic;
 pub use device::set_python_path;
 pub use device::{health, nvrtc};
 pub use disk::PrefixFolder;
+pub use encoder::{Encoder, Input};
 pub use engine::{Engine, Feed, Sequence, Want};
 pub use executor::{lens, recurrence_step};
 pub use fit::Footprint;
 pub use generate::{
-    Capacity, Constraint, Finish, Generated, Guess, Request, RequestId, Round, Scheduler, Speculation, Stats, Token,
-    TokenKind, look_back,
+    Capacity, Constraint, Finish, Generated, Guess, LazyTower, PlacedPicture, Request, RequestId, Round, Scheduler,
+    Speculation, Stats, Token, TokenKind, look_back,
 };
 pub use hipc_kernels::Target;
 pub use hipc_kernels::cpu::Isa;
 pub use hipc_kernels::cuda::{Card, FEW_ROWS, Knob, Thresholds, Tuning};
+pub use picture::Picture;
 pub use probe::{Probe, Seen, Span};
 pub use progress::{Portion, Progress, Stage};
 pub use settings::{DeviceKind, Neighbours, Overlap, Sampling, Settings};
@@ -57,6 +61,8 @@ pub enum Error {
     Memory { needed: Footprint, room: String },
     #[error("a logit at position {0} is not finite: a weight is damaged, or the program overflows")]
     NotFinite(usize),
+    #[error("a vector is not finite: a weight is damaged, or the program overflows")]
+    VectorNotFinite,
     #[error("{}: it has been written to since the model was loaded; load the model again", .0.display())]
     Changed(std::path::PathBuf),
     /// The machine has no NVIDIA GPU at all, as far as hipc can tell.

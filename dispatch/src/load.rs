@@ -14,8 +14,9 @@ use crate::executor::{Executor, Reference, StateSize, TapeExecutor};
 use crate::fit::Fit;
 use crate::room::Room;
 use crate::self_check::SelfCheck;
-use crate::state::{Shape, State};
+use crate::state::{Shape, Sizes, State};
 use crate::tune::KeptTuning;
+use crate::workload::encoder_keys;
 use crate::{Compiler, DeviceKind, Error, Overlap, Progress, Result, Settings, Stage, warn};
 
 /// The reference keeps every row's logits, so it takes a prompt in small batches.
@@ -154,8 +155,11 @@ impl Loader<'_> {
     fn tapes_to_prepare(&self, fit: &Fit) -> Result<Vec<Verified>> {
         match self.settings.workload {
             Some(workload) if !fit.compiler.target.is_host() => {
-                let drafts = self.graph.drafts();
-                workload.keys(fit.batch_rows, drafts).into_iter().map(|key| fit.compiler.tape(key)).collect()
+                let keys = match self.graph.pooling() {
+                    Some(pooling) => encoder_keys(fit.batch_rows, pooling),
+                    None => workload.keys(fit.batch_rows, self.graph.drafts()),
+                };
+                keys.into_iter().map(|key| fit.compiler.tape(key)).collect()
             }
             _ => Ok(Vec::new()),
         }
@@ -163,17 +167,11 @@ impl Loader<'_> {
 
     fn state(&self, fit: &Fit) -> State {
         let graph = self.graph;
-        let shape = Shape {
-            batch_rows: fit.batch_rows,
-            context: fit.context,
-            sequences: fit.sequences,
-            vocabulary: graph.vocabulary(),
-            page: fit.compiler.options.page,
-            fetched: graph.fetched(),
-            has_states: !graph.states.is_empty(),
-            drafts: graph.drafts(),
-            drafter_reads_target: graph.drafter.as_ref().is_some_and(|drafter| drafter.reads_target),
-        };
+        let page = fit.compiler.options.page;
+        let shape = Shape::of(
+            graph,
+            Sizes { batch_rows: fit.batch_rows, context: fit.context, sequences: fit.sequences, page },
+        );
         State::new(shape, graph.pools().into_iter().zip(fit.pool_pages.iter().copied()))
     }
 }

@@ -127,11 +127,13 @@ impl Findings {
             }
         }
 
-        // The sampler is a tape's last launch.
-        let launch = if has_tape { tape.launches.len() - 1 } else { compiler.graph.node_count() };
-        let node = compiler.graph.logits();
-        let error = f64::from(engine.sampled() != shadow.sampled());
-        self.compared.push(Compared { position, key, launch, node, sampled: true, error, noise: 0.0 });
+        if tape.tokens.is_some() {
+            // The sampler is a tape's last launch.
+            let launch = if has_tape { tape.launches.len() - 1 } else { compiler.graph.node_count() };
+            let node = compiler.graph.logits();
+            let error = f64::from(engine.sampled() != shadow.sampled());
+            self.compared.push(Compared { position, key, launch, node, sampled: true, error, noise: 0.0 });
+        }
 
         self.compared[first_new..].sort_by_key(|found| (found.launch, found.node));
         self.position += rows;
@@ -172,6 +174,9 @@ pub fn shadow(
 ) -> Result<Vec<Compared>> {
     let ours = engine.open(Sampling::GREEDY)?;
     let theirs = shadow.open(Sampling::GREEDY)?;
+    let rows = batches.iter().map(|(tokens, _)| tokens.len()).sum();
+    engine.give_noise(&ours, rows);
+    shadow.give_noise(&theirs, rows);
     let graph = engine.compiler().graph.clone();
     let mut findings = Findings::default();
     for &(tokens, want) in batches {

@@ -1,5 +1,6 @@
 //! Which tapes a scheduler can come to need, so that a GPU has them all before its first batch.
 
+use hipc_ir::encoder::Pooling;
 use hipc_ir::graph::Drafts;
 use hipc_ir::limits::TENTATIVE;
 use hipc_ir::tape::Key;
@@ -8,7 +9,7 @@ use crate::generate::LOGIT_ROWS;
 use crate::state::{MOST_LAG, most_wanted};
 
 /// What a scheduler will be asked for.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Workload {
     /// Requests that run at once.
     pub running: usize,
@@ -23,6 +24,12 @@ pub struct Workload {
 /// Every key of up to `rows` that all want logits.
 fn all_wanted(rows: usize) -> impl Iterator<Item = Key> {
     Key::buckets(rows).map(|rows| Key::serving(rows, rows, false))
+}
+
+/// The keys of an encoder's tapes, whatever it is asked for.
+pub(crate) fn encoder_keys(batch_rows: usize, pooling: Pooling) -> Vec<Key> {
+    let buckets = Key::buckets(batch_rows).filter(|&rows| rows >= pooling.unit());
+    buckets.map(|rows| Key::serving(rows, 1, false).pooled(Some(pooling))).collect()
 }
 
 impl Workload {

@@ -126,6 +126,9 @@ impl LoadedDevice {
             self.caches.push(Pages { pool: shape.pool, first: Region { address, bytes: shape.page_bytes() } });
             self.places.insert((Place::Cache(id), 0), address);
         }
+        for (&lodger, &owner) in &share.lodgers {
+            self.places.insert((Place::Cache(lodger), 0), self.places[&(Place::Cache(owner), 0)]);
+        }
         for (&id, state) in &share.states {
             let address = self.allocate(4 * state.floats * size.sequences, Kept::WithFurniture)?;
             self.states.push(Region { address, bytes: 4 * state.floats });

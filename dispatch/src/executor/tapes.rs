@@ -321,7 +321,7 @@ impl Executor for TapeExecutor {
         let BoundTape { tape, addresses, .. } =
             self.last.and_then(|key| self.bound.get(&key)).ok_or_else(|| Error::Usage("no batch has run".into()))?;
         let id = match output {
-            Output::Tokens => tape.tokens,
+            Output::Tokens => tape.tokens.expect("only a decoder is asked for tokens"),
             Output::Logits => tape.logits,
             Output::Hidden(layer) => tape.hidden[layer],
         };

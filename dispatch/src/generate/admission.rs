@@ -75,6 +75,7 @@ impl Scheduler {
     fn open(&mut self, job: &Job) -> Result<(Sequence, Vec<usize>)> {
         let Opened { sequence, shared } = self.open_from_anywhere(job.reusable())?;
         self.engine.state.set_sampling(sequence.0, job.request.sampling.clone(), job.prompt);
+        self.engine.state.place_pictures(sequence.0, job.pictures.clone());
         let saves = self.lengths_to_save(job, self.engine.length(&sequence), shared);
         Ok((sequence, saves))
     }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use hipc_ir::table::NOT_FINITE;
 
 use super::{Each, Finish, Generated, Request, RequestId, Round, Token, TokenKind};
+use crate::state::PictureRows;
 use crate::{Engine, Error, Result};
 
 /// A request and its reply so far. It outlives its sequence if it is preempted.
@@ -12,8 +13,10 @@ pub(super) struct Job {
     pub id: RequestId,
     /// Its prompt has moved to `tokens`.
     pub request: Request,
-    /// The prompt, and then the reply so far.
+    /// The prompt, and then the reply so far. A picture's rows have its marks.
     pub tokens: Vec<u32>,
+    /// The rows of each of the request's pictures.
+    pub pictures: Vec<PictureRows>,
     /// The prompt's length.
     pub prompt: usize,
     /// The prompt's tokens that did not have to run. It is known once the job has first started.
@@ -27,7 +30,7 @@ pub(super) struct Job {
 }
 
 impl Job {
-    pub fn new(id: RequestId, mut request: Request) -> Self {
+    pub fn new(id: RequestId, mut request: Request, pictures: Vec<PictureRows>) -> Self {
         let tokens = std::mem::take(&mut request.prompt);
         let submitted = Instant::now();
         Self {
@@ -35,6 +38,7 @@ impl Job {
             request,
             prompt: tokens.len(),
             tokens,
+            pictures,
             cached: None,
             rounds: Vec::new(),
             scored: 0,

@@ -5,6 +5,7 @@ mod guess;
 mod job;
 mod on_disk;
 mod pace;
+mod pictures;
 mod prefixes;
 mod request;
 mod settle;
@@ -16,6 +17,7 @@ use std::ops::ControlFlow;
 pub use guess::{Guess, Speculation, look_back};
 use job::Job;
 use pace::Pace;
+pub use pictures::{LazyTower, PlacedPicture};
 use prefixes::{MakesWay, Prefixes};
 pub use request::{Capacity, Constraint, Finish, Generated, Request, RequestId, Round, Stats, Token, TokenKind};
 use turns::Turn;
@@ -78,6 +80,8 @@ pub struct Scheduler {
     prefixes: Prefixes,
     /// Where the prefixes are kept as well, if anywhere.
     disk: Option<Disk>,
+    /// Present if requests may have pictures.
+    tower: Option<LazyTower>,
     /// The oldest is first.
     running: Vec<Running>,
     /// The oldest is first.
@@ -93,6 +97,9 @@ pub struct Scheduler {
 impl Scheduler {
     /// The engine has no open sequence.
     pub fn new(engine: Engine, capacity: Capacity, speculation: Speculation) -> Result<Self> {
+        if engine.state.shape.pooling.is_some() {
+            return Err(Error::Usage("an encoder generates no tokens".into()));
+        }
         let sequences = engine.state.shape.sequences;
         if capacity.running == 0 || capacity.sequences() > sequences {
             return Err(Error::Usage(format!("{capacity:?} does not fit {sequences} sequences")));
@@ -109,6 +116,7 @@ impl Scheduler {
             pace: Pace::new(),
             prefixes,
             disk: None,
+            tower: None,
             running: Vec::new(),
             waiting: VecDeque::new(),
             ended: Vec::new(),
@@ -153,15 +161,16 @@ impl Scheduler {
     }
 
     /// Queues a request. Refuses at once what could never run.
-    pub fn submit(&mut self, request: Request) -> Result<RequestId> {
+    pub fn submit(&mut self, mut request: Request) -> Result<RequestId> {
         request.sampling.check()?;
         self.engine.admit_after(0, &request.prompt)?;
         if request.prompt.is_empty() {
             return Err(Error::Usage("the prompt has no tokens".into()));
         }
+        let pictures = self.mark_pictures(&mut request)?;
         self.submitted += 1;
         let id = RequestId(self.submitted);
-        self.waiting.push_back(Job::new(id, request));
+        self.waiting.push_back(Job::new(id, request, pictures));
         Ok(id)
     }
 
@@ -277,6 +286,10 @@ impl Scheduler {
     fn run_batch(&mut self, each: Each) -> Result<Vec<Ending>> {
         let mut turns = self.turns(true);
         while !turns.is_empty() {
+            let failed = self.show_pictures(&turns);
+            if !failed.is_empty() {
+                return Ok(failed);
+            }
             self.apply_masks(&turns);
             let orders = Vec::from_iter(turns.iter().map(|turn| turn.order(&self.running)));
             if let Some(took) = self.engine.run(&orders, false, Probe::None)? {

@@ -1,6 +1,7 @@
 //! Sequences that are kept for later prompts to go on from.
 
 use crate::disk::Backlog;
+use crate::state::MARK;
 use crate::{Engine, Result, Sequence};
 
 /// Where a prompt can start.
@@ -63,9 +64,12 @@ pub(super) struct Prefixes {
     makes_way: MakesWay,
 }
 
-/// How many tokens two sequences have in common at their start.
+/// How many tokens two sequences have in common at their start. Two pictures whose first marks agree by chance share none.
 fn shared(a: &[u32], b: &[u32]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+    let equal = a.iter().zip(b).take_while(|(a, b)| a == b).count();
+    let is_mark = |token: &u32| token & MARK != 0;
+    let parts_in_a_picture = a.get(equal).is_some_and(is_mark) && b.get(equal).is_some_and(is_mark);
+    if parts_in_a_picture { equal - a[..equal].iter().rev().take_while(|token| is_mark(token)).count() } else { equal }
 }
 
 impl Prefixes {

@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
+use super::PlacedPicture;
 use crate::Sampling;
 
 /// A prompt, and how its reply is to be made.
 pub struct Request {
     pub prompt: Vec<u32>,
+    /// In the order of their places.
+    pub pictures: Vec<PlacedPicture>,
     /// How many of the prompt's tokens a later prompt will likely start with. A point to resume from is saved there.
     pub settled: usize,
     pub sampling: Sampling,
@@ -26,6 +29,7 @@ impl Request {
     pub fn new(prompt: Vec<u32>, sampling: Sampling, new_tokens: usize) -> Self {
         Self {
             prompt,
+            pictures: Vec::new(),
             settled: 0,
             sampling,
             new_tokens,
@@ -158,6 +162,8 @@ pub struct Stats {
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub generated_tokens: u64,
+    /// Those that the tower has run on.
+    pub pictures: u64,
     pub drafted: u64,
     pub accepted: u64,
 }

@@ -102,7 +102,7 @@ impl Scheduler {
     /// Tokens that the next batch decodes for each request, if it has no drafts.
     fn burst(&self) -> usize {
         let compiler = self.engine.compiler();
-        let needs_host = compiler.graph.fetched() > 0 || self.running.iter().any(Running::needs_host);
+        let needs_host = !compiler.graph.ngrams.is_empty() || self.running.iter().any(Running::needs_host);
         if compiler.uses_host() || needs_host {
             return 1;
         }
@@ -141,7 +141,7 @@ impl Scheduler {
     /// needs only the few tapes of that kind.
     fn add_prefill_turns(&self, turns: &mut Vec<Turn>) {
         let mut left = self.engine.batch_rows();
-        let taken: usize = turns.iter().map(Turn::rows).sum();
+        let mut taken: usize = turns.iter().map(Turn::rows).sum();
         if taken > 0 {
             left = (left - taken).min(self.prefill_share());
         }
@@ -159,16 +159,23 @@ impl Scheduler {
             // A turn stops at the next length that is to be saved.
             let next_save = running.saves.iter().copied().filter(|&save| save > known).min();
             let end = all.min(known + left).min(next_save.unwrap_or(all));
-            if end > known {
-                let tokens = running.job.tokens[known..end].to_vec();
-                let want = match (scores, end == all) {
-                    (true, _) => Want::All,
-                    (false, true) => Want::Last,
-                    (false, false) => Want::Nothing,
-                };
-                left -= tokens.len();
-                turns.push(Turn { at, tokens, want, drafts: 0, repeats: 0, scores });
+            if end == known {
+                continue;
             }
+            // A picture may take more than the prompts' share. One that the batch has no room for waits, and so do the rest.
+            let end = self.end_between_pictures(running, known..end);
+            if taken + end - known > self.engine.batch_rows() {
+                break;
+            }
+            let tokens = running.job.tokens[known..end].to_vec();
+            let want = match (scores, end == all) {
+                (true, _) => Want::All,
+                (false, true) => Want::Last,
+                (false, false) => Want::Nothing,
+            };
+            taken += tokens.len();
+            left = left.saturating_sub(tokens.len());
+            turns.push(Turn { at, tokens, want, drafts: 0, repeats: 0, scores });
         }
     }
 }

@@ -65,7 +65,10 @@ pub(super) fn fault(rig: &mut Rig, at: usize, table: Table, before: &Surrounding
         }
     }
     let is_sampler = matches!(tape.kernels[launch.kernel].work, Work::Sample(_));
-    if is_sampler && posted_tokens(rig, table)? != rig.read(tape.tokens, table.header().wanted as usize)? {
+    if is_sampler
+        && let Some(tokens) = tape.tokens
+        && posted_tokens(rig, table)? != rig.read(tokens, table.header().wanted as usize)?
+    {
         return Ok(Some("it does not post its tokens for the next forward"));
     }
     Ok(None)

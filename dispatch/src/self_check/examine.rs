@@ -131,7 +131,7 @@ impl Examination<'_> {
         let tape = self.rig.tape;
         let at = tape.launches.len() - 1;
         let sampler = tape.launches[at].kernel;
-        if !self.open.contains(&sampler) || tape.kernels[sampler].rows > 1 {
+        if tape.tokens.is_none() || !self.open.contains(&sampler) || tape.kernels[sampler].rows > 1 {
             return Ok(());
         }
         for words in trial.redraws() {
@@ -157,13 +157,13 @@ impl Examination<'_> {
         let rows = kernel.domain.count(table.header());
         let args = || kernel.params.iter().zip(launch.args.iter().copied());
         let mut inputs = Vec::new();
-        for (param, arg) in args() {
+        for (nth, (param, arg)) in args().enumerate() {
             // What an earlier launch has left there must not pass for a result.
             if param.access == Access::Write && matches!(tape.buffers[arg].place, Place::Arena(_)) {
                 self.rig.write(arg, &vec![0xff; self.rig.length(arg, rows)])?;
                 inputs.push(Vec::new());
             } else {
-                inputs.push(self.rig.read(arg, rows)?);
+                inputs.push(self.rig.read(arg, kernel.domain_of(nth).count(table.header()))?);
             }
         }
         let surroundings = Surroundings::of(&mut self.rig, at)?;

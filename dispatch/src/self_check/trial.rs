@@ -7,7 +7,7 @@ use hipc_ir::tape::{CacheShape, Key, Kv, Place, Type};
 use hipc_kernels::codec::to_bf16;
 
 use crate::executor::{Rig, StateSize};
-use crate::state::{Batch, Keep, Order, Shape, State};
+use crate::state::{Batch, Keep, Order, PictureRows, Shape, Sizes, State};
 use crate::{Compiler, Result, Sampling, Want};
 
 /// A tape for more rows is tried on this many: more than any kernel's tile of 64, with an odd tail.
@@ -72,17 +72,13 @@ fn deepest(compiler: &Compiler, key: Key) -> usize {
 }
 
 fn shape(compiler: &Compiler, key: Key) -> Shape {
-    Shape {
+    let sizes = Sizes {
         batch_rows: key.rows.max(PAST_ROWS),
         context: deepest(compiler, key) + MOST_ROWS,
         sequences: SEQUENCES,
-        vocabulary: compiler.graph.vocabulary(),
         page: compiler.options.page,
-        fetched: compiler.graph.fetched(),
-        has_states: !compiler.graph.states.is_empty(),
-        drafts: None,
-        drafter_reads_target: false,
-    }
+    };
+    Shape { drafts: None, drafter_reads_target: false, ..Shape::of(&compiler.graph, sizes) }
 }
 
 fn pool_pages(compiler: &Compiler, key: Key) -> Vec<usize> {
@@ -146,7 +142,20 @@ fn runs(compiler: &Compiler, key: Key, kind: Kind, seed: u64) -> Vec<Run> {
     let first = Run { past: first_past, rows: first_rows, want: first_want, keep, sampling };
     let rows = rows - first_rows;
     let second = Run { past: second_past, rows, want: second_want, keep: Keep::All, sampling: Sampling::GREEDY };
-    [first, second].into_iter().filter(|run| run.rows > 0).collect()
+    let runs = match compiler.graph.pooling() {
+        Some(pooling) => pooled_runs(first, second, pooling.unit()),
+        None => [first, second],
+    };
+    runs.into_iter().filter(|run| run.rows > 0).collect()
+}
+
+/// About the same runs for an encoder, whose inputs have a multiple of `unit` rows. They keep their pasts, which stand for
+/// the keys of a long input.
+fn pooled_runs(first: Run, second: Run, unit: usize) -> [Run; 2] {
+    let units = ((first.rows + second.rows) / unit).max(1);
+    let first_units = first.rows.div_ceil(unit).min(units);
+    let whole = |run: Run, units: usize| Run { rows: units * unit, want: Want::Nothing, keep: Keep::All, ..run };
+    [whole(first, first_units), whole(second, units - first_units)]
 }
 
 /// Writes a batch into the table as the engine does, and runs nothing.
@@ -206,10 +215,20 @@ impl Trial {
             let sequence = open(&mut state, &draw(run.past), &run.sampling);
             orders.push(Order { sequence, tokens, want: run.want, keep: run.keep, drafts: 0, repeats: 0 });
         }
+        // A decoder that sees has a picture in its second run, and text in its first.
+        let given = runs.iter().zip(&orders).skip(usize::from(compiler.graph.sight.is_some()));
+        for (run, order) in given {
+            let floats = (0..run.rows * compiler.graph.fetched()).map(|_| uniform(&mut random, 1.0));
+            state.give(order.sequence, run.past, floats.collect());
+            if compiler.graph.sight.is_some() {
+                state
+                    .place_pictures(order.sequence, vec![PictureRows { start: run.past, lines: 1, columns: run.rows }]);
+            }
+        }
         let batch = lay_out(&mut state, &orders);
         batch.fetch(&mut state, |_, floats| floats.fill_with(|| uniform(&mut random, 1.0)));
 
-        let runs_in_chains = key.rows <= few_rows(compiler);
+        let runs_in_chains = key.rows <= few_rows(compiler) && compiler.graph.encodes.is_none();
         Self { words: state.words.table().0.to_vec(), key, runs_in_chains, staging: state.words.staging().start, seed }
     }
 

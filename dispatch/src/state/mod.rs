@@ -3,6 +3,7 @@
 //! Every kind of state is addressed by position, so dropping tentative rows is only a change of length here.
 
 mod batch;
+mod given;
 mod image;
 mod pool;
 mod words;
@@ -10,7 +11,10 @@ mod words;
 use std::collections::{HashSet, VecDeque};
 
 pub(crate) use batch::{Batch, Keep, Order};
-use hipc_ir::graph::{Drafts, Retention};
+use given::GivenRows;
+pub(crate) use given::{MARK, PictureRows};
+use hipc_ir::encoder::Pooling;
+use hipc_ir::graph::{Drafts, Graph, Retention};
 pub(crate) use image::{Bank, Extent, Kind, Marks, Slot};
 use pool::Pool;
 use words::Words;
@@ -47,6 +51,8 @@ struct Open {
     reply: usize,
     /// One for each pool.
     held: Vec<Held>,
+    pictures: Vec<PictureRows>,
+    given: Vec<GivenRows>,
 }
 
 /// The pages that a sequence has of one pool.
@@ -103,12 +109,50 @@ pub(crate) struct Shape {
     pub vocabulary: usize,
     /// Positions in a page.
     pub page: usize,
-    /// Floats that the host fetches for each row, from n-gram tables.
+    /// Floats that the host fetches for each row.
     pub fetched: usize,
+    /// Whether those come from n-gram tables, for every row. Otherwise a row has them only if it has been given them.
+    pub has_ngrams: bool,
+    /// Present for an encoder.
+    pub pooling: Option<Pooling>,
+    /// The token that a device is given for a picture's row.
+    pub picture_token: u32,
+    /// Whether a picture's rows have positions on several axes.
+    pub has_axes: bool,
     /// Whether anything but caches is kept.
     pub has_states: bool,
     pub drafts: Option<Drafts>,
     pub drafter_reads_target: bool,
+}
+
+/// How much a state has room for.
+#[derive(Clone, Copy)]
+pub(crate) struct Sizes {
+    pub batch_rows: usize,
+    pub context: usize,
+    pub sequences: usize,
+    pub page: usize,
+}
+
+impl Shape {
+    pub fn of(graph: &Graph, Sizes { batch_rows, context, sequences, page }: Sizes) -> Self {
+        let tower = graph.sight.as_ref().map(|sight| &sight.tower);
+        Self {
+            batch_rows,
+            context,
+            sequences,
+            vocabulary: graph.vocabulary(),
+            page,
+            fetched: graph.fetched(),
+            has_ngrams: !graph.ngrams.is_empty(),
+            pooling: graph.pooling(),
+            picture_token: tower.map_or(0, |tower| tower.token),
+            has_axes: tower.is_some_and(|tower| !tower.axes.is_empty()),
+            has_states: !graph.states.is_empty(),
+            drafts: graph.drafts(),
+            drafter_reads_target: graph.drafter.as_ref().is_some_and(|drafter| drafter.reads_target),
+        }
+    }
 }
 
 /// How the pages of one pool are used.
@@ -188,6 +232,8 @@ impl State {
             sampling: Sampling::GREEDY,
             reply: 0,
             held: vec![Held::default(); self.pools.len()],
+            pictures: Vec::new(),
+            given: Vec::new(),
         });
         Some(sequence)
     }
@@ -302,6 +348,7 @@ impl State {
         let to = self.sequences.iter().position(Option::is_none)?;
         let mut open = self.get(from).clone();
         open.cut(length);
+        open.given.clear();
         // A page is shared only if nothing will write to it again, and a drafter may be behind.
         let written = length.min(open.shown);
         let unfinished = |pool: &Pool| written / pool.span..length.div_ceil(pool.span);
@@ -341,6 +388,7 @@ impl State {
     pub fn commit(&mut self, sequence: usize, rows: usize) {
         self.keep(sequence, rows);
         self.with(sequence, |state, open| {
+            open.given.retain(|given| given.positions.end > open.committed);
             for pool in 0..state.pools.len() {
                 let first = state.first_page(pool, open, open.committed);
                 let end = open.committed.div_ceil(state.pools[pool].span);

@@ -1,6 +1,6 @@
 //! The host's copy of the row table, and which of its words a device has not seen.
 //!
-//! In order, it has the header and rows of one forward, their fetched floats, the batch's mailbox of tokens, the rows of
+//! In order, it has the header and rows of one forward, their fetched floats and a row of zeros, the batch's mailbox of tokens, the rows of
 //! staged forwards, and a region for each sequence.
 
 use std::ops::Range;
@@ -60,9 +60,14 @@ impl Words {
         Table::row_offset(self.shape.batch_rows.next_power_of_two()) + row * self.shape.fetched
     }
 
+    /// Where the floats of every row are that has been given none. They stay zero, so the host has nothing to do for it.
+    pub(super) fn zeros(&self) -> usize {
+        self.fetched(self.shape.batch_rows)
+    }
+
     /// Where the mailbox starts.
     pub(super) fn mailbox(&self) -> usize {
-        self.fetched(self.shape.batch_rows)
+        self.zeros() + self.shape.fetched
     }
 
     /// The mailbox has two words of its own, a token and a sample for each row, and what each sequence needs of its

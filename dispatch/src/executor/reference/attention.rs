@@ -51,7 +51,7 @@ pub(super) fn attend(node: &attend::Node, inputs: attend::Inputs<&[f32]>, keys: 
     for (head, query) in inputs.queries.chunks(keys.cache.key_width).enumerate() {
         let kv_head = head / (node.heads / keys.cache.heads);
         let list = inputs.only.map(|all| &all[kv_head % node.lists * all.len() / node.lists..]);
-        let visible = keys.row.keys(keys.cache.every, node.window, node.ahead);
+        let visible = keys.row.keys(keys.cache.every, node.window, node.most_ahead());
         let entries = Vec::from_iter(visible.filter(|&entry| list.is_none_or(|list| lists(list, entry))));
         if entries.is_empty() {
             results.resize(results.len() + keys.cache.read_width(), 0.0);
@@ -104,7 +104,7 @@ fn evaluate(formula: &Formula, variable: impl Fn(Variable) -> f32, inputs: &atte
 }
 
 pub(super) fn choose_keys(rules: Rules, inputs: choose_keys::Inputs<&[f32]>, keys: Keys) -> Vec<f32> {
-    let end = keys.row.keys(keys.cache.every, None, false).end;
+    let end = keys.row.keys(keys.cache.every, None, 0).end;
     let candidates = rules.candidates(end);
     let entries_of = |nth: usize| nth * rules.group..end.min((nth + 1) * rules.group);
     let queries = Vec::from_iter(inputs.queries.chunks(keys.cache.key_width).enumerate());

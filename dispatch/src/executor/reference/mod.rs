@@ -51,6 +51,15 @@ fn row_of<'a>(graph: &Graph, values: &'a [Value], id: NodeId, row: usize) -> &'a
     &values[id.0][if graph[id].constant { 0 } else { row }]
 }
 
+/// The rows for which a node reads its inputs.
+fn input_rows(graph: &Graph, id: NodeId, table: Table) -> usize {
+    if graph[id].constant {
+        return 1;
+    }
+    let is_after_pooling = graph[id].inputs.iter().any(|&input| graph[input].pooled);
+    (if is_after_pooling { table.header().wanted } else { table.header().rows }) as usize
+}
+
 impl Reference {
     pub fn new(graph: Arc<Graph>, weights: Arc<dyn Weights>, options: Options) -> Self {
         Self { graph, weights, options, memory: Memory::default(), values: Vec::new(), tokens: Vec::new() }
@@ -64,7 +73,7 @@ impl Reference {
     fn evaluate(&mut self, id: NodeId, table: Table, first: Option<&Value>) -> Value {
         let graph = &*self.graph;
         let node = &graph[id];
-        let rows = if node.constant { 1 } else { table.header().rows as usize };
+        let rows = input_rows(graph, id, table);
         let inputs_of = |row: usize| {
             let mut inputs = Vec::from_iter(node.inputs.iter().map(|&input| row_of(graph, &self.values, input, row)));
             if let Some(first) = first {
@@ -146,7 +155,8 @@ pub fn lens(graph: Arc<Graph>, weights: Arc<dyn Weights>, residuals: Vec<Vec<f32
     reference.values = vec![Value::new(); graph.node_count()];
     reference.values[last.0] = residuals;
     for id in after {
-        if matches!(graph[id].op, Op::Token | Op::Position | Op::Ngram(_)) || graph[id].op.writes_state() {
+        let needs_table = matches!(graph[id].op, Op::Token | Op::Position | Op::Ngram(_) | Op::Given(_) | Op::Pool(_));
+        if needs_table || graph[id].op.writes_state() {
             return None;
         }
         reference.values[id.0] = reference.evaluate(id, Table(&header.words()), None);
@@ -178,7 +188,7 @@ impl Executor for Reference {
         let live = prune(&graph, key, scores);
         self.values = vec![Value::new(); graph.node_count()];
         for id in graph.ids().filter(|id| live[id.0].is_some()) {
-            let first = self.probed_input(id, table.header().rows as usize, &mut probe);
+            let first = self.probed_input(id, input_rows(&graph, id, table), &mut probe);
             let mut value = self.evaluate(id, table, first.as_ref());
             if let Op::CacheWrite(cache) = graph[id].op {
                 // Its readers take it from the cache, and so are given no elements.
@@ -195,7 +205,8 @@ impl Executor for Reference {
             let ids = scores.ids.map(|ids| self.value(ids, row));
             sample(self.value(scores.logits, row), ids, graph.vocabulary(), table, &table.row(row))
         };
-        self.tokens = (0..table.header().wanted as usize).map(token).collect();
+        let sampled = if graph.encodes.is_some() { 0 } else { table.header().wanted as usize };
+        self.tokens = (0..sampled).map(token).collect();
         Ok(())
     }
 

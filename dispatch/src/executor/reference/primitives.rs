@@ -4,8 +4,10 @@ use std::collections::HashMap;
 
 use hipc_ir::format::{self, Weights};
 use hipc_ir::graph::{Graph, Op};
+use hipc_ir::op::Binary;
 use hipc_ir::op::index;
 use hipc_ir::primitive::history::{History, Ring};
+use hipc_ir::primitive::pool::{self, How};
 use hipc_ir::primitive::recurrence::{Decay, Matrices};
 use hipc_ir::primitive::{cache_write, conv, linear, recurrence};
 use hipc_ir::table::{Row, Table};
@@ -79,7 +81,9 @@ impl Evaluation<'_> {
             Op::Row(ref op) => self.inputs.iter().map(|inputs| op.apply(inputs, self.len)).collect(),
             Op::Lookup(table) => self.inputs.iter().map(|inputs| self.look_up(table, inputs[0])).collect(),
             Op::Linear(matrix) => self.linear(matrix),
-            Op::Ngram(nth) => self.each(|row, _| self.fetched(nth, row)),
+            Op::Ngram(nth) => self.each(|row, _| self.fetched(self.graph.ngrams[nth].at, row)),
+            Op::Given(floats) => self.each(|row, _| self.fetched(floats.at, row)),
+            Op::Pool(node) => self.pool(node),
             Op::CacheWrite(_) => self.each(|_, inputs| {
                 let cache_write::Inputs { keys, values } = cache_write::Inputs::of(inputs);
                 [keys, values.unwrap_or_default()].concat()
@@ -134,9 +138,26 @@ impl Evaluation<'_> {
         ids.iter().flat_map(|&id| self.weight_row(table, index(id, rows))).collect()
     }
 
-    fn fetched(&self, ngram: usize, row: &Row) -> Vec<f32> {
-        let words = &self.table.0[row.fetched as usize + self.graph.ngrams[ngram].at..][..self.len];
+    fn fetched(&self, first: usize, row: &Row) -> Vec<f32> {
+        let words = &self.table.0[row.fetched as usize + first..][..self.len];
         words.iter().map(|&word| f32::from_bits(word)).collect()
+    }
+
+    fn pool(&self, node: pool::Node) -> Value {
+        let pooled = |nth: usize| {
+            let rows = Vec::from_iter(node.rows(self.table, nth).map(|row| self.inputs[row][0]));
+            let column = |at: usize| rows.iter().map(move |row| f64::from(row[at]));
+            match node.how {
+                How::Mean => (0..self.len).map(|at| (column(at).sum::<f64>() / rows.len() as f64) as f32).collect(),
+                How::Max => {
+                    (0..self.len).map(|at| column(at).fold(f64::MIN, |a, b| Binary::Max.apply(a, b)) as f32).collect()
+                }
+                How::First => rows[0].to_vec(),
+                How::Last => rows[rows.len() - 1].to_vec(),
+                How::Join => rows.concat(),
+            }
+        };
+        (0..self.table.header().wanted as usize).map(pooled).collect()
     }
 
     fn linear(&self, matrix: TensorId) -> Value {

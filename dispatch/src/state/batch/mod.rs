@@ -11,10 +11,11 @@ mod rows;
 
 use std::ops::Range;
 
+use hipc_ir::encoder::Pooling;
 use hipc_ir::graph::Drafts;
 use hipc_ir::tape::Key;
 
-use super::State;
+use super::{MARK, State};
 use crate::Want;
 
 /// Whether a batch's rows stay for good.
@@ -117,6 +118,8 @@ pub(crate) struct Batch {
     runs: Vec<Run>,
     /// Each forward's part of the runs.
     forwards: Vec<Range<usize>>,
+    /// As the state's shape has it.
+    pooling: Option<Pooling>,
     /// The key of each forward's tape.
     pub keys: Vec<Key>,
     /// The words of the row table that the mailbox takes.
@@ -146,8 +149,11 @@ impl Batch {
                 open.tokens.extend(order.tokens);
                 // The tokens of drafts and repeats are 0 until they are sampled.
                 open.tokens.resize(lane.end, 0);
+                let picture_token = state.shape.picture_token;
                 let words = state.words.change(lane.at..lane.word(lane.end));
-                words.copy_from_slice(&open.tokens[lane.oldest..]);
+                for (word, &token) in words.iter_mut().zip(&open.tokens[lane.oldest..]) {
+                    *word = if token & MARK == 0 { token } else { picture_token };
+                }
             });
             if order.keep == Keep::All {
                 let rows = state.tentative(lane.sequence).len();

@@ -17,6 +17,7 @@ impl Batch {
         self.runs.clear();
         self.forwards.clear();
         self.keys.clear();
+        self.pooling = state.shape.pooling;
         self.plan_lanes(state, orders);
         self.plan_catching_up(state, orders);
         self.plan_drafting(state, orders);
@@ -129,7 +130,7 @@ impl Batch {
         let Some(first) = runs.first() else { return };
         let Counts { rows, wanted } = Counts::of(runs);
         let draft = first.role != Role::Target;
-        self.keys.push(Key { draft, ..Key::serving(rows, wanted, hidden) });
+        self.keys.push(Key { draft, ..Key::serving(rows, wanted, hidden).pooled(self.pooling) });
         self.forwards.push(start..self.runs.len());
     }
 
@@ -147,7 +148,8 @@ impl Batch {
     pub fn staged(&self, state: &State) -> Option<Vec<Staged>> {
         // A chain is captured for its shape, and batches with a prompt or a catch-up seldom come twice in one shape.
         let is_likely_to_recur = self.runs.iter().all(|run| run.wanted > 0 && run.positions.len() <= TENTATIVE);
-        let needs_host = state.shape.fetched > 0;
+        let is_given = |lane: &Lane| !state.get(lane.sequence).given.is_empty();
+        let needs_host = state.shape.has_ngrams || self.lanes.iter().any(is_given);
         if !is_likely_to_recur || needs_host || self.keys.len() < 2 {
             return None;
         }

@@ -43,7 +43,10 @@ impl Batch {
             firsts.push(common.in_run(0));
             for (index, position) in run.positions.clone().enumerate() {
                 let place = common.in_run(index);
-                let row = Row { run_index: index as u32, fetched: state.words.fetched(place) as u32, ..common };
+                let is_given = run.role == Role::Target && state.given(common.sequence as usize, position).is_some();
+                let fetched =
+                    if is_given || state.shape.has_ngrams { state.words.fetched(place) } else { state.words.zeros() };
+                let row = Row { run_index: index as u32, fetched: fetched as u32, ..common };
                 table[place] = self.row(state, run, position, row);
                 self.places.push(place);
             }
@@ -53,6 +56,7 @@ impl Batch {
             row.nth_run = first as u32;
         }
 
+        let wanted = self.pooling.map_or(wanted, |pooling| pooling.pooled(rows, runs.len()));
         let header = Header { rows: rows as u32, wanted: wanted as u32, runs: runs.len() as u32 };
         let words = header.words().into_iter().chain(table.iter().flat_map(Row::words));
         for (out, word) in state.words.change(at..at + Table::row_offset(rows)).iter_mut().zip(words) {
@@ -84,13 +88,18 @@ impl Batch {
         } else {
             lane.word(position + 1)
         };
+        // A row never sees past its run, whose later keys are the only ones that this forward writes.
+        let sees_its_run = self.pooling.is_some() || run.role == Role::Draft;
+        let seen_end =
+            if sees_its_run { usize::MAX } else { state.picture_end(lane.sequence, position).unwrap_or(position + 1) };
         let row = Row {
             token_at: lane.word(position) as u32,
             position: position as u32,
-            rope_position: position as u32,
+            rope_position: state.rope_position(lane.sequence, position) as u32,
             slot: position as u32,
             keys_start: 0,
             keys_end: (position + 1) as u32,
+            ahead: (seen_end.min(run.positions.end) - position - 1) as u32,
             noise_position: position as u32,
             sample_at: sample_at as u32,
             tentative_at: lane.word(committed) as u32,
@@ -99,7 +108,7 @@ impl Batch {
         };
         match (run.role, state.shape.drafts) {
             (Role::Draft, Some(Drafts::Chain { advance, first_key })) => {
-                let rope = lane.start + (position - lane.start) * advance;
+                let rope = state.rope_position(lane.sequence, lane.start + (position - lane.start) * advance);
                 // The target's caches hold no draft.
                 let keys_end = if state.shape.drafter_reads_target { lane.start } else { position + 1 };
                 Row { rope_position: rope as u32, keys_start: first_key as u32, keys_end: keys_end as u32, ..row }
@@ -127,8 +136,8 @@ impl Batch {
         }
     }
 
-    /// For the forward at the table's front, `fetch` is given a sequence's tokens as far as a row, and fills that row's
-    /// floats.
+    /// Fills the floats of the forward at the table's front. A row has what it was given. Otherwise `fetch` is given its
+    /// sequence's tokens as far as the row, and fills them.
     pub fn fetch(&self, state: &mut State, mut fetch: impl FnMut(&[u32], &mut [f32])) {
         if state.shape.fetched == 0 {
             return;
@@ -136,9 +145,16 @@ impl Batch {
         for place in 0..self.places.len() {
             let row = state.words.table().row(place);
             let floats = state.words.fetched(place)..state.words.fetched(place + 1);
+            if row.fetched as usize != floats.start {
+                continue;
+            }
+            let position = row.position as usize;
             state.with(row.sequence as usize, |state, open| {
-                let known = open.tokens.len().min(row.position as usize + 1);
-                fetch(&open.tokens[..known], bytemuck::cast_slice_mut(state.words.change(floats)));
+                let floats = bytemuck::cast_slice_mut(state.words.change(floats));
+                match open.given.iter().find_map(|given| given.of(position)) {
+                    Some(given) => floats.copy_from_slice(given),
+                    None => fetch(&open.tokens[..open.tokens.len().min(position + 1)], floats),
+                }
             });
         }
     }
