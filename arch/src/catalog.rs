@@ -91,7 +91,7 @@ impl Stored {
 }
 
 /// The tensors in all of a checkpoint's files, under the names that the files give them.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Catalog {
     pub tensors: BTreeMap<String, Stored>,
     /// Tensors that an index puts in a shard which could not be opened.

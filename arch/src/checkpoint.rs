@@ -18,12 +18,16 @@ use crate::{safetensors, shards};
 /// The files that say what safetensors weights are.
 pub const CONFIG_FILES: [&str; 4] =
     ["config.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json"];
-/// All the files that go with such weights.
-pub const SIDE_FILES: [&str; 11] = [
+/// Those that say how images are prepared: the whole processor's, and that of its part for images.
+pub const PROCESSOR_FILES: [&str; 2] = ["processor_config.json", "preprocessor_config.json"];
+/// All the files that go with such weights, but for those of sentence-transformers.
+pub const SIDE_FILES: [&str; 13] = [
     CONFIG_FILES[0],
     CONFIG_FILES[1],
     CONFIG_FILES[2],
     CONFIG_FILES[3],
+    PROCESSOR_FILES[0],
+    PROCESSOR_FILES[1],
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -40,7 +44,7 @@ const IS_ADAPTER: &str =
     "this is an adapter, not a model: name the model that it was trained on, and give this with `--lora`";
 
 /// A model's files, opened as far as their config and their headers.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Checkpoint {
     pub kind: ContainerKind,
     /// Where the tokenizer and generation settings would be.
@@ -56,10 +60,10 @@ pub struct Checkpoint {
     /// Absent for a bare config.
     pub(crate) catalog: Option<Catalog>,
     /// Whether the user named the folder, and left it to hipc to choose among its files.
-    is_whole_folder: bool,
+    pub(crate) is_whole_folder: bool,
 }
 
-fn names_in(folder: &Path) -> Result<BTreeSet<String>, Error> {
+pub(crate) fn names_in(folder: &Path) -> Result<BTreeSet<String>, Error> {
     let entries = std::fs::read_dir(folder).map_err(|error| Error::file(folder, format!("unreadable: {error}")))?;
     Ok(entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
 }

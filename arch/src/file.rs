@@ -27,6 +27,11 @@ pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T
     serde_json::from_str(&hipc_files::standard_json(&text)).map_err(|error| Error::file(path, error))
 }
 
+/// An object, which is empty if there is no such file.
+pub(crate) fn read_json_if_present(path: &Path) -> Result<serde_json::Map<String, serde_json::Value>, Error> {
+    if hipc_files::is_present(path) { read_json(path) } else { Ok(serde_json::Map::new()) }
+}
+
 /// Shows the file of weights that is mapped at an address, if one is. It neither waits nor allocates, so the handler of
 /// a bus error may call it.
 pub fn with_file_at(address: usize, show: impl FnOnce(&Path)) {
@@ -78,6 +83,11 @@ impl Mapped {
         let start = bytes.as_ptr().addr();
         MAPS.lock().unwrap_or_else(PoisonError::into_inner).push((start..start + bytes.len(), path.to_owned()));
         Ok(Arc::new(Self { path: path.to_owned(), bytes, file, stamp }))
+    }
+
+    /// Its size and its date when it was mapped, as text.
+    pub fn stamp(&self) -> String {
+        format!("{:?}", self.stamp)
     }
 
     /// Whether the file has been written to since it was mapped.

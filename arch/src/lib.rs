@@ -20,6 +20,9 @@
 //! | `gguf` | The reader of GGUF files, and the writer of their headers |
 //! | `kind` | What a file is, by its first bytes |
 //! | `checkpoint` | What a path holds: a config and a catalog |
+//! | `pipeline` | What sentence-transformers saves beside an encoder |
+//! | `mmproj` | Which GGUF file has a model's tower |
+//! | `tower` | A checkpoint as a tower's program sees it |
 //! | `programs` | Finding programs |
 //! | `module` | A weight with its scales, and reading its rows |
 //! | `names` | Tensor names, between a file's spelling and a program's |
@@ -55,10 +58,12 @@ mod keys;
 mod kind;
 mod known;
 mod made;
+pub mod mmproj;
 mod model;
 mod module;
 pub mod names;
 mod parts;
+mod pipeline;
 pub mod programs;
 mod quantizable;
 mod quantize;
@@ -69,12 +74,13 @@ mod scheme;
 pub mod shards;
 mod sorted;
 mod survey;
+mod tower;
 mod transposed;
 
 pub use adapter::{Adapter, AdapterFloats};
 pub use beside::ADAPTER_FILES;
 pub use blocks::{BLOCK_TYPES, BlockType};
-pub use checkpoint::{CONFIG_FILES, Checkpoint, SIDE_FILES};
+pub use checkpoint::{CONFIG_FILES, Checkpoint, PROCESSOR_FILES, SIDE_FILES};
 pub use contract::{FormatShare, Summary};
 pub use convert::{Conversion, Draft, FileTensor, Origin, Role};
 pub use error::Error;
@@ -84,6 +90,7 @@ pub use gguf::{list_models as list_gguf_models, write as gguf_header};
 pub use kind::HeaderLength;
 pub use model::Model;
 pub use parts::PartName;
+pub use pipeline::{TextSettings, is_pipeline_file};
 pub use quantize::Quantization;
 pub use random::{RANDOM_FORMATS, Random};
 pub use rounding::{Moments, Objective};

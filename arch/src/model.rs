@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use hipc_ir::TensorId;
 use hipc_ir::diagnostic::Report;
-use hipc_ir::expand::{Facts, expand, link};
+use hipc_ir::encoder::Sight;
+use hipc_ir::expand::{Facts, ImagePlan, Size, expand, link, plan_image};
 use hipc_ir::format::{Float, Format, Row, Weights};
 use hipc_ir::graph::{Graph, Tensor};
 use hipc_ir::syntax::{Container, Program, Role};
@@ -35,9 +36,10 @@ pub struct Model {
 /// What a program is expanded for.
 #[derive(Clone, Copy)]
 pub(crate) enum Use<'a> {
-    /// To run as a model, perhaps in a context that the user has asked for.
+    /// To run as a model, perhaps in a context that the user has asked for, or with a tower's rows.
     Alone {
         context: Option<usize>,
+        sight: Option<&'a Sight>,
     },
     Drafting {
         target: &'a Graph,
@@ -54,7 +56,17 @@ impl Model {
 
     /// The same for a context that the user has asked for, by which a program may choose its frequencies.
     pub fn bind_for(context: Option<usize>, program: &Program, checkpoint: &Checkpoint) -> Result<Model, Error> {
-        Self::bind_as(Use::Alone { context }, program, checkpoint)
+        Self::bind_as(Use::Alone { context, sight: None }, program, checkpoint)
+    }
+
+    /// The same for a decoder that is to take a tower's rows.
+    pub fn bind_seeing(
+        sight: &Sight,
+        context: Option<usize>,
+        program: &Program,
+        checkpoint: &Checkpoint,
+    ) -> Result<Model, Error> {
+        Self::bind_as(Use::Alone { context, sight: Some(sight) }, program, checkpoint)
     }
 
     /// This model with a drafter, which is bound as any model is. The summary is then the drafter's.
@@ -79,6 +91,10 @@ impl Model {
     /// and `checkpoint` are those that were bound last.
     pub fn warnings(&self, program: &Program, checkpoint: &Checkpoint) -> Vec<String> {
         let container = &program.containers[&checkpoint.kind];
+        if program.role() == Role::Tower {
+            // Its config and its files are mostly its decoder's, which answers for them.
+            return program.unused_entries(container);
+        }
         let keys = Unread::new(container, checkpoint, &self.graph.keys_read).warning();
         let files = checkpoint.oddities().chain(checkpoint.weights_left_aside());
         keys.into_iter().chain(program.unused_entries(container)).chain(files).collect()
@@ -92,8 +108,8 @@ impl Model {
         let names = Names::new(&container.rules, catalog);
         let graph = Arc::new(expand_for(used, program, container, checkpoint, &names)?);
         let is_head = program.role() == Role::Head;
-        // A head shares its target's config, whose keys the target has answered for.
-        if !is_head {
+        // A head or a tower shares the config of the model that it serves, which has answered for its keys.
+        if !is_head && program.role() != Role::Tower {
             Unread::new(container, checkpoint, &graph.keys_read).refuse()?;
         }
         let Some(catalog) = catalog else {
@@ -176,6 +192,37 @@ pub(crate) fn expand_for(
     checkpoint: &Checkpoint,
     names: &Names,
 ) -> Result<Graph, Report> {
+    with_facts(checkpoint, names, |facts| match used {
+        Use::Drafting { target } => link(target, program, container, &facts),
+        Use::Survey => expand(program, container, &Facts { is_tolerant: true, ..facts }),
+        Use::Alone { context, sight } => expand(program, container, &Facts { context, sight, ..facts }),
+    })
+    .map_err(|Unexpanded { report, absent }| explain(report, checkpoint, names, &absent))
+}
+
+impl Checkpoint {
+    /// What a `tower` that has been bound to this checkpoint does with an image of this size.
+    pub fn plan_image(&self, tower: &Program, size: Size) -> Result<ImagePlan, Error> {
+        let container = &tower.containers[&self.kind];
+        let names = Names::new(&container.rules, self.catalog.as_ref());
+        let plan = with_facts(self, &names, |facts| plan_image(tower, container, &facts, size));
+        Ok(plan.map_err(|unexpanded| unexpanded.report)?)
+    }
+}
+
+/// Why a program could not be evaluated.
+struct Unexpanded {
+    report: Report,
+    /// The tensors that it asked about and did not find.
+    absent: BTreeSet<String>,
+}
+
+/// Lends `evaluate` what a program may ask of a checkpoint.
+fn with_facts<T>(
+    checkpoint: &Checkpoint,
+    names: &Names,
+    evaluate: impl FnOnce(Facts) -> Result<T, Report>,
+) -> Result<T, Unexpanded> {
     let catalog = checkpoint.catalog.as_ref();
     let absent = RefCell::new(BTreeSet::new());
     let stored = |name: &str| {
@@ -187,20 +234,8 @@ pub(crate) fn expand_for(
     };
     let differ = |one: &str, other: &str| catalog.is_some_and(|catalog| bind::differ(names, catalog, one, other));
     let origin = checkpoint.origin.to_string_lossy();
-    let facts = Facts {
-        config: &checkpoint.config,
-        origin: &origin,
-        context: None,
-        is_tolerant: false,
-        stored: &stored,
-        differ: &differ,
-    };
-    let expanded = match used {
-        Use::Drafting { target } => link(target, program, container, &facts),
-        Use::Survey => expand(program, container, &Facts { is_tolerant: true, ..facts }),
-        Use::Alone { context } => expand(program, container, &Facts { context, ..facts }),
-    };
-    expanded.map_err(|report| explain(report, checkpoint, names, &absent.borrow()))
+    let facts = Facts { stored: &stored, differ: &differ, ..Facts::of_config(&checkpoint.config, &origin) };
+    evaluate(facts).map_err(|report| Unexpanded { report, absent: absent.take() })
 }
 
 /// Adds what the checkpoint may have to do with a failed expansion. `absent` names the tensors that the program asked

@@ -14,6 +14,9 @@ use crate::{file, known};
 /// What goes before a built-in file's path in messages.
 const BUILT_IN: &str = "<built-in>/";
 
+/// The programs that generate tokens from a checkpoint of their own.
+const DECODERS: &[Role] = &[Role::Model, Role::Drafter];
+
 /// A program that `auto` may choose, not yet parsed.
 struct Candidate {
     /// A built-in program's name, or the path of any other.
@@ -149,9 +152,13 @@ pub(crate) fn lists(program: &Program, kind: ContainerKind, model_type: &str) ->
         .is_some_and(|container| container.model_types.iter().any(|listed| listed == model_type))
 }
 
-/// The first program that lists the checkpoint's class or, failing that, its model type. With `head` only draft heads
-/// count, and without it only the other programs.
-fn listing(checkpoint: &Checkpoint, candidates: &[Candidate], head: bool) -> Result<Option<(String, Program)>, Error> {
+/// The first program that lists the checkpoint's class or, failing that, its model type. Only those with one of the
+/// `roles` count.
+fn listing(
+    checkpoint: &Checkpoint,
+    candidates: &[Candidate],
+    roles: &[Role],
+) -> Result<Option<(String, Program)>, Error> {
     let class = checkpoint.config["architectures"][0].as_str();
     // The outer type decides, since a drafter's config wraps that of the family it drafts for. Only a wrapper that takes
     // any decoder leaves it to the inner one.
@@ -159,7 +166,7 @@ fn listing(checkpoint: &Checkpoint, candidates: &[Candidate], head: bool) -> Res
     let is_wrapper = outer.is_some_and(known::wraps_any_decoder);
     let inner = if is_wrapper { checkpoint.model_types.get(1).map(String::as_str) } else { None };
     for wanted in [class, outer, inner].into_iter().flatten() {
-        if let Some(found) = first_to_list(wanted, checkpoint.kind, candidates, head)? {
+        if let Some(found) = first_to_list(wanted, checkpoint.kind, candidates, roles)? {
             return Ok(Some(found));
         }
     }
@@ -171,7 +178,7 @@ fn first_to_list(
     wanted: &str,
     kind: ContainerKind,
     candidates: &[Candidate],
-    head: bool,
+    roles: &[Role],
 ) -> Result<Option<(String, Program)>, Error> {
     for Candidate { name, file } in candidates {
         // A file that never spells the type need not be parsed, and so cannot fail. Nor need a built-in one that spells
@@ -182,8 +189,7 @@ fn first_to_list(
             continue;
         }
         let program = parse(&file.name, &file.text)?;
-        let is_head = program.role() == Role::Head;
-        if is_head == head && lists(&program, kind, wanted) {
+        if roles.contains(&program.role()) && lists(&program, kind, wanted) {
             return Ok(Some((name.clone(), program)));
         }
     }
@@ -192,14 +198,40 @@ fn first_to_list(
 
 /// The program that `auto` would choose for a GGUF file of this architecture.
 pub(crate) fn for_architecture(architecture: &str, folders: &[PathBuf]) -> Result<Option<Program>, Error> {
-    let found = first_to_list(architecture, ContainerKind::Gguf, &candidates(folders)?, false)?;
+    let found = first_to_list(architecture, ContainerKind::Gguf, &candidates(folders)?, DECODERS)?;
     Ok(found.map(|(_, program)| program))
 }
 
-/// The program for a checkpoint, with its name.
+/// The program for a checkpoint, with its name. It is an encoder only if no decoder lists the checkpoint.
 pub fn choose(checkpoint: &Checkpoint, folders: &[PathBuf]) -> Result<(String, Program), Error> {
+    choose_in_turn(checkpoint, folders, [DECODERS, &[Role::Encoder]])
+}
+
+/// The same, with encoders first.
+pub fn choose_encoder(checkpoint: &Checkpoint, folders: &[PathBuf]) -> Result<(String, Program), Error> {
+    choose_in_turn(checkpoint, folders, [&[Role::Encoder], DECODERS])
+}
+
+fn choose_in_turn(
+    checkpoint: &Checkpoint,
+    folders: &[PathBuf],
+    turns: [&[Role]; 2],
+) -> Result<(String, Program), Error> {
     let candidates = candidates(folders)?;
-    listing(checkpoint, &candidates, false)?.ok_or_else(|| unknown_type(checkpoint, &candidates))
+    for roles in turns {
+        if let Some(found) = listing(checkpoint, &candidates, roles)? {
+            return Ok(found);
+        }
+    }
+    Err(unknown_type(checkpoint, &candidates))
+}
+
+/// The program for the checkpoint of a tower, with its name.
+pub fn choose_tower(checkpoint: &Checkpoint, folders: &[PathBuf]) -> Result<(String, Program), Error> {
+    listing(checkpoint, &candidates(folders)?, &[Role::Tower])?.ok_or_else(|| {
+        let found = checkpoint.model_types.first().map_or("", String::as_str);
+        Error::file(&checkpoint.origin, format!("no program for a tower lists `{found}` for {}", checkpoint.kind))
+    })
 }
 
 /// The refusal of a checkpoint that no program lists. It says what hipc lacks for that type, or else which types it knows.
@@ -216,7 +248,7 @@ fn unknown_type(checkpoint: &Checkpoint, candidates: &[Candidate]) -> Error {
     };
     let outlines = candidates.iter().filter_map(|candidate| Outline::of(&candidate.file, checkpoint.kind));
     let known =
-        BTreeSet::from_iter(outlines.filter(|outline| !outline.is_drafter).flat_map(|outline| outline.model_types));
+        BTreeSet::from_iter(outlines.filter(|outline| !outline.serves_another).flat_map(|outline| outline.model_types));
     let known = Vec::from_iter(known).join(", ");
     let advice = "`hipc new` starts a program for another, whose path then stands in place of `auto`";
     let cause = format!("it has {found}. {advice}\nnote: the known types for {} are {known}", checkpoint.kind);
@@ -226,7 +258,7 @@ fn unknown_type(checkpoint: &Checkpoint, candidates: &[Candidate]) -> Error {
 /// The program for the draft head inside a checkpoint, with its name.
 pub fn choose_head(checkpoint: &Checkpoint, folders: &[PathBuf]) -> Result<(String, Program), Error> {
     let candidates = candidates(folders)?;
-    listing(checkpoint, &candidates, true)?.ok_or_else(|| {
+    listing(checkpoint, &candidates, &[Role::Head])?.ok_or_else(|| {
         let found = checkpoint.model_types.first().map_or("", String::as_str);
         let cause = format!("it has no draft head that a program knows: none lists `{found}` for {}", checkpoint.kind);
         Error::file(checkpoint.path(), cause)

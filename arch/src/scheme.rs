@@ -8,7 +8,7 @@ use crate::error::Error;
 use crate::file::read_json;
 
 /// The convention in which a checkpoint stores its quantized weights.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Scheme {
     None,
     Gguf,
@@ -46,7 +46,7 @@ pub(crate) enum AwqOrder {
 }
 
 /// What a config says of any of its modules. A module's shapes must agree with some of the sizes.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Declared {
     pub bits: Vec<usize>,
     /// The rows that share a scale.

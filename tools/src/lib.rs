@@ -1,4 +1,5 @@
 //! A compiler and executor for language models: load a program and its weights, generate as a stream, and get logits.
+//! An [`Encoder`] gives embeddings, and scores for reranking.
 //!
 //! ```no_run
 //! use hipc::{Generation, Model, Options};
@@ -15,12 +16,14 @@
 
 #![warn(missing_docs)]
 
+mod encoder;
 mod error;
 mod model;
 mod options;
 mod stream;
 
+pub use encoder::Encoder;
 pub use error::Error;
 pub use model::Model;
-pub use options::{Device, Generation, Options};
+pub use options::{Device, Encoding, Generation, Options};
 pub use stream::{Finish, Piece, Stream};

@@ -1,7 +1,7 @@
 //! The library's model, over the runtime that `hipc run` and `hipc serve` use.
 
 use anyhow::{Context, anyhow};
-use hipc_runtime::{Ask, Conversation, LibraryOptions, Runtime, Text};
+use hipc_runtime::{Ask, Conversation, Runtime, Text};
 use hipc_text::{Prompt, Tokenizer};
 
 use crate::error::Error;
@@ -23,15 +23,7 @@ impl Model {
     /// Warnings, such as why a GPU is not used, are `tracing` events. If the program has no subscriber, they go to stderr.
     /// Nothing else is printed.
     pub fn load(program: &str, weights: &str, options: &Options) -> Result<Self, Error> {
-        let options = LibraryOptions {
-            device: options.device.map(Into::into),
-            threads: options.threads,
-            context: options.context,
-            exact: options.exact.unwrap_or(false),
-            draft: options.draft.clone(),
-            self_check: options.self_check.unwrap_or(true),
-        };
-        let (runtime, text) = options.load(program, weights).map_err(Error)?;
+        let (runtime, text) = options.for_runtime().load(program, weights).map_err(Error)?;
         Ok(Self { runtime, text, settled: Vec::new() })
     }
 
@@ -66,7 +58,7 @@ impl Model {
         }
         let settled = if prompt.starts_with(&self.settled) { self.settled.len() } else { 0 };
         let ask = Ask::new(
-            Prompt { tokens: prompt.to_vec(), settled },
+            Prompt { settled, ..Prompt::raw(prompt.to_vec()) },
             generation.choices().over(&self.text.defaults),
             generation.max_tokens.unwrap_or(usize::MAX),
             Vec::from_iter(generation.stop.clone()),

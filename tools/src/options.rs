@@ -1,7 +1,7 @@
-//! The choices of a load, and of one generation.
+//! The choices of a load, of one generation, and of how texts are encoded.
 
 use hipc_dispatch::DeviceKind;
-use hipc_runtime::SamplingChoices;
+use hipc_runtime::{LibraryOptions, SamplingChoices, TextChoices};
 
 /// What runs a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +85,35 @@ settings! {
         seed: u64,
         /// Ends the reply before this text.
         stop: String => &str,
+    }
+}
+
+settings! {
+    /// How texts become an encoder's inputs.
+    Encoding {
+        /// Cuts a text that is too long. The default is to refuse it.
+        truncate: bool,
+        /// For embeddings: which of the checkpoint's prompts goes before each text, such as `query`.
+        prompt_name: String => &str,
+    }
+}
+
+impl Options {
+    pub(crate) fn for_runtime(&self) -> LibraryOptions {
+        LibraryOptions {
+            device: self.device.map(Into::into),
+            threads: self.threads,
+            context: self.context,
+            exact: self.exact.unwrap_or(false),
+            draft: self.draft.clone(),
+            self_check: self.self_check.unwrap_or(true),
+        }
+    }
+}
+
+impl Encoding {
+    pub(crate) fn choices(&self) -> TextChoices {
+        TextChoices { truncate: self.truncate.unwrap_or(false), prompt_name: self.prompt_name.clone() }
     }
 }
 

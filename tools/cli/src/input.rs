@@ -1,4 +1,4 @@
-//! Prompts from files and from stdin.
+//! Prompts and images from files and from stdin.
 
 use std::io::{self, Read};
 use std::os::fd::AsFd;
@@ -6,21 +6,37 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use hipc_runtime::{Image, Vision};
 
 /// The name that stands for stdin.
 pub const STDIN: &str = "-";
 /// Far more than any context holds.
 const LARGEST_PROMPT: u64 = 64 << 20;
 
+/// What a message calls a file, or stdin.
+pub fn name_of(path: &Path) -> String {
+    if path == Path::new(STDIN) { "stdin".into() } else { path.display().to_string() }
+}
+
+fn open(path: &Path) -> io::Result<Box<dyn Read>> {
+    Ok(if path == Path::new(STDIN) { Box::new(io::stdin()) } else { Box::new(hipc_files::open_stream(path)?) })
+}
+
+/// An image in a file or on stdin, as a tower takes it.
+pub fn read_image(vision: &Vision, path: &Path) -> Result<Image> {
+    let read = || {
+        let mut file = Vec::new();
+        // One byte more is enough for the decoder to refuse it.
+        open(path)?.take(hipc_image::MOST_BYTES as u64 + 1).read_to_end(&mut file)?;
+        vision.read(&file)
+    };
+    read().with_context(|| name_of(path))
+}
+
 /// A file's text, or stdin's, without what editors add: a byte-order mark, carriage returns and a final newline.
 pub fn read_prompt(path: &Path) -> Result<String> {
-    let is_stdin = path == Path::new(STDIN);
-    let name = if is_stdin { "stdin".into() } else { path.display().to_string() };
-    let source: Box<dyn Read> = if is_stdin {
-        Box::new(io::stdin())
-    } else {
-        Box::new(hipc_files::open_stream(path).with_context(|| name.clone())?)
-    };
+    let name = name_of(path);
+    let source = open(path).with_context(|| name.clone())?;
     let text = io::read_to_string(source.take(LARGEST_PROMPT + 1)).with_context(|| name.clone())?;
     ensure!(text.len() as u64 <= LARGEST_PROMPT, "{name}: a prompt has at most {LARGEST_PROMPT} bytes");
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");

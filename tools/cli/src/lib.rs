@@ -53,6 +53,8 @@ enum Command {
     /// Answer a file of requests, and go on where an earlier run ended
     #[cfg(feature = "server")]
     Batch(commands::batch::Args),
+    /// Print the embeddings of texts, or their scores for a query
+    Embed(commands::embed::Args),
     /// Write the logits of given tokens
     Logits(commands::logits::Args),
     /// Check a program's types, and its tensor contract against a checkpoint's headers
@@ -143,6 +145,7 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Serve(args) => commands::serve::main(&args),
         #[cfg(feature = "server")]
         Command::Batch(args) => commands::batch::main(&args),
+        Command::Embed(args) => commands::embed::main(&args),
         Command::Logits(args) => commands::logits::main(&args),
         Command::Check(args) => commands::check::main(&args),
         Command::Tape(args) => commands::tape::main(&args),

@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
-use hipc_dispatch::{Capacity, Neighbours, PrefixFolder};
-use hipc_runtime::{Draft, Purpose, Runtime, Text};
-use hipc_server::Source;
+use anyhow::{Result, bail, ensure};
+use hipc_dispatch::{Capacity, Neighbours, PrefixFolder, Settings};
+use hipc_ir::encoder::Encodes;
+use hipc_runtime::{Draft, Embedder, Loaded, Loader, Purpose, Runtime, Sort, Text};
+use hipc_server::{Source, Started};
 
-use crate::args::{DeviceArgs, DraftArgs, ModelArgs, ModelName, SelfCheckArgs, count};
+use crate::args::{DeviceArgs, DraftArgs, ModelArgs, ModelName, SelfCheckArgs, TowerArgs, count};
 
 /// The prefixes that the cache is sized for, unless a flag gives their number. More are kept if there is room.
 const LEAST_PREFIXES: usize = 16;
@@ -30,6 +31,8 @@ pub struct ServedArgs {
     /// Positions in the cache, for all requests together [default: as many as fit, up to a whole context each]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 30))]
     cache_tokens: Option<usize>,
+    #[command(flatten)]
+    tower: TowerArgs,
     #[command(flatten)]
     device: DeviceArgs,
     #[command(flatten)]
@@ -58,28 +61,53 @@ impl ServedArgs {
         let name = ModelName { program: "auto".to_owned(), weights: weights.to_owned() };
         let model = ModelArgs { name, binding: self.model.binding.for_another_model() };
         model.describe(None, self.device.context)?;
-        Ok(Self { model, chat_template: None, ..self.clone() }.into_source(id, Draft::default()))
+        Ok(Self { model, chat_template: None, tower: self.tower.for_another_model(), ..self.clone() }
+            .into_source(id, Draft::default()))
     }
 
     fn into_source(self, id: &str, draft: Draft) -> Source {
         Source { id: id.to_owned(), load: Arc::new(move |neighbours| self.load(&draft, neighbours)) }
     }
 
-    fn load(&self, draft: &Draft, neighbours: Option<Neighbours>) -> Result<(Runtime, Text)> {
-        let loaded = self.model.load(None, &self.device)?;
+    fn load(&self, draft: &Draft, neighbours: Option<Neighbours>) -> Result<(Started, Text)> {
+        let weights = &self.model.name.weights;
+        let loader =
+            Loader { sort: Sort::Any, sees: true, tower: self.tower.choices(), ..self.model.loader(&self.device) };
+        let loaded = self.model.load_with(&loader, None)?;
         let text = Text::of(&loaded.checkpoint)?.with_template(self.chat_template.as_deref())?;
-        ensure!(text.tokenizer.is_some(), "{}: it has no tokenizer, which a server needs", self.model.name.weights);
+        ensure!(text.tokenizer.is_some(), "{weights}: it has no tokenizer, which a server needs");
+        let started = match loaded.model.graph.encodes {
+            None => Started::Decoder(Box::new(self.start_decoder(&loaded, draft, neighbours)?)),
+            Some(Encodes::Text { .. }) => Started::Encoder(Box::new(self.start_encoder(&loaded, draft, neighbours)?)),
+            Some(Encodes::Image(_)) => {
+                bail!("{}: a tower is served with its decoder, as --tower-program", loaded.program)
+            }
+        };
+        Ok((started, text))
+    }
+
+    fn settings(&self, context: usize, neighbours: Option<Neighbours>) -> Settings {
+        Settings { neighbours, ..self.self_check.over(self.device.settings(context)) }
+    }
+
+    fn start_decoder(&self, loaded: &Loaded, draft: &Draft, neighbours: Option<Neighbours>) -> Result<Runtime> {
         let prefixes = self.prefixes.unwrap_or(LEAST_PREFIXES);
         let purpose = Purpose::Serve(Capacity { running: self.parallel, prefixes });
-        let context = purpose.context(&loaded, self.device.context, draft)?;
-        let mut settings = self.self_check.over(self.device.settings(context));
+        let mut settings = self.settings(purpose.context(loaded, self.device.context, draft)?, neighbours);
         settings.cache_tokens = self.cache_tokens;
         settings.spare_sequences = self.prefixes.is_none();
-        settings.neighbours = neighbours;
-        let mut runtime = Runtime::start(&loaded, purpose, &settings, draft)?;
+        let mut runtime = Runtime::start(loaded, purpose, &settings, draft)?;
         if let Some(folder) = &self.prefix_folder {
             runtime.keep_prefixes_in(folder.clone())?;
         }
-        Ok((runtime, text))
+        Ok(runtime)
+    }
+
+    /// One `--context` serves all of a server's models, and is most often meant for a decoder. So it only lowers an
+    /// encoder's own limit.
+    fn start_encoder(&self, loaded: &Loaded, draft: &Draft, neighbours: Option<Neighbours>) -> Result<Embedder> {
+        ensure!(draft.source.is_none(), "{}: an encoder has no drafter", self.model.name.weights);
+        let asked = self.device.context.map(|asked| asked.min(loaded.own_context()).min(hipc_ir::limits::INPUT_ROWS));
+        Embedder::start(loaded, &self.settings(Embedder::context(loaded, asked)?, neighbours))
     }
 }

@@ -1,13 +1,20 @@
 //! From what a person says to a prompt's tokens.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
-use hipc_text::{Message, Prompt, Tokenizer};
+use hipc_dispatch::Picture;
+use hipc_text::{Chat, Message, Prompt, Tokenizer};
+
+use crate::vision::Image;
 
 /// The turns so far, as a chat or as one run of text.
 pub struct Conversation<'a> {
     tokenizer: &'a Tokenizer,
     raw: bool,
     messages: Vec<Message>,
+    /// Those of all the messages, in order.
+    images: Vec<Image>,
     /// How many after the system message are left out of prompts.
     forgotten: usize,
 }
@@ -21,8 +28,13 @@ impl<'a> Conversation<'a> {
         if !raw && !tokenizer.has_chat_template() {
             tracing::warn!("this checkpoint has no chat template, so the prompt is continued as it is");
         }
-        let mut conversation =
-            Self { tokenizer, raw: raw || !tokenizer.has_chat_template(), messages: Vec::new(), forgotten: 0 };
+        let mut conversation = Self {
+            tokenizer,
+            raw: raw || !tokenizer.has_chat_template(),
+            messages: Vec::new(),
+            images: Vec::new(),
+            forgotten: 0,
+        };
         if let Some(system) = system {
             conversation.add("system", system);
         }
@@ -33,8 +45,15 @@ impl<'a> Conversation<'a> {
         self.messages.push(Message::new(role, content));
     }
 
+    /// The images go before the text.
+    pub fn add_with_images(&mut self, role: &str, content: &str, images: Vec<Image>) {
+        self.messages.push(Message { images: vec![0; images.len()], ..Message::new(role, content) });
+        self.images.extend(images);
+    }
+
     pub fn take_back(&mut self) {
         self.messages.pop();
+        self.images.truncate(count_images(&self.messages));
     }
 
     pub fn is_raw(&self) -> bool {
@@ -46,8 +65,15 @@ impl<'a> Conversation<'a> {
         &self.messages
     }
 
-    pub fn replace(&mut self, messages: Vec<Message>) {
+    /// Likewise their images.
+    pub fn images(&self) -> &[Image] {
+        &self.images
+    }
+
+    /// There is an image for each place that the messages have for one, and a system message has none.
+    pub fn replace(&mut self, messages: Vec<Message>, images: Vec<Image>) {
         self.messages = messages;
+        self.images = images;
         self.forgotten = 0;
     }
 
@@ -66,7 +92,7 @@ impl<'a> Conversation<'a> {
 
     /// Drops all but the system message.
     pub fn clear(&mut self) {
-        self.replace(self.messages[..self.first_turn()].to_vec());
+        self.replace(self.messages[..self.first_turn()].to_vec(), Vec::new());
     }
 
     /// Leaves the oldest question and its answer out of later prompts, if a later question remains.
@@ -81,14 +107,25 @@ impl<'a> Conversation<'a> {
         self.forgotten = 0;
     }
 
+    fn remembered_images(&self) -> &[Image] {
+        &self.images[count_images(&self.messages[..self.first_turn() + self.forgotten])..]
+    }
+
+    /// The pictures for the rows of [`Self::prompt`].
+    pub fn pictures(&self) -> Vec<Arc<Picture>> {
+        self.remembered_images().iter().flat_map(|image| image.pictures.iter().cloned()).collect()
+    }
+
     /// The prompt for the next reply.
     pub fn prompt(&self) -> Result<Prompt> {
         let (system, turns) = self.messages.split_at(self.first_turn());
         let messages = [system, &turns[self.forgotten..]].concat();
+        let images = Vec::from_iter(self.remembered_images().iter().map(|image| image.spelling.clone()));
+        ensure!(images.is_empty() || !self.raw, "an image needs a chat template, which says where it goes");
         let prompt = if self.raw {
             Prompt::raw(self.tokenizer.encode(&String::from_iter(messages.into_iter().map(|message| message.content)))?)
         } else {
-            self.tokenizer.encode_chat(&messages.into())?
+            self.tokenizer.encode_chat(&Chat { messages, images, ..Chat::default() })?
         };
         ensure!(!prompt.tokens.is_empty(), "the prompt is empty");
         Ok(prompt)
@@ -97,4 +134,8 @@ impl<'a> Conversation<'a> {
     pub fn tokens(&self) -> Result<Vec<u32>> {
         Ok(self.prompt()?.tokens)
     }
+}
+
+fn count_images(messages: &[Message]) -> usize {
+    messages.iter().map(|message| message.images.len()).sum()
 }

@@ -6,7 +6,7 @@ use hipc_dispatch::{Capacity, Scheduler, Settings, Speculation, look_back};
 use hipc_ir::limits::TENTATIVE;
 use hipc_ir::syntax::{Program, Role};
 
-use crate::load::{Loaded, warn_of_unread};
+use crate::load::{Loaded, Loader, warn_of_unread};
 use crate::text::Text;
 
 /// Two tokenizers that give this text the same ids are taken to be the same.
@@ -37,7 +37,8 @@ impl Draft {
             return Ok(None);
         };
         let named = self.program.as_deref().filter(|&name| name != "auto").map(programs::load).transpose()?;
-        let own = if source == "mtp" { None } else { Some(target.loader.checkpoint(source, named.as_ref())?) };
+        let loader = Loader { sees: false, ..target.loader.clone() };
+        let own = if source == "mtp" { None } else { Some(loader.checkpoint(source, named.as_ref())?) };
         let program = match named {
             Some(named) => named,
             None => choose(target, own.as_ref())?,

@@ -5,11 +5,14 @@
 //! 2. [`Text`] has the tokenizer and the checkpoint's own settings, and a [`Conversation`] makes prompts with it.
 //! 3. [`Runtime::start`] brings the model onto its device, ready for one [`Purpose`].
 //! 4. [`Replies`] runs any number of [`Ask`]s at once, and a [`Stream`] runs one.
+//!
+//! An encoder starts as an [`Embedder`] in step 3. A decoder that sees has a [`Vision`], which reads its images.
 
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
 mod conversation;
 mod draft;
+mod embedder;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod library;
@@ -22,11 +25,13 @@ mod runtime;
 mod settings;
 mod stream;
 mod text;
+mod vision;
 
 pub use conversation::Conversation;
 pub use draft::Draft;
-pub use library::LibraryOptions;
-pub use load::{Loaded, Loader, Lora};
+pub use embedder::{BadText, Embedder, TextChoices, TextRules, shorten};
+pub use library::{LibraryEncoder, LibraryOptions};
+pub use load::{Loaded, Loader, Lora, Sort};
 pub use located::{Located, Need};
 pub use progress::{Activity, Progress};
 pub use purpose::{Purpose, USUAL_NEW_TOKENS};
@@ -35,3 +40,4 @@ pub use runtime::Runtime;
 pub use settings::{SamplingChoices, kernel_cache, usual_settings};
 pub use stream::{Event, Stream};
 pub use text::Text;
+pub use vision::{Image, MaybeVision, TowerChoices, Vision, blindness};

@@ -5,18 +5,37 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use hipc_arch::{Adapter, AdapterFloats, Checkpoint, Model, Quantization, Random, programs};
-use hipc_dispatch::{Engine, Portion, Settings};
+use hipc_dispatch::{DeviceKind, Encoder, Engine, Portion, Settings};
 use hipc_ir::format::Format;
 use hipc_ir::graph::Graph;
 use hipc_ir::limits;
-use hipc_ir::syntax::Program;
+use hipc_ir::syntax::{Program, Role};
 
 use crate::located::{Located, Need};
 use crate::progress::{Activity, Progress};
+use crate::vision::{MaybeVision, TowerChoices, Vision};
+
+/// The sort of model that a command can use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Sort {
+    /// One that generates text.
+    #[default]
+    Decoder,
+    /// One that makes vectors of texts.
+    Encoder,
+    /// The part of a decoder's checkpoint that makes rows of images.
+    Tower,
+    /// Whichever the program is. `auto` takes an encoder if the checkpoint says how it pools.
+    Any,
+}
 
 /// How weights are found and bound to a program. By default it tells nobody of its progress.
 #[derive(Clone, Default)]
 pub struct Loader {
+    pub sort: Sort,
+    /// Whether a decoder is to take images, if it has a tower.
+    pub sees: bool,
+    pub tower: TowerChoices,
     /// Where `auto` looks before the built-in programs.
     pub program_folders: Vec<PathBuf>,
     /// What floating-point matrices become while they load.
@@ -50,6 +69,8 @@ pub struct Loaded {
     pub(crate) loader: Loader,
     pub checkpoint: Checkpoint,
     pub model: Model,
+    /// A decoder's tower, whose rows the model then takes.
+    pub vision: MaybeVision,
 }
 
 impl Loader {
@@ -84,7 +105,12 @@ impl Loader {
     /// Opens a checkpoint that is to be bound to the `named` program, or to one that `auto` finds.
     pub(crate) fn checkpoint(&self, weights: &str, named: Option<&Program>) -> Result<Checkpoint> {
         let vet = |path: &Path| self.vet(path, named);
-        self.locate(weights, if self.headers_suffice { Need::Headers } else { Need::Weights { vet: &vet } })?.open()
+        let with_tower = (self.sees || self.sort == Sort::Tower) && self.tower.mmproj.is_none();
+        self.locate(
+            weights,
+            if self.headers_suffice { Need::Headers } else { Need::Weights { vet: &vet, with_tower } },
+        )?
+        .open()
     }
 
     fn adapter(&self, lora: &Lora) -> Result<(Adapter, f32)> {
@@ -99,12 +125,8 @@ impl Loader {
         for path in &self.extra_weights {
             checkpoint.add_extra_weights(path)?;
         }
-        let (program, definition) = match named {
-            Some(named) => (program.to_owned(), named),
-            None => programs::choose(&checkpoint, &self.program_folders)?,
-        };
-        let mut model = Model::bind_for(self.context, &definition, &checkpoint)?;
-        warn_of_unread(&model, &definition, &checkpoint);
+        let named = named.map(|named| (program.to_owned(), named));
+        let Loaded { program, definition, checkpoint, mut model, vision, .. } = self.bind(named, checkpoint)?;
         if let Some(format) = self.quantize {
             ensure!(
                 format.apply(&mut model),
@@ -115,7 +137,73 @@ impl Loader {
             hipc_dispatch::warn(format_args!("{warning}"));
         }
         let model = model.adapted(&definition, checkpoint.kind, &adapters, self.adapter_floats)?;
-        Ok(Loaded { program, definition, loader: self.clone(), checkpoint, model })
+        Ok(Loaded { program, definition, loader: self.clone(), checkpoint, model, vision })
+    }
+
+    /// Binds the `named` program, or the one that `auto` chooses, to the checkpoint as that sort of program sees it.
+    fn bind(&self, named: Option<(String, Program)>, checkpoint: Checkpoint) -> Result<Loaded> {
+        let is_tower = named.as_ref().map_or(self.sort == Sort::Tower, |(_, named)| named.role() == Role::Tower);
+        let checkpoint = if is_tower { self.tower_of(&checkpoint)? } else { checkpoint };
+        let (program, definition) = named.map_or_else(|| self.choose(&checkpoint), Ok)?;
+        self.check_sort(&program, definition.role(), &checkpoint)?;
+        let checkpoint = if definition.role() == Role::Encoder { checkpoint.for_encoder()? } else { checkpoint };
+
+        let mut model = Model::bind_for(self.context, &definition, &checkpoint)?;
+        warn_of_unread(&model, &definition, &checkpoint);
+        let mut vision = Err("it was loaded for text alone".to_owned());
+        if self.sees && definition.role() == Role::Model {
+            match self.bind_seeing(&definition, &checkpoint) {
+                Ok((seeing, tower)) => {
+                    model = seeing;
+                    vision = Ok(tower);
+                }
+                // A tower that nobody has asked for must not keep its decoder from text.
+                Err(error) if self.tower.program.is_none() && self.tower.mmproj.is_none() => {
+                    vision = Err(format!("{error:#}"))
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(Loaded { program, definition, loader: self.clone(), checkpoint, model, vision })
+    }
+
+    fn tower_of(&self, decoder: &Checkpoint) -> Result<Checkpoint> {
+        Ok(decoder.for_tower(self.tower.mmproj.as_deref(), self.tower.image_tokens)?)
+    }
+
+    fn choose(&self, checkpoint: &Checkpoint) -> Result<(String, Program)> {
+        let choose = match self.sort {
+            Sort::Tower => programs::choose_tower,
+            Sort::Encoder => programs::choose_encoder,
+            Sort::Any if checkpoint.declares_pooling() => programs::choose_encoder,
+            Sort::Any | Sort::Decoder => programs::choose,
+        };
+        Ok(choose(checkpoint, &self.program_folders)?)
+    }
+
+    fn check_sort(&self, program: &str, role: Role, checkpoint: &Checkpoint) -> Result<()> {
+        let (sort, is) = match role {
+            Role::Model | Role::Drafter | Role::Head => (Sort::Decoder, "generates text, as `hipc run` does"),
+            Role::Encoder => (Sort::Encoder, "makes vectors of texts, as `hipc embed` does"),
+            Role::Tower => (Sort::Tower, "makes rows of images for a decoder, as `hipc embed --image` shows"),
+        };
+        let wanted = match self.sort {
+            wanted if wanted == sort => return Ok(()),
+            Sort::Any => return Ok(()),
+            Sort::Decoder => "generates no text",
+            Sort::Encoder => "is no encoder of texts",
+            Sort::Tower => "is no tower",
+        };
+        bail!("{}: its program `{program}` {wanted}. It {is}", checkpoint.path().display())
+    }
+
+    /// A decoder's tower, and the decoder as it takes that tower's rows.
+    fn bind_seeing(&self, decoder: &Program, checkpoint: &Checkpoint) -> Result<(Model, Arc<Vision>)> {
+        let name = self.tower.program.as_ref().filter(|&name| name != "auto");
+        let named = name.map(|name| programs::load(name).map(|program| (name.clone(), program))).transpose()?;
+        let loader = Loader { sort: Sort::Tower, sees: false, context: None, ..self.clone() };
+        let vision = Vision::new(loader.bind(named, checkpoint.clone())?);
+        Ok((Model::bind_seeing(&vision.sight, self.context, decoder, checkpoint)?, Arc::new(vision)))
     }
 
     /// The same for a model that is to run, which must have weights.
@@ -141,9 +229,9 @@ pub(crate) fn warn_of_unread(model: &Model, program: &Program, checkpoint: &Chec
 
 /// Names the checkpoint in a fault that is its own.
 pub(crate) fn blame(checkpoint: &Path, error: hipc_dispatch::Error) -> anyhow::Error {
-    use hipc_dispatch::Error::{Context, Memory, NotFinite, Token};
+    use hipc_dispatch::Error::{Context, Memory, NotFinite, Token, VectorNotFinite};
     match error {
-        Context { .. } | Memory { .. } | NotFinite(_) | Token { .. } => {
+        Context { .. } | Memory { .. } | NotFinite(_) | Token { .. } | VectorNotFinite => {
             anyhow::Error::from(error).context(checkpoint.display().to_string())
         }
         _ => error.into(),
@@ -233,6 +321,19 @@ impl Loaded {
         let show = |stage, portion| self.loader.report(Activity::Engine(stage), portion);
         let engine = Engine::new(model.graph.clone(), model.weights.clone(), settings, &show);
         self.blame(engine)
+    }
+
+    /// The model is an encoder or a tower.
+    pub(crate) fn encoder(&self, settings: &Settings) -> hipc_dispatch::Result<Encoder> {
+        let show = |stage, portion| self.loader.report(Activity::Engine(stage), portion);
+        // The emulated GPU is itself an instrument.
+        let self_check = settings.self_check && settings.device != DeviceKind::Emulated;
+        Encoder::new(
+            self.model.graph.clone(),
+            self.model.weights.clone(),
+            &Settings { self_check, ..settings.clone() },
+            &show,
+        )
     }
 
     /// Names the checkpoint in a fault that is its own.

@@ -14,13 +14,14 @@ pub enum Need<'a> {
     Headers,
     /// Its adapter, and not its model.
     Adapter,
-    /// All of it. Before any weights come, `vet` gets a path that has the config, and may refuse it.
-    Weights { vet: &'a dyn Fn(&Path) -> Result<()> },
+    /// All of it. Before any weights come, `vet` gets a path that has the config, and may refuse it. A GGUF
+    /// model's `mmproj` comes only `with_tower`.
+    Weights { vet: &'a dyn Fn(&Path) -> Result<()>, with_tower: bool },
 }
 
 impl Need<'_> {
     /// All of it, whatever it is.
-    pub const ANYTHING: Self = Need::Weights { vet: &|_| Ok(()) };
+    pub const ANYTHING: Self = Need::Weights { vet: &|_| Ok(()), with_tower: true };
 }
 
 /// A path that can be opened.

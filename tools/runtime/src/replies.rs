@@ -2,8 +2,12 @@
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
-use hipc_dispatch::{Constraint, Finish, Generated, Request, RequestId, Sampling, Scheduler, Stats, Token, TokenKind};
+use hipc_dispatch::{
+    Constraint, Finish, Generated, Picture, PlacedPicture, Request, RequestId, Sampling, Scheduler, Stats, Token,
+    TokenKind,
+};
 use hipc_text::{Expected, Piece, Prompt, Reply};
 
 use crate::text::Text;
@@ -11,6 +15,8 @@ use crate::text::Text;
 /// All that decides one reply.
 pub struct Ask {
     pub prompt: Prompt,
+    /// One for each run of image rows that the prompt has.
+    pub pictures: Vec<Arc<Picture>>,
     pub sampling: Sampling,
     /// The most new tokens.
     pub max_tokens: usize,
@@ -35,6 +41,7 @@ impl Ask {
         let expected = Expected { stops, ..Expected::default() };
         Self {
             prompt,
+            pictures: Vec::new(),
             sampling,
             max_tokens,
             expected,
@@ -53,7 +60,10 @@ impl Ask {
         if !self.ignores_stop_tokens {
             stop_tokens.extend(text.stop_tokens());
         }
+        assert_eq!(self.pictures.len(), self.prompt.image_rows.len(), "each run of image rows has its picture");
+        let places = self.prompt.image_rows.iter().zip(self.pictures);
         Request {
+            pictures: places.map(|(rows, picture)| PlacedPicture { start: rows.start, picture }).collect(),
             prompt: self.prompt.tokens,
             settled: self.prompt.settled,
             sampling: self.sampling,

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use hipc_dispatch::{DeviceKind, Engine, PrefixFolder, Scheduler, Settings};
+use hipc_dispatch::{DeviceKind, Engine, PrefixFolder, Scheduler, Settings, Workload};
 
 use crate::draft::Draft;
 use crate::load::{Loaded, blame};
@@ -12,10 +12,13 @@ use crate::purpose::Purpose;
 use crate::replies::{Ask, Replies};
 use crate::stream::Stream;
 use crate::text::Text;
+use crate::vision::MaybeVision;
 
 /// A scheduler that gives replies. On a GPU, every kernel that its purpose can need has been compiled.
 pub struct Runtime {
     scheduler: Scheduler,
+    /// It reads the images of prompts.
+    pub vision: MaybeVision,
     /// What a fault of the model is blamed on.
     checkpoint: PathBuf,
 }
@@ -24,15 +27,21 @@ impl Runtime {
     /// The context of `settings` is the one that [`Purpose::context`] gives.
     pub fn start(loaded: &Loaded, purpose: Purpose, settings: &Settings, draft: &Draft) -> Result<Self> {
         let mut settings = settings.clone();
-        settings.workload = Some(purpose.workload(draft));
+        let workload = purpose.workload(draft);
+        // A prompt's batches may end at its pictures, and so have any length.
+        let only_prompt = if loaded.vision.is_ok() { None } else { workload.only_prompt };
+        settings.workload = Some(Workload { only_prompt, ..workload });
         // The emulated GPU is itself an instrument.
         settings.self_check &= settings.device != DeviceKind::Emulated;
         if let Purpose::Chat { .. } = purpose {
             // The points that a chat saves share their pages with its newest turn, so one context holds them all.
             settings.cache_tokens = Some(settings.context);
         }
-        let scheduler = draft.scheduler(loaded, &settings, purpose.capacity())?;
-        Ok(Self { scheduler, checkpoint: loaded.checkpoint.path().to_owned() })
+        let mut scheduler = draft.scheduler(loaded, &settings, purpose.capacity())?;
+        if let Ok(vision) = &loaded.vision {
+            scheduler.see_with(vision.clone().lazy_tower(settings));
+        }
+        Ok(Self { scheduler, vision: loaded.vision.clone(), checkpoint: loaded.checkpoint.path().to_owned() })
     }
 
     /// See [`Scheduler::keep_prefixes_in`].

@@ -7,6 +7,7 @@ use axum::http::StatusCode;
 use tokio::task::JoinSet;
 
 use super::api::Protocol;
+use super::api::vectors::Encoding;
 use super::catalog::Models;
 use super::error::ApiError;
 use super::log::Record;
@@ -29,8 +30,8 @@ pub struct Answer {
 }
 
 /// The paths that an order may have.
-pub fn batch_paths() -> [&'static str; 4] {
-    Protocol::ALL.map(Protocol::path)
+pub fn batch_paths() -> Vec<&'static str> {
+    [&Protocol::ALL.map(Protocol::path)[..], &Encoding::ALL.map(Encoding::path)].concat()
 }
 
 /// Works on up to `width` orders at once, and gives each answer to `done` as it comes. An error of `done` ends it.
@@ -60,6 +61,9 @@ pub fn answer_all<K: Send + 'static>(
 async fn answer(service: &Service, path: &str, body: String) -> Answer {
     let protocol = Protocol::ALL.into_iter().find(|protocol| protocol.path() == path);
     let whole = async {
+        if let Some(encoding) = Encoding::ALL.into_iter().find(|encoding| encoding.path() == path) {
+            return service.encode(encoding, body.into(), Unfinished::default(), &Record::new(None)).await;
+        }
         let unknown = || ApiError::new(StatusCode::NOT_FOUND, "unknown_url", format!("there is nothing at {path}"));
         let taken = service
             .submit(protocol.ok_or_else(unknown)?, body.into(), Unfinished::default(), Record::new(None))
@@ -67,10 +71,10 @@ async fn answer(service: &Service, path: &str, body: String) -> Answer {
         if taken.is_stream {
             return Err(ApiError::unsupported("stream", "a batch has only whole replies"));
         }
-        taken.whole().await
+        Ok(taken.whole().await?.collect())
     };
     match whole.await {
-        Ok(text) => Answer { status: StatusCode::OK.as_u16(), body: text.collect() },
+        Ok(body) => Answer { status: StatusCode::OK.as_u16(), body },
         Err(error) => {
             let body = if protocol == Some(Protocol::Messages) { error.body_for_messages() } else { error.body() };
             Answer { status: error.status().as_u16(), body: body.to_string() }

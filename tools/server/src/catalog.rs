@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use anyhow::{anyhow, bail};
 use axum::http::StatusCode;
 use hipc_dispatch::Neighbours;
-use hipc_runtime::{Runtime, Text};
+use hipc_runtime::Text;
 use serde_json::{Value, json};
 use wildmatch::WildMatch;
 
 use super::error::{ApiError, Result};
 use super::health::Health;
 use super::metrics::Metrics;
-use super::worker::{Job, Worker};
+use super::post::{Lease, Post, Started};
 use super::{Model, api, locked, log};
 
 /// Lowering recurses, so a model's thread has as much stack as a main thread and more.
@@ -25,7 +25,7 @@ const FAILURE_LASTS: Duration = Duration::from_secs(60);
 const DRAINING_TICK: Duration = Duration::from_millis(10);
 
 /// Brings a model onto its device, beside any others. Its text has a tokenizer.
-pub type Load = Arc<dyn Fn(Option<Neighbours>) -> anyhow::Result<(Runtime, Text)> + Send + Sync>;
+pub type Load = Arc<dyn Fn(Option<Neighbours>) -> anyhow::Result<(Started, Text)> + Send + Sync>;
 
 /// A model that may be asked for.
 pub struct Source {
@@ -40,13 +40,6 @@ pub struct Models {
     pub aliases: Vec<String>,
     /// How many may be loaded at once, if memory allows.
     pub most_loaded: usize,
-}
-
-/// A loaded model, as a request holds it. It stays loaded for as long as any request does, or has work in it.
-pub(super) struct Lease {
-    pub model: Arc<Model>,
-    pub jobs: mpsc::Sender<Job>,
-    promised_host_bytes: u64,
 }
 
 /// A model that is loaded.
@@ -70,13 +63,33 @@ struct Failure {
     cause: String,
 }
 
+/// What a loaded model's card says of it.
+#[derive(Clone, Copy)]
+struct Facts {
+    context: usize,
+    /// What it can be asked for.
+    capabilities: &'static [&'static str],
+}
+
+impl Facts {
+    fn of(model: &Model) -> Self {
+        let capabilities: &[&str] = match &model.text_rules {
+            Some(rules) if rules.is_reranker => &["rerank"],
+            Some(_) => &["embedding", "rerank"],
+            None if model.sees() => &["completion", "vision"],
+            None => &["completion"],
+        };
+        Self { context: model.context, capabilities }
+    }
+}
+
 /// One model's place in the catalog.
 struct Entry {
     source: Source,
     /// Present while it takes new requests.
     resident: Mutex<Option<Resident>>,
     /// Known for as long as it is in memory.
-    context: Mutex<Option<usize>>,
+    facts: Mutex<Option<Facts>>,
     failure: Mutex<Option<Failure>>,
     health: Arc<Health>,
 }
@@ -98,7 +111,7 @@ impl Catalog {
         let entry = |source| Entry {
             source,
             resident: Mutex::default(),
-            context: Mutex::default(),
+            facts: Mutex::default(),
             failure: Mutex::default(),
             health: Arc::default(),
         };
@@ -133,17 +146,23 @@ impl Catalog {
         (0..self.entries.len()).map(|at| self.card(at)).collect()
     }
 
-    /// A model's context is known only while it is loaded.
+    /// A model's context and capabilities are known only while it is loaded.
     pub fn card(&self, at: usize) -> Value {
-        let context = *locked(&self.entries[at].context);
+        let facts = *locked(&self.entries[at].facts);
         json!({
             "id": self.id(at),
             "object": "model",
             "created": self.created,
             "owned_by": "hipc",
-            "max_model_len": context,
-            "loaded": context.is_some(),
+            "max_model_len": facts.map(|facts| facts.context),
+            "capabilities": facts.map(|facts| facts.capabilities),
+            "loaded": facts.is_some(),
         })
+    }
+
+    /// Whether some model takes images or, not being loaded, might.
+    pub fn may_see(&self) -> bool {
+        self.entries.iter().any(|entry| locked(&entry.facts).is_none_or(|facts| facts.capabilities.contains(&"vision")))
     }
 
     /// Why a request for some loaded model would get no tokens, if it would not.
@@ -258,7 +277,7 @@ impl Catalog {
     fn unload(&self, at: usize, Resident { lease, thread, .. }: Resident) {
         drop(lease);
         _ = thread.join();
-        *locked(&self.entries[at].context) = None;
+        *locked(&self.entries[at].facts) = None;
     }
 
     /// Waits for each model's thread, so that its device is given back in good order.
@@ -275,29 +294,23 @@ impl Catalog {
         let neighbours = (!others.is_empty()).then_some(Neighbours { promised_host_bytes });
 
         let entry = &self.entries[at];
-        let (id, load) = (entry.source.id.clone(), entry.source.load.clone());
-        let (metrics, health) = (self.metrics.clone(), entry.health.clone());
+        let load = entry.source.load.clone();
         let (report, outcome) = mpsc::channel();
-        let run = move || {
-            let (mut runtime, text) = match load(neighbours) {
-                Ok(loaded) => loaded,
-                Err(error) => {
-                    _ = report.send(Err(error));
-                    return;
-                }
-            };
-            let model = Arc::new(Model::new(id, text, runtime.engine()));
-            let promised_host_bytes = runtime.engine().promised_host_bytes();
-            let replies = runtime.replies(&model.text);
-            metrics.publish(at, replies.stats());
-            let (jobs, inbox) = mpsc::channel();
-            _ = report.send(Ok(Arc::new(Lease { model: model.clone(), jobs, promised_host_bytes })));
-            Worker::new(at, &metrics, &health).run(replies, &inbox);
-            metrics.retire(at);
+        let post = Post {
+            at,
+            id: entry.source.id.clone(),
+            metrics: self.metrics.clone(),
+            health: entry.health.clone(),
+            report,
+        };
+        let run = move || match load(neighbours) {
+            Ok((Started::Decoder(runtime), text)) => post.generate(*runtime, text),
+            Ok((Started::Encoder(embedder), text)) => post.encode(*embedder, text),
+            Err(error) => _ = post.report.send(Err(error)),
         };
         let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(run)?;
         let lease = outcome.recv().map_err(|_| anyhow!("its thread has failed"))??;
-        *locked(&entry.context) = Some(lease.model.context);
+        *locked(&entry.facts) = Some(Facts::of(&lease.model));
         *locked(&entry.resident) = Some(Resident { lease: lease.clone(), thread, last_used: Instant::now() });
         Ok(lease)
     }

@@ -49,6 +49,11 @@ impl ApiError {
         Self::field(TOO_LONG, param, cause)
     }
 
+    /// The request's model `does` another thing than its route asks, for which there is another `route`.
+    pub fn wrong_model(id: &str, does: &str, route: &str) -> Self {
+        Self::field("unsupported_model", "model", format!("`{id}` {does}, as {route} asks"))
+    }
+
     /// The prompt in `param` could not be encoded.
     pub fn text(param: &str, error: &hipc_text::Error) -> Self {
         if error.is_too_long() { Self::too_long(param, error.cause()) } else { Self::invalid(param, error.cause()) }

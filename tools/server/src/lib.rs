@@ -3,7 +3,7 @@
 //! HTTP runs on a few threads of its own. A request first takes a *place*, which it keeps until its client has the reply.
 //! Its protocol in `api` translates it to an `inquiry`, which is checked, rendered and tokenized within limits, and becomes
 //! a `worker::Job`. The thread that owns its model's runtime takes jobs between batches, and sends each one's events back,
-//! for the protocol to write.
+//! for the protocol to write. An encoder's requests go the same way, through `api::vectors` to an `encoder_worker`.
 
 mod access;
 mod api;
@@ -12,6 +12,7 @@ mod body;
 mod catalog;
 mod connection;
 mod cors;
+mod encoder_worker;
 mod error;
 mod fields;
 mod health;
@@ -22,6 +23,7 @@ mod metrics;
 mod model;
 mod page;
 mod places;
+mod post;
 mod prepare;
 mod respond;
 mod routes;
@@ -38,6 +40,7 @@ pub use catalog::{Load, Models, Source};
 pub use cors::Origin;
 pub use listen::Port;
 use model::Model;
+pub use post::Started;
 
 /// What all HTTP requests share.
 struct Server {

@@ -101,6 +101,7 @@ impl Metrics {
             ("prompt_tokens_total", "Tokens of prompts", stats.prompt_tokens),
             ("cached_tokens_total", "Tokens of prompts that a saved prefix had", stats.cached_tokens),
             ("generated_tokens_total", "Tokens of replies", stats.generated_tokens),
+            ("pictures_total", "Images, or tiles of them, that a tower has run on", stats.pictures),
             ("drafted_tokens_total", "Tokens that the drafter proposed", stats.drafted),
             ("accepted_tokens_total", "Proposed tokens that the model agreed with", stats.accepted),
         ];
@@ -157,6 +158,7 @@ fn sum(a: Stats, b: Stats) -> Stats {
         prompt_tokens: a.prompt_tokens + b.prompt_tokens,
         cached_tokens: a.cached_tokens + b.cached_tokens,
         generated_tokens: a.generated_tokens + b.generated_tokens,
+        pictures: a.pictures + b.pictures,
         drafted: a.drafted + b.drafted,
         accepted: a.accepted + b.accepted,
     }

@@ -1,14 +1,15 @@
 //! Prepares requests within limits on CPU time and memory, and only for as long as their clients wait.
 //!
 //! There are two stages: the prompt, and any schema. Work first gets a short turn in its stage. If it needs more, it starts
-//! again in a second lane, so that cheap requests do not wait for the whole of costly ones.
+//! again in a second lane, so that cheap requests do not wait for the whole of costly ones. Images are decoded last, in a
+//! lane of their own: their headers have bounded that work.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Bytes;
 use hipc_confine::{Done, Limits, Stopped};
-use hipc_dispatch::Constraint;
+use hipc_dispatch::{Constraint, Picture};
 use hipc_text::Grammar;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -28,10 +29,12 @@ const USUAL_CONTEXT: usize = 1 << 18;
 /// The memory of one request, with more for each token of the context.
 const BYTES: u64 = 256 << 20;
 const BYTES_FOR_A_TOKEN: u64 = 2 << 10;
+/// And for each byte of its body, which is copied as it is parsed and as its images are handed back.
+const BYTES_FOR_A_BYTE: u64 = 6;
 /// Requests that each lane prepares at once.
 const LANE_WIDTH: usize = 2;
-/// For two lanes in each of two stages.
-pub const THREADS: usize = 4 * LANE_WIDTH;
+/// For two lanes in each of two stages, and that of images.
+pub const THREADS: usize = 5 * LANE_WIDTH;
 /// The engine waits for each mask of a constrained reply. So they too may take [`CPU_TIME`], and this for each token.
 const MASK_TIME: Duration = Duration::from_millis(10);
 
@@ -45,6 +48,7 @@ pub struct Prepared {
 pub struct Preparer {
     prompts: Stage,
     schemas: Stage,
+    images: Arc<Semaphore>,
 }
 
 /// The two lanes for one kind of work.
@@ -74,7 +78,7 @@ fn limits_for(model: &Model) -> Limits {
 
 impl Preparer {
     pub fn new() -> Self {
-        Self { prompts: Stage::new(), schemas: Stage::new() }
+        Self { prompts: Stage::new(), schemas: Stage::new(), images: Arc::new(Semaphore::new(LANE_WIDTH)) }
     }
 
     /// Dropping the future ends the work.
@@ -85,8 +89,8 @@ impl Preparer {
         body: Bytes,
         place: &Unfinished,
     ) -> Result<Prepared> {
-        let check = move |model: &Model| inquiry::check(model, protocol, &body);
-        let Done { value: checked, cpu } = self.read(model, protocol.prompt_field(), place, check).await?;
+        let check = move |model: &Model, body: &[u8]| inquiry::check(model, protocol, body);
+        let Done { value: checked, cpu } = self.read(model, body, protocol.prompt_field(), place, check).await?;
         let checked = Arc::new(checked);
 
         let mut grammar = None;
@@ -98,21 +102,46 @@ impl Preparer {
             grammar = Some(compiled.map_err(|failure| refusal(limits, field, failure))?);
         }
         let constraint = move || Some(Box::new(Enforced { grammar: grammar.clone()?, spent: Duration::ZERO }) as _);
-        Ok(Prepared { wanted: checked.clone().wanted(model, constraint), checked })
+        let pictures = if checked.images.is_empty() { Vec::new() } else { self.decode(model, &checked, place).await? };
+        Ok(Prepared { wanted: checked.clone().wanted(model, pictures, constraint), checked })
+    }
+
+    /// The pictures of a request's images.
+    async fn decode(
+        &self,
+        model: &Arc<Model>,
+        checked: &Arc<Checked>,
+        place: &Unfinished,
+    ) -> Result<Vec<Arc<Picture>>> {
+        let limits = limits_for(model);
+        let model = model.clone();
+        let checked = checked.clone();
+        let turn = move |_: Limits, is_wanted: &dyn Fn() -> bool| {
+            let mut pictures = Vec::new();
+            for image in checked.images.iter().take_while(|_| is_wanted()) {
+                pictures.extend(image.pictures(&model).map_err(Failure::Refused)?);
+            }
+            Ok(pictures)
+        };
+        in_lane(&self.images, limits, place, turn).await.map_err(|failure| refusal(limits, "messages", failure))
     }
 
     /// The first stage alone. `field` is blamed if the work passes a limit.
     pub async fn read<T: Serialize + DeserializeOwned + Send + 'static>(
         &self,
         model: &Arc<Model>,
+        body: Bytes,
         field: &str,
         place: &Unfinished,
-        work: impl Fn(&Model) -> Result<T> + Clone + Send + 'static,
+        work: impl Fn(&Model, &[u8]) -> Result<T> + Clone + Send + 'static,
     ) -> Result<Done<T>> {
-        let limits = limits_for(model);
+        let mut limits = limits_for(model);
+        if model.sees() {
+            limits.bytes += BYTES_FOR_A_BYTE * body.len() as u64;
+        }
         let model = model.clone();
         let turn = move |limits: Limits, is_wanted: &dyn Fn() -> bool| {
-            hipc_confine::run(limits, is_wanted, || work(&model)).map_err(Failure::Stopped)
+            hipc_confine::run(limits, is_wanted, || work(&model, &body)).map_err(Failure::Stopped)
         };
         let done = self.prompts.run(limits, place, turn).await;
         let Done { value, cpu } = done.map_err(|failure| refusal(limits, field, failure))?;

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::api::Protocol;
 use super::api::tokens::Lookup;
+use super::api::vectors::Encoding;
 use super::connection::Connection;
 use super::error::{ApiError, Result};
 use super::log::Record;
@@ -45,6 +46,9 @@ pub fn router(server: Server) -> Router {
     }
     for lookup in Lookup::ALL {
         keyed = keyed.route(lookup.path(), post(move |state, request| look_up(state, lookup, request)));
+    }
+    for encoding in Encoding::ALL {
+        keyed = keyed.route(encoding.path(), post(move |state, request| encode(state, encoding, request)));
     }
     keyed
         .route_layer(middleware::from_fn_with_state(server.clone(), authorize))
@@ -126,6 +130,11 @@ async fn look_up(State(server): Shared, lookup: Lookup, request: Request) -> Res
     Ok(respond::json(server.service.look_up(lookup, body, &server.places.begin_work(&place), &record).await?))
 }
 
+async fn encode(State(server): Shared, encoding: Encoding, request: Request) -> Result<Response> {
+    let Admitted { body, place, record } = admit(&server, request).await?;
+    Ok(respond::json(server.service.encode(encoding, body, server.places.begin_work(&place), &record).await?))
+}
+
 async fn admit(server: &Server, mut request: Request) -> Result<Admitted> {
     let extensions = request.extensions_mut();
     let record = extensions.remove::<Record>().expect("the outer layer gives every request one");
@@ -133,14 +142,15 @@ async fn admit(server: &Server, mut request: Request) -> Result<Admitted> {
     let metrics = &server.service.metrics;
     let refused = |_: &ApiError| metrics.count(Outcome::Refused);
 
-    let body = body::announced(request).inspect_err(refused)?;
+    let most_bytes = body::most_bytes(server.service.catalog.may_see());
+    let body = body::announced(request, most_bytes).inspect_err(refused)?;
     let Some(place) = server.places.take(&connection).await else {
         metrics.count(Outcome::Busy);
-        body::discard(body).await;
+        body::discard(body, most_bytes).await;
         return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", "the queue is full; try again shortly"));
     };
     connection.set_uploading(true);
-    let body = body::read(body).await;
+    let body = body::read(body, most_bytes).await;
     connection.set_uploading(false);
     Ok(Admitted { body: body.inspect_err(refused)?, place, record })
 }

@@ -8,15 +8,19 @@ use serde::Deserialize;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::sync::oneshot;
 
+use super::Model;
 use super::api::tokens::Lookup;
+use super::api::vectors::{self, Encoding};
 use super::api::{self, Choice, Pieces, Protocol, Writer};
-use super::catalog::{Catalog, Lease, Models};
+use super::catalog::{Catalog, Models};
+use super::encoder_worker::EncoderJob;
 use super::error::{ApiError, Result};
 use super::log::{PassedOver, Record};
-use super::metrics::Metrics;
+use super::metrics::{Metrics, Outcome};
 use super::places::Unfinished;
+use super::post::{Inbox, Lease};
 use super::prepare::{self, Prepared, Preparer};
-use super::worker::{Client, Event, Job};
+use super::worker::{Client, Event, Job, Usage};
 
 /// What all requests share.
 pub struct Service {
@@ -72,13 +76,20 @@ impl Service {
     pub async fn submit(&self, protocol: Protocol, body: Bytes, place: Unfinished, record: Record) -> Result<Taken> {
         let arrived = Instant::now();
         let lease = self.lease(&body, &record).await?;
+        let Inbox::Decoder(jobs) = &lease.inbox else {
+            return Err(ApiError::wrong_model(
+                &lease.model.id,
+                "generates no text: it encodes texts",
+                "/v1/embeddings or /v1/rerank",
+            ));
+        };
         let Prepared { wanted, checked } = self.preparer.prepare(&lease.model, protocol, body, &place).await?;
         self.passed_over.note(&checked.unknown);
 
         let choices = checked.choices();
         let (sender, events) = mpsc::unbounded_channel();
         let (verdict, taken) = oneshot::channel();
-        _ = lease.jobs.send(Job { wanted, verdict, client: Client { events: sender, place, arrived } });
+        _ = jobs.send(Job { wanted, verdict, client: Client { events: sender, place, arrived } });
         let taken = taken.await.map_err(|_| ApiError::internal("the engine has stopped"))?;
         taken.map_err(|error| ApiError::refused(protocol.prompt_field(), &error))?;
         let writer = api::writer(lease.model.clone(), &checked);
@@ -88,10 +99,36 @@ impl Service {
     /// The JSON text of the answer.
     pub async fn look_up(&self, lookup: Lookup, body: Bytes, place: &Unfinished, record: &Record) -> Result<String> {
         let lease = self.lease(&body, record).await?;
-        let answer = move |model: &super::Model| lookup.answer(model, &body);
-        let found = self.preparer.read(&lease.model, lookup.field(), place, answer).await?.value;
+        let answer = move |model: &Model, body: &[u8]| lookup.answer(model, body);
+        let found = self.preparer.read(&lease.model, body, lookup.field(), place, answer).await?.value;
         self.passed_over.note(&found.unknown);
         Ok(found.body)
+    }
+
+    /// The JSON text of the answer. Dropping the future cancels the request.
+    pub async fn encode(&self, encoding: Encoding, body: Bytes, place: Unfinished, record: &Record) -> Result<String> {
+        let arrived = Instant::now();
+        let refused = |_: &ApiError| self.metrics.count(Outcome::Refused);
+        let lease = self.lease(&body, record).await.inspect_err(refused)?;
+        let model = &lease.model;
+        let (Inbox::Encoder(jobs), Some(rules)) = (&lease.inbox, &model.text_rules) else {
+            let route = Protocol::ChatCompletions.path();
+            return Err(ApiError::wrong_model(&model.id, "is no encoder: it generates text", route))
+                .inspect_err(refused);
+        };
+        let own_rules = rules.clone();
+        let check = move |model: &Model, body: &[u8]| encoding.check(model, &own_rules, body);
+        let checked = self.preparer.read(model, body, encoding.field(), &place, check).await.inspect_err(refused)?;
+        let vectors::Checked { inputs, form, unknown } = checked.value;
+        self.passed_over.note(&unknown);
+
+        let tokens = inputs.iter().map(|input| input.tokens.len()).sum();
+        let (answer, answered) = oneshot::channel();
+        _ = jobs.send(EncoderJob { inputs, answer, place });
+        let vectors = answered.await.map_err(|_| ApiError::internal("the engine has stopped"))??;
+        record.usage(Usage { prompt: tokens, ..Usage::default() });
+        self.metrics.duration.observe(arrived.elapsed());
+        Ok(form.write(model, rules, vectors, tokens))
     }
 }
 

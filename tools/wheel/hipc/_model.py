@@ -156,10 +156,17 @@ def load(
     draft: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Loads a folder, a safetensors or GGUF file, or a Hugging Face id. The keywords mean what the command's flags do."""
+    options = native_options(device, threads, context, exact, draft)
+    return Model(_native.Model(os.path.expanduser(program), os.path.expanduser(weights), options))
+
+
+def native_options(
+    device: str | None, threads: int | None, context: int | None, exact: bool, draft: str | os.PathLike[str] | None
+) -> dict[str, object]:
+    """The keywords of a load, checked, as the native part reads them."""
     _check_count("threads", threads, 1, 1024)
     _check_count("context", context, 1, _LARGEST_COUNT)
-    options = {"device": device, "threads": threads, "context": context, "exact": exact, "draft": draft and os.path.expanduser(draft)}
-    return Model(_native.Model(os.path.expanduser(program), os.path.expanduser(weights), options))
+    return {"device": device, "threads": threads, "context": context, "exact": exact, "draft": draft and os.path.expanduser(draft)}
 
 
 def _check_count(keyword: str, value: int | None, least: int, most: int) -> None:

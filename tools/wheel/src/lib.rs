@@ -1,5 +1,6 @@
-//! `hipc._native`: what the Python module is made of. Its types for users are in `hipc/_model.py`.
+//! `hipc._native`: what the Python module is made of. Its types for users are in `hipc/_model.py` and `hipc/_encoder.py`.
 
+mod encoder;
 mod model;
 mod owner;
 
@@ -27,5 +28,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("version", env!("CARGO_PKG_VERSION"))?;
     module.add("Error", python.get_type::<Error>())?;
     module.add_class::<model::Model>()?;
+    module.add_class::<encoder::Encoder>()?;
     module.add_function(wrap_pyfunction!(command, module)?)
 }

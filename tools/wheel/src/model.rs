@@ -1,9 +1,8 @@
 //! A loaded model, in Python's plain types.
 
 use std::ops::ControlFlow;
-use std::sync::{Mutex, PoisonError};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use hipc_dispatch::DeviceKind;
 use hipc_runtime::{Ask, Event, LibraryOptions, Runtime, SamplingChoices, Text};
 use hipc_text::{Chat, Message, Prompt, Tokenizer};
@@ -11,15 +10,15 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
-use crate::owner::{Outlet, Owner, Results, raised};
+use crate::owner::{Outlet, Owner, Results};
 
 const DEVICES: [(&str, DeviceKind); 3] =
     [("cpu", DeviceKind::Cpu), ("cuda", DeviceKind::Cuda), ("reference", DeviceKind::Reference)];
 
-/// The keywords of `hipc.load`.
+/// The keywords of `hipc.load` and `hipc.load_encoder`.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-struct Options {
+pub struct Options {
     device: Option<String>,
     threads: Option<usize>,
     context: Option<usize>,
@@ -43,7 +42,7 @@ struct Generation {
 
 /// A model on its thread, until it is closed.
 #[pyclass(frozen)]
-pub struct Model(Mutex<Option<Owner>>);
+pub struct Model(Owner<(Runtime, Text)>);
 
 /// The text of a reply, as it is made.
 #[pyclass(frozen)]
@@ -58,13 +57,20 @@ fn device(name: &str) -> PyResult<DeviceKind> {
     found.ok_or_else(|| PyValueError::new_err(format!("the device {name:?} is not `cpu`, `cuda` or `reference`")))
 }
 
+impl Options {
+    pub fn for_runtime(self) -> PyResult<LibraryOptions> {
+        let Options { threads, context, exact, draft, .. } = self;
+        let device = self.device.as_deref().map(device).transpose()?;
+        Ok(LibraryOptions { device, threads, context, exact, draft, self_check: true })
+    }
+}
+
 impl Model {
     fn send<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Runtime, &Text, &Outlet<T>) -> Result<()> + Send + 'static,
     ) -> PyResult<Results<T>> {
-        let owner = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        owner.as_ref().ok_or_else(|| raised(anyhow!("the model has been closed")))?.send(work)
+        self.0.send(|(runtime, text), outlet| work(runtime, text, outlet))
     }
 
     /// Waits for work that has one result.
@@ -121,10 +127,8 @@ impl Model {
 impl Model {
     #[new]
     fn new(python: Python, program: String, weights: String, options: Options) -> PyResult<Self> {
-        let Options { threads, context, exact, draft, .. } = options;
-        let device = options.device.as_deref().map(device).transpose()?;
-        let options = LibraryOptions { device, threads, context, exact, draft, self_check: true };
-        Ok(Self(Mutex::new(Some(Owner::start(python, move || options.load(&program, &weights))?))))
+        let options = options.for_runtime()?;
+        Ok(Self(Owner::start(python, move || options.load(&program, &weights))?))
     }
 
     fn encode(&self, python: Python, text: String) -> PyResult<Vec<u32>> {
@@ -169,8 +173,7 @@ impl Model {
     }
 
     fn close(&self, python: Python) {
-        let owner = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
-        owner.into_iter().for_each(|owner| owner.close(python));
+        self.0.close(python);
     }
 }
 

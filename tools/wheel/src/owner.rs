@@ -9,18 +9,20 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use hipc_runtime::{Runtime, Text};
 use pyo3::prelude::*;
 
 const TURN: Duration = Duration::from_millis(50);
 /// Lowering recurses, so the thread has as much stack as a main thread and more.
 const STACK_BYTES: usize = 16 << 20;
 
-type Task = Box<dyn FnOnce(&mut Runtime, &Text) + Send>;
+type Task<M> = Box<dyn FnOnce(&mut M) + Send>;
 
-/// The thread of one model.
-pub struct Owner {
-    tasks: Sender<Task>,
+/// The thread of one model, until that is closed.
+pub struct Owner<M>(Mutex<Option<Thread<M>>>);
+
+/// A thread that has a model.
+struct Thread<M> {
+    tasks: Sender<Task<M>>,
     thread: JoinHandle<()>,
     /// A forked process has a copy of this, and no such thread.
     process: u32,
@@ -48,41 +50,44 @@ pub fn raised(error: anyhow::Error) -> PyErr {
     crate::Error::new_err(format!("{error:#}"))
 }
 
-impl Owner {
-    pub fn start(python: Python, load: impl FnOnce() -> Result<(Runtime, Text)> + Send + 'static) -> PyResult<Self> {
-        let (tasks, inbox) = mpsc::channel::<Task>();
+impl<M: 'static> Owner<M> {
+    pub fn start(python: Python, load: impl FnOnce() -> Result<M> + Send + 'static) -> PyResult<Self> {
+        let (tasks, inbox) = mpsc::channel::<Task<M>>();
         let (outlet, loading) = channel::<()>();
         let run = move || match load() {
-            Ok((mut runtime, text)) => {
+            Ok(mut model) => {
                 outlet.end(Ok(()));
-                inbox.iter().for_each(|task| task(&mut runtime, &text));
+                inbox.iter().for_each(|task| task(&mut model));
             }
             Err(error) => outlet.end(Err(error)),
         };
         let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(run)?;
         loading.next(python)?;
-        Ok(Self { tasks, thread, process: std::process::id() })
+        Ok(Self(Mutex::new(Some(Thread { tasks, thread, process: std::process::id() }))))
     }
 
     /// Queues work behind any other.
     pub fn send<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Runtime, &Text, &Outlet<T>) -> Result<()> + Send + 'static,
+        work: impl FnOnce(&mut M, &Outlet<T>) -> Result<()> + Send + 'static,
     ) -> PyResult<Results<T>> {
-        if self.process != std::process::id() {
+        let thread = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let thread = thread.as_ref().ok_or_else(|| raised(anyhow!("the model has been closed")))?;
+        if thread.process != std::process::id() {
             return Err(raised(anyhow!("a model cannot be used in a forked process; load it there")));
         }
         let (outlet, results) = channel();
-        _ = self.tasks.send(Box::new(move |runtime, text| {
-            let outcome = work(runtime, text, &outlet);
+        _ = thread.tasks.send(Box::new(move |model| {
+            let outcome = work(model, &outlet);
             outlet.end(outcome);
         }));
         Ok(results)
     }
 
     /// Waits until the model's memory is free.
-    pub fn close(self, python: Python) {
-        let Self { tasks, thread, process } = self;
+    pub fn close(&self, python: Python) {
+        let open = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let Some(Thread { tasks, thread, process }) = open else { return };
         drop(tasks);
         if process == std::process::id() {
             python.detach(|| _ = thread.join());

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use hipc_dispatch::{DeviceKind, Engine, Error, Feed, Probe, Sampling, Seen, Settings, Want, noise};
 use hipc_ir::format::Float;
+use hipc_ir::graph::Graph;
 use hipc_ir::tape::Kv;
 use hipc_runtime::Loaded;
 
@@ -85,6 +86,7 @@ impl<'a> Run<'a> {
         let bar = token_progress(engine.name(), with_taps.len() * self.rows());
         for &tapped in with_taps {
             let sequence = engine.open(Sampling::GREEDY)?;
+            engine.give_noise(&sequence, self.rows());
             let mut logits = Vec::new();
             for &tokens in &self.batches {
                 let feed = Feed { sequence: &sequence, tokens, want: Want::All };
@@ -98,6 +100,7 @@ impl<'a> Run<'a> {
             trace.values.insert(LOGITS.into(), logits);
             engine.close(sequence);
         }
+        spread_pooled(&mut trace, model, landmarks);
         trace.settle(model, landmarks);
         Ok(trace)
     }
@@ -111,6 +114,16 @@ impl<'a> Run<'a> {
             Ok(_) | Err(Error::NotFinite(_)) => Ok(()),
             Err(error) => self.loaded.blame(Err(error)),
         }
+    }
+}
+
+/// Gives each token of an encoder's input the pooled row that it has gone into, so that every landmark has a row for each.
+fn spread_pooled(trace: &mut Trace, graph: &Graph, landmarks: &[Landmark]) {
+    for landmark in landmarks.iter().filter(|landmark| graph[landmark.node].pooled) {
+        let Some(values) = trace.values.get_mut(&landmark.name) else { continue };
+        let rows = values.chunks(graph[landmark.node].len);
+        let tokens_each = trace.tokens / rows.len();
+        *values = rows.flat_map(|row| row.repeat(tokens_each)).collect();
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use hipc_arch::{AdapterFloats, Quantization, RANDOM_FORMATS};
 use hipc_ir::format::Format;
-use hipc_runtime::{Loaded, Loader, Lora};
+use hipc_runtime::{Loaded, Loader, Lora, Sort};
 
 use super::values::{QUANTIZATIONS, one_of};
 use super::{DeviceArgs, ModelName};
@@ -65,12 +65,13 @@ impl BindArgs {
             context,
             headers_suffice: false,
             progress: Some(load_progress()),
+            ..Loader::default()
         }
     }
 
-    /// The same for a command that reads no weight.
+    /// The same for a command that reads no weight, and so takes any sort of model.
     pub fn header_loader(&self, context: Option<usize>) -> Loader {
-        Loader { headers_suffice: true, ..self.loader(context) }
+        Loader { sort: Sort::Any, headers_suffice: true, ..self.loader(context) }
     }
 
     /// For another model, which only finds its program in the same way.
@@ -101,17 +102,22 @@ impl ModelArgs {
         Ok(loaded.randomized(random))
     }
 
-    /// For a model that is to run, on its own weights or on random ones.
+    /// For a decoder that is to run on text, with its own weights or with random ones.
     pub fn load(&self, random: Option<Format>, device: &DeviceArgs) -> Result<Loaded> {
-        if random.is_some() {
-            return Ok(self
-                .binding
-                .loader(device.context)
-                .open(&self.name.program, &self.name.weights)?
-                .randomized(random));
-        }
+        self.load_with(&self.loader(device), random)
+    }
+
+    /// What loads it for a device.
+    pub fn loader(&self, device: &DeviceArgs) -> Loader {
         let adapter_floats = if device.is_reference() { AdapterFloats::AsStored } else { AdapterFloats::Narrow };
         Loader { adapter_floats, ..self.binding.loader(device.context) }
-            .open_weights(&self.name.program, &self.name.weights)
+    }
+
+    pub fn load_with(&self, loader: &Loader, random: Option<Format>) -> Result<Loaded> {
+        let ModelName { program, weights } = &self.name;
+        if random.is_some() {
+            return Ok(loader.open(program, weights)?.randomized(random));
+        }
+        loader.open_weights(program, weights)
     }
 }

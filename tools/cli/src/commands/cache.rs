@@ -61,7 +61,7 @@ pub fn pull(args: &PullArgs) -> Result<()> {
         Ok(_) => Ok(()),
         Err(_) => loader.vet(path, None).context("nothing was downloaded (--force takes it anyway)"),
     };
-    let need = if args.force { Need::ANYTHING } else { Need::Weights { vet: &vet } };
+    let need = if args.force { Need::ANYTHING } else { Need::Weights { vet: &vet, with_tower: true } };
     let located = loader.fetch(&args.model, need).with_context(|| args.model.to_string())?;
     if args.json {
         return print_json(&json!({"id": args.model.to_string(), "path": located.path}));

@@ -9,6 +9,7 @@ pub mod calibrate;
 pub mod check;
 pub mod diff;
 pub mod doctor;
+pub mod embed;
 pub mod eval;
 pub mod logits;
 pub mod new;

@@ -20,7 +20,7 @@ use cache::Cache;
 pub use cache::folder as cache_folder;
 use client::{Client, Fault, Listing, MOST_TRIES, RemoteFile};
 use hipc_arch::shards::{INDEX, Index};
-use hipc_arch::{Adapter, CONFIG_FILES, beside};
+use hipc_arch::{Adapter, CONFIG_FILES, PROCESSOR_FILES, beside, is_pipeline_file};
 use hipc_dispatch::Portion;
 pub use id::Id;
 use preview::{Preview, Source};
@@ -119,7 +119,7 @@ impl Remote<'_> {
             Need::Adapter if !has_weights && selection.is_gguf => {
                 self.vet(&selection, &|path| Ok(Adapter::open(path).map(drop)?))?
             }
-            Need::Weights { vet } if !has_weights && !selection.is_adapter() => self.vet(&selection, vet)?,
+            Need::Weights { vet, .. } if !has_weights && !selection.is_adapter() => self.vet(&selection, vet)?,
             _ => {}
         }
         for file in files {
@@ -167,8 +167,14 @@ impl Remote<'_> {
     fn headers(&self, selection: &Selection) -> Result<Located> {
         ensure!(!selection.is_adapter(), "it is an adapter, which goes with a model as `--lora {}`", self.id);
         let preview = self.configs(selection)?;
-        if selection.side_files.iter().any(|name| name == INDEX) {
-            preview.add_whole(&self.source, self.file(INDEX)?)?;
+        let shapes_the_model =
+            |name: &&String| *name == INDEX || PROCESSOR_FILES.contains(&name.as_str()) || is_pipeline_file(name);
+        for name in selection.side_files.iter().filter(shapes_the_model) {
+            if name.ends_with(".safetensors") {
+                preview.add_header(&self.source, self.file(name)?)?;
+            } else {
+                preview.add_whole(&self.source, self.file(name)?)?;
+            }
         }
         for name in &selection.weights {
             preview.add_header(&self.source, self.file(name)?)?;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 use hipc_arch::shards::{self, INDEX, Index};
-use hipc_arch::{ADAPTER_FILES, PartName, SIDE_FILES, list_gguf_models};
+use hipc_arch::{ADAPTER_FILES, PartName, SIDE_FILES, is_pipeline_file, list_gguf_models, mmproj};
 
 use super::id::Id;
 use crate::located::Need;
@@ -18,7 +18,7 @@ const RECIPES: [&str; 2] = ["ud-", "i1-"];
 /// The files of one model, or of one adapter.
 #[derive(Debug)]
 pub(super) struct Selection {
-    /// Configs, the tokenizer and the index.
+    /// Configs, the tokenizer, the index, and an encoder's modules or a GGUF model's tower.
     pub side_files: Vec<String>,
     /// An index may name some that the repository lacks.
     pub weights: Vec<String>,
@@ -75,7 +75,11 @@ pub(super) fn select(
         let listed = if chosen.is_empty() { &models } else { &chosen }.join("\n  ");
         bail!("choose one GGUF file, as `{}:Q8_0` or by its whole name:\n  {listed}", id.repository())
     };
-    Ok(Selection::of_gguf(first))
+    let mut selection = Selection::of_gguf(first);
+    if matches!(need, Need::Weights { with_tower: true, .. }) {
+        selection.side_files.extend(mmproj::choose(first, names.iter().copied()).map(str::to_owned));
+    }
+    Ok(selection)
 }
 
 /// A model in safetensors.
@@ -93,6 +97,7 @@ pub(super) fn safetensors(
     // A repository of GGUF files may keep the config and the index of the model that they were made from.
     if has_config && weights.iter().any(|shard| names.contains(shard.as_str())) {
         let present = SIDE_FILES.into_iter().chain([INDEX]).filter(|name| names.contains(name));
+        let present = present.chain(names.iter().copied().filter(|name| is_pipeline_file(name)));
         return Ok(Some(Selection { side_files: present.map(str::to_owned).collect(), weights, is_gguf: false }));
     }
     Ok(None)

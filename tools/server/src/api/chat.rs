@@ -9,6 +9,8 @@ use super::completions::{self, LIKELIEST};
 use crate::Model;
 use crate::error::{ApiError, Result};
 use crate::fields::{self, Fields};
+use crate::inquiry::content::{Content, Transcript};
+use crate::inquiry::images::Attached;
 use crate::inquiry::talk::{Talk, ToolChoice, past_call};
 use crate::inquiry::tools::{Function, Offer};
 use crate::inquiry::{Input, Inquiry};
@@ -47,6 +49,9 @@ struct Part {
     r#type: String,
     #[serde(alias = "refusal")]
     text: Option<String>,
+    /// The URL itself, or an object that has it as `url`.
+    #[serde(default)]
+    image_url: Value,
 }
 
 /// A tool call that the assistant made earlier in the chat.
@@ -107,19 +112,22 @@ pub fn read(model: &Model, fields: &mut Fields) -> Result<Inquiry> {
     }
     options.logprobs = wants_logprobs.then_some(alternatives);
     let delivery = completions::delivery(fields, &options, None)?;
-    Ok(Inquiry { input: Input::Talk(Box::new(talk(fields)?)), options, delivery })
+    Ok(Inquiry { input: Input::Talk(Box::new(talk(model, fields)?)), options, delivery })
 }
 
 /// The fields that make a chat's prompt.
-pub fn talk(fields: &mut Fields) -> Result<Talk> {
+pub fn talk(model: &Model, fields: &mut Fields) -> Result<Talk> {
     const CONTINUE: &str = "continue_final_message";
     fields.only("modalities", json!(["text"]))?;
     let turns: Vec<Turn> = fields.require("messages")?;
     let continues = fields.flag(CONTINUE)? || turns.last().is_some_and(|last| last.prefix == Some(true));
     fields.only("add_generation_prompt", json!(!continues))?;
-    let messages = turns.into_iter().enumerate().map(|(index, turn)| message(index, turn)).collect::<Result<_>>()?;
+    let mut transcript = Transcript::default();
+    for (index, turn) in turns.into_iter().enumerate() {
+        add_turn(model, &mut transcript, index, turn)?;
+    }
 
-    let mut talk = Talk::new("messages", messages, fields)?;
+    let mut talk = Talk::new("messages", transcript, fields)?;
     talk.chat.effort = fields.take("reasoning_effort")?;
     if let Some(format) = fields.take::<Format>("response_format")? {
         format.apply("response_format", &mut talk)?;
@@ -145,7 +153,7 @@ impl Role {
 }
 
 /// Checks one entry of `messages`, and puts it in the form that chat templates read.
-fn message(index: usize, turn: Turn) -> Result<Message> {
+fn add_turn(model: &Model, transcript: &mut Transcript, index: usize, turn: Turn) -> Result<()> {
     let place = |field: &str| format!("messages[{index}].{field}");
     for (field, value) in [("audio", turn.audio), ("function_call", turn.function_call)] {
         if value.is_some() {
@@ -154,36 +162,46 @@ fn message(index: usize, turn: Turn) -> Result<Message> {
     }
     let role = turn.role.name();
     let content = match turn.content {
-        Value::Null if role == "assistant" => String::new(),
-        content => text(&place("content"), content, role)?,
+        Value::Null if role == "assistant" => Content::default(),
+        given => content(model, &place("content"), given, role)?,
     };
     let past = |PastCall { id, function }| (id.unwrap_or_default(), past_call(function.name, function.arguments));
     let calls = turn.tool_calls.unwrap_or_default().into_iter().map(past).collect();
     let reasoning = turn.reasoning_content.or(turn.reasoning);
-    Ok(Message { role: role.to_owned(), content, name: turn.name, reasoning, calls, call_id: turn.tool_call_id })
+    let message = Message { name: turn.name, reasoning, calls, call_id: turn.tool_call_id, ..Message::new(role, "") };
+    transcript.push(message, content);
+    Ok(())
 }
 
-/// A content that is a string, or parts, which get a line each.
-pub(super) fn text(place: &str, content: Value, role: &str) -> Result<String> {
-    let parts: Vec<Part> = match content {
-        Value::String(text) => return Ok(text),
+/// A content that is a string, or parts.
+pub(super) fn content(model: &Model, place: &str, given: Value, role: &str) -> Result<Content> {
+    let parts: Vec<Part> = match given {
+        Value::String(text) => return Ok(text.as_str().into()),
         parts @ Value::Array(_) => fields::read(place, parts)?,
-        _ => return Err(ApiError::invalid(place, "expected a string or a list of text parts")),
+        _ => return Err(ApiError::invalid(place, "expected a string or a list of parts")),
     };
-    let mut lines = Vec::new();
+    let mut content = Content::default();
     for (index, part) in parts.into_iter().enumerate() {
-        let is_text = ["text", "input_text", "output_text", "refusal"].contains(&part.r#type.as_str());
-        if !is_text && role == "tool" {
-            lines.push(super::UNSEEN.to_owned());
-            continue;
+        let place = format!("{place}[{index}]");
+        match part.r#type.as_str() {
+            "text" | "input_text" | "output_text" | "refusal" => {
+                let text = part.text.ok_or_else(|| ApiError::invalid(&format!("{place}.text"), "it is required"))?;
+                content.add_text(&text);
+            }
+            "image_url" | "input_image" => content.add_image(model, role, &place, image(&place, &part.image_url))?,
+            other => content.add_other(role, &place, &format!("`{other}` is neither text nor an image"))?,
         }
-        if !is_text {
-            let cause = format!("`{}` is not `text`", part.r#type);
-            return Err(ApiError::unsupported(&format!("{place}[{index}].type"), cause));
-        }
-        lines.push(part.text.ok_or_else(|| ApiError::invalid(&format!("{place}[{index}].text"), "it is required"))?);
     }
-    Ok(lines.join("\n"))
+    Ok(content)
+}
+
+/// `place` is that of the part which has this `image_url`.
+fn image(place: &str, image_url: &Value) -> Result<Attached> {
+    let place = format!("{place}.image_url");
+    match image_url.get("url").unwrap_or(image_url).as_str() {
+        Some(url) => Attached::of_url(place, url),
+        None => Err(ApiError::invalid(&place, "expected a `data:` URL")),
+    }
 }
 
 /// A template is shown each definition as the client wrote it.

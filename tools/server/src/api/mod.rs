@@ -8,6 +8,7 @@ pub mod messages;
 mod prompts;
 mod responses;
 pub mod tokens;
+pub mod vectors;
 
 use std::iter::once;
 use std::sync::Arc;
@@ -133,9 +134,6 @@ pub fn now() -> u64 {
 pub fn unique(prefix: &str) -> String {
     format!("{prefix}{:024x}", fastrand::u128(..1 << 96))
 }
-
-/// Stands for what a tool has given that is no text. Refusing it would end an agent's work for good.
-const UNSEEN: &str = "[The tool gave an image or a file here, which this model cannot see.]";
 
 /// The text of an object, with `value` in place of the null that it has under `key`.
 fn with_member(object: &Value, key: &str, value: Pieces) -> Pieces {

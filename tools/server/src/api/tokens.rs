@@ -1,5 +1,6 @@
 //! The routes that only tokenize. They take texts of any length, and have the fields that other local servers give them.
 
+use hipc_text::Length;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -53,7 +54,9 @@ impl Lookup {
                 json!({ "count": tokens.len(), "max_model_len": model.context, "tokens": tokens })
             }
             Self::Detokenize => detokenize(model, &mut fields)?,
-            Self::CountTokens => json!({ "input_tokens": tokens_of(model, messages::read::talk(&mut fields)?)?.len() }),
+            Self::CountTokens => {
+                json!({ "input_tokens": tokens_of(model, messages::read::talk(model, &mut fields)?)?.len() })
+            }
         };
         Ok(Found { body: body.to_string(), unknown: fields.finish()? })
     }
@@ -61,21 +64,26 @@ impl Lookup {
 
 fn tokens_of(model: &Model, mut talk: Talk) -> Result<Vec<u32>> {
     talk.forbid_calls(model);
+    talk.spell_images(model)?;
     Ok(model.tokenizer().encode_whole_chat(&talk.chat).map_err(|error| ApiError::text("messages", &error))?.tokens)
 }
 
-/// By default a `prompt` gets the BOS that a completion would, and a `content` gets none.
+/// By default a `prompt` gets the special tokens that a completion or an embedding would, and a `content` gets none.
 fn tokenize(model: &Model, fields: &mut Fields) -> Result<Vec<u32>> {
     if fields.has("messages") {
-        return tokens_of(model, chat::talk(fields)?);
+        return tokens_of(model, chat::talk(model, fields)?);
     }
     let field = if fields.has("content") { "content" } else { "prompt" };
     let text: String = fields.require(field)?;
     let asked = fields.take("add_special_tokens")?.or(fields.take("add_special")?);
-    model
-        .tokenizer()
-        .encode_whole(&text, asked.unwrap_or(field == "prompt"))
-        .map_err(|error| ApiError::text(field, &error))
+    let adds_special = asked.unwrap_or(field == "prompt");
+    let tokens = if adds_special && model.text_rules.is_some() {
+        let whole = Length { most: usize::MAX, cuts: false };
+        model.tokenizer().encode_input(&text, None, whole).map(|input| input.tokens)
+    } else {
+        model.tokenizer().encode_whole(&text, adds_special)
+    };
+    tokens.map_err(|error| ApiError::text(field, &error))
 }
 
 fn detokenize(model: &Model, fields: &mut Fields) -> Result<Value> {

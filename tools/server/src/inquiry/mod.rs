@@ -1,14 +1,17 @@
 //! The one request that every protocol is translated to, and its way to what the runtime is asked.
 
+pub mod content;
+pub mod images;
 mod options;
 pub mod talk;
 pub mod tools;
 
 use std::sync::Arc;
 
-use hipc_dispatch::{Constraint, Sampling};
+use hipc_dispatch::{Constraint, Picture, Sampling};
 use hipc_runtime::Ask;
 use hipc_text::{Expected, Prompt};
+use images::Attached;
 pub use options::Options;
 use serde::{Deserialize, Serialize};
 use talk::Talk;
@@ -39,6 +42,8 @@ pub enum Input {
 #[derive(Serialize, Deserialize)]
 pub struct Checked {
     pub prompts: Vec<Prompt>,
+    /// Those of a chat's one prompt. They have been measured, and not yet decoded.
+    pub images: Vec<Attached>,
     pub expected: Expected,
     /// The request's field that makes a grammar necessary, if one does.
     pub enforced_field: Option<String>,
@@ -57,12 +62,15 @@ pub fn check(model: &Model, protocol: Protocol, body: &[u8]) -> Result<Checked> 
     let unknown = fields.finish()?;
     let mut expected = Expected::default();
     let (mut enforced_field, mut banned) = (None, None);
+    let mut images = Vec::new();
     let prompts = match input {
         Input::Prompts(prompts) => prompts.into_iter().map(Prompt::raw).collect(),
         Input::Talk(mut talk) => {
             banned = talk.forbid_calls(model);
             enforced_field = talk.enforced_field(model).map(str::to_owned);
+            talk.spell_images(model)?;
             let prompt = model.tokenizer().encode_chat(&talk.chat);
+            images = talk.images;
             expected = talk.expected;
             vec![prompt.map_err(|error| ApiError::text(protocol.prompt_field(), &error))?]
         }
@@ -77,7 +85,7 @@ pub fn check(model: &Model, protocol: Protocol, body: &[u8]) -> Result<Checked> 
         return Err(ApiError::invalid("ignore_eos", "constrained output has to end"));
     }
     expected.stops = options.stops.clone();
-    Ok(Checked { prompts, expected, enforced_field, banned, options, delivery, unknown })
+    Ok(Checked { prompts, images, expected, enforced_field, banned, options, delivery, unknown })
 }
 
 /// Refuses a prompt that is empty, or that leaves no room for a reply which is wanted.
@@ -110,12 +118,13 @@ impl Checked {
         self.prompts.len() * self.options.choices
     }
 
-    /// `constraint` makes one for each reply.
+    /// `pictures` are those of its images, and `constraint` makes one for each reply.
     ///
     /// A seed that the request leaves open is drawn here: each forked process would draw the same one.
     pub fn wanted(
         self: Arc<Self>,
         model: &Model,
+        pictures: Vec<Arc<Picture>>,
         constraint: impl Fn() -> Option<Box<dyn Constraint>> + Send + 'static,
     ) -> AllWanted {
         let mut sampling = self.options.sampling.over(&model.text.defaults);
@@ -133,6 +142,7 @@ impl Checked {
             let ask = Ask {
                 max_tokens: options.max_tokens.min(context - prompt.tokens.len()),
                 prompt,
+                pictures: pictures.clone(),
                 sampling: Sampling { seed: sampling.seed.wrapping_add(nth as u64), ..sampling.clone() },
                 expected: self.expected.clone(),
                 ignores_stop_tokens: options.ignore_eos,

@@ -1,8 +1,10 @@
 //! A conversation with its tools and the form of its answer, as any protocol gives them.
 
-use hipc_text::{Answer, Call, Chat, Expected, Message};
+use hipc_text::{Answer, Call, Chat, Expected};
 use serde_json::{Map, Value};
 
+use super::content::Transcript;
+use super::images::{self, Attached};
 use super::tools::{self, Offer};
 use crate::Model;
 use crate::error::{ApiError, Result};
@@ -14,6 +16,8 @@ const MESSAGES: usize = 2048;
 /// A chat that has been checked, but not yet rendered into a prompt.
 pub struct Talk {
     pub chat: Chat,
+    /// Those of its messages, in order.
+    pub images: Vec<Attached>,
     pub expected: Expected,
     /// The field that has the answer's schema.
     schema_field: &'static str,
@@ -45,7 +49,8 @@ impl ToolChoice {
 
 impl Talk {
     /// `field` is the one that had the messages. It takes the template's own variables from `fields`.
-    pub fn new(field: &str, messages: Vec<Message>, fields: &mut Fields) -> Result<Self> {
+    pub fn new(field: &str, transcript: Transcript, fields: &mut Fields) -> Result<Self> {
+        let (messages, images) = transcript.finish();
         if !(1..=MESSAGES).contains(&messages.len()) {
             return Err(ApiError::invalid(field, format!("there are {}, not 1 to {MESSAGES}", messages.len())));
         }
@@ -54,7 +59,13 @@ impl Talk {
             return Err(ApiError::invalid(&format!("chat_template_kwargs.{name}"), "the server sets this variable"));
         }
         let expected = Expected { thoughts: true, ..Expected::default() };
-        Ok(Self { chat: Chat { messages, variables, ..Chat::default() }, expected, schema_field: "" })
+        Ok(Self { chat: Chat { messages, variables, ..Chat::default() }, images, expected, schema_field: "" })
+    }
+
+    /// Tells its chat how each image is spelt. It comes before the chat is rendered.
+    pub fn spell_images(&mut self, model: &Model) -> Result<()> {
+        self.chat.images = images::spell(model, &self.images)?;
+        Ok(())
     }
 
     /// Asks for JSON of a schema, which stands in `field`. It comes before [`Self::offer`], since a call may be required.

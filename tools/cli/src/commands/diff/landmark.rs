@@ -40,7 +40,7 @@ struct Launching {
 /// The run that the flags describe.
 fn run<'a>(args: &Args, loaded: &'a Loaded, tokens: &'a [u32]) -> Result<Run<'a>> {
     let settings = args.settings(loaded, tokens.len())?;
-    Ok(Run::new(loaded, settings, args.batches(tokens)))
+    Ok(Run::new(loaded, settings, args.batches(loaded, tokens)))
 }
 
 pub(super) fn all_landmarks(loaded: &Loaded) -> Vec<Landmark> {

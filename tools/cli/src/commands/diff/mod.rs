@@ -11,8 +11,10 @@ mod shadow;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use hipc_dispatch::{DeviceKind, Settings};
-use hipc_runtime::{Conversation, Loaded, Text};
+use hipc_dispatch::{DeviceKind, Picture, Settings};
+use hipc_ir::encoder::Encodes;
+use hipc_runtime::{Conversation, Loaded, Loader, Sort, Text};
+use hipc_text::Length;
 use wildmatch::WildMatch;
 
 use crate::analysis::tensor_file::Reader;
@@ -21,6 +23,7 @@ use crate::args::{BindArgs, DEVICES, DeviceArgs, ModelArgs, RandomArgs, TokenLis
 use crate::output::{print, print_json};
 
 const USUAL_LENGTH: usize = 48;
+const USUAL_PATCHES: usize = 128;
 
 /// The arguments of `hipc diff`.
 #[derive(clap::Args)]
@@ -103,13 +106,19 @@ impl Args {
 
     fn other_model(&self, program: &str, weights: &str, binding: &BindArgs) -> Result<Against> {
         ensure!(self.random.random.is_none(), "--random goes with an executor, `direct`, `serial` or `rows=R`");
-        let loaded = binding.loader(self.device.context).open(program, weights)?;
+        let loaded = Loader { sort: Sort::Any, ..binding.loader(self.device.context) }.open(program, weights)?;
         ensure!(loaded.checkpoint.has_weights(), "{weights}: there is a config, but no weights");
         Ok(Against::Model(loaded.into()))
     }
 
     /// The tokens to run: a dump's own, or those given, or else random ones.
     fn tokens(&self, loaded: &Loaded, against: &Against) -> Result<Vec<u32>> {
+        if let Some(Encodes::Image(tower)) = &loaded.model.graph.encodes {
+            let has_tokens = self.tokens.is_some() || self.prompt.is_some() || matches!(against, Against::Dump(_));
+            ensure!(!has_tokens, "a tower has no tokens: it is compared on a picture of noise, of about -n patches");
+            let picture = Picture::of_noise(tower, self.length.unwrap_or(USUAL_PATCHES));
+            return Ok(vec![0; picture.patches(tower)]);
+        }
         let given = self.given_tokens(loaded)?;
         if let Against::Dump(dump) = against {
             return self.dump_tokens(loaded, dump, given);
@@ -132,6 +141,9 @@ impl Args {
         let Some(text) = &self.prompt else { return Ok(None) };
         let tokenizer = Text::tokenizer_of(&loaded.checkpoint)?
             .with_context(|| format!("{}: it has no tokenizer", self.model.name.weights))?;
+        if loaded.model.graph.encodes.is_some() {
+            return Ok(Some(tokenizer.encode_input(text, None, Length { most: usize::MAX, cuts: false })?.tokens));
+        }
         let mut conversation = Conversation::new(&tokenizer, true, None)?;
         conversation.add("user", text);
         let tokens = conversation.tokens()?;
@@ -154,11 +166,14 @@ impl Args {
         Ok(own)
     }
 
-    /// Cuts tokens into batches that between them reach the prefill, few-row and decode kernels.
-    fn batches<'t>(&self, tokens: &'t [u32]) -> Vec<&'t [u32]> {
+    /// Cuts tokens into batches that between them reach the prefill, few-row and decode kernels. An encoder's stay whole.
+    fn batches<'t>(&self, loaded: &Loaded, tokens: &'t [u32]) -> Vec<&'t [u32]> {
         const PREFILL_ROWS: usize = 512;
         const FEW: usize = 4;
         const SINGLES: usize = 3;
+        if loaded.model.graph.encodes.is_some() {
+            return vec![tokens];
+        }
         if let Some(rows) = self.rows {
             return tokens.chunks(rows).collect();
         }
@@ -189,8 +204,22 @@ fn warn_of_idle_patterns(args: &Args, loaded: &Loaded, against: &Against) {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let loaded = args.model.load(args.random.random, &args.device)?;
+    let loader = Loader { sort: Sort::Any, ..args.model.loader(&args.device) };
+    let loaded = args.model.load_with(&loader, args.random.random)?;
     let against = args.against()?;
+    let cuts_rows = args.rows.is_some() || matches!(against, Against::Rows(_));
+    ensure!(
+        !cuts_rows || loaded.model.graph.encodes.is_none(),
+        "an encoder's input runs whole, so its rows cannot be chosen"
+    );
+    if let Against::Model(other) = &against {
+        let is_alike = other.model.graph.pooling() == loaded.model.graph.pooling();
+        ensure!(
+            is_alike,
+            "--against {}: one model pools its rows otherwise than the other, or not at all",
+            args.against
+        );
+    }
     let tokens = args.tokens(&loaded, &against)?;
     warn_of_idle_patterns(args, &loaded, &against);
     let verdict = match &against {

@@ -16,7 +16,7 @@ const MARGIN: f64 = 8.0;
 
 pub(super) fn compare(args: &Args, loaded: &Loaded, tokens: &[u32], against: DeviceKind) -> Result<Verdict> {
     let mut batches = Vec::new();
-    for batch in args.batches(tokens) {
+    for batch in args.batches(loaded, tokens) {
         // A long batch wants one row's logits, as a real prefill does.
         let want = if batch.len() > 16 { Want::Last } else { Want::All };
         batches.push((batch, want));

@@ -2,19 +2,21 @@
 
 use std::io::{self, IsTerminal};
 use std::ops::ControlFlow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use hipc_dispatch::Generated;
-use hipc_runtime::{Conversation, Event, Purpose, Runtime};
+use hipc_runtime::{Conversation, Event, Image, Purpose, Runtime};
 use hipc_text::{Prompt, Said};
 
 use super::editor::{Editor, Typed};
 use super::{Runner, decode_rate, saved};
+use crate::input::STDIN;
 use crate::output::print;
 use crate::signals;
 
 const HELP: &str = "\
+/image FILE    Show the model an image, with the next message
 /system TEXT   Set the system message. Alone, it shows that; with \"\" it removes it
 /clear         Start again, with the same system message
 /save FILE     Save this chat
@@ -29,13 +31,15 @@ pub struct Chat<'a> {
     runner: &'a Runner<'a>,
     runtime: Runtime,
     conversation: Conversation<'a>,
+    /// They go with the next message.
+    images: Vec<Image>,
     editor: Editor,
 }
 
 impl<'a> Chat<'a> {
-    pub fn start(runner: &'a Runner<'a>, conversation: Conversation<'a>) -> Result<Self> {
+    pub fn start(runner: &'a Runner<'a>, conversation: Conversation<'a>, images: Vec<Image>) -> Result<Self> {
         let runtime = runner.start(Purpose::Chat { scores_texts: false })?;
-        Ok(Self { runner, runtime, conversation, editor: Editor::open()? })
+        Ok(Self { runner, runtime, conversation, images, editor: Editor::open()? })
     }
 
     pub fn run(mut self) -> Result<()> {
@@ -77,20 +81,33 @@ impl<'a> Chat<'a> {
             Some("help" | "?") => eprintln!("{HELP}"),
             Some("clear") => {
                 self.conversation.clear();
+                self.images.clear();
                 eprintln!("[the chat is cleared]");
             }
+            Some("image") => self.attach(&path(word, argument)?)?,
             Some("system") => self.system(argument)?,
             Some("save") => {
-                saved::save(&path(word, argument)?, self.conversation.messages())?;
+                saved::save(&path(word, argument)?, &self.conversation)?;
                 eprintln!("[saved {} messages]", self.conversation.messages().len());
             }
             Some("load") => {
-                self.conversation.replace(saved::load(&path(word, argument)?)?);
+                let path = path(word, argument)?;
+                let saved::Loaded { messages, files } = saved::load(&path)?;
+                let images = files.iter().map(|file| self.runner.vision()?.read(file)).collect::<Result<_>>();
+                self.conversation.replace(messages, images.with_context(|| path.display().to_string())?);
                 eprintln!("[loaded {} messages]", self.conversation.messages().len());
             }
             Some(_) => bail!("there is no command {word}; /help lists them, and a space before it sends it as text"),
         }
         Ok(ControlFlow::Continue(()))
+    }
+
+    fn attach(&mut self, path: &Path) -> Result<()> {
+        ensure!(!self.conversation.is_raw(), "an image needs a chat template, and this chat uses none");
+        ensure!(path != Path::new(STDIN), "a chat reads stdin itself, so /image needs a file");
+        self.images.push(self.runner.image(path)?);
+        eprintln!("[{} image(s) will go with the next message]", self.images.len());
+        Ok(())
     }
 
     fn system(&mut self, text: &str) -> Result<()> {
@@ -105,10 +122,10 @@ impl<'a> Chat<'a> {
         Ok(())
     }
 
-    /// A message that gets no reply is taken back. What a stopped reply has said so far is kept.
+    /// A message that gets no reply is taken back, with its images. What a stopped reply has said so far is kept.
     fn answer(&mut self, message: &str) -> Result<()> {
         signals::take_interrupt();
-        self.conversation.add("user", message);
+        self.conversation.add_with_images("user", message, std::mem::take(&mut self.images));
         let mut reply = String::new();
         let outcome = self.fitting_prompt().and_then(|prompt| self.reply(prompt, &mut reply));
         if reply.is_empty() && !matches!(outcome, Ok(Some(_))) {
@@ -143,7 +160,7 @@ impl<'a> Chat<'a> {
     /// Shows a reply as it comes, and adds its content to `whole`. Gives nothing if Ctrl-C has stopped it.
     fn reply(&mut self, prompt: Prompt, whole: &mut String) -> Result<Option<Generated>> {
         let length = prompt.tokens.len();
-        let mut ask = self.runner.ask(prompt);
+        let mut ask = self.runner.ask(prompt, self.conversation.pictures());
         ask.expected.thoughts = !self.conversation.is_raw();
         let mut screen = Screen { dims: self.editor.is_capable() && io::stderr().is_terminal(), is_thinking: false };
         let mut stream = self.runtime.stream(self.runner.text, ask)?;
@@ -208,9 +225,10 @@ fn unquoted(text: &str) -> &str {
     inside('"').or(inside('\'')).unwrap_or(text)
 }
 
-/// The file that a command names. No shell has read it, so `~/` is expanded here.
+/// The file that a command names. No shell has read it, so `~/` is expanded here, and so are the `\ ` that some terminals
+/// write for the spaces of a file that is dropped on them.
 fn path(command: &str, argument: &str) -> Result<PathBuf> {
     ensure!(!argument.is_empty(), "{command} needs the name of a file");
-    let name = unquoted(argument);
+    let name = &unquoted(argument).replace("\\ ", " ");
     Ok(name.strip_prefix("~/").zip(dirs::home_dir()).map_or_else(|| name.into(), |(rest, home)| home.join(rest)))
 }

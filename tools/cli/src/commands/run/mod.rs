@@ -6,17 +6,20 @@ mod saved;
 
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use hipc_dispatch::{Engine, Finish, Generated, Round, Sampling};
-use hipc_runtime::{Ask, Conversation, Event, Loaded, Purpose, Runtime, Text, USUAL_NEW_TOKENS};
+use anyhow::{Context, Result, anyhow, ensure};
+use hipc_dispatch::{Engine, Finish, Generated, Picture, Round, Sampling};
+use hipc_runtime::{
+    Ask, Conversation, Event, Image, Loaded, Loader, Purpose, Runtime, Text, USUAL_NEW_TOKENS, Vision, blindness,
+};
 use hipc_text::Prompt;
 use serde_json::json;
 
 use crate::args::sampling::SamplingArgs;
-use crate::args::{DeviceArgs, DraftArgs, ModelArgs, SelfCheckArgs, TokenList};
-use crate::input::{STDIN, has_piped_text, read_prompt};
+use crate::args::{DeviceArgs, DraftArgs, ModelArgs, SelfCheckArgs, TokenList, TowerArgs};
+use crate::input::{STDIN, has_piped_text, read_image, read_prompt};
 use crate::output::{print, print_json};
 use crate::tally::Tally;
 
@@ -34,6 +37,9 @@ pub struct Args {
     /// The prompt as token ids, such as 1,2,3. No tokenizer is needed
     #[arg(long, value_name = "IDS", conflicts_with_all = ["prompt", "prompt_file"], allow_hyphen_values = true)]
     tokens: Option<TokenList>,
+    /// Show the model an image, before the prompt or a chat's first message; may be repeated
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["raw", "tokens"])]
+    image: Vec<PathBuf>,
     /// Skip the chat template
     #[arg(long)]
     raw: bool,
@@ -52,6 +58,8 @@ pub struct Args {
     /// Print one JSON object in place of streamed text
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    tower: TowerArgs,
     #[command(flatten)]
     device: DeviceArgs,
     #[command(flatten)]
@@ -79,7 +87,10 @@ struct Reply {
 
 pub fn main(args: &Args) -> Result<()> {
     let started = Instant::now();
-    let loaded = &args.model.load(None, &args.device)?;
+    let is_chat = args.reads_stdin_unasked() && io::stdin().is_terminal() && !args.json;
+    let sees = is_chat || !args.image.is_empty();
+    let loader = Loader { sees, tower: args.tower.choices(), ..args.model.loader(&args.device) };
+    let loaded = &args.model.load_with(&loader, None)?;
     let tokenizer = match Text::tokenizer_of(&loaded.checkpoint) {
         Err(error) if args.tokens.is_some() && args.stop.is_empty() => {
             tracing::warn!("printing token ids: {error}");
@@ -88,7 +99,6 @@ pub fn main(args: &Args) -> Result<()> {
         found => found?,
     };
     // A chat forgets its oldest turns to make room, so it needs the length of any prompt.
-    let is_chat = args.reads_stdin_unasked() && io::stdin().is_terminal() && !args.json;
     let limit = if is_chat { usize::MAX } else { args.device.context.unwrap_or(loaded.own_context()) };
     let tokenizer = tokenizer.map(|tokenizer| tokenizer.with_limit(limit));
     let no_tokenizer =
@@ -98,17 +108,18 @@ pub fn main(args: &Args) -> Result<()> {
     let text = &Text { tokenizer, defaults }.with_template(args.chat_template.as_deref())?;
     let runner = Runner { args, loaded, text, sampling: args.sampling.choices().over(&text.defaults) };
     if let Some(ids) = &args.tokens {
-        return runner.once(&loaded.given_tokens(&ids.0)?, started);
+        return runner.once(Prompt::raw(loaded.given_tokens(&ids.0)?), Vec::new(), started);
     }
     let tokenizer = text.tokenizer.as_ref().with_context(no_tokenizer)?;
     let mut conversation = Conversation::new(tokenizer, args.raw, args.system.as_deref())?;
+    let images = args.image.iter().map(|path| runner.image(path)).collect::<Result<Vec<_>>>()?;
     if is_chat {
-        return chat::Chat::start(&runner, conversation)?.run();
+        return chat::Chat::start(&runner, conversation, images)?.run();
     }
     let prompt = args.prompt_text()?;
     tokenizer.admit(&prompt)?;
-    conversation.add("user", &prompt);
-    runner.once(&conversation.tokens()?, started)
+    conversation.add_with_images("user", &prompt, images);
+    runner.once(conversation.prompt()?, conversation.pictures(), started)
 }
 
 impl Args {
@@ -164,8 +175,16 @@ impl Runner<'_> {
         Runtime::start(self.loaded, purpose, &self_check.over(device.settings(context)), &draft)
     }
 
-    fn ask(&self, prompt: Prompt) -> Ask {
-        Ask::new(prompt, self.sampling.clone(), self.new_tokens(), self.args.stop.clone())
+    fn vision(&self) -> Result<&Vision> {
+        self.loaded.vision.as_deref().map_err(|cause| anyhow!(blindness(cause)))
+    }
+
+    fn image(&self, path: &Path) -> Result<Image> {
+        read_image(self.vision()?, path)
+    }
+
+    fn ask(&self, prompt: Prompt, pictures: Vec<Arc<Picture>>) -> Ask {
+        Ask { pictures, ..Ask::new(prompt, self.sampling.clone(), self.new_tokens(), self.args.stop.clone()) }
     }
 
     fn tally(&self, generated: &Generated) -> Option<Tally> {
@@ -173,14 +192,16 @@ impl Runner<'_> {
     }
 
     /// `started` is when the command began to load.
-    fn once(&self, prompt: &[u32], started: Instant) -> Result<()> {
+    fn once(&self, prompt: Prompt, pictures: Vec<Arc<Picture>>, started: Instant) -> Result<()> {
+        let ask = self.ask(Prompt { settled: 0, ..prompt.clone() }, pictures);
+        let prompt = &prompt.tokens;
         let mut runtime =
             self.start(Purpose::OneReply { prompt_tokens: prompt.len(), new_tokens: self.new_tokens() })?;
         let load = started.elapsed();
         // What writes to the pipe may be slower than the load, so it is asked about again after the reply.
         let mut piped = PipedText::default();
         piped.warn_if_unread();
-        let reply = self.reply(&mut runtime, Prompt { tokens: prompt.to_vec(), settled: 0 })?;
+        let reply = self.reply(&mut runtime, ask)?;
         piped.warn_if_unread();
         if self.args.json {
             return print_json(&self.report(runtime.engine(), prompt, &reply, load)?);
@@ -229,10 +250,10 @@ impl Runner<'_> {
     }
 
     /// Continues a prompt, and shows the reply as it comes.
-    fn reply(&self, runtime: &mut Runtime, prompt: Prompt) -> Result<Reply> {
+    fn reply(&self, runtime: &mut Runtime, ask: Ask) -> Result<Reply> {
         let mut whole = String::new();
         let mut ended = None;
-        for event in runtime.stream(self.text, self.ask(prompt))? {
+        for event in runtime.stream(self.text, ask)? {
             let text = match event? {
                 Event::Token { said, .. } if self.text.tokenizer.is_some() => said.content,
                 Event::Token { id, .. } if whole.is_empty() => id.to_string(),

@@ -6,9 +6,11 @@ use serde_json::Value;
 
 use crate::Model;
 use crate::api::chat::{Format, Role};
-use crate::api::{Delivery, Form, UNSEEN};
+use crate::api::{Delivery, Form};
 use crate::error::{ApiError, Result};
 use crate::fields::{self, Fields};
+use crate::inquiry::content::{Content, Transcript};
+use crate::inquiry::images::Attached;
 use crate::inquiry::talk::{Talk, ToolChoice, past_call};
 use crate::inquiry::tools::{Function, Offer};
 use crate::inquiry::{Input, Inquiry, Options};
@@ -52,6 +54,10 @@ enum Block {
     ToolReference {
         tool_name: String,
     },
+    Image {
+        #[serde(default)]
+        source: Value,
+    },
     #[serde(other)]
     Other,
 }
@@ -92,24 +98,24 @@ pub fn read(model: &Model, fields: &mut Fields) -> Result<Inquiry> {
     let mut options = Options::take(model, fields, "stop_sequences")?;
     options.take_limit(fields, "max_tokens", 1)?;
     let delivery = Delivery { stream: fields.flag("stream")?, form: Form::Messages };
-    Ok(Inquiry { input: Input::Talk(Box::new(talk(fields)?)), options, delivery })
+    Ok(Inquiry { input: Input::Talk(Box::new(talk(model, fields)?)), options, delivery })
 }
 
 /// The fields that make the prompt.
-pub fn talk(fields: &mut Fields) -> Result<Talk> {
-    let mut messages = Vec::new();
+pub fn talk(model: &Model, fields: &mut Fields) -> Result<Talk> {
+    let mut transcript = Transcript::default();
     if let Some(system) = fields.take("system")? {
-        add_turn(&mut messages, "system", "system", system)?;
+        add_turn(model, &mut transcript, "system", "system", system)?;
     }
     let turns: Vec<Turn> = fields.require("messages")?;
     if turns.is_empty() {
         return Err(ApiError::invalid("messages", "there are none"));
     }
     for (index, Turn { role, content }) in turns.into_iter().enumerate() {
-        add_turn(&mut messages, &format!("messages[{index}].content"), role.name(), content)?;
+        add_turn(model, &mut transcript, &format!("messages[{index}].content"), role.name(), content)?;
     }
-    let continues = messages.last().is_some_and(|last| last.role == "assistant");
-    let mut talk = Talk::new("messages", messages, fields)?;
+    let mut talk = Talk::new("messages", transcript, fields)?;
+    let continues = talk.chat.messages.last().is_some_and(|last| last.role == "assistant");
 
     let OutputConfig { effort, format } = fields.take("output_config")?.unwrap_or_default();
     let thinking = fields.take::<Thinking>("thinking")?.filter(|thinking| thinking.r#type != "disabled");
@@ -141,43 +147,62 @@ fn blocks(place: &str, content: Value) -> Result<Vec<Block>> {
 }
 
 /// Each result becomes a message of its own, before one that has all the rest.
-fn add_turn(messages: &mut Vec<Message>, place: &str, role: &str, content: Value) -> Result<()> {
+fn add_turn(model: &Model, transcript: &mut Transcript, place: &str, role: &str, given: Value) -> Result<()> {
     let mut message = Message::new(role, "");
-    let mut lines = Vec::new();
+    let mut content = Content::default();
     let mut has_results = false;
-    for (index, block) in blocks(place, content)?.into_iter().enumerate() {
+    for (index, block) in blocks(place, given)?.into_iter().enumerate() {
+        let place = format!("{place}[{index}]");
         match block {
             Block::Text { text } if role == "system" && text.starts_with(BILLING_HEADER) && !text.contains('\n') => {}
-            Block::Text { text } | Block::ToolReference { tool_name: text } => lines.push(text),
             Block::Thinking { thinking } => *message.reasoning.get_or_insert_default() += &thinking,
             Block::RedactedThinking => {}
             Block::ToolUse { id, name, input } => message.calls.push((id, past_call(name, input))),
             Block::ToolResult { tool_use_id, content, is_error } => {
-                let text = result(&format!("{place}[{index}].content"), content, is_error == Some(true))?;
-                messages.push(Message { call_id: Some(tool_use_id), ..Message::new("tool", &text) });
+                let content = result(model, &format!("{place}.content"), content, is_error == Some(true))?;
+                transcript.push(Message { call_id: Some(tool_use_id), ..Message::new("tool", "") }, content);
                 has_results = true;
             }
-            Block::Other => {
-                let cause = "only text, thinking, tool calls and their results are supported";
-                return Err(ApiError::unsupported(&format!("{place}[{index}].type"), cause));
-            }
+            block => add_block(model, &mut content, &place, role, block)?,
         }
     }
-    message.content = lines.join("\n");
     let may_be_left_out = has_results || role == "system";
-    if !(message.content.is_empty() && may_be_left_out) {
-        messages.push(message);
+    if !(content.is_empty() && may_be_left_out) {
+        transcript.push(message, content);
     }
     Ok(())
 }
 
-fn result(place: &str, content: Value, is_error: bool) -> Result<String> {
-    let line = |block| match block {
-        Block::Text { text } | Block::ToolReference { tool_name: text } => text,
-        _ => UNSEEN.to_owned(),
-    };
-    let text = Vec::from_iter(blocks(place, content)?.into_iter().map(line)).join("\n");
-    Ok(if is_error { format!("Error: {text}") } else { text })
+/// Adds a block that is no thought, call or result.
+fn add_block(model: &Model, content: &mut Content, place: &str, role: &str, block: Block) -> Result<()> {
+    match block {
+        Block::Text { text } | Block::ToolReference { tool_name: text } => content.add_text(&text),
+        Block::Image { source } => content.add_image(model, role, place, image(place, &source))?,
+        _ => {
+            content.add_other(role, place, "only text, images, thinking, tool calls and their results are supported")?
+        }
+    }
+    Ok(())
+}
+
+/// `place` is that of the block which has this `source`.
+fn image(place: &str, source: &Value) -> Result<Attached> {
+    match (source["data"].as_str(), source["url"].as_str()) {
+        (Some(data), _) => Ok(Attached::of_base64(format!("{place}.source.data"), data)),
+        (None, Some(url)) => Attached::of_url(format!("{place}.source.url"), url),
+        (None, None) => Err(ApiError::invalid(&format!("{place}.source"), "expected the type `base64`, with `data`")),
+    }
+}
+
+fn result(model: &Model, place: &str, given: Value, is_error: bool) -> Result<Content> {
+    let mut content = Content::default();
+    for (index, block) in blocks(place, given)?.into_iter().enumerate() {
+        add_block(model, &mut content, &format!("{place}[{index}]"), "tool", block)?;
+    }
+    if is_error {
+        content.text.insert_str(0, "Error: ");
+    }
+    Ok(content)
 }
 
 /// A tool of another type is Anthropic's own, and has no schema here.

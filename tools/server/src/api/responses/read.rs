@@ -10,6 +10,7 @@ use crate::api::chat::{self, Format, Role};
 use crate::api::{Delivery, Form};
 use crate::error::{ApiError, Result};
 use crate::fields::{self, Fields};
+use crate::inquiry::content::Transcript;
 use crate::inquiry::talk::{Talk, ToolChoice, past_call};
 use crate::inquiry::tools::{Function, Offer};
 use crate::inquiry::{Input, Inquiry, Options};
@@ -90,9 +91,12 @@ pub fn read(model: &Model, fields: &mut Fields) -> Result<Inquiry> {
     options.take_limit(fields, "max_output_tokens", 1)?;
 
     let instructions: Option<String> = fields.take("instructions")?;
-    let mut messages = Vec::from_iter(instructions.iter().map(|text| Message::new("system", text)));
-    add_input(&mut messages, fields.require("input")?)?;
-    let mut talk = Talk::new("input", messages, fields)?;
+    let mut transcript = Transcript::default();
+    if let Some(text) = &instructions {
+        transcript.push(Message::new("system", ""), text.as_str().into());
+    }
+    add_input(model, &mut transcript, fields.require("input")?)?;
+    let mut talk = Talk::new("input", transcript, fields)?;
     talk.chat.effort = fields.take::<Reasoning>("reasoning")?.unwrap_or_default().effort;
     if let Some(format) = fields.take::<Text>("text")?.unwrap_or_default().format {
         format.apply("text.format", &mut talk)?;
@@ -126,7 +130,7 @@ fn full_name(namespace: Option<&str>, name: &str) -> String {
     namespace.map_or(name.to_owned(), |namespace| format!("{}__{name}", namespace.trim_end_matches('_')))
 }
 
-fn add_input(messages: &mut Vec<Message>, input: Value) -> Result<()> {
+fn add_input(model: &Model, transcript: &mut Transcript, input: Value) -> Result<()> {
     let items: Vec<Value> = match input {
         Value::String(text) => vec![json!({ "role": "user", "content": text })],
         list => fields::read("input", list)?,
@@ -136,35 +140,36 @@ fn add_input(messages: &mut Vec<Message>, input: Value) -> Result<()> {
             keys.entry("type").or_insert(json!("message"));
         }
         let place = format!("input[{index}]");
-        add_item(messages, &place, fields::read(&place, item)?)?;
+        add_item(model, transcript, &place, fields::read(&place, item)?)?;
     }
     Ok(())
 }
 
-fn add_item(messages: &mut Vec<Message>, place: &str, item: Item) -> Result<()> {
+/// An assistant's thought, text and calls are each an item, and come together in one message.
+fn add_item(model: &Model, transcript: &mut Transcript, place: &str, item: Item) -> Result<()> {
     match item {
         Item::Message { role, content } => {
-            let text = chat::text(&format!("{place}.content"), content, role.name())?;
+            let content = chat::content(model, &format!("{place}.content"), content, role.name())?;
             match role {
-                Role::Assistant => add_paragraph(&mut assistant(messages).content, &text),
-                _ => messages.push(Message::new(role.name(), &text)),
+                Role::Assistant => add_paragraph(&mut transcript.assistant().content, &content.text),
+                _ => transcript.push(Message::new(role.name(), ""), content),
             }
         }
         Item::Reasoning { content, summary } => {
             for thought in content.filter(|parts| !parts.is_empty()).or(summary).unwrap_or_default() {
-                add_paragraph(assistant(messages).reasoning.get_or_insert_default(), &thought.text);
+                add_paragraph(transcript.assistant().reasoning.get_or_insert_default(), &thought.text);
             }
         }
         Item::FunctionCall { call_id, name, namespace, arguments } => {
-            assistant(messages).calls.push((call_id, past_call(full_name(namespace.as_deref(), &name), arguments)));
+            transcript.assistant().calls.push((call_id, past_call(full_name(namespace.as_deref(), &name), arguments)));
         }
         Item::CustomToolCall { call_id, name, namespace, input } => {
             let arguments = json!({ write::CUSTOM_KEY: input });
-            add_item(messages, place, Item::FunctionCall { call_id, name, namespace, arguments })?;
+            add_item(model, transcript, place, Item::FunctionCall { call_id, name, namespace, arguments })?;
         }
         Item::FunctionCallOutput { call_id, output } => {
-            let text = chat::text(&format!("{place}.output"), output, "tool")?;
-            messages.push(Message { call_id: Some(call_id), ..Message::new("tool", &text) });
+            let content = chat::content(model, &format!("{place}.output"), output, "tool")?;
+            transcript.push(Message { call_id: Some(call_id), ..Message::new("tool", "") }, content);
         }
         Item::Other => {
             let cause = "only messages, reasoning, and the calls and outputs of the client's tools are supported";
@@ -172,14 +177,6 @@ fn add_item(messages: &mut Vec<Message>, place: &str, item: Item) -> Result<()> 
         }
     }
     Ok(())
-}
-
-/// The assistant's message that is being put together: its thought, text and calls are each an item.
-fn assistant(messages: &mut Vec<Message>) -> &mut Message {
-    if messages.last().is_none_or(|last| last.role != "assistant") {
-        messages.push(Message::new("assistant", ""));
-    }
-    messages.last_mut().expect("there is one by now")
 }
 
 fn add_paragraph(text: &mut String, more: &str) {
