@@ -2,6 +2,9 @@
 
 /** Chunks that come closer together than this were buffered on the way, and say nothing about the model's speed. */
 const SHORTEST_TIMED_SECONDS = 0.05;
+/** The server's limit on a body with images. It hangs up on a longer one, which a browser reports as a failure of the network. */
+const MOST_BODY_MEBIBYTES = 64;
+const TOO_LARGE = `This chat is past the ${MOST_BODY_MEBIBYTES} MiB that a request may have. Remove an image, or start a new chat.`;
 
 /** Calls the API, with a key if the server turns out to want one. */
 export class Client {
@@ -12,16 +15,17 @@ export class Client {
     this.#keys = keys;
   }
 
-  /** The ids of the models that the server has. */
-  async models() {
-    const response = await this.#request("v1/models", {});
+  /** The cards of the models that the server has. */
+  async models({ asksForKey = true } = {}) {
+    const response = await this.#request("v1/models", {}, asksForKey);
     const list = await response.json();
-    return list.data.map((model) => model.id);
+    return list.data;
   }
 
   /** Yields the chunks of a reply. Throws if the server reports an error, or if the stream ends early. */
   async *chat(fields, signal) {
     const body = JSON.stringify({ ...fields, stream: true, stream_options: { include_usage: true } });
+    if (new Blob([body]).size > MOST_BODY_MEBIBYTES * 2 ** 20) throw new Error(TOO_LARGE);
     const headers = { "Content-Type": "application/json" };
     const response = await this.#request("v1/chat/completions", { method: "POST", headers, body, signal });
     for await (const line of lines(response.body)) {
@@ -36,7 +40,7 @@ export class Client {
   }
 
   /** A successful response. A refused key is asked for again until it is right or the user gives up. */
-  async #request(url, options) {
+  async #request(url, options, asksForKey = true) {
     for (;;) {
       const headers = new Headers(options.headers);
       if (this.#keys.current) headers.set("Authorization", `Bearer ${this.#keys.current}`);
@@ -45,7 +49,7 @@ export class Client {
       });
       if (response.ok) return response;
       const message = await refusal(response);
-      const hasNewKey = response.status === 401 && (await this.#keys.ask());
+      const hasNewKey = response.status === 401 && asksForKey && (await this.#keys.ask());
       if (!hasNewKey) throw new Error(message);
     }
   }

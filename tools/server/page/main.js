@@ -1,8 +1,9 @@
 /** Runs the page: it turns what the user does into requests and stored chats, and draws the result. */
 
 import { Client, SpeedMeter } from "./api.js";
+import { Tray } from "./images.js";
 import { Keys, Settings } from "./settings.js";
-import { Store, emptyChat } from "./store.js";
+import { ImageStore, Store, emptyChat, imagesOf } from "./store.js";
 import { Transcript, fromTemplate, setText } from "./transcript.js";
 
 /** While a reply streams, the pause between drawings is at least this long. */
@@ -19,9 +20,11 @@ const draft = document.querySelector("#draft");
 const sendButton = document.querySelector("#send");
 
 const store = new Store();
+const imageStore = new ImageStore();
 const client = new Client(new Keys());
-const settings = new Settings(() => notify("The browser cannot store the settings, so they last until this tab closes."));
-const transcript = new Transcript(regenerate);
+const settings = new Settings(() => notify("The browser cannot store the settings, so they last until this tab closes."), drawTray);
+const transcript = new Transcript(imageStore, regenerate);
+const tray = new Tray(notify, announce);
 
 /** For each chat that is getting a reply, the AbortController that stops it. A reply goes on while another chat is open. */
 const streams = new Map();
@@ -33,17 +36,27 @@ let drawingMilliseconds = 0;
 
 async function send() {
   const chat = openChat;
+  const hasEveryFile = await tray.settle();
+  if (!hasEveryFile || chat !== openChat) return;
   const content = draft.value;
-  if (content.trim() === "" || streams.has(chat) || !settings.check()) return;
+  const attached = tray.images;
+  const isEmpty = content.trim() === "" && attached.length === 0;
+  if (isEmpty || streams.has(chat) || !settings.check()) return;
   setDraft("");
-  chat.messages.push({ role: "user", content });
+  tray.clear();
+  const images = attached.map((image) => imageStore.hold(image));
+  chat.messages.push(images.length > 0 ? { role: "user", content, images } : { role: "user", content });
+  // A tab that closes during the reply has time to save the chat, but not its images.
+  imageStore.keep(images).then(drawProblems);
   const hasBegun = await addReply(chat);
   if (!hasBegun) {
     // The message goes back to be edited. Left in the chat, one that is too long would make every later request fail.
     chat.messages.pop();
-    setDraft(draft.value === "" ? content : `${content}\n\n${draft.value}`);
+    setDraft([content, draft.value].filter((text) => text !== "").join("\n\n"));
+    tray.restore(attached);
   }
   finish(chat);
+  if (!hasBegun) discardImages(images);
 }
 
 /** Replaces the last reply. If the request fails or is stopped before any text has come, the old reply stays. */
@@ -59,7 +72,7 @@ async function regenerate() {
 
 /** Streams a reply into a chat. If the request fails before any text has come, it adds nothing and resolves to false. */
 async function addReply(chat) {
-  const messages = promptOf(chat);
+  const earlier = [...chat.messages];
   const reply = { role: "assistant", content: "", reasoning: "" };
   const controller = new AbortController();
   chat.messages.push(reply);
@@ -70,13 +83,14 @@ async function addReply(chat) {
   draw();
   transcript.scrollToEnd();
   try {
-    await receive(reply, messages, controller.signal);
+    await receive(reply, earlier, controller.signal);
   } catch (error) {
     reply.ending = controller.signal.aborted ? "stopped" : "failed";
     if (reply.ending === "failed") reply.error = error.message;
   }
   streams.delete(chat);
   announce("The reply has ended.");
+  learnCapabilities(reply.model);
   if (hasText(reply) || reply.ending !== "failed") return true;
   chat.messages.pop();
   notify(reply.error);
@@ -88,19 +102,38 @@ function hasText(reply) {
 }
 
 /** A request's `messages`: the system prompt, and the chat so far. */
-function promptOf(chat) {
+async function promptOf(earlier) {
   const messages = [];
   if (settings.systemPrompt.trim() !== "") messages.push({ role: "system", content: settings.systemPrompt });
-  for (const { role, content, reasoning } of chat.messages) {
+  for (const message of earlier) {
+    const { role, reasoning } = message;
+    const content = await contentOf(message);
     messages.push(reasoning ? { role, content, reasoning_content: reasoning } : { role, content });
   }
   return messages;
 }
 
-/** Fills a reply as its chunks come. */
-async function receive(reply, messages, signal) {
+/** A message's text, or parts if it has images. The chat goes on without an image that is lost. */
+async function contentOf({ content, images = [] }) {
+  const parts = [];
+  for (const { id } of images) {
+    const url = await imageStore.url(id);
+    if (url) parts.push({ type: "image_url", image_url: { url } });
+    else notify("Not all the images of this chat are in the browser's storage. The model is shown only those that are.");
+  }
+  if (parts.length === 0) return content;
+  return content.trim() === "" ? parts : [...parts, { type: "text", text: content }];
+}
+
+/** Fills the reply to the `earlier` messages as its chunks come. */
+async function receive(reply, earlier, signal) {
   if (!settings.model) await loadModels();
   reply.model = settings.model;
+  const messages = await promptOf(earlier);
+  const hasImages = messages.some((message) => Array.isArray(message.content));
+  if (hasImages && settings.can(reply.model, "vision") === false) {
+    throw new Error(`${reply.model} takes no images. Choose another model, or a chat and a message that have none.`);
+  }
   const meter = new SpeedMeter();
   for await (const chunk of client.chat({ model: reply.model, messages, ...settings.sampling }, signal)) {
     const choice = chunk.choices?.[0];
@@ -112,8 +145,16 @@ async function receive(reply, messages, signal) {
   }
 }
 
-async function loadModels() {
-  settings.offerModels(await client.models());
+async function loadModels(options) {
+  settings.offerModels(await client.models(options));
+  drawTray();
+  if (!settings.model) throw new Error("This server has no model that can chat. Its models only embed or rerank texts.");
+}
+
+/** A request loads its model, and only then does the model's card say what it can do. The next request tries again. */
+function learnCapabilities(model) {
+  const isUnknown = model && settings.can(model, "completion") === undefined;
+  if (isUnknown) loadModels({ asksForKey: false }).catch(() => {});
 }
 
 function stop() {
@@ -137,6 +178,20 @@ function save(chat) {
   const isCopy = store.save(chat);
   if (isCopy) notify("Another tab changed this chat too, so this tab's version is kept as a copy.");
   if (streams.has(chat)) store.markChanged(chat);
+  imageStore.keep(imagesOf(chat)).then(drawProblems);
+}
+
+/** Deletes those of these images that no chat has any more. That may make room for others. */
+async function discardImages(images) {
+  await imageStore.remove(store.unusedImages(images.map((image) => image.id)));
+  await imageStore.keepRefused();
+  drawProblems();
+}
+
+/** Deletes the images of chats that were never saved, or were deleted as damaged records. */
+async function discardOrphans() {
+  const ids = await imageStore.oldIds();
+  await imageStore.remove(store.unusedImages(ids));
 }
 
 /** Saves the replies that are still coming, because a hidden tab may be closed without warning. */
@@ -165,6 +220,7 @@ function remove(chat) {
   streams.delete(chat);
   store.remove(chat);
   followStore();
+  if (chat.messages) discardImages(imagesOf(chat));
   newChatButton.focus();
 }
 
@@ -177,9 +233,11 @@ function followStore() {
   draw();
 }
 
-function download() {
+async function download() {
+  const backup = { ...store.backup(), images: {} };
+  for (const { id } of backup.chats.flatMap(imagesOf)) backup.images[id] = (await imageStore.url(id)) ?? null;
   const link = document.createElement("a");
-  link.href = URL.createObjectURL(new Blob([store.backup()], { type: "application/json" }));
+  link.href = URL.createObjectURL(new Blob([JSON.stringify(backup, null, 2)], { type: "application/json" }));
   link.download = "hipc-chats.json";
   link.click();
   URL.revokeObjectURL(link.href);
@@ -190,11 +248,21 @@ function download() {
 function draw() {
   const isStreaming = streams.has(openChat);
   setText(sendButton, isStreaming ? "Stop" : "Send");
-  setText(document.querySelector("#storage-notice"), store.problems.join("\n"));
+  drawProblems();
   drawChatList();
   transcript.show(openChat.messages, isStreaming);
   const hash = openChat.messages.length > 0 ? `#${openChat.id}` : "";
   if (hash !== location.hash) history.replaceState(null, "", hash || location.pathname);
+}
+
+function drawProblems() {
+  setText(document.querySelector("#storage-notice"), [...store.problems, ...imageStore.problems].join("\n"));
+}
+
+/** A model that is not loaded yet may be able to see. */
+function drawTray() {
+  const isBlind = settings.can(settings.model, "vision") === false;
+  tray.setRefusal(isBlind ? `${settings.model} takes no images. To attach one, choose a model that can see.` : "");
 }
 
 /** Draws the open chat's messages soon, once for all the chunks that have come by then. */
@@ -271,10 +339,11 @@ document.addEventListener("visibilitychange", () => {
 });
 window.addEventListener("pagehide", saveStreams);
 window.addEventListener("beforeunload", (event) => {
-  if (store.refused.length > 0) event.preventDefault();
+  if (store.refused.length > 0 || imageStore.hasRefused) event.preventDefault();
 });
 window.addEventListener("storage", followStore);
 window.addEventListener("hashchange", () => open(chatInAddress()));
 
 open(chatInAddress());
 loadModels().catch((error) => notify(error.message));
+discardOrphans();

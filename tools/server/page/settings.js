@@ -10,9 +10,11 @@ export class Settings {
   #picker = document.querySelector("#model");
   #dialog = document.querySelector("#settings");
   #form = this.#dialog.querySelector("form");
+  /** By a model's id. The server knows them only while the model is loaded, and they are remembered after that. */
+  #capabilities = new Map();
 
-  /** `onUnsaved` is called when the browser refuses to keep a change. */
-  constructor(onUnsaved) {
+  /** `onUnsaved` is called when the browser refuses to keep a change, and `onModel` when the user picks a model. */
+  constructor(onUnsaved, onModel) {
     const save = (name, value) => {
       if (!remember("localStorage", PREFIX + name, value)) onUnsaved();
     };
@@ -21,6 +23,7 @@ export class Settings {
       control.addEventListener("input", () => save(control.name, control.value));
     }
     this.#picker.addEventListener("change", () => save("model", this.#picker.value));
+    this.#picker.addEventListener("change", onModel);
     document.querySelector("#show-settings").addEventListener("click", () => this.#dialog.showModal());
   }
 
@@ -43,8 +46,17 @@ export class Settings {
     return fields;
   }
 
-  /** Fills the picker. The model that was chosen last stays chosen if it is there. */
-  offerModels(ids) {
+  /** Whether a model has a capability, such as `vision`. It is undefined until the model has been seen loaded. */
+  can(model, capability) {
+    return this.#capabilities.get(model)?.includes(capability);
+  }
+
+  /** Fills the picker with the models that may be able to chat. The one that was chosen last stays chosen if it is there. */
+  offerModels(cards) {
+    for (const { id, capabilities } of cards) {
+      if (capabilities) this.#capabilities.set(id, capabilities);
+    }
+    const ids = cards.map((card) => card.id).filter((id) => this.can(id, "completion") !== false);
     const chosen = this.model || recall("localStorage", `${PREFIX}model`);
     this.#picker.replaceChildren(...ids.map((id) => new Option(id, id, false, id === chosen)));
   }

@@ -17,11 +17,14 @@ export class Transcript {
   #scroller = document.querySelector("#transcript");
   #list = document.querySelector("#messages");
   #views = [];
+  #images;
   #onRegenerate;
   #isFollowing = true;
   #lastScrollTop = 0;
 
-  constructor(onRegenerate) {
+  /** `images` is the `ImageStore`. */
+  constructor(images, onRegenerate) {
+    this.#images = images;
     this.#onRegenerate = onRegenerate;
     this.#list.addEventListener("click", ({ target }) => {
       if (target.matches(".copy-code")) copy(target.closest("figure").querySelector("code").textContent, target);
@@ -57,7 +60,7 @@ export class Transcript {
       this.#scroller.focus();
       this.#onRegenerate();
     };
-    const view = message.role === "user" ? questionView(message) : new ReplyView(message, regenerate);
+    const view = message.role === "user" ? questionView(message, this.#images) : new ReplyView(message, regenerate);
     this.#views.push(view);
     this.#list.append(view.element);
   }
@@ -75,11 +78,28 @@ export class Transcript {
   }
 }
 
-/** The user's own message, which is shown as it was typed. */
-function questionView(message) {
+/** The user's own message, which is shown as it was typed, under its images. */
+function questionView(message, images) {
   const element = fromTemplate("#question");
-  element.textContent = message.content;
+  for (const image of message.images ?? []) showImage(image, images, element.querySelector(".pictures"));
+  element.append(message.content);
   return { message, element };
+}
+
+/** An image takes its room before it has been read, so the list does not jump. A notice takes the place of a lost one. */
+async function showImage({ id, name, width, height }, images, parent) {
+  const picture = parent.appendChild(new Image());
+  picture.alt = name;
+  picture.style.aspectRatio = `${width} / ${height}`;
+  const url = await images.url(id);
+  if (url) {
+    picture.src = url;
+    return;
+  }
+  const notice = document.createElement("p");
+  notice.className = "notice";
+  notice.textContent = `The image “${name}” is not in this browser's storage.`;
+  picture.replaceWith(notice);
 }
 
 /** A reply: its folded reasoning, its answer, and a line of buttons and figures. */
