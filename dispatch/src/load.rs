@@ -72,7 +72,9 @@ impl Loader<'_> {
     }
 
     fn cpu(&self) -> Box<dyn Device> {
-        Box::new(Cpu::new(self.settings, self.weights.clone()))
+        let mut cpu = Cpu::new(self.settings, self.weights.clone());
+        cpu.keeps_tables = self.graph.encodes.is_some();
+        Box::new(cpu)
     }
 
     /// With the placement that was asked for, which fitting may change.

@@ -237,6 +237,7 @@ impl CacheShape {
     }
 
     /// Where a row's own key and value are kept, if it writes any.
+    #[inline]
     pub fn slot_of(&self, table: Table, row: &Row) -> Option<CacheSlot> {
         let entry = row.entry(self.every)?;
         let page = table.page(row, entry / self.page, self.pool, self.pools);

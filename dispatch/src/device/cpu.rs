@@ -22,6 +22,8 @@ pub(crate) struct Cpu {
     pool: Pool,
     isa: Isa,
     weights: Arc<dyn Weights>,
+    /// Whether the pages of tables stay mapped. An encoder reads too many rows a second to map each anew.
+    pub keeps_tables: bool,
     /// The arguments of the launch that runs.
     pointers: Vec<*mut u8>,
 }
@@ -56,7 +58,8 @@ thread_local! {
 
 impl Cpu {
     pub fn new(settings: &Settings, weights: Arc<dyn Weights>) -> Self {
-        Self { pool: Pool::new(settings.threads), isa: settings.isa, weights, pointers: Vec::new() }
+        let pool = Pool::new(settings.threads);
+        Self { pool, isa: settings.isa, weights, keeps_tables: false, pointers: Vec::new() }
     }
 }
 
@@ -98,11 +101,12 @@ impl Device for Cpu {
         let weights = &*self.weights;
         let places = &launch.places;
         let Compiled { prepared, revisits_pages } = own(&*launch.module);
+        let releases = !self.keeps_tables && !revisits_pages;
         let look_up = |matrix: Operand<Matrix>, row: usize, out: &mut [f32]| {
             let Place::Weight(tensor) = places[matrix.param] else { unreachable!("a verified matrix is a weight") };
             ROW.with_borrow_mut(|scratch| weights.dequantize(tensor, row, scratch, out));
             // The system maps far more than the row, so a long text would bring the whole table in.
-            if !revisits_pages && LOOKED_UP.replace(LOOKED_UP.get() + 1).is_multiple_of(RELEASE_EVERY) {
+            if releases && LOOKED_UP.replace(LOOKED_UP.get() + 1).is_multiple_of(RELEASE_EVERY) {
                 weights.release(tensor, 0..prepared.kernel().ty(matrix).rows);
             }
         };

@@ -5,7 +5,7 @@ use hipc_ir::tape::Encoding;
 
 /// Stands for the kernels' arithmetic in the tape's hash. Raise it with any change that alters a bit of a result. The
 /// test `cpu_bits` in `dispatch` holds a digest of results for each version, and fails until you do.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// A launch costs next to nothing here, so a matmul fuses no row-wise work.
 pub(crate) fn backend(name: String) -> Backend {

@@ -39,6 +39,24 @@ pub fn tanh(x: f32) -> f32 {
     if square < 0.09 { near_zero } else { beyond }
 }
 
+/// Each series is the closest of its degree: to `erf(x) / x` in `x * x` below 1, and to `ln(1 - erf(x))` from there to 4.
+#[inline(always)]
+pub fn erf(x: f32) -> f32 {
+    let square = x * x;
+    let mut series: f32 = 7.889_123e-5;
+    for term in [-8.020_842e-4, 5.189_535_7e-3, -0.026_854_444, 0.112_836, -0.376_126_26, std::f32::consts::FRAC_2_SQRT_PI] {
+        series = series.mul_add(square, term);
+    }
+    let near_zero = x * series;
+    let size = if x.abs() > 4.0 { 4.0 } else { x.abs() };
+    let mut exponent: f32 = 1.545_357_7e-4;
+    for term in [-2.642_479_5e-3, 0.020_646_358, -0.100_677_59, -0.640_873_55, -1.125_485_9, -7.268_505e-4] {
+        exponent = exponent.mul_add(size, term);
+    }
+    let beyond = (1.0 - exp(exponent)).copysign(x);
+    if square < 1.0 { near_zero } else { beyond }
+}
+
 /// Rounds to the nearest, ties to even.
 #[inline(always)]
 pub fn to_bf16(x: f32) -> u16 {
@@ -93,11 +111,13 @@ mod tests {
             let wide = f64::from(x);
             assert!(close(exp(x), wide.exp()), "exp({x})");
             assert!(close(tanh(x), wide.tanh()), "tanh({x})");
+            assert!(close(erf(x), libm::erf(wide)), "erf({x})");
             assert!(close(sigmoid(x), 1.0 / (1.0 + (-wide).exp())), "sigmoid({x})");
         }
         let ends = [f32::NEG_INFINITY, -1e30, 1e30, f32::INFINITY];
         assert_eq!(ends.map(exp), [0.0, 0.0, f32::INFINITY, f32::INFINITY]);
         assert_eq!(ends.map(tanh), [-1.0, -1.0, 1.0, 1.0]);
-        assert!([exp, tanh, sigmoid].iter().all(|function| function(f32::NAN).is_nan()));
+        assert_eq!(ends.map(erf), [-1.0, -1.0, 1.0, 1.0]);
+        assert!([exp, tanh, sigmoid, erf].iter().all(|function| function(f32::NAN).is_nan()));
     }
 }

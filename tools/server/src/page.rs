@@ -27,12 +27,13 @@ macro_rules! asset {
     };
 }
 
-const ASSETS: [Asset; 9] = [
+const ASSETS: [Asset; 10] = [
     Asset { path: "/", ..asset!("index.html", "text/html; charset=utf-8") },
     asset!("style.css", "text/css; charset=utf-8"),
     asset!("icon.svg", "image/svg+xml"),
     asset!("main.js", SCRIPT),
     asset!("api.js", SCRIPT),
+    asset!("images.js", SCRIPT),
     asset!("markdown.js", SCRIPT),
     asset!("store.js", SCRIPT),
     asset!("settings.js", SCRIPT),

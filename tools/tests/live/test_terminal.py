@@ -281,7 +281,7 @@ def test_bad_and_foreign_files_change_neither_the_chat_nor_themselves(chat, tmp_
         "request.json": (json.dumps({"messages": GREETED}).encode(), "no saved chat"),
         "list.json": (json.dumps(GREETED).encode(), "no saved chat"),
         "cut.json": (json.dumps(saved_chat(GREETED)).encode()[:-9], "line 1"),
-        "newer.json": (json.dumps(saved_chat(GREETED) | {"version": 2}).encode(), "version"),
+        "newer.json": (json.dumps(saved_chat(GREETED) | {"version": 3}).encode(), "version"),
         "role.json": (json.dumps(saved_chat([*GREETED, {"role": "bot", "content": ""}])).encode(), r"messages\[2\].*bot"),
         "content.json": (json.dumps(saved_chat([{"role": "user"}])).encode(), "content"),
     }

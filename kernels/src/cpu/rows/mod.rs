@@ -178,8 +178,11 @@ impl Rows<'_> {
         // SAFETY: the plan gives each result a place apart from every live value.
         let out = unsafe { from_raw_parts_mut(self.scratch.add(self.plan.offsets[at]), instruction.len) };
         // SAFETY: operands come before their users, and the plan keeps them until the last one.
-        let value = |&operand: &usize| unsafe { self.value(operand, row) };
-        let operands: [&[f32]; 3] = std::array::from_fn(|nth| instruction.operands.get(nth).map_or(&[][..], value));
+        let value = |operand: usize| unsafe { self.value(operand, row) };
+        let mut operands: [&[f32]; 3] = [&[]; 3];
+        for (place, &operand) in operands.iter_mut().zip(&instruction.operands) {
+            *place = value(operand);
+        }
         match instruction.source {
             Source::Token => out[0] = call.table.token(entry) as f32,
             Source::Position => out[0] = entry.rope_position as f32,

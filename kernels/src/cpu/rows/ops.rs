@@ -47,7 +47,7 @@ pub(in crate::cpu) fn apply(op: &RowOp, [a, b, c]: [&[f32]; 3], out: &mut [f32])
         RowOp::Unary(Unary::Sqrt) => map(a, out, f32::sqrt),
         RowOp::Unary(Unary::Abs) => map(a, out, f32::abs),
         RowOp::Unary(Unary::Floor) => map(a, out, f32::floor),
-        RowOp::Unary(Unary::Erf) => map(a, out, libm::erff),
+        RowOp::Unary(Unary::Erf) => map(a, out, math::erf),
         RowOp::Unary(rare) => map(a, out, |a| rare.apply(f64::from(a)) as f32),
         RowOp::Binary(Binary::Add) => zip(a, b, out, |a, b| a + b),
         RowOp::Binary(Binary::Sub) => zip(a, b, out, |a, b| a - b),
