@@ -198,8 +198,22 @@ impl Checkpoint {
         let mut names = Vec::from_iter(names_in(&self.folder).ok()?);
         // An adapter that has been opened is an input.
         names.retain(|name| may_be_meant(name) && !is_read(name) && !hipc_files::is_input(&self.folder.join(name)));
+        // A tower's file is read when an image comes.
+        names.retain(|name| !name.to_lowercase().contains("mmproj"));
         names.retain(|name| !safetensors::holds_results(&self.folder.join(name)));
         Some(format!("{}: {}", self.folder.display(), beside::warning(&names)?))
+    }
+
+    /// What a message calls the files that its config comes from.
+    pub(crate) fn config_files(&self) -> String {
+        let origin = self.origin.display();
+        if self.config["processor"].is_object() {
+            format!("{origin} with its processor's config")
+        } else if self.config["modules"].is_object() {
+            format!("{origin} with the configs of its modules")
+        } else {
+            origin.to_string()
+        }
     }
 
     /// What is odd about its files, but harmless.

@@ -85,11 +85,6 @@ impl Mapped {
         Ok(Arc::new(Self { path: path.to_owned(), bytes, file, stamp }))
     }
 
-    /// Its size and its date when it was mapped, as text.
-    pub fn stamp(&self) -> String {
-        format!("{:?}", self.stamp)
-    }
-
     /// Whether the file has been written to since it was mapped.
     pub fn has_changed(&self) -> bool {
         Stamp::of(&self.file).ok().as_ref() != Some(&self.stamp)

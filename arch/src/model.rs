@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use hipc_ir::TensorId;
 use hipc_ir::diagnostic::Report;
-use hipc_ir::encoder::Sight;
+use hipc_ir::encoder::{Encodes, Sight};
 use hipc_ir::expand::{Facts, ImagePlan, Size, expand, link, plan_image};
 use hipc_ir::format::{Float, Format, Row, Weights};
 use hipc_ir::graph::{Graph, Tensor};
@@ -93,10 +93,12 @@ impl Model {
         let container = &program.containers[&checkpoint.kind];
         if program.role() == Role::Tower {
             // Its config and its files are mostly its decoder's, which answers for them.
-            return program.unused_entries(container);
+            return program.unused_entries(container).into_iter().chain(checkpoint.lack_of_processor()).collect();
         }
         let keys = Unread::new(container, checkpoint, &self.graph.keys_read).warning();
-        let files = checkpoint.oddities().chain(checkpoint.weights_left_aside());
+        let is_embedder = self.graph.encodes == Some(Encodes::Text { pairs: false });
+        let modules = if is_embedder { checkpoint.lack_of_modules() } else { None };
+        let files = checkpoint.oddities().chain(checkpoint.weights_left_aside()).chain(modules);
         keys.into_iter().chain(program.unused_entries(container)).chain(files).collect()
     }
 
@@ -233,7 +235,7 @@ fn with_facts<T>(
         shape
     };
     let differ = |one: &str, other: &str| catalog.is_some_and(|catalog| bind::differ(names, catalog, one, other));
-    let origin = checkpoint.origin.to_string_lossy();
+    let origin = checkpoint.config_files();
     let facts = Facts { stored: &stored, differ: &differ, ..Facts::of_config(&checkpoint.config, &origin) };
     evaluate(facts).map_err(|report| Unexpanded { report, absent: absent.take() })
 }

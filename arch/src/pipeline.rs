@@ -62,8 +62,17 @@ impl Checkpoint {
         if self.kind == ContainerKind::Gguf {
             return self.config["pooling_type"].as_u64().is_some_and(|kind| kind > 0);
         }
-        let modules = read_json::<Vec<Module>>(&self.folder.join(MODULES)).unwrap_or_default();
-        modules.iter().any(|module| module.kind() == "Pooling")
+        let path = self.folder.join(MODULES);
+        // A damaged list counts, so that its fault is reported.
+        let pools = |modules: Vec<Module>| modules.iter().any(|module| module.kind() == "Pooling");
+        hipc_files::is_present(&path) && read_json(&path).map_or(true, pools)
+    }
+
+    /// A warning, if the checkpoint of an embedder does not say how it pools.
+    pub(crate) fn lack_of_modules(&self) -> Option<String> {
+        let is_unsaid = self.kind != ContainerKind::Gguf && self.config[KEY].is_null() && self.has_weights();
+        let assumed = "so its rows are pooled as is usual for its class, and not normalized";
+        is_unsaid.then(|| format!("{}: it has no {MODULES}, {assumed}", self.folder.display()))
     }
 
     /// The same checkpoint as an encoder's program sees it. Its config gains `modules`, and its tensors those of the modules.
@@ -107,8 +116,9 @@ impl Checkpoint {
         }
         let read = |name: &str| {
             let path = self.folder.join(name);
-            TextSettings::deserialize(Value::Object(read_json_if_present(&path)?))
-                .map_err(|error| Error::file(&path, error))
+            let mut keys = read_json_if_present(&path)?;
+            keys.retain(|_, value| !value.is_null());
+            TextSettings::deserialize(Value::Object(keys)).map_err(|error| Error::file(&path, error))
         };
         Ok(TextSettings { do_lower_case: read(ENCODER_CONFIG)?.do_lower_case, ..read(MODEL_CONFIG)? })
     }

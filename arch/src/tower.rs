@@ -22,8 +22,23 @@ impl Checkpoint {
             (_, None) => self.with_processor()?,
         };
         tower.config["decoder"] = self.config.clone();
+        tower.config["decoder"]["model_type"] = self.model_types.first().cloned().into();
         tower.config["image_tokens"] = image_tokens.into();
         Ok(tower)
+    }
+
+    /// Whether it has the config or the file of a tower, which may yet be one that no program runs.
+    pub fn has_tower(&self) -> bool {
+        self.config["vision_config"].is_object() || (self.kind == ContainerKind::Gguf && self.mmproj_beside().is_ok())
+    }
+
+    /// Whether it is the GGUF file of a tower, and so no model.
+    pub fn is_mmproj(&self) -> bool {
+        self.kind == ContainerKind::Gguf && self.projector_type().is_some()
+    }
+
+    fn projector_type(&self) -> Option<&str> {
+        self.config["vision"]["projector_type"].as_str().or(self.config["projector_type"].as_str())
     }
 
     /// The parts of a split often have a folder of their own, below the one that has the tower.
@@ -35,17 +50,26 @@ impl Checkpoint {
             Some(folder.join(mmproj::choose(&own, names.iter().map(String::as_str))?))
         };
         let found = [self.folder.clone()].into_iter().chain(above).find_map(found_in);
-        found.ok_or_else(|| Error::file(&self.origin, "it has no mmproj file beside it; --mmproj names one"))
+        found.ok_or_else(|| {
+            Error::file(&self.origin, "it has no mmproj file beside it whose name fits its own; --mmproj names one")
+        })
     }
 
     /// Its model type is that of its projector.
     fn of_mmproj(path: &Path) -> Result<Self, Error> {
         let tower = Self::open(path)?;
-        let projector = tower.config["vision"]["projector_type"].as_str().or(tower.config["projector_type"].as_str());
-        let Some(projector) = projector.map(str::to_owned) else {
+        let Some(projector) = tower.projector_type().map(str::to_owned) else {
             return Err(Error::file(path, "it is no mmproj file for images: it has no `clip.projector_type`"));
         };
         Ok(Self { model_types: vec![projector], ..tower })
+    }
+
+    /// A warning, if the checkpoint of a tower does not say how its images are prepared.
+    pub(crate) fn lack_of_processor(&self) -> Option<String> {
+        let is_unsaid = self.config["processor"].as_object().is_some_and(|settings| settings.is_empty());
+        let assumed = "so images are resized and normalized as is usual for its family";
+        (is_unsaid && self.has_weights())
+            .then(|| format!("{}: it has no {}, {assumed}", self.folder.display(), PROCESSOR_FILES.join(" or ")))
     }
 
     /// transformers saves the settings for images inside the processor's file, or in a file of their own.
@@ -63,11 +87,5 @@ impl Checkpoint {
         let mut tower = self.clone();
         tower.config["processor"] = processor.into();
         Ok(tower)
-    }
-
-    /// Changes with its config, and whenever a file of its weights is written.
-    pub fn stamp(&self) -> String {
-        let files = self.catalog.iter().flat_map(|catalog| catalog.files());
-        format!("{} {}", self.config, String::from_iter(files.map(|file| file.stamp())))
     }
 }

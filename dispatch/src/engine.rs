@@ -55,6 +55,7 @@ pub struct Engine {
     name: String,
     kept_tuning: Option<KeptTuning>,
     host_cache_bytes: u64,
+    gpu_bytes: u64,
     pub(crate) state: State,
     /// Whether it has as many sequences as memory allowed.
     pub(crate) has_spare_sequences: bool,
@@ -89,7 +90,7 @@ impl Engine {
         progress: Progress,
     ) -> Result<Engine> {
         settings.check()?;
-        let Resident { executor, compiler, state, name, kept_tuning, host_cache_bytes } =
+        let Resident { executor, compiler, state, name, kept_tuning, host_cache_bytes, gpu_bytes } =
             Loader { graph: &graph, weights: &weights, settings, progress }.load()?;
         unchanged(&*weights)?;
         Ok(Engine {
@@ -98,6 +99,7 @@ impl Engine {
             name,
             kept_tuning,
             host_cache_bytes,
+            gpu_bytes,
             state,
             has_spare_sequences: settings.spare_sequences,
             token_limit: graph.token_limit(),
@@ -127,6 +129,11 @@ impl Engine {
     /// The host's memory that it may come to use for its caches. The system counts that as free until it is written.
     pub fn promised_host_bytes(&self) -> u64 {
         self.host_cache_bytes
+    }
+
+    /// What its weights, caches and scratch take of a GPU.
+    pub fn gpu_bytes(&self) -> u64 {
+        self.gpu_bytes
     }
 
     /// How the kernels are fitted to the card. Only a GPU has a tuning.

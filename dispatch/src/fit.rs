@@ -217,6 +217,11 @@ impl Fit {
         if has_host { self.footprint(DeviceId(self.shares.len() - 1)).caches } else { 0 }
     }
 
+    /// All that it takes of a GPU, or 0 without one.
+    pub fn gpu_bytes(&self) -> u64 {
+        if self.compiler.target.is_host() { 0 } else { self.footprint(DeviceId::MAIN).total() }
+    }
+
     /// Unless its size was given, halves the cache until the device fits or one full context is left.
     fn squeeze(&mut self, device: DeviceId, available: u64, settings: &Settings) -> bool {
         let mut tokens = self.sequences * self.context;
@@ -239,8 +244,12 @@ impl Fit {
             fit =
                 search.with_the_hosts_help()?.ok_or_else(|| Error::Memory { needed: whole, room: room.to_string() })?;
         }
-        fit.settle_in(DeviceId::MAIN, room, settings)?;
         let mut rooms = vec![room.clone()];
+        if !compiler.target.is_host() {
+            rooms[0].available = room.available.saturating_sub(settings.later_bytes);
+            fit.squeeze(DeviceId::MAIN, rooms[0].available, settings);
+        }
+        fit.settle_in(DeviceId::MAIN, room, settings)?;
         if fit.shares.len() > 1 {
             let host = DeviceId(fit.shares.len() - 1);
             rooms.push(room.beside(fit.footprint(DeviceId::MAIN).total()));

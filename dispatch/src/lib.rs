@@ -23,6 +23,7 @@ mod state;
 mod store;
 pub mod tune;
 mod warning;
+mod weights_hash;
 mod workload;
 
 pub use compiler::Compiler;

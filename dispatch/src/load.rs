@@ -32,6 +32,7 @@ pub(crate) struct Resident {
     /// Present for a GPU, if the settings have a folder for tunings.
     pub kept_tuning: Option<KeptTuning>,
     pub host_cache_bytes: u64,
+    pub gpu_bytes: u64,
 }
 
 /// What a load starts from.
@@ -97,6 +98,7 @@ impl Loader<'_> {
             executor,
             state: self.state(&fit),
             host_cache_bytes: fit.host_cache_bytes(),
+            gpu_bytes: 0,
             compiler: fit.compiler,
             name: "reference".into(),
             kept_tuning: None,
@@ -143,6 +145,7 @@ impl Loader<'_> {
             tracing::info!("bound {} tape(s) in {:.0?}", executor.ready_keys().len(), started.elapsed());
         }
         let host_cache_bytes = fit.host_cache_bytes();
+        let gpu_bytes = fit.gpu_bytes();
         Ok(Resident {
             executor: Box::new(executor),
             compiler: fit.compiler,
@@ -150,6 +153,7 @@ impl Loader<'_> {
             name,
             kept_tuning,
             host_cache_bytes,
+            gpu_bytes,
         })
     }
 

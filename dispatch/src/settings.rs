@@ -63,6 +63,8 @@ pub struct Settings {
     pub cache_tokens: Option<usize>,
     /// The most bytes of a GPU's memory to use, if not all that is free.
     pub gpu_memory: Option<u64>,
+    /// What a later load, such as a tower's, will need of a GPU. The cache leaves that free, as far as it can shrink.
+    pub later_bytes: u64,
     /// What other models of this process hold, if any are loaded. This one then fits whole on its device or is refused,
     /// since unloading one of them is better than running partly on the CPU.
     pub neighbours: Option<Neighbours>,
@@ -97,6 +99,7 @@ impl Settings {
             spare_sequences: false,
             cache_tokens: None,
             gpu_memory: None,
+            later_bytes: 0,
             neighbours: None,
             batch_rows: None,
             kernel_cache: None,

@@ -23,6 +23,7 @@ use pairs::Pairs;
 use crate::beside::ADAPTER_FILES;
 use crate::bind::Binder;
 use crate::binding::Binding;
+use crate::catalog::Catalog;
 use crate::contract::is_optional;
 use crate::error::Error;
 use crate::kind::FileKind;
@@ -58,6 +59,22 @@ impl Adapter {
             FileKind::Safetensors => peft::open(path),
             FileKind::Json => in_folder(&path.with_file_name("")),
         }
+    }
+
+    /// Takes out the part that is for a decoder's tower: what the one program skips, and the other does not.
+    pub fn take_towers_part(&mut self, decoder: &Program, tower: &Program) -> Self {
+        let kind = self.kind;
+        let has = |program: &Program, name: &str| {
+            program.containers.get(&kind).is_some_and(|container| in_program(&container.rules, name).is_ok())
+        };
+        let is_towers = |name: &str| kind != ContainerKind::Gguf && !has(decoder, name) && has(tower, name);
+        let pairs = self.pairs.extract_if(.., |pair| is_towers(&pair.targets[0].module)).collect();
+        let tensors = self.replacements.tensors.extract_if(.., |name, _| is_towers(name)).collect();
+        Self { path: self.path.clone(), kind, pairs, replacements: Catalog { tensors, ..Catalog::default() } }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pairs.is_empty() && self.replacements.tensors.is_empty()
     }
 
     /// What is assumed in order to fit it to a model of this kind, if anything is.

@@ -1,23 +1,19 @@
 //! Works out which files are a model's own. That reads every weight, so it is done beside the first requests.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use hipc_ir::TensorId;
-use hipc_ir::format::{Row, Weights};
-use rayon::prelude::*;
+use hipc_ir::format::Weights;
 use twox_hash::XxHash3_128;
 
 use super::format::VERSION;
 use super::name::Owner;
 use crate::engine::unchanged;
+use crate::weights_hash::hash_weights;
 use crate::{Compiler, Engine, Error, Result, warn};
 
-/// A thread hashes about so many weights at a time, and then gives their pages back.
-const PIECE_WEIGHTS: usize = 1 << 22;
 /// Lowering recurses.
 const STACK_BYTES: usize = 16 << 20;
 
@@ -45,12 +41,6 @@ struct Subject {
     /// As the engine reads them, so with adapters and after any rounding at load.
     weights: Arc<dyn Weights>,
     is_abandoned: Arc<AtomicBool>,
-}
-
-/// Some rows of a tensor.
-struct Piece {
-    tensor: TensorId,
-    rows: Range<usize>,
 }
 
 impl Hashing {
@@ -103,7 +93,8 @@ impl Drop for Hashing {
 impl Subject {
     fn owner(&self) -> Result<Owner> {
         let started = Instant::now();
-        let (tapes, pieces) = rayon::join(|| self.compiler.family_hash(), || self.hash_weights());
+        let of_weights = || hash_weights(&self.compiler.graph, &*self.weights, &self.is_abandoned);
+        let (tapes, pieces) = rayon::join(|| self.compiler.family_hash(), of_weights);
         let pieces = pieces.ok_or_else(|| Error::Usage("the model has been unloaded".into()))?;
         unchanged(&*self.weights)?;
         let mut hasher = XxHash3_128::new();
@@ -112,35 +103,5 @@ impl Subject {
         hasher.write(bytemuck::cast_slice(&pieces));
         tracing::info!("hashed the weights and the tapes in {:.0?}", started.elapsed());
         Ok(Owner(hasher.finish_128()))
-    }
-
-    /// A digest of each piece, unless nobody wants them any more. The pieces do not depend on the count of threads.
-    fn hash_weights(&self) -> Option<Vec<u128>> {
-        let mut pieces = Vec::new();
-        for (id, tensor) in (0..).map(TensorId).zip(&self.compiler.graph.tensors) {
-            let step = PIECE_WEIGHTS.div_ceil(tensor.columns().max(1));
-            for first in (0..tensor.rows()).step_by(step) {
-                pieces.push(Piece { tensor: id, rows: first..tensor.rows().min(first + step) });
-            }
-        }
-        let hash = |piece| if self.is_abandoned.load(Relaxed) { None } else { Some(self.hash_piece(piece)) };
-        pieces.into_par_iter().map(hash).collect()
-    }
-
-    fn hash_piece(&self, Piece { tensor, rows }: Piece) -> u128 {
-        let mut hasher = XxHash3_128::new();
-        let mut row = Row::default();
-        for at in rows.clone() {
-            // A reader need not set what its format lacks.
-            row.clear();
-            self.weights.read(tensor, at, &mut row);
-            let Row { codes, scales, biases, row_scale } = &row;
-            for plane in [codes, &scales.groups, &scales.outer, &biases.groups, &biases.outer] {
-                hasher.write(plane);
-            }
-            hasher.write(&row_scale.to_le_bytes());
-        }
-        self.weights.release(tensor, rows);
-        hasher.finish_128()
     }
 }

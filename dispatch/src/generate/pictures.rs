@@ -1,16 +1,22 @@
 //! Pictures in prompts. The tower runs on a picture only when its rows are about to, so a saved prefix spares that too.
 
+use std::cell::OnceCell;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use hipc_ir::encoder::TwoWay;
+use hipc_ir::format::Weights;
+use hipc_ir::graph::Graph;
+use hipc_ir::tape::{Key, digest};
 use sha2::{Digest, Sha256};
 
 use super::turns::Turn;
 use super::{Ending, Request, Running, Scheduler};
 use crate::picture::seen_floats;
 use crate::state::{MARK, PictureRows};
-use crate::{Encoder, Error, Input, Picture, Result};
+use crate::weights_hash::hash_weights;
+use crate::{Compiler, Encoder, Error, Input, Picture, Result, Settings, Target};
 
 /// A picture, with the position of its first row in a prompt. The prompt's tokens there are ignored.
 #[derive(Clone)]
@@ -21,32 +27,47 @@ pub struct PlacedPicture {
 
 /// A tower that is loaded when it is first needed.
 pub struct LazyTower {
-    /// Differs between any two towers that may make other rows of one picture.
-    identity: String,
-    load: Box<dyn FnMut() -> Result<Encoder>>,
+    graph: Arc<Graph>,
+    weights: Arc<dyn Weights>,
+    settings: Settings,
     loaded: Option<Encoder>,
+    /// Differs between any two towers that may make other rows of one picture.
+    identity: OnceCell<String>,
 }
 
 impl LazyTower {
-    pub fn new(identity: String, load: impl FnMut() -> Result<Encoder> + 'static) -> Self {
-        Self { identity, load: Box::new(load), loaded: None }
+    /// `settings` are as for [`Encoder::new`].
+    pub fn new(graph: Arc<Graph>, weights: Arc<dyn Weights>, settings: Settings) -> Self {
+        Self { graph, weights, settings, loaded: None, identity: OnceCell::new() }
     }
 
     fn encoder(&mut self) -> Result<&mut Encoder> {
         if self.loaded.is_none() {
-            self.loaded = Some((self.load)()?);
+            tracing::info!("loading the tower");
+            self.loaded = Some(Encoder::new(self.graph.clone(), self.weights.clone(), &self.settings, &|_, _| {})?);
         }
         Ok(self.loaded.as_mut().expect("it has been loaded"))
     }
 
-    /// What stands for a picture's rows among a sequence's tokens. Prefixes are compared and named by those alone, in
-    /// memory and on disk.
-    fn marks(&self, picture: &Picture) -> impl Iterator<Item = u32> {
-        let subject = format!("{} {}x{} ", self.identity, picture.width, picture.height);
-        let digest = Sha256::new().chain_update(subject).chain_update(&picture.rgb).finalize();
-        let words = Vec::from_iter(digest.as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes)));
-        words.into_iter().cycle().map(|word| MARK | word >> 2)
+    /// The first call reads every weight.
+    fn identity(&self) -> Result<&str> {
+        if let Some(known) = self.identity.get() {
+            return Ok(known);
+        }
+        let compiler = Compiler::new(self.graph.clone(), &*self.weights, Target::Cpu, self.settings.lowering);
+        let tape = compiler.tape(Key::serving(1, 1, false))?.hash(&self.graph);
+        let pieces = hash_weights(&self.graph, &*self.weights, &AtomicBool::new(false));
+        Ok(self.identity.get_or_init(|| digest(&(tape, pieces))))
     }
+}
+
+/// What stands for a picture's rows among a sequence's tokens. Prefixes are compared and named by those alone, in memory
+/// and on disk.
+fn marks(tower_identity: &str, picture: &Picture) -> impl Iterator<Item = u32> + use<> {
+    let subject = format!("{tower_identity} {}x{} ", picture.width, picture.height);
+    let digest = Sha256::new().chain_update(subject).chain_update(&picture.rgb).finalize();
+    let words = Vec::from_iter(digest.as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes)));
+    words.into_iter().cycle().map(|word| MARK | word >> 2)
 }
 
 impl Scheduler {
@@ -73,7 +94,9 @@ impl Scheduler {
                 let most = self.engine.batch_rows();
                 return Err(Error::Usage(format!("a picture has {} rows, and a batch only {most}", tokens.len())));
             }
-            tokens.iter_mut().zip(tower.marks(picture)).for_each(|(token, mark)| *token = mark);
+            // Only a prefix on disk can meet another tower.
+            let identity = if self.disk.is_some() { tower.identity()? } else { "" };
+            tokens.iter_mut().zip(marks(identity, picture)).for_each(|(token, mark)| *token = mark);
             all.push(rows);
         }
         if request.scores_prompt && !all.is_empty() {
@@ -88,7 +111,15 @@ impl Scheduler {
 
     /// Where a turn over these `positions` may end. Rows that see each other must run together, so it stops before such a
     /// picture, or goes on to the end of the one that it starts with.
-    pub(super) fn end_between_pictures(&self, running: &Running, positions: Range<usize>) -> usize {
+    ///
+    /// Other requests wait for the tower, so where there may be some, a turn has at most one picture.
+    pub(super) fn end_between_pictures(&self, running: &Running, mut positions: Range<usize>) -> usize {
+        let mut ahead = running.job.pictures.iter().filter(|picture| picture.start >= positions.start);
+        if let Some(second) = ahead.nth(1)
+            && self.capacity.running > 1
+        {
+            positions.end = positions.end.min(second.start);
+        }
         let is_cut = |rows: &Range<usize>| rows.start < positions.end && positions.end < rows.end;
         let cut = running.job.pictures.iter().map(|picture| picture.positions()).find(is_cut);
         match cut {

@@ -162,10 +162,16 @@ impl Scheduler {
             if end == known {
                 continue;
             }
-            // A picture may take more than the prompts' share. One that the batch has no room for waits, and so do the rest.
+            // A picture may take more than the prompts' share, and even more than the batch has left.
             let end = self.end_between_pictures(running, known..end);
             if taken + end - known > self.engine.batch_rows() {
-                break;
+                if turns.iter().any(|turn| !self.running[turn.at].decodes) {
+                    break;
+                }
+                // It is the oldest prompt's, which would otherwise wait until no request decodes.
+                turns.clear();
+                taken = 0;
+                left = 0;
             }
             let tokens = running.job.tokens[known..end].to_vec();
             let want = match (scores, end == all) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hipc_arch::Random;
-use hipc_dispatch::{DeviceKind, Isa, Sampling, Settings};
+use hipc_dispatch::{DeviceKind, Encoder, Input, Isa, Sampling, Settings};
 use hipc_ir::format::Format;
 use hipc_ir::tape::{Kv, digest};
 use hipc_kernels::cpu::VERSION;
@@ -13,16 +13,20 @@ use crate::support::*;
 
 /// The digest of each version's results, from version 1 on. A line is never edited: if the kernels give other bits, raise
 /// the version and add one. Other tests hold the results against a reference, and this one only notices a change.
-const DIGESTS: [&str; 4] = [
+const DIGESTS: [&str; 5] = [
     "7e2fcab4e69a185393c8a3827ea7df57",
     "f5de3f7e869753f55ee1856adc288c30",
     "7ccfe362f110fc8252635ccea2d5e111",
     "18350c0612d2d35ac34e06817f336912",
+    "8320e1e28ebd51b94a98f0797c66b6f5",
 ];
 /// The same for the formats that came with version 3, from then on.
-const LATER_DIGESTS: [&str; 2] = ["efbc1d46d93aa8c3234fde7026506325", "6cc2e9b599d39d38484c56e89d4538d3"];
+const LATER_DIGESTS: [&str; 3] =
+    ["efbc1d46d93aa8c3234fde7026506325", "6cc2e9b599d39d38484c56e89d4538d3", "e0eaf4f92bc654be7018c481c13b4464"];
 /// The same for attention over several segments of keys, which came with version 4.
-const LONG_DIGESTS: [&str; 1] = ["01a6061bf03628b6f69b300e192bd7cb"];
+const LONG_DIGESTS: [&str; 2] = ["01a6061bf03628b6f69b300e192bd7cb", "01a6061bf03628b6f69b300e192bd7cb"];
+/// The same for an encoder, which came with version 5.
+const ENCODER_DIGESTS: [&str; 1] = ["d85e55c1d67b7662ed397f2008f4f528"];
 
 /// Every kernel and every row operation that computes, in primitives alone, so that no change to a library moves a bit.
 /// `Carry` and `NgramLookup` only copy.
@@ -101,6 +105,27 @@ fn long_attention_gives_the_bits_of_its_version() {
         LONG_DIGESTS[LONG_DIGESTS.len() - 1],
         "{CHANGED}"
     );
+}
+
+#[test]
+fn an_encoder_gives_the_bits_of_its_version() {
+    assert_eq!(VERSION as usize, 4 + ENCODER_DIGESTS.len(), "each version has a digest");
+    let steps = r#"
+        Lookup(in: "token", out: "x", weight: "table", shape: "[96, 32]"),
+        Linear(out: "k", weight: "k", shape: "[1, 32]"),
+        CacheWrite(cache: "all", keys: "k", values: "k"),
+        Attend(in: "k", out: "near", cache: "all", scale: 0.5, ahead: true, window: 4, reach: 3),
+        Attend(in: "k", out: "far", cache: "all", scale: 0.5, ahead: true),
+        Pool(in: "near", how: "'mean'"),
+        Pool(in: "far", how: "'max'"),
+        Vector(in: "concat(near, far)")"#;
+    let model = program_with("encodes: Text(),", steps, Format::BF16);
+    let weights = Arc::new(Random::everywhere(model.graph.clone(), Format::BF16));
+    let mut encoder = Encoder::new(model.graph, weights, &portable(64), &|_, _| {}).unwrap();
+    let tokens = Vec::from_iter((0..40).map(|at| at * 37 % 96));
+    let inputs = [&tokens[..], &tokens[..7]].map(|tokens| Input::Text { tokens, segments: &[] });
+    let bits = Vec::from_iter(encoder.encode(&inputs).unwrap().concat().into_iter().map(f32::to_bits));
+    assert_eq!(digest(&bits), ENCODER_DIGESTS[ENCODER_DIGESTS.len() - 1], "{CHANGED}");
 }
 
 const CHANGED: &str = "the CPU's bits have changed: raise `hipc_kernels::cpu::VERSION`, and add this digest";

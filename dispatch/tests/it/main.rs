@@ -12,6 +12,7 @@ mod long_attention;
 mod mixed;
 mod numerics;
 mod offload;
+mod pictures;
 mod precision;
 mod rows;
 mod sampling;

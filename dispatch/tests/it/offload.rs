@@ -116,3 +116,14 @@ fn a_gpu_keeps_as_much_as_fits() {
     assert!(chosen.ends_with(&Vec::from_iter([experts].into_iter().chain(fewer))), "{chosen:?}");
     assert!(matches!(open(memory + 1, split(Some(1), false, 64)), Err(Error::Memory { .. })));
 }
+
+#[test]
+fn the_cache_makes_way_for_a_later_load_and_the_layers_do_not() {
+    let model = built_in("llama");
+    let roomy = Settings { sequences: 8, ..split(None, false, 256) };
+    let whole = engine(&model, &roomy).gpu_bytes();
+    let leaving = |later_bytes| engine(&model, &Settings { gpu_memory: Some(whole), later_bytes, ..roomy.clone() });
+    assert_eq!(leaving(0).gpu_bytes(), whole);
+    assert!(leaving(1000).gpu_bytes() <= whole - 1000);
+    assert_eq!(leaving(whole).compiler().options.placement, Placement::default());
+}

@@ -103,9 +103,14 @@ pub fn drafted(target: &str, drafter: &str) -> Model {
 
 /// A model from the text of its steps.
 pub fn program(steps: &str, format: Format) -> Model {
+    program_with("", steps, format)
+}
+
+/// The same with further `fields`, each of which ends in a comma.
+pub fn program_with(fields: &str, steps: &str, format: Format) -> Model {
     let text = format!(
         r#"Program(version: 1, use: ["steps/sandwich.ron", "steps/prenorm.ron", "steps/hybrid.ron"], defaults: [Norm(eps: 1e-6)],
-            steps: [{steps}], safetensors: (model_types: ["test"]))"#
+            {fields} steps: [{steps}], safetensors: (model_types: ["test"]))"#
     );
     let program = programs::parse("test.ron", &text).unwrap();
     let config = serde_json::json!({});

@@ -6,7 +6,8 @@ use crate::encoder::{AXES, Given, TwoWay};
 use crate::op::Binary;
 use crate::value::{Array, Outcome};
 
-/// The result of a `Lookup` of `ids`. If that is the token embedding, a picture's rows have the tower's in its place.
+/// The result of a `Lookup` of `ids`. The first one of `token` is taken for the embedding, and there
+/// a picture's rows have the tower's in its place.
 pub(super) fn embedding(call: &mut dyn Expansion, ids: &Array, looked_up: Array) -> Outcome<Array> {
     let Some(sight) = call.sight() else { return Ok(looked_up) };
     let ids = call.node(ids);

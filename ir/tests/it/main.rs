@@ -3,6 +3,7 @@
 mod backends;
 mod common;
 mod diagnostics;
+mod encoders;
 mod expressions;
 mod forms;
 mod fusion;

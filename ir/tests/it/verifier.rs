@@ -106,7 +106,7 @@ fn signature() {
     rejects(Rule::Signature, "do not match", |tape| tape.launches[QKV].args.truncate(1));
     rejects(Rule::Signature, "no kernel", |tape| tape.launches[QKV].kernel = KernelId(usize::MAX));
     rejects(Rule::Signature, "no device 1", |tape| tape.launches[QKV].device = DeviceId(1));
-    rejects(Rule::Signature, "is u32[1], not bf16[64]", |tape| tape.launches[QKV].args[0] = tape.tokens);
+    rejects(Rule::Signature, "is u32[1], not bf16[64]", |tape| tape.launches[QKV].args[0] = tape.tokens.unwrap());
     rejects(Rule::Signature, "has a buffer", |tape| tape.launches[QKV].args[0] = BufferId(usize::MAX));
     rejects(Rule::Signature, "has the output", |tape| tape.logits = BufferId(usize::MAX));
     rejects(Rule::Signature, "in its place", |tape| buffer(tape, QKV, Access::ReadEarly).place = Place::Arena(0));
@@ -214,8 +214,8 @@ fn fetched_inputs() {
 fn the_samplers_writes() {
     rejects(Rule::RowTable, "later launches read it", |tape| tape.launches.push(tape.launches[EMBED].clone()));
     rejects(Rule::RowTable, "no sampler", |tape| _ = tape.launches.pop());
-    rejects(Rule::RowTable, "does not write the tokens", |tape| tape.tokens = tape.logits);
-    rejects(Rule::RowTable, "does not read the logits", |tape| tape.logits = tape.tokens);
+    rejects(Rule::RowTable, "does not write the tokens", |tape| tape.tokens = Some(tape.logits));
+    rejects(Rule::RowTable, "does not read the logits", |tape| tape.logits = tape.tokens.unwrap());
     rejects(Rule::RowTable, "the table's sets of tokens", |tape| {
         let Work::Sample(sample) = &mut tape.kernels.last_mut().unwrap().work else { panic!("not a sampler") };
         sample.vocabulary += 32;

@@ -44,7 +44,9 @@ pub fn tanh(x: f32) -> f32 {
 pub fn erf(x: f32) -> f32 {
     let square = x * x;
     let mut series: f32 = 7.889_123e-5;
-    for term in [-8.020_842e-4, 5.189_535_7e-3, -0.026_854_444, 0.112_836, -0.376_126_26, std::f32::consts::FRAC_2_SQRT_PI] {
+    for term in
+        [-8.020_842e-4, 5.189_535_7e-3, -0.026_854_444, 0.112_836, -0.376_126_26, std::f32::consts::FRAC_2_SQRT_PI]
+    {
         series = series.mul_add(square, term);
     }
     let near_zero = x * series;

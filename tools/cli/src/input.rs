@@ -5,13 +5,15 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use hipc_runtime::{Image, Vision};
 
 /// The name that stands for stdin.
 pub const STDIN: &str = "-";
 /// Far more than any context holds.
 const LARGEST_PROMPT: u64 = 64 << 20;
+/// Of a file with a text on each line.
+const LARGEST_LIST: u64 = 1 << 30;
 
 /// What a message calls a file, or stdin.
 pub fn name_of(path: &Path) -> String {
@@ -42,6 +44,27 @@ pub fn read_prompt(path: &Path) -> Result<String> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     ensure!(!text.trim().is_empty(), "{name}: the prompt is empty");
     Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
+}
+
+/// The lines of a file or of stdin, whichever of the three endings they have, and without a byte-order mark.
+pub fn read_lines(path: &Path) -> Result<Vec<String>> {
+    let read = || {
+        let mut bytes = Vec::new();
+        open(path)?.take(LARGEST_LIST + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 <= LARGEST_LIST, "it has more than {LARGEST_LIST} bytes");
+        let text = str::from_utf8(&bytes).map_err(|error| {
+            let breaks = bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
+            anyhow!("line {} is not UTF-8", breaks + 1)
+        })?;
+        let lines = text
+            .trim_start_matches('\u{feff}')
+            .lines()
+            .flat_map(|line| line.strip_suffix('\r').unwrap_or(line).split('\r'));
+        let lines = Vec::from_iter(lines.map(str::to_owned));
+        ensure!(!lines.is_empty(), "it has no text");
+        Ok(lines)
+    };
+    read().with_context(|| name_of(path))
 }
 
 /// Whether text waits on stdin, in a pipe or a file. This neither waits for any nor takes any.

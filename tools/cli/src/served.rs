@@ -33,6 +33,9 @@ pub struct ServedArgs {
     cache_tokens: Option<usize>,
     #[command(flatten)]
     tower: TowerArgs,
+    /// Take no images, and so neither download a tower nor leave room for one
+    #[arg(long, conflicts_with_all = ["mmproj", "tower_program"])]
+    no_images: bool,
     #[command(flatten)]
     device: DeviceArgs,
     #[command(flatten)]
@@ -71,8 +74,12 @@ impl ServedArgs {
 
     fn load(&self, draft: &Draft, neighbours: Option<Neighbours>) -> Result<(Started, Text)> {
         let weights = &self.model.name.weights;
-        let loader =
-            Loader { sort: Sort::Any, sees: true, tower: self.tower.choices(), ..self.model.loader(&self.device) };
+        let loader = Loader {
+            sort: Sort::Any,
+            sees: !self.no_images,
+            tower: self.tower.choices(),
+            ..self.model.loader(&self.device)
+        };
         let loaded = self.model.load_with(&loader, None)?;
         let text = Text::of(&loaded.checkpoint)?.with_template(self.chat_template.as_deref())?;
         ensure!(text.tokenizer.is_some(), "{weights}: it has no tokenizer, which a server needs");

@@ -122,6 +122,8 @@ impl TextRules {
         let length = Length { most: self.context, cuts };
         if self.is_reranker {
             let query = self.prepared(&self.default_prompt, query);
+            // A query that leaves no room is no fault of the first document.
+            tokenizer.encode_input(&query, Some(""), length).map_err(|cause| BadText { index: None, cause })?;
             return each(documents, |document| {
                 tokenizer.encode_input(&query, Some(&self.prepared("", document)), length)
             });

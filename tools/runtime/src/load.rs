@@ -13,7 +13,7 @@ use hipc_ir::syntax::{Program, Role};
 
 use crate::located::{Located, Need};
 use crate::progress::{Activity, Progress};
-use crate::vision::{MaybeVision, TowerChoices, Vision};
+use crate::vision::{MaybeVision, TowerChoices};
 
 /// The sort of model that a command can use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -119,51 +119,48 @@ impl Loader {
 
     /// Reads headers alone, and accepts a bare config. A broken program is reported before anything is downloaded.
     pub fn open(&self, program: &str, weights: &str) -> Result<Loaded> {
+        let program = match &self.tower.program {
+            Some(tower) if self.sort == Sort::Tower && program == "auto" => tower,
+            _ => program,
+        };
         let named = (program != "auto").then(|| programs::load(program)).transpose()?;
-        let adapters = self.adapters.iter().map(|lora| self.adapter(lora)).collect::<Result<Vec<_>>>()?;
+        let mut adapters = self.adapters.iter().map(|lora| self.adapter(lora)).collect::<Result<Vec<_>>>()?;
         let mut checkpoint = self.checkpoint(weights, named.as_ref())?;
+        ensure!(!checkpoint.is_mmproj(), "{weights}: it is a tower's file; name its model, and give this as --mmproj");
         for path in &self.extra_weights {
             checkpoint.add_extra_weights(path)?;
         }
         let named = named.map(|named| (program.to_owned(), named));
-        let Loaded { program, definition, checkpoint, mut model, vision, .. } = self.bind(named, checkpoint)?;
+        let mut loaded = self.bind(named, checkpoint)?;
+        if self.sees && loaded.definition.role() == Role::Model {
+            loaded.vision = self.give_sight(&mut loaded, &mut adapters)?;
+        }
         if let Some(format) = self.quantize {
             ensure!(
-                format.apply(&mut model),
+                format.apply(&mut loaded.model),
                 "{weights}: --quantize needs floating-point matrices whose rows are whole groups of 32, and it has none"
             );
         }
-        for warning in adapters.iter().filter_map(|(adapter, _)| adapter.warning(&definition, checkpoint.kind)) {
-            hipc_dispatch::warn(format_args!("{warning}"));
-        }
-        let model = model.adapted(&definition, checkpoint.kind, &adapters, self.adapter_floats)?;
-        Ok(Loaded { program, definition, loader: self.clone(), checkpoint, model, vision })
+        loaded.adapted(&adapters)
     }
 
     /// Binds the `named` program, or the one that `auto` chooses, to the checkpoint as that sort of program sees it.
-    fn bind(&self, named: Option<(String, Program)>, checkpoint: Checkpoint) -> Result<Loaded> {
+    pub(crate) fn bind(&self, named: Option<(String, Program)>, checkpoint: Checkpoint) -> Result<Loaded> {
         let is_tower = named.as_ref().map_or(self.sort == Sort::Tower, |(_, named)| named.role() == Role::Tower);
         let checkpoint = if is_tower { self.tower_of(&checkpoint)? } else { checkpoint };
         let (program, definition) = named.map_or_else(|| self.choose(&checkpoint), Ok)?;
         self.check_sort(&program, definition.role(), &checkpoint)?;
         let checkpoint = if definition.role() == Role::Encoder { checkpoint.for_encoder()? } else { checkpoint };
 
-        let mut model = Model::bind_for(self.context, &definition, &checkpoint)?;
-        warn_of_unread(&model, &definition, &checkpoint);
-        let mut vision = Err("it was loaded for text alone".to_owned());
-        if self.sees && definition.role() == Role::Model {
-            match self.bind_seeing(&definition, &checkpoint) {
-                Ok((seeing, tower)) => {
-                    model = seeing;
-                    vision = Ok(tower);
-                }
-                // A tower that nobody has asked for must not keep its decoder from text.
-                Err(error) if self.tower.program.is_none() && self.tower.mmproj.is_none() => {
-                    vision = Err(format!("{error:#}"))
-                }
-                Err(error) => return Err(error),
-            }
+        if self.sort == Sort::Decoder && checkpoint.declares_pooling() {
+            let path = checkpoint.path().display();
+            hipc_dispatch::warn(format_args!(
+                "{path}: it says how its rows are pooled, so it is likely for `hipc embed`"
+            ));
         }
+        let model = Model::bind_for(self.context, &definition, &checkpoint)?;
+        warn_of_unread(&model, &definition, &checkpoint);
+        let vision = Err("it was loaded for text alone".to_owned());
         Ok(Loaded { program, definition, loader: self.clone(), checkpoint, model, vision })
     }
 
@@ -197,16 +194,7 @@ impl Loader {
         bail!("{}: its program `{program}` {wanted}. It {is}", checkpoint.path().display())
     }
 
-    /// A decoder's tower, and the decoder as it takes that tower's rows.
-    fn bind_seeing(&self, decoder: &Program, checkpoint: &Checkpoint) -> Result<(Model, Arc<Vision>)> {
-        let name = self.tower.program.as_ref().filter(|&name| name != "auto");
-        let named = name.map(|name| programs::load(name).map(|program| (name.clone(), program))).transpose()?;
-        let loader = Loader { sort: Sort::Tower, sees: false, context: None, ..self.clone() };
-        let vision = Vision::new(loader.bind(named, checkpoint.clone())?);
-        Ok((Model::bind_seeing(&vision.sight, self.context, decoder, checkpoint)?, Arc::new(vision)))
-    }
-
-    /// The same for a model that is to run, which must have weights.
+    /// As [`Self::open`], for a model that is to run, which must have weights.
     pub fn open_weights(&self, program: &str, weights: &str) -> Result<Loaded> {
         let loaded = self.open(program, weights)?;
         ensure!(loaded.checkpoint.has_weights(), "{weights}: there is a config, but no weights");
@@ -239,6 +227,16 @@ pub(crate) fn blame(checkpoint: &Path, error: hipc_dispatch::Error) -> anyhow::E
 }
 
 impl Loaded {
+    /// With each adapter added at its scale.
+    pub(crate) fn adapted(self, adapters: &[(Adapter, f32)]) -> Result<Self> {
+        let kind = self.checkpoint.kind;
+        for warning in adapters.iter().filter_map(|(adapter, _)| adapter.warning(&self.definition, kind)) {
+            hipc_dispatch::warn(format_args!("{warning}"));
+        }
+        let model = self.model.adapted(&self.definition, kind, adapters, self.loader.adapter_floats)?;
+        Ok(Self { model, ..self })
+    }
+
     /// With random weights of a format, if one is given, in place of its own.
     pub fn randomized(mut self, format: Option<Format>) -> Self {
         if let Some(format) = format {

@@ -37,9 +37,16 @@ impl Runtime {
             // The points that a chat saves share their pages with its newest turn, so one context holds them all.
             settings.cache_tokens = Some(settings.context);
         }
+        if let Ok(vision) = &loaded.vision
+            && settings.device != DeviceKind::Cpu
+        {
+            settings.later_bytes = vision.gpu_bytes(&settings)?;
+        }
         let mut scheduler = draft.scheduler(loaded, &settings, purpose.capacity())?;
         if let Ok(vision) = &loaded.vision {
-            scheduler.see_with(vision.clone().lazy_tower(settings));
+            let taken = scheduler.engine().gpu_bytes();
+            settings.gpu_memory = settings.gpu_memory.map(|most| most.saturating_sub(taken));
+            scheduler.see_with(vision.lazy_tower(&settings));
         }
         Ok(Self { scheduler, vision: loaded.vision.clone(), checkpoint: loaded.checkpoint.path().to_owned() })
     }

@@ -4,14 +4,18 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use hipc_dispatch::{Encoder, LazyTower, Picture, Settings};
+use hipc_arch::{Adapter, Model, programs};
+use hipc_dispatch::{Compiler, Encoder, LazyTower, Picture, Settings, Target};
 use hipc_image::Bitmap;
 use hipc_ir::encoder::{Encodes, Sight, Tower};
 use hipc_ir::expand::{Corner, Filter, ImagePlan, PicturePlan, Size};
-use hipc_ir::tape::digest;
+use hipc_ir::syntax::ContainerKind;
 use hipc_text::{ImagePart, ImageSpelling};
 
-use crate::load::Loaded;
+use crate::load::{Loaded, Loader, Sort};
+
+/// Any GPU needs about as much memory for a tape as this one.
+const TYPICAL_GPU: Target = Target::Cuda(90);
 
 /// How a decoder's tower is found and set up.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -46,6 +50,49 @@ pub struct Image {
 /// Says that a model cannot see, and why.
 pub fn blindness(cause: &str) -> String {
     format!("this model takes no images: {}", cause.strip_prefix("error: ").unwrap_or(cause))
+}
+
+impl Loader {
+    /// Binds a decoder's tower, and the decoder again as it takes that tower's rows. The tower takes its part of each adapter.
+    pub(crate) fn give_sight(&self, decoder: &mut Loaded, adapters: &mut Vec<(Adapter, f32)>) -> Result<MaybeVision> {
+        let is_asked_for = self.tower.program.is_some() || self.tower.mmproj.is_some();
+        let mut vision = match self.bind_seeing(decoder) {
+            Ok(vision) => vision,
+            Err(error) if is_asked_for => return Err(error),
+            // A tower that nobody has asked for must not keep its decoder from text.
+            Err(error) => {
+                let cause = format!("{error:#}");
+                let checkpoint = &decoder.checkpoint;
+                let is_known = checkpoint.kind == ContainerKind::Gguf
+                    || programs::choose_tower(checkpoint, &self.program_folders).is_ok();
+                if checkpoint.has_tower() && is_known {
+                    hipc_dispatch::warn(format_args!("{}", blindness(cause.lines().next().unwrap_or_default())));
+                }
+                return Ok(Err(cause));
+            }
+        };
+        let mut parts = Vec::new();
+        adapters.retain_mut(|(adapter, scale)| {
+            let part = adapter.take_towers_part(&decoder.definition, &vision.loaded.definition);
+            if part.is_empty() {
+                return true;
+            }
+            parts.push((part, *scale));
+            !adapter.is_empty()
+        });
+        vision.loaded = vision.loaded.adapted(&parts)?;
+        Ok(Ok(Arc::new(vision)))
+    }
+
+    /// Changes the decoder only if both fit.
+    fn bind_seeing(&self, decoder: &mut Loaded) -> Result<Vision> {
+        let name = self.tower.program.as_ref().filter(|&name| name != "auto");
+        let named = name.map(|name| programs::load(name).map(|program| (name.clone(), program))).transpose()?;
+        let loader = Loader { sort: Sort::Tower, sees: false, context: None, ..self.clone() };
+        let vision = Vision::new(loader.bind(named, decoder.checkpoint.clone())?);
+        decoder.model = Model::bind_seeing(&vision.sight, self.context, &decoder.definition, &decoder.checkpoint)?;
+        Ok(vision)
+    }
 }
 
 impl Vision {
@@ -105,22 +152,31 @@ impl Vision {
         })
     }
 
-    /// Brings the tower onto a device. `settings` may be its decoder's, whose sizes and placement do not count here.
-    pub fn encoder(&self, settings: &Settings) -> hipc_dispatch::Result<Encoder> {
-        let mut settings = Settings { context: self.tower().most_patches, neighbours: None, ..settings.clone() };
+    /// The settings of the tower, from those of a decoder, whose sizes and placement do not count here.
+    fn settings(&self, decoders: &Settings) -> Settings {
+        let context = self.tower().most_patches;
+        let mut settings = Settings { context, later_bytes: 0, neighbours: None, ..decoders.clone() };
         settings.lowering.placement = Default::default();
         // Only what a decoder keeps is worth the loss of an 8-bit cache.
         settings.lowering.kv.take_if(|kv| *kv == hipc_ir::tape::Kv::Q8);
-        self.loaded.encoder(&settings)
+        settings
+    }
+
+    /// About how much of a GPU's memory the tower takes.
+    pub(crate) fn gpu_bytes(&self, settings: &Settings) -> Result<u64> {
+        let Settings { context, lowering, .. } = self.settings(settings);
+        let model = &self.loaded.model;
+        Ok(Compiler::new(model.graph.clone(), &*model.weights, TYPICAL_GPU, lowering).footprint(context)?.total())
+    }
+
+    /// Brings the tower onto a device.
+    pub fn encoder(&self, settings: &Settings) -> hipc_dispatch::Result<Encoder> {
+        self.loaded.encoder(&self.settings(settings))
     }
 
     /// The same when the first picture comes.
-    pub(crate) fn lazy_tower(self: Arc<Self>, settings: Settings) -> LazyTower {
-        let Loaded { definition, checkpoint, .. } = &self.loaded;
-        let identity = digest(&(format!("{:?}", definition.sources), checkpoint.stamp()));
-        LazyTower::new(identity, move || {
-            tracing::info!("loading the tower, {}", self.loaded.program);
-            self.encoder(&settings)
-        })
+    pub(crate) fn lazy_tower(&self, settings: &Settings) -> LazyTower {
+        let model = &self.loaded.model;
+        LazyTower::new(model.graph.clone(), model.weights.clone(), self.settings(settings))
     }
 }

@@ -51,7 +51,7 @@ impl ApiError {
 
     /// The request's model `does` another thing than its route asks, for which there is another `route`.
     pub fn wrong_model(id: &str, does: &str, route: &str) -> Self {
-        Self::field("unsupported_model", "model", format!("`{id}` {does}, as {route} asks"))
+        Self::field("unsupported_model", "model", format!("`{id}` {does}; use {route}"))
     }
 
     /// The prompt in `param` could not be encoded.

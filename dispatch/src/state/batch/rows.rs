@@ -145,7 +145,8 @@ impl Batch {
         for place in 0..self.places.len() {
             let row = state.words.table().row(place);
             let floats = state.words.fetched(place)..state.words.fetched(place + 1);
-            if row.fetched as usize != floats.start {
+            let shares_the_zeros = row.fetched as usize != floats.start;
+            if shares_the_zeros {
                 continue;
             }
             let position = row.position as usize;

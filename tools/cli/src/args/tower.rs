@@ -15,7 +15,7 @@ pub struct TowerArgs {
     /// The tower's program [default: auto]
     #[arg(long, value_name = "PROGRAM")]
     tower_program: Option<String>,
-    /// Shrink images until each takes about this many tokens, where the model allows that [default: as the checkpoint says]
+    /// Shrink images until each takes about this many tokens, where the model allows that [default: the tower's own]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 20))]
     image_tokens: Option<usize>,
 }

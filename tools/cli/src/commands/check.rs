@@ -4,6 +4,7 @@ use anyhow::{Result, bail};
 use hipc_arch::{Model, Summary};
 use hipc_dispatch::Target;
 use hipc_dispatch::{Compiler, Footprint, size};
+use hipc_ir::encoder::Encodes;
 use hipc_ir::limits;
 use hipc_runtime::Loaded;
 use serde_json::json;
@@ -73,7 +74,10 @@ impl Checked {
     fn new(args: &Args, program: &str, weights: &str) -> Result<Self> {
         let loaded = args.binding.header_loader(args.context).open(program, weights)?;
         loaded.warn_of_unknown_formats(None);
-        let context = loaded.context(args.context, 0, USUAL_CONTEXT)?;
+        let context = match &loaded.model.graph.encodes {
+            Some(Encodes::Image(tower)) => tower.most_patches,
+            _ => loaded.context(args.context, 0, USUAL_CONTEXT)?,
+        };
         let linked = args.draft.options().link(&loaded)?;
         let whole = linked.as_ref().unwrap_or(&loaded.model);
         let compiler = Compiler::new(whole.graph.clone(), &*whole.weights, args.target, args.lowering.options());

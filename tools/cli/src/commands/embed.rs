@@ -11,7 +11,7 @@ use hipc_runtime::{Embedder, Loader, Sort, Text, Vision};
 use serde::Serialize;
 
 use crate::args::{DeviceArgs, ModelArgs, SelfCheckArgs, TowerArgs};
-use crate::input::{name_of, read_image, read_prompt};
+use crate::input::{name_of, read_image, read_lines};
 use crate::output::{print, print_json, step_progress};
 
 /// The arguments of `hipc embed`.
@@ -91,9 +91,8 @@ impl Args {
 
     /// An empty line is a text too, so that each line keeps its place among the results.
     fn texts(&self) -> Result<Vec<String>> {
-        let from_file = self.prompt_file.as_deref().map(read_prompt).transpose()?;
-        let lines = from_file.iter().flat_map(|text| text.split('\n')).map(str::to_owned);
-        Ok(self.prompt.iter().cloned().chain(lines).collect())
+        let from_file = self.prompt_file.as_deref().map(read_lines).transpose()?;
+        Ok(self.prompt.iter().cloned().chain(from_file.unwrap_or_default()).collect())
     }
 
     /// What a message calls one of those.
@@ -105,6 +104,7 @@ impl Args {
     }
 
     fn of_texts(&self) -> Result<Report> {
+        ensure!(self.tower.choices() == Default::default(), "the flags of a tower go with --image");
         let texts = self.texts()?;
         let started = Instant::now();
         let weights = &self.model.name.weights;

@@ -10,18 +10,21 @@ use hipc_programs::{file, libraries, names, path_of};
 use crate::output::print;
 
 /// The folders of programs, in the order in which they are shown, each with what it holds.
-const FOLDERS: [(&str, &str); 6] = [
+const FOLDERS: [(&str, &str); 8] = [
     ("classic", "Decoders with layer norms"),
     ("dense", "Dense decoders"),
     ("mixture", "Mixtures of experts"),
     ("latent", "Latent and sparse attention"),
     ("hybrid", "Recurrences and convolutions"),
+    ("encoders", "Encoders, for embeddings and reranking"),
+    ("towers", "Vision towers"),
     ("drafters", "Drafters, for speculation"),
 ];
 
 const ABOUT_THE_MODELS: &str = "\
 `hipc programs --models` writes this page from the programs. `auto` chooses a program by the `model_type` in a
-checkpoint's `config.json`, or by the architecture of a GGUF file. Of a multimodal model, hipc runs the text decoder.
+checkpoint's `config.json`, or by the architecture of a GGUF file. Of a multimodal model, hipc runs the text decoder,
+and for [images](images.md) its tower, if that is listed.
 [Formats](formats.md) describes the containers, and [Authoring](authoring.md) says how to add a model.
 
 `gguf` and `mlx` are listed only where a file from that format's own converter has been tried with the program. Any other

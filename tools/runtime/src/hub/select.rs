@@ -139,13 +139,15 @@ pub(super) fn fitting<'a>(models: &[&'a str], choice: &str) -> Vec<&'a str> {
 
 #[cfg(test)]
 mod tests {
-    use super::Id;
+    use super::{Id, Need};
 
     fn select(id: &str, files: &str) -> String {
+        select_for(Need::Weights { vet: &|_| Ok(()), with_tower: false }, id, files)
+    }
+
+    fn select_for(need: Need, id: &str, files: &str) -> String {
         let files: Vec<_> = files.split_whitespace().map(str::to_owned).collect();
-        match super::select(&Id::parse(id).unwrap(), super::Need::ANYTHING, &files, || {
-            unreachable!("these have no index")
-        }) {
+        match super::select(&Id::parse(id).unwrap(), need, &files, || unreachable!("these have no index")) {
             Ok(selection) => Vec::from_iter(selection.files().cloned()).join(" "),
             Err(error) => error.to_string(),
         }
@@ -158,6 +160,22 @@ mod tests {
         assert_eq!(select("a/b", files), "config.json tokenizer.json model.safetensors");
         let adapter = "adapter_config.json adapter_model.safetensors";
         assert_eq!(select("a/b", &format!("{adapter} tokenizer.json training_args.bin")), adapter);
+    }
+
+    #[test]
+    fn an_encoders_modules_come_with_it() {
+        let modules = "1_Pooling/config.json 2_Dense/config.json 2_Dense/model.safetensors modules.json";
+        let others = "2_Dense/pytorch_model.bin openvino/config.json";
+        let selected = select("a/b", &format!("config.json model.safetensors {modules} {others}"));
+        assert_eq!(selected, format!("config.json {modules} model.safetensors"));
+    }
+
+    #[test]
+    fn a_gguf_model_comes_with_its_own_tower() {
+        assert_eq!(
+            select_for(Need::ANYTHING, "a/b", "m-Q8_0.gguf mmproj-m-f16.gguf mmproj-other-f16.gguf"),
+            "mmproj-m-f16.gguf m-Q8_0.gguf"
+        );
     }
 
     #[test]

@@ -149,7 +149,7 @@ fn of_tokens(model: &Model, index: usize, mut tokens: Vec<u32>, cuts: bool) -> R
 
 fn rerank(model: &Model, rules: &TextRules, fields: &mut Fields) -> Result<Checked> {
     let query: String = fields.require("query")?;
-    let top_n = fields.within("top_n", 1..=usize::MAX)?;
+    let top_n = fields.within("top_n", 1..=u32::MAX as usize)?;
     let returns_documents = fields.take("return_documents")? != Some(false);
     let cuts = fields.flag("truncate")?;
     // A document is a text, or an object that has one.

@@ -40,6 +40,9 @@ pub struct Args {
     /// Show the model an image, before the prompt or a chat's first message; may be repeated
     #[arg(long, value_name = "FILE", conflicts_with_all = ["raw", "tokens"])]
     image: Vec<PathBuf>,
+    /// In a chat, take no images, and so download no tower
+    #[arg(long, conflicts_with_all = ["image", "mmproj", "tower_program"])]
+    no_images: bool,
     /// Skip the chat template
     #[arg(long)]
     raw: bool,
@@ -88,7 +91,7 @@ struct Reply {
 pub fn main(args: &Args) -> Result<()> {
     let started = Instant::now();
     let is_chat = args.reads_stdin_unasked() && io::stdin().is_terminal() && !args.json;
-    let sees = is_chat || !args.image.is_empty();
+    let sees = (is_chat && !args.no_images) || !args.image.is_empty();
     let loader = Loader { sees, tower: args.tower.choices(), ..args.model.loader(&args.device) };
     let loaded = &args.model.load_with(&loader, None)?;
     let tokenizer = match Text::tokenizer_of(&loaded.checkpoint) {
