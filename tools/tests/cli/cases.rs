@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+use crate::embed::EncoderCase;
 use crate::golden::Case;
+use crate::images::TowerCase;
 use crate::seeded::Seeded;
 use crate::spelt::Spelt;
 use crate::support::{hipc, program_files, workspace};
@@ -16,6 +18,7 @@ const WITHOUT_A_GOLDEN: [&str; 4] = ["falcon-h1 in mlx", "qwen3-vl-moe in mlx", 
 struct BuiltIn {
     name: String,
     is_drafter: bool,
+    is_tower: bool,
     /// The containers that have a section. Without one, `mlx` follows the rules of `safetensors`.
     containers: Vec<&'static str>,
 }
@@ -32,7 +35,12 @@ fn built_in_programs() -> Vec<BuiltIn> {
         let is_read = |kind: &&str| has_section(kind) && !(*kind == "gguf" && is_only_written(kind));
         let containers = Vec::from_iter(["safetensors", "mlx", "gguf"].into_iter().filter(is_read));
         assert!(!containers.is_empty(), "no container was found in {name}");
-        programs.push(BuiltIn { name, is_drafter: has_section("drafter"), containers });
+        programs.push(BuiltIn {
+            name,
+            is_drafter: has_section("drafter"),
+            is_tower: text.contains("encodes: Image("),
+            containers,
+        });
     }
     programs
 }
@@ -53,6 +61,14 @@ fn covered_by(weights: &str, drafter: Option<&str>, programs: &[BuiltIn]) -> Str
         }
     }
     panic!("no built-in drafter fits {weights}");
+}
+
+/// The same for the tower of these weights.
+fn tower_covered_by(weights: &str, programs: &[BuiltIn]) -> String {
+    let towers = programs.iter().filter(|program| program.is_tower);
+    let mut checks = towers.map(|program| hipc(&["check", &program.name, weights, "--json"]));
+    let report = checks.find(|check| check.code == Some(0)).expect("a built-in tower fits").json();
+    format!("{} in {}", report["program"].as_str().unwrap(), report["container"].as_str().unwrap())
 }
 
 #[test]
@@ -81,6 +97,12 @@ fn every_built_in_program_has_a_case_in_each_of_its_containers() {
     }
     for spelt in Spelt::all() {
         covered.insert(covered_by(spelt.weights.root(), None, &programs));
+    }
+    for case in EncoderCase::all() {
+        covered.insert(covered_by(&case.weights, None, &programs));
+    }
+    for case in TowerCase::all() {
+        covered.insert(tower_covered_by(&case.weights, &programs));
     }
     let tried_in_mlx = Vec::from_iter(covered.iter().filter_map(|pair| pair.strip_suffix(" in mlx")));
     let claimed: Vec<String> =

@@ -11,12 +11,14 @@ mod cases;
 mod check;
 mod diff;
 mod drafts;
+mod embed;
 mod eval;
 mod families;
 mod generation;
 mod golden;
 #[cfg(feature = "hub")]
 mod hub;
+mod images;
 mod inputs;
 mod install;
 mod kernel_cache;

@@ -134,7 +134,7 @@ fn a_bad_field_is_refused_by_name() {
         ("messages", json!([]), "", "there are 0"),
         ("messages", json!([{ "role": "robot", "content": "" }]), "[0].role", "robot"),
         ("messages", said(json!(null)), "[0].content", "expected a string"),
-        ("messages", said(json!([{ "type": "image_url" }])), "[0].content[0].type", "image_url"),
+        ("messages", said(json!([{ "type": "image_url" }])), "[0].content[0].type", "takes no images"),
         ("messages", said(json!("a".repeat(1024))), "", "the context of 1024"),
         ("messages", said(json!("a".repeat(7 << 20))), "", "more than 1024 tokens"),
         ("chat_template_kwargs", json!({ "messages": [] }), ".messages", "the server sets"),
