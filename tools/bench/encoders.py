@@ -23,12 +23,12 @@ from pathlib import Path
 from statistics import median
 
 SENTENCES = 1000
-WORDS = (
+VOCABULARY = (
     "the a of and to in is was for that with on as by at from it are this which an be has had not but they their after "
     "river market engine garden museum teacher winter station village committee journey harbour library mountain festival "
     "opened carried measured followed painted remembered discovered repaired announced borrowed quietly rarely suddenly "
     "northern ancient narrow enormous reliable thermodynamics photosynthesis Reykjavik 1984 3.5"
-).split()
+)
 QUESTION = "What is in this picture?"
 
 Timer = Callable[[], float]
@@ -37,7 +37,8 @@ Timer = Callable[[], float]
 def sentences() -> list[str]:
     """Of 4 to 36 words, in no order of length."""
     draw = random.Random(0)
-    return [" ".join(draw.choices(WORDS, k=draw.randint(4, 36))).capitalize() + "." for _ in range(SENTENCES)]
+    words = VOCABULARY.split()
+    return [" ".join(draw.choices(words, k=draw.randint(4, 36))).capitalize() + "." for _ in range(SENTENCES)]
 
 
 def run(*command: object) -> subprocess.CompletedProcess[str]:
