@@ -46,7 +46,7 @@ pub fn read_prompt(path: &Path) -> Result<String> {
     Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
 }
 
-/// The lines of a file or of stdin, whichever of the three endings they have, and without a byte-order mark.
+/// The lines of a file or of stdin, whichever of the three endings they have, without a byte-order mark or blank lines at the end.
 pub fn read_lines(path: &Path) -> Result<Vec<String>> {
     let read = || {
         let mut bytes = Vec::new();
@@ -60,7 +60,8 @@ pub fn read_lines(path: &Path) -> Result<Vec<String>> {
             .trim_start_matches('\u{feff}')
             .lines()
             .flat_map(|line| line.strip_suffix('\r').unwrap_or(line).split('\r'));
-        let lines = Vec::from_iter(lines.map(str::to_owned));
+        let mut lines = Vec::from_iter(lines.map(str::to_owned));
+        while lines.pop_if(|last| last.trim().is_empty()).is_some() {}
         ensure!(!lines.is_empty(), "it has no text");
         Ok(lines)
     };

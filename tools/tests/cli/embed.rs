@@ -135,7 +135,7 @@ fn a_file_has_a_text_on_each_line_however_it_was_saved() {
     let scratch = Scratch::with(&[]);
     for saved in [
         "Tide\nThe ferry leaves",
-        "Tide\nThe ferry leaves\n",
+        "Tide\nThe ferry leaves\n\n  \n",
         "\u{feff}Tide\r\nThe ferry leaves\r\n",
         "Tide\rThe ferry leaves\r",
     ] {

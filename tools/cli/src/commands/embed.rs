@@ -89,7 +89,7 @@ impl Args {
         Loader { sort, tower: self.tower.choices(), ..self.model.loader(&self.device) }
     }
 
-    /// An empty line is a text too, so that each line keeps its place among the results.
+    /// An empty line between texts is one too, so that each line keeps its place among the results.
     fn texts(&self) -> Result<Vec<String>> {
         let from_file = self.prompt_file.as_deref().map(read_lines).transpose()?;
         Ok(self.prompt.iter().cloned().chain(from_file.unwrap_or_default()).collect())
