@@ -49,7 +49,7 @@ pub(crate) struct Share {
     pub packed: BTreeMap<TensorId, Layout>,
     pub caches: BTreeMap<CacheId, CacheShape>,
     /// The caches that have no memory of their own, each with the one whose memory it takes over.
-    pub lodgers: BTreeMap<CacheId, CacheId>,
+    pub reused_caches: BTreeMap<CacheId, CacheId>,
     pub states: BTreeMap<StateId, State>,
 }
 
@@ -60,7 +60,7 @@ impl Share {
             target,
             packed: BTreeMap::new(),
             caches: BTreeMap::new(),
-            lodgers: BTreeMap::new(),
+            reused_caches: BTreeMap::new(),
             states: BTreeMap::new(),
         };
         compiler.targets().into_iter().map(empty).collect()
@@ -90,8 +90,8 @@ impl Share {
         let all = Vec::from_iter(self.caches.iter().map(|(&id, &shape)| (id, shape)));
         for (&(earlier, earlier_shape), &(later, later_shape)) in all.iter().zip(all.iter().skip(1)) {
             if earlier_shape == later_shape && graph.may_take_over(later, earlier) {
-                let owner = self.lodgers.get(&earlier).copied().unwrap_or(earlier);
-                self.lodgers.insert(later, owner);
+                let owner = self.reused_caches.get(&earlier).copied().unwrap_or(earlier);
+                self.reused_caches.insert(later, owner);
                 self.caches.remove(&later);
             }
         }

@@ -126,8 +126,8 @@ impl LoadedDevice {
             self.caches.push(Pages { pool: shape.pool, first: Region { address, bytes: shape.page_bytes() } });
             self.places.insert((Place::Cache(id), 0), address);
         }
-        for (&lodger, &owner) in &share.lodgers {
-            self.places.insert((Place::Cache(lodger), 0), self.places[&(Place::Cache(owner), 0)]);
+        for (&later, &owner) in &share.reused_caches {
+            self.places.insert((Place::Cache(later), 0), self.places[&(Place::Cache(owner), 0)]);
         }
         for (&id, state) in &share.states {
             let address = self.allocate(4 * state.floats * size.sequences, Kept::WithFurniture)?;

@@ -192,7 +192,9 @@ fn a_prefix_on_disk_serves_only_the_tower_that_made_it() {
         let mut scheduler = seer.scheduler(CONTEXT, Capacity::CHAT, Speculation::default());
         scheduler.keep_prefixes_in(PrefixFolder::open(folder.path(), 1 << 30).unwrap()).unwrap();
         let long = Request { prompt: tokens(&seer.decoder, 300, 1), settled: 299, ..seer.usual_request() };
-        ask(&mut scheduler, long).cached
+        let cached = ask(&mut scheduler, long).cached;
+        while scheduler.write_back() {}
+        cached
     };
     let seer = Seer::of("gemma3");
     assert_eq!(cached(&seer), 0);
