@@ -112,7 +112,10 @@ impl<'a> Worker<'a> {
                 return;
             }
             for Job { wanted, verdict, client } in awaited.into_iter().chain(inbox.try_iter()) {
-                _ = verdict.send(self.submit(&mut replies, wanted, client));
+                let taken = self.submit(&mut replies, wanted, client);
+                // The verdict ends the request's lease, so the model must count as busy before it.
+                self.metrics.publish(self.model, replies.stats());
+                _ = verdict.send(taken);
             }
             let abandoned = Vec::from_iter(self.requests.extract_if(|_, request| request.client.events.is_closed()));
             for (_, request) in abandoned {
