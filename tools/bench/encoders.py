@@ -64,11 +64,12 @@ def hipc_seconds(args: argparse.Namespace, weights: Path, file: Path) -> float:
 def llama_seconds(args: argparse.Namespace, file: Path, batch: int) -> float:
     """Its forwards alone, as it reports them."""
     sizes = ["-b", batch, "-ub", batch, "-c", batch]
-    done = run(args.llama, "-m", args.gguf, "-f", file, "-ngl", 0, "-t", args.threads, "-tb", args.threads, "--perf", "-lv", 4, *sizes)
-    found = re.search(r"prompt eval time =\s*([\d.]+) ms", done.stderr + done.stdout)
-    if not found:
-        sys.exit(f"error: {args.llama} has not reported its time")
-    return float(found[1]) / 1000
+    # Now and then its log lacks that line.
+    for _ in range(3):
+        done = run(args.llama, "-m", args.gguf, "-f", file, "-ngl", 0, "-t", args.threads, "-tb", args.threads, "--perf", "-lv", 4, *sizes)
+        if found := re.search(r"prompt eval time =\s*([\d.]+) ms", done.stderr + done.stdout):
+            return float(found[1]) / 1000
+    sys.exit(f"error: {args.llama} has not reported its time")
 
 
 def onnx_timer(args: argparse.Namespace, texts: list[str]) -> Callable[[int], float]:
