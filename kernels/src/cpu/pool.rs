@@ -3,7 +3,7 @@
 use hipc_ir::primitive::pool::{How, Pool};
 use hipc_ir::tape::Kernel;
 
-use super::Call;
+use super::{Call, math};
 
 /// # Safety
 /// As for [`super::Prepared::run`].
@@ -31,7 +31,7 @@ fn fold(how: How, rows: &[f32], out: &mut [f32]) {
     };
     match how {
         How::First | How::Last | How::Join => {}
-        How::Max => take_in(|best, value| if best > value || best.is_nan() { best } else { value }),
+        How::Max => take_in(math::max),
         How::Mean => {
             take_in(|sum, value| sum + value);
             let count = (rows.len() / first.len()) as f32;

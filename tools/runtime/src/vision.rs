@@ -34,7 +34,7 @@ pub type MaybeVision = Result<Arc<Vision>, String>;
 /// A tower that has been bound. No weight has been read yet.
 pub struct Vision {
     loaded: Loaded,
-    pub(crate) sight: Sight,
+    sight: Sight,
 }
 
 /// An image as a decoder takes it.
@@ -63,9 +63,12 @@ impl Loader {
             Err(error) => {
                 let cause = format!("{error:#}");
                 let checkpoint = &decoder.checkpoint;
-                let is_known = checkpoint.kind == ContainerKind::Gguf
-                    || programs::choose_tower(checkpoint, &self.program_folders).is_ok();
-                if checkpoint.has_tower() && is_known {
+                // This reads every program's outline, so it comes after the cheap question.
+                let is_known = || {
+                    checkpoint.kind == ContainerKind::Gguf
+                        || programs::choose_tower(checkpoint, &self.program_folders).is_ok()
+                };
+                if checkpoint.has_tower() && is_known() {
                     hipc_dispatch::warn(format_args!("{}", blindness(cause.lines().next().unwrap_or_default())));
                 }
                 return Ok(Err(cause));

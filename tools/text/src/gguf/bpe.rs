@@ -1,12 +1,13 @@
 //! A GGUF vocabulary of BPE, whose merges are listed or follow from scores.
 
-use tokenizers::decoders::{self, byte_fallback::ByteFallback, fuse::Fuse, strip::Strip};
+use tokenizers::decoders::{byte_fallback::ByteFallback, fuse::Fuse, strip::Strip};
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
-use tokenizers::normalizers::{self, NFC, Prepend, Replace};
+use tokenizers::normalizers::{NFC, Prepend, Replace};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
-use tokenizers::pre_tokenizers::{self, byte_level::ByteLevel};
 use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior};
 
+use super::stages::Stages;
 use super::{Listing, MERGES, SPACE, SPACE_PREFIX, TOKENS};
 use crate::Error;
 use crate::keys::Keys;
@@ -106,11 +107,5 @@ pub(crate) fn assemble(
             decode.push(Strip::new(' ', 1, 0).into());
         }
     }
-    let mut tokenizer = tokenizers::Tokenizer::new(model);
-    tokenizer
-        .with_normalizer(Some(normalizers::Sequence::new(normalize)))?
-        .with_pre_tokenizer(Some(pre_tokenizers::sequence::Sequence::new(split)))
-        .with_decoder(Some(decoders::sequence::Sequence::new(decode)))
-        .add_tokens(added)?;
-    Ok(tokenizer)
+    Stages { normalize, split, decode }.around(model, added)
 }

@@ -3,6 +3,7 @@
 mod bpe;
 mod charsmap;
 mod frames;
+mod stages;
 mod unigram;
 mod word_piece;
 

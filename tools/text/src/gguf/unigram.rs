@@ -1,13 +1,14 @@
 //! A GGUF vocabulary of SentencePiece's Unigram, which cuts a word into the tokens whose scores have the best sum.
 
-use tokenizers::decoders::{self, byte_fallback::ByteFallback};
+use tokenizers::decoders::byte_fallback::ByteFallback;
 use tokenizers::models::unigram::Unigram;
 use tokenizers::normalizers::replace::ReplacePattern;
-use tokenizers::normalizers::{self, Precompiled, Replace, Strip};
+use tokenizers::normalizers::{Precompiled, Replace, Strip};
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
-use tokenizers::pre_tokenizers::{self, whitespace::WhitespaceSplit};
+use tokenizers::pre_tokenizers::whitespace::WhitespaceSplit;
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
 
+use super::stages::Stages;
 use super::{BYTE, Listing, SPACE_PREFIX, TOKENS, UNUSED, charsmap};
 use crate::Error;
 
@@ -54,12 +55,5 @@ fn assemble(
     spaces.set_prepend_scheme(if space_prefix { PrependScheme::Always } else { PrependScheme::Never });
     split.push(spaces.clone().into());
     let decode = vec![spaces.into(), ByteFallback::new().into()];
-
-    let mut tokenizer = tokenizers::Tokenizer::new(model);
-    tokenizer
-        .with_normalizer(Some(normalizers::Sequence::new(normalize)))?
-        .with_pre_tokenizer(Some(pre_tokenizers::sequence::Sequence::new(split)))
-        .with_decoder(Some(decoders::sequence::Sequence::new(decode)))
-        .add_tokens(added)?;
-    Ok(tokenizer)
+    Stages { normalize, split, decode }.around(model, added)
 }
