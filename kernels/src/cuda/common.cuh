@@ -108,9 +108,9 @@ template <class T, class Join> DEVICE T block_fold(T value, T* scratch, Join joi
 // Counts an arrival at a counter, which the last of `count` sets back to zero. The fence covers the stores of every
 // thread that has passed a barrier with this one.
 DEVICE bool is_last_arrival(u32* counter, u32 count) {
-  __threadfence();
+  fence();
   const bool is_last = atomicAdd(counter, 1u) + 1 == count;
-  if (is_last) *counter = 0, __threadfence();
+  if (is_last) *counter = 0, fence();
   return is_last;
 }
 // Whether this block is the last of `count` to come here. It may then `load_fresh` all that the others have stored.
@@ -118,7 +118,7 @@ DEVICE bool block_arrives_last(u32* counter, u32 count, u32& shared_flag) {
   __syncthreads();
   if (thread_id() == 0) shared_flag = is_last_arrival(counter, count);
   __syncthreads();
-  if (shared_flag) __threadfence();
+  if (shared_flag) fence();
   return shared_flag;
 }
 // The same for a warp.
@@ -126,7 +126,7 @@ DEVICE bool warp_arrives_last(u32* counter, u32 count) {
   __syncwarp();
   const bool leads = thread_id() % 32 == 0, is_last = from_lane(leads, leads && is_last_arrival(counter, count));
   __syncwarp();
-  if (is_last) __threadfence();
+  if (is_last) fence();
   return is_last;
 }
 

@@ -50,7 +50,7 @@ inline void barrier(u32 whole_block) {
 }
 inline void __syncthreads() { barrier(1); }
 inline void __syncwarp() { barrier(0); }
-inline void __threadfence() {}
+inline void fence() {}
 
 inline u32 thread_id() { return self->fiber.thread; }
 inline u32 block_x() { return self->fiber.block[0]; }

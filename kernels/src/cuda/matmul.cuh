@@ -91,6 +91,7 @@ template <class S> struct Matmul {
     if constexpr (!S::ROUTED) cursor = fill_ring();
     wait_for_previous_launch();
     task.find(args);
+    S::warm(args);
     if (task.pairs == 0) return wait_for_copies<0>();
     if constexpr (S::ROUTED) cursor = fill_ring();
 

@@ -51,15 +51,30 @@ fn blocks(products: &Products, tuning: &Tuning) -> usize {
     if products.tasks == 1 {
         return products.tiles.min(for_the_card);
     }
-    // Some tasks may be empty, so these go in several waves of equal blocks, which the card shares out as they end.
-    let tiles_each = products.tiles.div_ceil((4 * for_the_card).div_ceil(products.tasks));
+    let for_a_task = if products.has_task_for_each_choice() {
+        // Each further wave would wait for the routes and for its first weights again.
+        (for_the_card / products.tasks).max(1)
+    } else {
+        // Some tasks may be empty, so these go in several waves of equal blocks, which the card shares out as they end.
+        (4 * for_the_card).div_ceil(products.tasks)
+    };
+    let tiles_each = products.tiles.div_ceil(for_a_task);
     products.tiles.div_ceil(tiles_each)
+}
+
+/// Runs a statement for each of `rows`, of which there is at least one. Out of a real loop the compiler would lift all that
+/// the rows have in common, and spill it.
+fn each_row(kernel: &Kernel, statement: &str) -> String {
+    let head = format!("for (u32 row = 0; row < {}; row++)", kernel.rows);
+    format!("\n#pragma unroll\n{head} if (row == 0 || row < rows) {{ {statement} __syncthreads(); }}\n")
 }
 
 /// The code around a matmul's own, as it is gathered.
 struct Surroundings {
     /// The functions of the row programs.
     functions: String,
+    /// What brings a prologue's inputs into the cache.
+    warm: String,
     shared: Shared,
 }
 
@@ -75,8 +90,12 @@ impl Surroundings {
         self.functions += &text;
         self.shared.add(Element::U8, "vectors", &[kernel.rows * pitch]);
         self.shared.add(Element::F32, "prologue", &[scratch_floats]);
-        let each = format!("prologue(args, row, shared.prologue, block_x() == 0, shared.vectors + row * {pitch});");
-        format!("for (u32 row = 0; row < rows; row++) {{ {each} __syncthreads(); }} return shared.vectors;")
+        self.shared.add(Element::U32, "unread", &[]);
+        self.warm = format!("for (u32 row = 0; row < {}; row++) {}", kernel.rows, rows::warm(kernel, program, "row"));
+        // The last block has the fewest tiles, so it does the prologue's stores.
+        let each =
+            format!("prologue(args, row, shared.prologue, block_x() == GRID - 1, shared.vectors + row * {pitch});");
+        format!("{} return shared.vectors;", each_row(kernel, &each))
     }
 
     /// Gives the body of the function that each block calls as it ends.
@@ -86,8 +105,8 @@ impl Surroundings {
         self.shared.add(Element::F32, "sequel", &[scratch_floats]);
         self.shared.add(Element::U32, "arrived", &[]);
         let is_last = format!("block_arrives_last((u32*){}, GRID, shared.arrived)", address(sequel.counter));
-        let each = "last(args, row, shared.sequel, true, nullptr); __syncthreads();";
-        format!("if ({is_last}) for (u32 row = 0; row < rows; row++) {{ {each} }}")
+        let each = "last(args, row, shared.sequel, true, nullptr);";
+        format!("if ({is_last}) {{ {} }}", each_row(kernel, each))
     }
 }
 
@@ -102,17 +121,14 @@ pub(super) fn code(kernel: &Kernel, matmul: &Matmul, tuning: &Tuning) -> KernelC
         }
     };
     // The most that a block has. A row may choose one expert twice.
-    let vectors = match matmul.routing {
-        Some(routing) if routing.tasks.is_none() => 1,
-        _ => matmul.sweep.min(kernel.rows * matmul.chosen()),
-    };
+    let vectors = if products.has_task_for_each_choice() { 1 } else { matmul.sweep.min(kernel.rows * matmul.chosen()) };
 
     // The fields are flat. With a second axis, NVRTC allots registers otherwise, and some kernels spill.
     let shared = Shared::default().field(Element::F32, "partials", &[2 * WARPS * vectors * TILE]);
-    let mut around = Surroundings { functions: String::new(), shared };
+    let mut around = Surroundings { functions: String::new(), warm: String::new(), shared };
     let input = around.input(kernel, &matmul.input, input_type);
     let sequel = matmul.sequel.as_ref().map(|sequel| around.sequel(kernel, sequel)).unwrap_or_default();
-    let Surroundings { functions, shared } = around;
+    let Surroundings { functions, warm, shared } = around;
 
     let Segment { stages, stage_blocks } = Segment::new(layout);
     let stage_bytes = WARPS * stage_blocks * layout.block_bytes;
@@ -123,6 +139,7 @@ pub(super) fn code(kernel: &Kernel, matmul: &Matmul, tuning: &Tuning) -> KernelC
         .numbers(&[("VECTORS", vectors), ("TILES", products.tiles), ("GRID", blocks)])
         .numbers(&[("STAGES", stages), ("STAGE_BLOCKS", stage_blocks), ("DEPTH", depth)])
         .numbers(&[("UNROLLED_BLOCKS", unrolled_blocks(layout, stage_blocks, matmul.sweep))])
+        .line(format!("DEVICE static void warm(const Args& args) {{ {warm} }}"))
         .line(format!("DEVICE static const u8* input(const Args& args, Shared& shared, u32 rows) {{ {input} }}"))
         .line(format!("DEVICE static void sequel(const Args& args, Shared& shared, u32 rows) {{ {sequel} }}"))
         .end();

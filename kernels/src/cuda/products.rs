@@ -47,6 +47,11 @@ impl<'a> Products<'a> {
         Self { kernel, matmul, layouts, layout, tasks, turns, tiles }
     }
 
+    /// Whether experts are run with no grouping, which leaves no task empty.
+    pub fn has_task_for_each_choice(&self) -> bool {
+        self.matmul.routing.is_some_and(|routing| routing.tasks.is_none())
+    }
+
     /// The body of the function that is given one channel's products.
     fn finish(&self) -> String {
         let Self { kernel, matmul, .. } = self;

@@ -48,6 +48,9 @@ DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 
 DEVICE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
 
+// Orders a thread's accesses around an arrival at a counter. `__threadfence` orders more than that needs, and takes longer.
+DEVICE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 // Reads what another block of this launch has written.
 template <class T> DEVICE T load_fresh(const T* from) { return *(const volatile T*)from; }
 DEVICE float4 load_four_fresh(const float* from) {
