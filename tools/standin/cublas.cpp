@@ -109,6 +109,7 @@ int cublasCreate_v2(Handle** handle) {
 }
 
 int cublasDestroy_v2(Handle* handle) {
+  Call call(__func__, Call::WAITS_FOR_DEVICE);
   delete handle;
   return STATUS_SUCCESS;
 }

@@ -122,16 +122,16 @@ CUresult cuCtxSetCurrent(CUcontext context) {
 }
 
 // A kernel's fault shows at the next wait, and at every one after it.
-static CUresult synchronize(const char* name) {
-  Call call(name, Call::NOT_IN_CAPTURE);
+static CUresult synchronize(const char* name, Call::Capture rule) {
+  Call call(name, rule);
   last_work = Work::OTHER;
   const bool has_crashed = counts.launches > machine.fault_after || (machine.overlap_crashes && counts.overlapped_launches);
   return has_crashed ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
 }
 
-CUresult cuCtxSynchronize() { return synchronize(__func__); }
+CUresult cuCtxSynchronize() { return synchronize(__func__, Call::WAITS_FOR_DEVICE); }
 
-CUresult cuStreamSynchronize(CUstream) { return synchronize(__func__); }
+CUresult cuStreamSynchronize(CUstream) { return synchronize(__func__, Call::NOT_IN_CAPTURE); }
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) {
   Call call(__func__, Call::CAPTURABLE);
@@ -266,6 +266,7 @@ CUresult cuStreamBeginCapture(CUstream, CUstreamCaptureMode mode) {
   Call call(__func__, Call::NOT_IN_CAPTURE);
   require(mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, "a mode of capture that the stand-in does not model");
   capture = new Graph;
+  open_captures++;
   last_work = Work::OTHER;
   return CUDA_SUCCESS;
 }
@@ -275,6 +276,7 @@ CUresult cuStreamEndCapture(CUstream, CUgraph* graph) {
   require(capture, "a capture ends that never began");
   *graph = reinterpret_cast<CUgraph>(capture);
   capture = nullptr;
+  open_captures--;
   last_work = Work::OTHER;
   return CUDA_SUCCESS;
 }

@@ -14,6 +14,8 @@ inline int context_references;
 inline thread_local bool context_is_current;
 // A capture in the thread-local mode limits the calls of its own thread alone.
 inline thread_local Graph* capture;
+// The captures that are under way, on all threads.
+inline int open_captures;
 // What the stream or its capture was last given.
 inline thread_local Work last_work = Work::OTHER;
 // Guards all state that threads share.
@@ -22,7 +24,8 @@ inline std::mutex device_mutex;
 // Opens a call that needs the context, and keeps other host threads out until it returns.
 class Call {
  public:
-  enum Capture { CAPTURABLE, NOT_IN_CAPTURE };
+  // A call that waits for the whole device spoils the capture of any thread.
+  enum Capture { CAPTURABLE, NOT_IN_CAPTURE, WAITS_FOR_DEVICE };
   Call(const char* name, Capture rule);
 
  private:

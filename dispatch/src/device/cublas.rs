@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 use hipc_kernels::Target;
 
-use super::gpu::{Gpu, Version};
+use super::gpu::{Gpu, Version, between_captures};
 use super::libraries::{Candidate, Opened, Wanted, pip_install};
 use super::{Address, Gemm};
 use crate::{Error, Result};
@@ -127,7 +127,7 @@ impl Cublas {
             let set_stream: SetStream = library.function("cublasSetStream_v2")?;
             let gemm_ex = library.function("cublasGemmEx")?;
             let destroy = library.function("cublasDestroy_v2")?;
-            check("cublasCreate", create(&mut handle))?;
+            check("cublasCreate", between_captures(|| create(&mut handle)))?;
             let description = library.path.display().to_string();
             let set_workspace = library.function("cublasSetWorkspace_v2").ok();
             let started =
@@ -186,7 +186,7 @@ impl Drop for Cublas {
         // A GPU that has faulted refuses every call, and its handle then goes with the context.
         if self.stream.context().bind_to_thread().is_ok() {
             // SAFETY: the handle is live, and nothing uses it again.
-            unsafe { (self.destroy)(self.handle) };
+            between_captures(|| unsafe { (self.destroy)(self.handle) });
         }
     }
 }

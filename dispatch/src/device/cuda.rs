@@ -12,7 +12,7 @@ use hipc_kernels::cuda::{Dialect, Tuning};
 
 use super::cache::KernelCache;
 use super::cublas::Cublas;
-use super::gpu::{Gpu, Release};
+use super::gpu::{Gpu, Release, while_capturing};
 use super::nvrtc::{self, Nvrtc};
 use super::{
     Address, Bound, CapturedGraph, Command, Copies, Description, Device, Gemm, GpuModule, Memory, Module, own,
@@ -83,6 +83,27 @@ impl Cuda {
                     gemm.map_or(Ok(()), |gemm| blas.multiply(&gemm))
                 }
             }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Device::capture`].
+    unsafe fn record(&mut self, commands: &[Command]) -> Result<Option<CapturedGraph>> {
+        self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+        // SAFETY: the caller vouches for the commands, and a capture runs nothing.
+        let recorded = commands.iter().try_for_each(|command| unsafe {
+            match *command {
+                Command::Copy { from, to, bytes } => self.copy(from, to, bytes),
+                Command::Launch(ref launch) => self.submit(launch, Header::default()),
+                Command::Library(ref launch, header) => self.submit(launch, header),
+            }
+        });
+        // The capture must end even if a launch failed.
+        let graph = self.stream.end_capture(sys::CUgraphInstantiate_flags(0));
+        recorded?;
+        match graph {
+            Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => Ok(None),
+            graph => Ok(graph?.map(|graph| Box::new(graph) as CapturedGraph)),
         }
     }
 
@@ -170,22 +191,8 @@ impl Device for Cuda {
     }
 
     unsafe fn capture(&mut self, commands: &[Command]) -> Result<Option<CapturedGraph>> {
-        self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        // SAFETY: the caller vouches for the commands, and a capture runs nothing.
-        let recorded = commands.iter().try_for_each(|command| unsafe {
-            match *command {
-                Command::Copy { from, to, bytes } => self.copy(from, to, bytes),
-                Command::Launch(ref launch) => self.submit(launch, Header::default()),
-                Command::Library(ref launch, header) => self.submit(launch, header),
-            }
-        });
-        // The capture must end even if a launch failed.
-        let graph = self.stream.end_capture(sys::CUgraphInstantiate_flags(0));
-        recorded?;
-        match graph {
-            Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => Ok(None),
-            graph => Ok(graph?.map(|graph| Box::new(graph) as CapturedGraph)),
-        }
+        // SAFETY: the caller vouches for the commands.
+        while_capturing(|| unsafe { self.record(commands) })
     }
 
     unsafe fn replay(&mut self, graph: &CapturedGraph) -> Result<()> {

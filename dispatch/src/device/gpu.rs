@@ -1,7 +1,7 @@
 //! The first NVIDIA GPU and its driver: whether hipc can use them, and what they have.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_INTEGRATED, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
@@ -139,4 +139,19 @@ impl Gpu {
         }
         Some(uuid)
     }
+}
+
+/// Keeps captures apart from the calls that wait for a whole GPU, which would spoil a capture on any thread.
+static CAPTURES: RwLock<()> = RwLock::new(());
+
+/// Runs a capture. Others may run beside it.
+pub(super) fn while_capturing<T>(capture: impl FnOnce() -> T) -> T {
+    let _shared = CAPTURES.read().unwrap_or_else(PoisonError::into_inner);
+    capture()
+}
+
+/// Makes a call that may wait for a whole GPU, at a time when no thread is capturing.
+pub(super) fn between_captures<T>(call: impl FnOnce() -> T) -> T {
+    let _alone = CAPTURES.write().unwrap_or_else(PoisonError::into_inner);
+    call()
 }
