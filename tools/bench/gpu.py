@@ -16,10 +16,11 @@ from gpu_report.correctness import correctness
 from gpu_report.models import ROWS, Row
 from gpu_report.resources import ROW_COUNTS, compile_tapes
 from gpu_report.runner import Runner, block
-from gpu_report.speed import measure
+from gpu_report.speed import measure, profiles
 
 HERE = Path(__file__).resolve().parent
 TARGETS = ("sm_80", "sm_90", "sm_120")
+SECTIONS = ("correctness", "speed", "profiles", "spills")
 
 
 def machine(runner: Runner, targets: list[str]) -> str:
@@ -42,6 +43,7 @@ def main() -> int:
     parser.add_argument("--compile", type=int, nargs="*", metavar="ROWS", help="only compile the tapes of these row counts, or of all")
     parser.add_argument("--targets", nargs="+", default=TARGETS)
     parser.add_argument("--only", default="", metavar="TEXT", help="the rows whose name has this")
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS, help="those of the report to write")
     parser.add_argument("--rehearse", type=Path, metavar="CONFIG", help="run every step at tiny sizes, with this tiny geometry")
     parser.add_argument("--device", choices=["cuda", "emulated"], help="default: cuda, or emulated with --rehearse")
     args = parser.parse_args()
@@ -61,10 +63,16 @@ def main() -> int:
         if only_compiles:
             compile_tapes(runner, rows, args.targets, args.compile or ROW_COUNTS)
         else:
-            correctness(runner, rows)
-            measure(runner, rows)
             # Spills matter only at the published geometries, so a rehearsal compiles one of those.
-            compile_tapes(runner, ROWS[:1] if args.rehearse else rows, own_targets, [1] if args.rehearse else ROW_COUNTS)
+            compiled, counts = (ROWS[:1], [1]) if args.rehearse else (rows, ROW_COUNTS)
+            writers = {
+                "correctness": partial(correctness, runner, rows),
+                "speed": partial(measure, runner, rows),
+                "profiles": partial(profiles, runner, rows),
+                "spills": partial(compile_tapes, runner, compiled, own_targets, counts),
+            }
+            for section in args.sections:
+                writers[section]()
     # Compiling is all that was asked for, so to skip any of it is no success.
     return 1 if runner.failures or (only_compiles and runner.cut_off) else 0
 

@@ -174,6 +174,9 @@ def measure(runner: Runner, rows: list[Row]) -> None:
     runner.step(f"first tokens of {dense}", partial(starting, runner, dense))
     if runner.args.llama_bench:
         runner.step(f"{runner.args.gguf.name} against llama.cpp", partial(peer, runner))
+
+
+def profiles(runner: Runner, rows: list[Row]) -> None:
     runner.write("\n## Profiles of one decode batch\n")
     for row in rows:
         runner.step(str(row), partial(profile, runner, row))
