@@ -15,7 +15,7 @@ CACHE = Path(os.environ.get("STANDIN_CACHE") or USER_CACHE / "hipc-standin").res
 KERNELS = CACHE / "kernels"
 
 COMPILE = ["g++", "-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror", "-frounding-math", "-shared", "-fPIC"]
-DRIVER_SOURCES = ["cublas", "driver", "grid", "kernel", "memory", "numerics", "report", "stream"]
+DRIVER_SOURCES = sorted(source.stem for source in HERE.glob("*.cpp") if source.stem != "nvrtc")
 TRANSLATOR_SOURCES = ["instructions.py", "operands.py", "runtime.h", "translate.py"]
 
 
@@ -86,10 +86,10 @@ def compiler_environment() -> dict[str, str]:
 
 
 def driver_environment() -> dict[str, str]:
-    """The pass-through, the driver and cuBLAS."""
+    """The pass-through, the driver, cuBLAS and NCCL."""
     # hipc opens and closes a library to see whether it is there, and the device's state must outlive that.
     flags = [f"-I{installed('include/cuda.h').parent}", "-Wl,-z,nodelete", "-Wl,-soname,libcuda.so.1"]
-    driver = library("cuda", DRIVER_SOURCES, flags, ["libcuda.so.1", "libcublas.so"])
+    driver = library("cuda", DRIVER_SOURCES, flags, ["libcuda.so.1", "libcublas.so", "libnccl.so", "libnccl.so.2"])
     environment = compiler_environment()
     return {
         **environment,

@@ -1,12 +1,11 @@
-// The calls of libcublas that hipc makes. They are in the driver's library, to share its memory and its stream.
+// The calls of libcublas that hipc makes. They are in the driver's library, to share its memory and its streams.
 
 #include <algorithm>
 
-#include "machine.h"
+#include "call.h"
 #include "memory.h"
 #include "numerics.h"
 #include "report.h"
-#include "stream.h"
 
 namespace {
 
@@ -24,9 +23,10 @@ struct Workspace {
 
 // What a cublasHandle_t points to.
 struct Handle {
+  Device* device;
   // Null is the default stream, which cannot be captured.
-  const void* stream = nullptr;
-  Workspace workspace;
+  void* stream = nullptr;
+  Workspace workspace = {};
 };
 
 // A matrix as the product sees it. In memory it is column-major, and perhaps transposed.
@@ -39,10 +39,10 @@ template <class Element> struct Operand {
     return transposed ? data[column + row * leading] : data[row + column * leading];
   }
 
-  void check() const {
+  void check(const Device* device) const {
     require(leading >= (transposed ? columns : rows), "cublasGemmEx has a leading dimension that is too small");
     u64 bytes = (&at(rows - 1, columns - 1) + 1 - data) * sizeof(Element);
-    require(is_allocated(reinterpret_cast<u64>(data), bytes), "cublasGemmEx reaches outside an allocation");
+    require_range("cublasGemmEx", device, reinterpret_cast<u64>(data), bytes);
   }
 };
 
@@ -63,6 +63,7 @@ f64 dot(const Operand<const u16>& a, long row, const Operand<const u16>& b, long
 
 // One call of cublasGemmEx: c = alpha * a * b + beta * c. A graph keeps a copy, so its arguments are frozen.
 struct Gemm {
+  const Device* device;
   Operand<const u16> a, b;
   Operand<f32> c;
   f32 alpha, beta;
@@ -74,9 +75,9 @@ struct Gemm {
   void check() const {
     require(!workspace.is_lent() || workspace.is_live(), "cublasGemmEx with a workspace that has been freed");
     if (is_empty()) return;
-    a.check();
-    b.check();
-    c.check();
+    a.check(device);
+    b.check(device);
+    c.check(device);
   }
 
   void run() const {
@@ -104,12 +105,14 @@ extern "C" {
 
 int cublasCreate_v2(Handle** handle) {
   Call call(__func__, Call::NOT_IN_CAPTURE);
-  *handle = new Handle;
+  *handle = new Handle{current_device};
   return STATUS_SUCCESS;
 }
 
 int cublasDestroy_v2(Handle* handle) {
   Call call(__func__, Call::WAITS_FOR_DEVICE);
+  call.require_own(handle->device, "a handle");
+  wait_for_device(*handle->device);
   delete handle;
   return STATUS_SUCCESS;
 }
@@ -120,7 +123,9 @@ int cublasGetVersion_v2(Handle*, int* version) {
 }
 
 // The real one always goes back to its own pool here, even if the stream is the same.
-int cublasSetStream_v2(Handle* handle, const void* stream) {
+int cublasSetStream_v2(Handle* handle, void* stream) {
+  Call call(__func__, Call::CAPTURABLE);
+  require(!stream || call.any_stream(stream).device == handle->device, "cublasSetStream with another device's stream");
   handle->stream = stream;
   handle->workspace = {};
   return STATUS_SUCCESS;
@@ -129,7 +134,7 @@ int cublasSetStream_v2(Handle* handle, const void* stream) {
 int cublasSetWorkspace_v2(Handle* handle, void* address, size_t bytes) {
   Call call(__func__, Call::CAPTURABLE);
   const Workspace workspace{reinterpret_cast<u64>(address), bytes};
-  require(workspace.is_live(), "cublasSetWorkspace reaches outside an allocation");
+  require_range("cublasSetWorkspace", handle->device, workspace.address, std::max<u64>(bytes, 1));
   require(workspace.address % WORKSPACE_ALIGNMENT == 0, "cublasSetWorkspace with memory not aligned to 256 bytes");
   handle->workspace = workspace;
   return STATUS_SUCCESS;
@@ -139,20 +144,22 @@ int cublasGemmEx(const Handle* handle, int a_operation, int b_operation, int m, 
                  const u16* a_data, int a_type, int a_leading, const u16* b_data, int b_type, int b_leading,
                  const f32* beta, f32* c_data, int c_type, int c_leading, int compute_type, int) {
   Call call(__func__, Call::CAPTURABLE);
+  call.require_own(handle->device, "a handle");
+  Stream& stream = call.stream(handle->stream);
   require(a_type == R_16BF && b_type == R_16BF && c_type == R_32F && compute_type == COMPUTE_32F,
           "cublasGemmEx with types other than bf16 * bf16 -> f32, which the stand-in does not model");
-  const bool is_captured = capture != nullptr;
+  require(handle->stream || !capturing_stream, "cublasGemmEx on the default stream while a graph is being captured");
+  const bool is_captured = stream.capture != nullptr;
   if (is_captured) {
-    require(handle->stream, "cublasGemmEx on the default stream while a graph is being captured");
     // Without one, the real library would allocate inside the capture.
     require(handle->workspace.is_lent(), "a captured cublasGemmEx with no cublasSetWorkspace after cublasSetStream");
   }
   const Operand<const u16> a{a_data, m, k, a_leading, a_operation != OP_N};
   const Operand<const u16> b{b_data, k, n, b_leading, b_operation != OP_N};
   const Operand<f32> c{c_data, m, n, c_leading, false};
-  const Gemm gemm{a, b, c, *alpha, *beta, handle->workspace, is_captured};
+  const Gemm gemm{handle->device, a, b, c, *alpha, *beta, handle->workspace, is_captured};
   gemm.check();
-  submit([gemm] { gemm.run(); }, Work::GEMM);
+  submit(stream, {Work::GEMM, [gemm] { gemm.run(); }});
   return STATUS_SUCCESS;
 }
 

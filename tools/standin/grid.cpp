@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <array>
 #include <cstring>
 
 #include "machine.h"
@@ -52,7 +53,8 @@ struct Lane {
   alignas(16) u8 local[LOCAL_BYTES];
 };
 
-Lane lanes[MOST_THREADS], *current;
+Lane* const lanes = lasting<std::array<Lane, MOST_THREADS>>().data();
+Lane* current;
 void* scheduler_stack;
 Launch* launch;
 u32 blocks_run;
@@ -67,7 +69,8 @@ void stop_at(State state, int site) {
 void thread_main() {
   launch->kernel->run(&current->thread);
   // A launch that ends early would release the next one before the previous one is done.
-  require(current->has_waited || !machine.has_dependent_launch(), "a thread exits without griddepcontrol.wait");
+  const bool must_wait = launch->kernel->device->card.has_dependent_launch();
+  require(current->has_waited || !must_wait, "a thread exits without griddepcontrol.wait");
   require(current->copies.empty(), "a thread exits with copies in flight");
   stop_at(State::EXITED, 0);
 }
@@ -148,6 +151,9 @@ Space space_of(u64 generic_address) {
 }  // namespace
 
 void execute(Launch& next) {
+  Device& device = *next.kernel->device;
+  device.launches++;
+  device.overlapped_launches += next.overlaps;
   counts.launches++;
   counts.overlapped_launches += next.overlaps;
   if (!machine.executes) return;
@@ -155,7 +161,7 @@ void execute(Launch& next) {
   running_kernel = launch->kernel->path;
   require(launch->threads % WARP_SIZE == 0, "a block with a partial warp, which the stand-in does not model");
   // Every other launch runs its blocks and warps backwards, so that a kernel that relies on one order goes wrong.
-  const bool backwards = counts.launches % 2 == 0;
+  const bool backwards = device.launches % 2 == 0;
   const u32 first_block = blocks_run + 1;
   const u64 blocks = u64{launch->grid[0]} * launch->grid[1] * launch->grid[2];
   for (u64 nth = 0; nth < blocks; nth++) {

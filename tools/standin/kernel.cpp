@@ -23,6 +23,14 @@ static void translate(const std::string& ptx, const std::string& library) {
   if (!ran || status != 0) broken("the translator failed on " + ptx);
 }
 
+int capability_of(const void* cubin) {
+  Elf64_Ehdr elf;
+  std::memcpy(&elf, cubin, sizeof elf);
+  // It is the lowest byte of the flags, and from version 8 of the format the next one.
+  const int shift = elf.e_ident[EI_ABIVERSION] >= 8 ? 8 : 0;
+  return (elf.e_flags >> shift) & 0xff;
+}
+
 Translation translate_kernel(const void* cubin) {
   const std::string kept = kept_path(cubin);
   if (!machine.executes) return {kept, ""};
@@ -35,8 +43,8 @@ Translation translate_kernel(const void* cubin) {
   return {kept, library};
 }
 
-Kernel load_kernel(const Translation& translation) {
-  Kernel kernel{translation.kept};
+Kernel load_kernel(const Translation& translation, Device& device) {
+  Kernel kernel{translation.kept, &device};
   if (!machine.executes) return kernel;
   void* library = dlopen(translation.library.c_str(), RTLD_NOW);
   if (!library) broken(dlerror());

@@ -3,10 +3,13 @@
 
 #include <string>
 
+#include "device.h"
 #include "runtime.h"
 
+// What a CUmodule and its CUfunction point to.
 struct Kernel {
   std::string path;
+  Device* device;
   void (*run)(Thread*) = nullptr;
   u32 parameter_bytes = 0, most_threads = 1024;
   // More than this takes cuFuncSetAttribute.
@@ -18,5 +21,7 @@ struct Translation {
   std::string kept, library;
 };
 
+// The compute capability that a cubin was compiled for: 90 is sm_90.
+int capability_of(const void* cubin);
 Translation translate_kernel(const void* cubin);
-Kernel load_kernel(const Translation& translation);
+Kernel load_kernel(const Translation& translation, Device& device);

@@ -9,23 +9,27 @@
 
 namespace {
 
+// The blocks that have touched one byte.
 struct History {
   u32 last_writer, first_reader;
 };
 
+// A range of global memory.
 struct Allocation {
   u64 start, bytes;
   // One for each byte. A kernel's own constant table has none.
   History* history;
+  // A constant table has neither, since all devices that load its kernel share it.
+  Device* device = nullptr;
+  Stream* last_writer = nullptr;
   // Whether the device has written any of it. What only the host fills, such as weights, cannot race.
   bool written = false;
 
   bool holds(u64 address, u64 count) const { return address >= start && address + count <= start + bytes; }
 };
 
-std::map<u64, Allocation> allocations;
+std::map<u64, Allocation>& allocations = lasting<std::map<u64, Allocation>>();
 Allocation* last_found;
-u64 total_bytes;
 
 Allocation* find(u64 address, u64 bytes) {
   if (last_found && last_found->holds(address, bytes)) return last_found;
@@ -60,10 +64,11 @@ u8* map_pages(u64 bytes) {
   return static_cast<u8*>(pages);
 }
 
-u64 allocate(u64 bytes) {
+u64 allocate(Stream& stream, u64 bytes) {
   u64 start = reinterpret_cast<u64>(map_pages(bytes + GAP));
-  allocations[start] = {start, bytes, reinterpret_cast<History*>(map_pages(bytes * sizeof(History) + GAP))};
-  total_bytes += bytes;
+  History* history = reinterpret_cast<History*>(map_pages(bytes * sizeof(History) + GAP));
+  allocations[start] = {start, bytes, history, stream.device, &stream};
+  stream.device->allocated_bytes += bytes;
   return start;
 }
 
@@ -71,18 +76,32 @@ void release(u64 address) {
   auto found = allocations.find(address);
   require(found != allocations.end(), "a free of memory that is not allocated");
   const Allocation& allocation = found->second;
+  require(allocation.device == running_stream->device, "a free of another device's memory");
   munmap(reinterpret_cast<void*>(address), allocation.bytes + GAP);
   munmap(allocation.history, allocation.bytes * sizeof(History) + GAP);
-  total_bytes -= allocation.bytes;
+  allocation.device->allocated_bytes -= allocation.bytes;
   last_found = nullptr;
   allocations.erase(found);
 }
 
-u64 allocated_bytes() { return total_bytes; }
-
 bool is_allocated(u64 address, u64 bytes) { return bytes == 0 || find(address, bytes); }
 
-void note_device_write(u64 address) { find(address, 1)->written = true; }
+void require_range(const char* call, const Device* device, u64 address, u64 bytes) {
+  if (bytes == 0) return;
+  const Allocation* allocation = find(address, bytes);
+  require(allocation, call, "reaches outside an allocation");
+  require(allocation->device == device, call, "touches another device's memory");
+}
+
+void note_copy_to(u64 address) { find(address, 1)->last_writer = running_stream; }
+
+void note_device_write(u64 address) {
+  Allocation* allocation = find(address, 1);
+  allocation->written = true;
+  allocation->last_writer = running_stream;
+}
+
+Stream& last_writer(u64 address) { return *find(address, 1)->last_writer; }
 
 void rt_declare_table(const void* table, u64 bytes) {
   u64 start = reinterpret_cast<u64>(table);
@@ -94,7 +113,10 @@ void* check_global_access(u64 address, u32 bytes, Access access, const Accessor&
   void* const own = reinterpret_cast<void*>(address);
   Allocation* allocation = find(address, bytes);
   require(allocation, "a global access out of bounds");
+  const bool is_reachable = allocation->device == running_stream->device || !allocation->device;
+  require(is_reachable, "a kernel touches another device's memory");
   const bool writes = access == WRITE || access == ATOMIC;
+  if (writes) allocation->last_writer = running_stream;
   allocation->written |= writes;
   if (!allocation->written) return own;
   require(allocation->history, "a write to a constant table");
