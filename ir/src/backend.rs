@@ -12,7 +12,7 @@ pub struct Backend {
     /// As `--target` spells it. Two devices with the same name run the same kernels.
     pub name: String,
     /// What a listing calls its device, such as "the host".
-    pub called: &'static str,
+    pub called: String,
     /// Present if it launches each kernel as a grid of blocks.
     pub blocks: Option<Blocks>,
     /// Whether a launch can start while the one before it runs.

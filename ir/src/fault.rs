@@ -26,6 +26,8 @@ pub enum Rule {
     Overlap,
     /// Before its wait, an overlapped launch touches nothing but constant weights.
     EarlyRead,
+    /// Every rank makes the same collectives, in the same order, on the same sizes.
+    Collectives,
 }
 
 /// One break of a rule.

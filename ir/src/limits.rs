@@ -50,3 +50,5 @@ pub const PATCH_SIDE: usize = 256;
 pub const MERGE_SIDE: usize = 8;
 /// Pixels of an image as a tower resizes it.
 pub const RESIZED_PIXELS: usize = 1 << 26;
+/// The most cards that run one model.
+pub const CARDS: usize = 16;

@@ -29,7 +29,7 @@ impl Target {
     /// What it makes of a kernel, for the tape and its hash.
     pub fn build(self, kernel: &Kernel) -> Build {
         let backend = self.to_string();
-        if matches!(kernel.work, Work::Transfer(_)) {
+        if matches!(kernel.work, Work::Transfer(_) | Work::Collective(_)) {
             return Build { backend, source: "transfer".into(), geometry: None };
         }
         match self {

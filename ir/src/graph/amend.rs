@@ -59,7 +59,7 @@ impl Graph {
     /// Makes all that names a node name the one that now gives its value.
     fn renumber(&mut self, results: &[NodeId], starts: &[usize]) {
         let mut named = Vec::from_iter(self.hidden.iter_mut().chain(&mut self.logits).chain(&mut self.embedding));
-        named.extend(&mut self.head_input);
+        named.extend(self.untapped.iter_mut().flatten().chain(&mut self.head_input));
         named.extend(self.sites.iter_mut().filter_map(|site| site.gives.as_mut()));
         for mixture in &mut self.mixtures {
             named.extend([

@@ -2,6 +2,7 @@
 
 mod amend;
 mod drafter;
+pub mod shard;
 mod stages;
 mod text;
 
@@ -95,6 +96,8 @@ pub struct Graph {
     pub sources: Sources,
     /// The values that a run with taps keeps: the residual after each layer, unless [`Graph::tapping`] chose others.
     pub hidden: Vec<NodeId>,
+    /// The residual after each layer, once `hidden` has other taps.
+    untapped: Option<Vec<NodeId>>,
     pub(crate) logits: Option<NodeId>,
     /// The positions that the checkpoint was made for, if it says.
     pub context: Option<usize>,
@@ -115,6 +118,8 @@ pub struct Graph {
     /// The matrices that take their input through an [`Amendment::input_order`].
     sorted: BTreeSet<TensorId>,
     pub drafter: Option<Drafter>,
+    /// Present in a [sharded](shard) graph: how many ranks run it.
+    pub ranks: Option<usize>,
 }
 
 impl Index<NodeId> for Graph {
@@ -182,7 +187,12 @@ impl Graph {
 
     /// The same graph with other taps.
     pub fn tapping(&self, taps: Vec<NodeId>) -> Graph {
-        Graph { hidden: taps, ..self.clone() }
+        Graph { hidden: taps, untapped: Some(self.layer_ends().to_vec()), ..self.clone() }
+    }
+
+    /// The residual after each layer.
+    pub fn layer_ends(&self) -> &[NodeId] {
+        self.untapped.as_ref().unwrap_or(&self.hidden)
     }
 
     /// The outermost call that led to a node: the step as the program itself names it.

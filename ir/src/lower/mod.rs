@@ -4,6 +4,7 @@
 mod abridge;
 mod context;
 mod emit;
+mod flow;
 mod fuse;
 mod memory;
 mod options;
@@ -15,7 +16,7 @@ mod unit;
 pub use abridge::Abridged;
 use context::Context;
 pub use options::Options;
-pub use place::Placement;
+pub use place::{Cards, Placement};
 pub use prune::prune;
 
 use crate::backend::{Backend, Build};
@@ -33,7 +34,7 @@ pub struct Lowering<'a> {
     pub graph: &'a Graph,
     /// One for each tensor of the contract.
     pub formats: &'a [Format],
-    /// The main device first. If there are several, the last is the host, which takes what [`Placement`] moves there.
+    /// The cards, of which the first is the main device, and then the host if [`Placement`] moves anything there.
     pub devices: &'a [Backend],
     pub options: &'a Options,
 }

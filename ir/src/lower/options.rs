@@ -21,11 +21,13 @@ pub struct Options {
     pub reuse_buffers: bool,
     /// It counts only where there are several devices.
     pub placement: Placement,
+    /// With more than one, the graph is [sharded](crate::graph::shard) before it is lowered.
+    pub ranks: usize,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { exact: false, kv: None, page: 64, reuse_buffers: true, placement: Placement::default() }
+        Self { exact: false, kv: None, page: 64, reuse_buffers: true, placement: Placement::default(), ranks: 1 }
     }
 }
 

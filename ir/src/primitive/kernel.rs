@@ -127,9 +127,9 @@ impl Work {
     }
 
     /// Whether a back end runs it as a kernel of ours, which may overlap another. A library runs a
-    /// `Gemm`, and the executor a `Transfer`.
+    /// `Gemm` or a `Collective`, and the executor a `Transfer`.
     pub fn is_ours(&self) -> bool {
-        !matches!(self, Work::Gemm(_) | Work::Transfer(_))
+        !matches!(self, Work::Gemm(_) | Work::Transfer(_) | Work::Collective(_))
     }
 
     /// The row programs in it, in the order in which they run.

@@ -95,6 +95,8 @@ pub(crate) trait Emit {
     fn cache(&mut self, cache: CacheId) -> Operand<CacheShape>;
     /// A state to read and write.
     fn state(&mut self, state: StateId) -> Operand<State>;
+    /// Rows that only this launch uses.
+    fn scratch_rows(&mut self, ty: RowType) -> Operand<RowType>;
     /// Words to write, for the node's next launch.
     fn write_words(&mut self, words: Words) -> Operand<Words>;
 

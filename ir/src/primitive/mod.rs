@@ -17,6 +17,7 @@ pub mod cache_write;
 pub mod carry;
 pub(crate) mod check;
 pub mod choose_keys;
+pub mod collective;
 pub(crate) mod control;
 pub mod conv;
 pub(crate) mod expansion;
@@ -123,6 +124,7 @@ pub enum Op {
     /// What the host has given the row.
     Given(GivenFloats),
     Pool(pool::Node),
+    Collective(collective::Node),
 }
 
 impl Op {
@@ -145,6 +147,7 @@ impl Op {
             Op::Conv(node) => Runs::Alone(node),
             Op::Recurrence(node) => Runs::Alone(node),
             Op::Pool(node) => Runs::Alone(node),
+            Op::Collective(node) => Runs::Alone(node),
         }
     }
 
@@ -154,6 +157,7 @@ impl Op {
             Op::Lookup(_) | Op::Linear(_) | Op::Ngram(_) | Op::Variable(_) | Op::Given(_) | Op::Pool(_) => {
                 Kept::Nothing
             }
+            Op::Collective(_) => Kept::Nothing,
             Op::CacheWrite(cache) => Kept::WritesCache(*cache),
             Op::Attend(node) => Kept::ReadsCache(node.cache),
             Op::ChooseKeys(node) => Kept::ReadsCache(node.cache),
@@ -184,6 +188,7 @@ impl Op {
             Op::Carried(ring) => format!("carried state{}", ring.state.0),
             Op::Given(floats) => format!("given {:?}", floats.what).to_lowercase(),
             Op::Pool(node) => node.to_string(),
+            Op::Collective(node) => node.kind.name().into(),
         }
     }
 
@@ -239,6 +244,7 @@ pub enum Work {
     Survey(logits::Survey),
     Sample(logits::Sample),
     Transfer(transfer::Transfer),
+    Collective(collective::Collective),
 }
 
 impl Work {
@@ -258,6 +264,7 @@ impl Work {
             Work::Survey(work) => work,
             Work::Sample(work) => work,
             Work::Transfer(work) => work,
+            Work::Collective(work) => work,
         }
     }
 }

@@ -89,6 +89,28 @@ impl Formula {
         self.0.iter().any(|term| matches!(term, Term::Load { table, .. } if *table == from))
     }
 
+    /// The same formula for a kernel whose heads have their true numbers in the table of constants, from `start` on. Gives
+    /// nothing if it does not ask for a head. It gains three terms.
+    pub(crate) fn with_heads_at(&self, start: usize) -> Option<Self> {
+        let head = Term::Variable(Variable::Head);
+        if !self.0.contains(&head) {
+            return None;
+        }
+        let mut terms = vec![head, Term::Number(Real::new(start as f32)), Term::Binary(Binary::Add, 0, 1)];
+        let added = terms.len();
+        terms.extend(self.0.iter().map(|&term| match term {
+            Term::Variable(Variable::Head) => Term::Load { table: Table::Constants, index: added - 1 },
+            Term::Variable(_) | Term::Number(_) => term,
+            Term::Unary(op, operand) => Term::Unary(op, operand + added),
+            Term::Binary(op, left, right) => Term::Binary(op, left + added, right + added),
+            Term::Select { condition, yes, no } => {
+                Term::Select { condition: condition + added, yes: yes + added, no: no + added }
+            }
+            Term::Load { table, index } => Term::Load { table, index: index + added },
+        }));
+        Some(Self(terms.into()))
+    }
+
     /// Whether it has a result, and each term uses only earlier ones.
     pub(super) fn is_in_order(&self) -> bool {
         let uses_earlier = |(at, term): (usize, &Term)| term.operands().iter().all(|&operand| operand < at);

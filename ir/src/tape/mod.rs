@@ -9,7 +9,7 @@ mod verify;
 pub use hash::digest;
 pub use key::Key;
 use serde::Serialize;
-pub use verify::{Allocated, Verified};
+pub use verify::{Allocated, Meeting, Verified};
 
 use crate::backend::{Backend, Build};
 pub use crate::fault::{Fault, Faults, Rule};

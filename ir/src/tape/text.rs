@@ -12,13 +12,13 @@ struct Section<'a> {
     /// The first one's place in the tape.
     first: usize,
     layer: Option<usize>,
-    /// The first earlier layer that has the same kernels.
+    /// The first earlier layer that has the same kernels, on the same devices.
     twin: Option<usize>,
 }
 
 impl Section<'_> {
-    fn kernels(&self) -> impl Iterator<Item = KernelId> {
-        self.launches.iter().map(|launch| launch.kernel)
+    fn kernels(&self) -> impl Iterator<Item = (KernelId, DeviceId)> {
+        self.launches.iter().map(|launch| (launch.kernel, launch.device))
     }
 }
 
@@ -87,7 +87,7 @@ impl Tape {
 
     fn details(&self, launch: &Launch) -> Vec<String> {
         let kernel = &self.kernels[launch.kernel];
-        let device = self.devices[launch.device].called;
+        let device = &self.devices[launch.device].called;
         let mut details = Vec::new();
         if matches!(kernel.work, Work::Transfer(_)) {
             details.push(format!("to {device}"));

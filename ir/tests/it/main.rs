@@ -12,5 +12,6 @@ mod hash;
 mod limits;
 mod mutation;
 mod own_names;
+mod ranks;
 mod variants;
 mod verifier;

@@ -11,7 +11,7 @@ pub const VERSION: u32 = 5;
 pub(crate) fn backend(name: String) -> Backend {
     Backend {
         name,
-        called: "the host",
+        called: "the host".into(),
         blocks: None,
         overlaps: false,
         few_rows: None,

@@ -69,7 +69,7 @@ impl Prepared {
                 Work::Gemm(_) | Work::Expand(_) | Work::Group(_) | Work::Merge(_) | Work::Survey(_) => {
                     unreachable!("the CPU does not claim to have it")
                 }
-                Work::Transfer(_) => unreachable!("the executor copies rows itself"),
+                Work::Transfer(_) | Work::Collective(_) => unreachable!("no kernel moves rows between devices"),
             }
         }
     }

@@ -61,7 +61,7 @@ pub(crate) fn backend(name: String, capability: u32, thresholds: Thresholds) -> 
     const FUSED_ROWS: usize = 2;
     Backend {
         name,
-        called: "the GPU",
+        called: "the GPU".into(),
         blocks: Some(Blocks { shared_bytes: Card::typical(capability).shared_bytes_for(1), ..LEAST_BLOCKS }),
         // Programmatic dependent launch.
         overlaps: capability >= 90,

@@ -62,10 +62,10 @@ impl Specialized {
     }
 }
 
-/// Gives nothing for a kernel that cuBLAS or the executor runs.
+/// Gives nothing for a kernel that a library or the executor runs.
 pub fn specialize(kernel: &Kernel, tuning: &Tuning) -> Option<Specialized> {
     let KernelCode { text, shared, grid, threads } = match &kernel.work {
-        Work::Gemm(_) | Work::Transfer(_) => return None,
+        Work::Gemm(_) | Work::Transfer(_) | Work::Collective(_) => return None,
         Work::Rows(work) => rows::code(kernel, work),
         Work::Matmul(work) => match work.tiled {
             Some(tiles) => tiled::code(kernel, work, tiles, tuning),

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use super::Needs;
 use crate::backend::{Backend, Build};
 use crate::id::{BufferId, CacheId, DeviceId, KernelId, NodeId, StateId, TensorId};
-use crate::lower::Builder;
 use crate::lower::context::Context;
+use crate::lower::{Builder, flow};
 use crate::primitive::lowering::Read;
 use crate::primitive::transfer::Transfer;
 use crate::tape::{
@@ -166,7 +166,7 @@ impl<'a> Emitter<'a> {
     /// device converts that.
     fn bring(&mut self, value: Read) {
         let domain = self.context.domain(value.node);
-        let work = match self.stored_anywhere(value) {
+        let work = match self.sender(value) {
             Some(from) => {
                 let to = self.scratch(value.ty, domain);
                 self.stored.insert((value, self.device), to);
@@ -179,6 +179,20 @@ impl<'a> Emitter<'a> {
             }
         };
         self.launch(work, domain, Vec::new(), None);
+    }
+
+    /// The buffer from which this device takes a value. It may first have to be brought to the card before this one.
+    fn sender(&mut self, value: Read) -> Option<BufferId> {
+        let first = self.stored_anywhere(value)?;
+        let cards = self.context.options.placement.cards.count();
+        let Some(relay) = flow::relay(self.buffers[first].device, self.device, cards) else { return Some(first) };
+        let own = std::mem::replace(&mut self.device, relay);
+        if self.stored(value).is_none() {
+            self.bring(value);
+        }
+        let relayed = self.stored(value);
+        self.device = own;
+        relayed
     }
 
     /// A new buffer for a value.

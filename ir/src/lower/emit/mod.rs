@@ -11,9 +11,9 @@ use std::collections::{BTreeSet, HashMap};
 use emitter::Emitter;
 use sample::Sampled;
 
-use super::Builder;
 use super::context::{Class, Context};
 use super::unit::{Products, Rows, Unit};
+use super::{Builder, flow};
 use crate::id::NodeId;
 use crate::primitive::lowering::Read;
 use crate::tape::{Launch, RowType, Tape};
@@ -38,6 +38,10 @@ pub(super) fn tape(context: &Context, units: &[Unit], build: Builder) -> Tape {
     let devices = context.devices.to_vec();
     let mut tape =
         Tape { devices, key: context.key, arena_bytes: 0, buffers, kernels, builds, launches, logits, tokens, hidden };
+    let cards = context.options.placement.cards.count();
+    if cards > 1 {
+        flow::order(&mut tape, cards);
+    }
     count_to_layers(&mut tape.launches);
     for at in 1..tape.launches.len() {
         tape.launches[at].overlaps = tape.can_overlap(&tape.launches[at - 1], &tape.launches[at]);

@@ -62,6 +62,10 @@ impl Emit for AtNode<'_, '_> {
         self.emitter.state(state)
     }
 
+    fn scratch_rows(&mut self, ty: RowType) -> Operand<RowType> {
+        self.emitter.fresh(ty, self.emitter.context.domain(self.id), Access::Scratch)
+    }
+
     fn write_words(&mut self, words: Words) -> Operand<Words> {
         self.emitter.fresh(words, self.emitter.context.domain(self.id), Access::Write)
     }

@@ -28,6 +28,7 @@ impl Verifier<'_> {
         self.check_task_list(launch, kernel);
         self.check_partials(launch, kernel);
         self.check_pooling(kernel);
+        self.check_collective(kernel);
         let arguments = kernel.params.iter().zip(&launch.args).enumerate();
         let arguments = arguments.map(|(nth, (&param, &id))| Argument { launch, kernel, nth, param, id });
         for argument in arguments.clone() {

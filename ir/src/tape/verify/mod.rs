@@ -6,9 +6,12 @@
 mod buffers;
 mod kernels;
 mod launches;
+mod ranks;
 
 use std::collections::HashMap;
 use std::ops::Deref;
+
+pub use ranks::Meeting;
 
 use super::{CacheShape, Domain, Place, Tape, Work};
 use crate::fault::{Fault, Faults, Rule};
