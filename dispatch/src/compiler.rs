@@ -5,6 +5,7 @@ use std::sync::Arc;
 use hipc_ir::backend::Backend;
 use hipc_ir::format::{Format, Weights};
 use hipc_ir::graph::Graph;
+use hipc_ir::graph::shard::Sharded;
 use hipc_ir::lower::{Abridged, Lowering, Options, Placement};
 use hipc_ir::tape::{Faults, Key, Rule, Tape, Verified, digest};
 use hipc_ir::{DeviceId, TensorId};
@@ -13,14 +14,28 @@ use hipc_kernels::cuda::Thresholds;
 
 use crate::{Error, Result};
 
-/// Lowers any tape of one model, for a main device and perhaps the host beside it.
+/// One of the cards that a model's layers are dealt out to.
+#[derive(Clone, Copy, Debug)]
+pub struct NumberedCard {
+    /// As `--gpus` has it.
+    pub number: usize,
+    pub target: Target,
+}
+
+/// Lowers any tape of one model: for one or more cards and perhaps the host beside them, or for each of its ranks.
 #[derive(Clone)]
 pub struct Compiler {
+    /// The model's own. See also [`Self::tape_graph`].
     pub graph: Arc<Graph>,
     /// The main device's target.
     pub target: Target,
     pub options: Options,
     pub thresholds: Thresholds,
+    /// Present if the options have several ranks.
+    pub sharded: Option<Arc<Sharded>>,
+    /// Empty unless the layers are on several.
+    cards: Vec<NumberedCard>,
+    /// For each tensor of the tapes' graph.
     formats: Vec<Format>,
 }
 
@@ -29,18 +44,39 @@ impl Compiler {
         let formats: Vec<_> = (0..graph.tensors.len()).map(|tensor| weights.format(TensorId(tensor))).collect();
         let options =
             Options { placement: options.placement.for_graph(&graph), ..options.for_weights(&graph, &formats) };
-        Self { graph, target, options, thresholds: Thresholds::default(), formats }
+        let sharded = (options.ranks > 1).then(|| Arc::new(Sharded::new(graph.clone(), &formats, &options)));
+        let formats = sharded.as_ref().map_or(formats, |sharded| sharded.formats.clone());
+        Self { graph, target, options, thresholds: Thresholds::default(), sharded, cards: Vec::new(), formats }
     }
 
-    /// Each device's target, in the order of their ids: the main one, and then the host if anything is placed there.
+    /// The same model with this placement, which deals the layers out to these cards.
+    pub fn placed(&self, placement: Placement, cards: &[NumberedCard]) -> Self {
+        assert_eq!(placement.cards.count(), cards.len());
+        let options = Options { placement, ..self.options };
+        let several = if cards.len() > 1 { cards.to_vec() } else { Vec::new() };
+        Self { target: cards[0].target, options, cards: several, ..self.clone() }
+    }
+
+    /// The graph whose nodes and tensors its tapes name: the model's, or its ranks'.
+    pub fn tape_graph(&self) -> &Graph {
+        self.sharded.as_ref().map_or(&self.graph, |sharded| &sharded.graph)
+    }
+
+    /// The main device and any further cards, which come before the host.
+    pub fn card_count(&self) -> usize {
+        self.cards.len().max(1)
+    }
+
+    /// Each device's target, in the order of their ids: the cards, and then the host if anything is placed there.
     pub fn targets(&self) -> Vec<Target> {
-        let is_split = !self.target.is_host() && self.options.placement != Placement::default();
-        if is_split { vec![self.target, Target::Cpu] } else { vec![self.target] }
+        let further = self.cards.iter().skip(1).map(|card| card.target);
+        let host = (!self.target.is_host() && self.uses_host()).then_some(Target::Cpu);
+        [self.target].into_iter().chain(further).chain(host).collect()
     }
 
     /// Whether the host runs any launch.
     pub fn uses_host(&self) -> bool {
-        self.target.is_host() || self.options.placement != Placement::default()
+        self.target.is_host() || self.options.placement.uses_host()
     }
 
     /// The main device's back end.
@@ -48,12 +84,17 @@ impl Compiler {
         self.target.backend(self.thresholds)
     }
 
-    fn backends(&self) -> Vec<Backend> {
-        self.targets().into_iter().map(|target| target.backend(self.thresholds)).collect()
+    /// Each device's, in the order of their ids.
+    pub fn backends(&self) -> Vec<Backend> {
+        let mut backends = Vec::from_iter(self.targets().into_iter().map(|target| target.backend(self.thresholds)));
+        for (backend, card) in backends.iter_mut().zip(&self.cards) {
+            backend.called = format!("GPU {}", card.number);
+        }
+        backends
     }
 
     fn lowering<'a>(&'a self, devices: &'a [Backend]) -> Lowering<'a> {
-        Lowering { graph: &self.graph, formats: &self.formats, devices, options: &self.options }
+        Lowering { graph: self.tape_graph(), formats: &self.formats, devices, options: &self.options }
     }
 
     pub fn tape(&self, key: Key) -> Result<Verified> {
@@ -75,7 +116,7 @@ impl Compiler {
     /// One hash for all the tapes that a run may use.
     pub fn family_hash(&self) -> Result<String> {
         let keys = Key::family(self.batch_rows()).into_iter().flat_map(|key| self.with_drafter(key));
-        let hashes = keys.map(|key| Ok(self.tape(key)?.hash(&self.graph)));
+        let hashes = keys.map(|key| Ok(self.tape(key)?.hash(self.tape_graph())));
         Ok(digest(&hashes.collect::<Result<Vec<_>>>()?))
     }
 
@@ -93,8 +134,9 @@ impl Compiler {
     }
 
     /// The placement, in words.
-    pub(crate) fn placement(&self) -> String {
-        self.options.placement.describe(self.backend().called)
+    pub fn placement(&self) -> String {
+        let called = Vec::from_iter(self.backends().into_iter().take(self.card_count()).map(|backend| backend.called));
+        self.options.placement.describe(&self.graph, &called)
     }
 }
 

@@ -56,6 +56,7 @@ pub struct Engine {
     kept_tuning: Option<KeptTuning>,
     host_cache_bytes: u64,
     gpu_bytes: u64,
+    first_gpu: usize,
     pub(crate) state: State,
     /// Whether it has as many sequences as memory allowed.
     pub(crate) has_spare_sequences: bool,
@@ -90,7 +91,7 @@ impl Engine {
         progress: Progress,
     ) -> Result<Engine> {
         settings.check()?;
-        let Resident { executor, compiler, state, name, kept_tuning, host_cache_bytes, gpu_bytes } =
+        let Resident { executor, compiler, state, name, kept_tuning, host_cache_bytes, gpu_bytes, first_gpu } =
             Loader { graph: &graph, weights: &weights, settings, progress }.load()?;
         unchanged(&*weights)?;
         Ok(Engine {
@@ -100,6 +101,7 @@ impl Engine {
             kept_tuning,
             host_cache_bytes,
             gpu_bytes,
+            first_gpu,
             state,
             has_spare_sequences: settings.spare_sequences,
             token_limit: graph.token_limit(),
@@ -131,7 +133,12 @@ impl Engine {
         self.host_cache_bytes
     }
 
-    /// What its weights, caches and scratch take of a GPU.
+    /// The number of the GPU that has its first layers or its first rank. It is 0 without one.
+    pub fn first_gpu(&self) -> usize {
+        self.first_gpu
+    }
+
+    /// What its weights, caches and scratch take of that GPU.
     pub fn gpu_bytes(&self) -> u64 {
         self.gpu_bytes
     }

@@ -26,7 +26,7 @@ mod warning;
 mod weights_hash;
 mod workload;
 
-pub use compiler::Compiler;
+pub use compiler::{Compiler, NumberedCard};
 pub use cost::Arithmetic;
 pub use device::set_python_path;
 pub use device::{health, nvrtc};
@@ -34,7 +34,7 @@ pub use disk::PrefixFolder;
 pub use encoder::{Encoder, Input};
 pub use engine::{Engine, Feed, Sequence, Want};
 pub use executor::{lens, recurrence_step};
-pub use fit::Footprint;
+pub use fit::{Footprint, Repeated};
 pub use generate::{
     Capacity, Constraint, Finish, Generated, Guess, LazyTower, PlacedPicture, Request, RequestId, Round, Scheduler,
     Speculation, Stats, Token, TokenKind, look_back,
@@ -45,7 +45,7 @@ pub use hipc_kernels::cuda::{Card, FEW_ROWS, Knob, Thresholds, Tuning};
 pub use picture::Picture;
 pub use probe::{Probe, Seen, Span};
 pub use progress::{Portion, Progress, Stage};
-pub use settings::{DeviceKind, Neighbours, Overlap, Sampling, Settings};
+pub use settings::{DeviceKind, Gpus, Neighbours, Overlap, Sampling, Settings};
 pub use shadow::{Compared, shadow};
 pub use warning::warn;
 pub use workload::Workload;

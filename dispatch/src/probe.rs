@@ -14,7 +14,7 @@ use crate::{Result, noise};
 /// What looks into a batch.
 pub enum Probe<'a> {
     None,
-    /// Is shown each value that a launch stores, and may change it for the launches after.
+    /// Is shown each value that a launch stores, and may change it for the launches after. Ranks take no changes.
     Values(&'a mut dyn FnMut(Seen)),
     /// Gains a span for each launch.
     Times(&'a mut Vec<Span>),

@@ -5,7 +5,7 @@ use std::fmt;
 use hipc_ir::tape::Key;
 
 use crate::device::{Description, Device, host_bytes};
-use crate::{Compiler, Result, Settings, size};
+use crate::{Compiler, NumberedCard, Result, Settings, Target, size};
 
 /// Left free on a GPU, for kernels, constants and its library's workspace.
 pub(crate) const GPU_RESERVE: u64 = 512 << 20;
@@ -17,7 +17,8 @@ const MOST_GRAPH_BYTES: u64 = 256 << 20;
 #[derive(Clone)]
 pub(crate) struct Room {
     pub name: String,
-    /// The bytes that are free on the main device.
+    pub card: NumberedCard,
+    /// The bytes that are free on the device.
     free: u64,
     /// How many of those the model may have.
     pub available: u64,
@@ -32,17 +33,20 @@ pub(crate) struct Room {
 impl Room {
     pub fn of_the_host() -> Self {
         let host = host_bytes();
-        Self { name: "the host".into(), free: host, available: host, host, is_shared: false, graph_nodes: 0 }
+        let card = NumberedCard { number: 0, target: Target::Cpu };
+        Self { name: "the host".into(), card, free: host, available: host, host, is_shared: false, graph_nodes: 0 }
     }
 
-    pub fn of(device: &dyn Device, compiler: &Compiler, settings: &Settings) -> Result<Self> {
+    /// `number` is a GPU's.
+    pub fn of(device: &dyn Device, number: usize, compiler: &Compiler, settings: &Settings) -> Result<Self> {
         let free = device.available_bytes()?;
-        let Description { name, shares_host_memory, graph_node_bytes: node_bytes, .. } = device.description();
-        let mut room = Self { name, free, available: free, ..Self::of_the_host() };
+        let Description { name, target, shares_host_memory, graph_node_bytes: node_bytes, .. } = device.description();
+        let mut room =
+            Self { name, card: NumberedCard { number, target }, free, available: free, ..Self::of_the_host() };
         let promised = settings.neighbours.map_or(0, |others| others.promised_host_bytes);
         room.host = room.host.saturating_sub(promised);
         if compiler.target.is_host() {
-            room.available = free.saturating_sub(promised);
+            room.available = free.saturating_sub(promised) / compiler.options.ranks as u64;
         } else {
             if settings.graphs {
                 let mut wanted = 0;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use hipc_ir::limits;
 use hipc_ir::lower::Options;
@@ -24,6 +25,17 @@ pub enum DeviceKind {
     Best,
 }
 
+/// The GPUs that a model may use.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Gpus {
+    /// The first, and as many more as the model or its ranks need.
+    #[default]
+    Needed,
+    All,
+    /// By the driver's numbers, in the order in which the layers go through them.
+    These(Vec<usize>),
+}
+
 /// Whether a GPU starts a launch while the one before it runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overlap {
@@ -44,6 +56,9 @@ pub struct Neighbours {
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub device: DeviceKind,
+    pub gpus: Gpus,
+    /// How long a rank waits for the others, before the model is given up.
+    pub collective_timeout: Duration,
     /// Unless the placement gives a count of layers, a GPU keeps as much as fits.
     pub lowering: Options,
     pub thresholds: Thresholds,
@@ -61,9 +76,9 @@ pub struct Settings {
     pub spare_sequences: bool,
     /// Positions in the cache, for all sequences together. Without it, a full context for each, or as much as fits.
     pub cache_tokens: Option<usize>,
-    /// The most bytes of a GPU's memory to use, if not all that is free.
+    /// The most bytes of each GPU's memory to use, if not all that is free.
     pub gpu_memory: Option<u64>,
-    /// What a later load, such as a tower's, will need of a GPU. The cache leaves that free, as far as it can shrink.
+    /// What a later load, such as a tower's, will need of the first GPU. The cache leaves that free, as far as it can shrink.
     pub later_bytes: u64,
     /// What other models of this process hold, if any are loaded. This one then fits whole on its device or is refused,
     /// since unloading one of them is better than running partly on the CPU.
@@ -88,6 +103,8 @@ impl Settings {
     pub fn new(device: DeviceKind, context: usize) -> Self {
         Self {
             device,
+            gpus: Gpus::Needed,
+            collective_timeout: Duration::from_secs(120),
             lowering: Options::default(),
             thresholds: Thresholds::default(),
             threads: num_cpus::get_physical().min(num_cpus::get()),
@@ -111,7 +128,8 @@ impl Settings {
         }
     }
 
-    pub(crate) fn check(&self) -> crate::Result<()> {
+    /// Refuses settings that are out of range, or that do not go together.
+    pub fn check(&self) -> crate::Result<()> {
         let page = self.lowering.page;
         let sizes = [
             ("context", self.context, limits::CONTEXT),
@@ -120,15 +138,27 @@ impl Settings {
             ("count of tokens in the cache", self.cache_tokens.unwrap_or(1), 1024 * limits::CONTEXT),
             ("count of rows in a batch", self.batch_rows.unwrap_or(1), 8192),
             ("count of attention splits", self.thresholds.attention_splits, MOST_SPLITS),
+            ("count of ranks", self.lowering.ranks, limits::CARDS),
+            ("count of GPUs", self.named_gpus().map_or(1, <[usize]>::len), limits::CARDS),
         ];
+        let ranks = self.lowering.ranks;
+        let named = self.named_gpus().map_or(ranks, <[usize]>::len);
         let fault = match sizes.into_iter().find(|(_, size, most)| !(1..=*most).contains(size)) {
             Some((name, size, most)) => format!("the {name} is {size}, and must be from 1 to {most}"),
             None if !page.is_power_of_two() || page < STRIP => {
                 format!("a page has {page} positions, and must have a power of two from {STRIP}")
             }
+            None if ranks > 1 && named != ranks => format!("{ranks} ranks need {ranks} GPUs, and {named} are named"),
+            None if ranks > 1 && self.lowering.placement.uses_host() => {
+                "a model that has several ranks can leave no layers or experts to the CPU".into()
+            }
             None => return Ok(()),
         };
         Err(crate::Error::Usage(fault))
+    }
+
+    fn named_gpus(&self) -> Option<&[usize]> {
+        if let Gpus::These(numbers) = &self.gpus { Some(numbers) } else { None }
     }
 }
 

@@ -14,7 +14,8 @@ use hipc_kernels::cuda::Tuning;
 
 use super::host::{self, HostMemory, InHostMemory};
 use super::pool::Pool;
-use super::{Address, Bound, CapturedGraph, Command, Description, Device, Memory, Module, own};
+use super::team::Exchange;
+use super::{Address, Bound, CapturedGraph, Command, Description, Device, Memory, Module, Seat, own};
 use crate::{Result, Settings, Span};
 
 /// The host's cores, with the checkpoint in which they look tables up.
@@ -26,6 +27,7 @@ pub(crate) struct Cpu {
     pub keeps_tables: bool,
     /// The arguments of the launch that runs.
     pointers: Vec<*mut u8>,
+    seat: Option<Seat>,
 }
 
 // SAFETY: it allocates only `HostMemory`.
@@ -59,7 +61,7 @@ thread_local! {
 impl Cpu {
     pub fn new(settings: &Settings, weights: Arc<dyn Weights>) -> Self {
         let pool = Pool::new(settings.threads);
-        Self { pool, isa: settings.isa, weights, keeps_tables: false, pointers: Vec::new() }
+        Self { pool, isa: settings.isa, weights, keeps_tables: false, pointers: Vec::new(), seat: None }
     }
 }
 
@@ -87,6 +89,11 @@ impl Device for Cpu {
         Ok(host::available_bytes())
     }
 
+    fn join(&mut self, seat: Seat) -> Result<()> {
+        self.seat = Some(seat);
+        Ok(())
+    }
+
     fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>> {
         Ok(Box::new(HostMemory::new(bytes)?))
     }
@@ -101,6 +108,10 @@ impl Device for Cpu {
         let weights = &*self.weights;
         let places = &launch.places;
         let Compiled { prepared, revisits_pages } = own(&*launch.module);
+        if let Some(exchange) = Exchange::of(prepared.kernel(), &launch.args) {
+            // SAFETY: the launch is a verified one, on this device's memory.
+            return unsafe { exchange.run_on_the_host(self.seat.as_ref()) };
+        }
         let releases = !self.keeps_tables && !revisits_pages;
         let look_up = |matrix: Operand<Matrix>, row: usize, out: &mut [f32]| {
             let Place::Weight(tensor) = places[matrix.param] else { unreachable!("a verified matrix is a weight") };

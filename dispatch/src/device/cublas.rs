@@ -8,7 +8,8 @@ use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 use hipc_kernels::Target;
 
-use super::gpu::{Gpu, Version, between_captures};
+use super::captures::between_captures;
+use super::gpu::{Gpu, Version};
 use super::libraries::{Candidate, Opened, Wanted, pip_install};
 use super::{Address, Gemm};
 use crate::{Error, Result};

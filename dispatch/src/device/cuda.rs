@@ -1,26 +1,40 @@
-//! An NVIDIA GPU, through its driver. The libraries are loaded at run time, and everything runs on one stream.
+//! An NVIDIA GPU, through its driver. The libraries are loaded at run time, and all its work runs on one stream.
+//!
+//! One thread may drive several GPUs, so each call first makes its own GPU's context current.
 
+use std::any::Any;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaFunction, CudaGraph, CudaSlice, CudaStream, DevicePtr, DriverError, result, sys};
 use cudarc::nvrtc::Ptx;
 use hipc_ir::backend::Geometry;
+use hipc_ir::primitive::collective::Kind;
 use hipc_ir::table::{Header, Table};
 use hipc_ir::tape::Kernel;
 use hipc_kernels::cuda::{Dialect, Tuning};
 
 use super::cache::KernelCache;
+use super::captures::while_capturing;
 use super::cublas::Cublas;
-use super::gpu::{Gpu, Release, while_capturing};
+use super::gpu::{Gpu, Release};
+use super::nccl::{Communicator, Nccl};
 use super::nvrtc::{self, Nvrtc};
+use super::postbox::Postbox;
+use super::team::Exchange;
 use super::{
-    Address, Bound, CapturedGraph, Command, Copies, Description, Device, Gemm, GpuModule, Memory, Module, own,
+    Address, Bound, CapturedGraph, Command, Copies, Description, Device, Gemm, GpuModule, Memory, Module, Seat, Upload,
+    own,
 };
 use crate::{Error, Overlap, Result, Settings, Span, warn};
 
-/// The first GPU, with its compiler and its library of products.
+/// One GPU, with its compiler and its libraries.
 pub(crate) struct Cuda {
+    // Fields drop in this order. The others wait for the GPU, which collectives may hold up until they are aborted.
+    communicator: Option<Communicator>,
+    /// Present if the model has several ranks.
+    nccl: Option<Nccl>,
+    postbox: Postbox,
     blas: Option<Cublas>,
     stream: Arc<CudaStream>,
     gpu: Gpu,
@@ -33,7 +47,7 @@ pub(crate) struct Cuda {
 
 /// An allocation of the GPU.
 pub(crate) struct GpuMemory {
-    _owner: CudaSlice<u8>,
+    owner: CudaSlice<u8>,
     address: Address,
 }
 
@@ -43,12 +57,25 @@ impl Memory for GpuMemory {
     }
 }
 
-/// A kernel that the driver has loaded, or one that cuBLAS runs.
+impl Drop for GpuMemory {
+    fn drop(&mut self) {
+        // A GPU that has faulted refuses every call, and its memory then goes with the context.
+        _ = self.owner.context().bind_to_thread();
+    }
+}
+
+/// A kernel that the driver has loaded, or one that cuBLAS or NCCL runs.
 type Compiled = GpuModule<CudaFunction>;
 
 impl Cuda {
-    pub fn open(settings: &Settings) -> Result<Self> {
-        let gpu = Gpu::first()?;
+    /// How many GPUs the driver shows.
+    pub fn count() -> Result<usize> {
+        Gpu::count()
+    }
+
+    pub fn open(number: usize, settings: &Settings) -> Result<Self> {
+        let gpu = Gpu::open(number)?;
+        let nccl = (settings.lowering.ranks > 1).then(|| Nccl::find(Some(gpu.driver))).transpose()?;
         let nvrtc = Nvrtc::find(Some(gpu.target), Some(gpu.driver))?;
         tracing::info!("compiling with NVRTC {}", nvrtc.describe());
         // SAFETY: all work is on one stream, which orders it. Tracked events would be recorded into a capture.
@@ -65,7 +92,69 @@ impl Cuda {
         let compiler = format!("{} {} {prelude}", nvrtc.identity(), gpu.target);
         let cache = KernelCache::new(settings.kernel_cache.as_deref(), compiler)?;
         let tuning = Tuning::default_for(gpu.card);
-        Ok(Self { blas: blas.ok(), stream, gpu, nvrtc, cache, tuning, prelude })
+        let postbox = Postbox::default();
+        Ok(Self { communicator: None, nccl, postbox, blas: blas.ok(), stream, gpu, nvrtc, cache, tuning, prelude })
+    }
+
+    fn bind(&self) -> Result<()> {
+        Ok(self.gpu.context.bind_to_thread()?)
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.bind()?;
+        match &mut self.communicator {
+            Some(communicator) => communicator.wait(),
+            None => Ok(self.stream.synchronize()?),
+        }
+    }
+
+    /// Before it has joined, its own values stand for the other ranks'.
+    ///
+    /// # Safety
+    /// The buffers are this GPU's and have the collective's sizes, and every rank that has joined makes the same call.
+    unsafe fn exchange(&mut self, exchange: &Exchange) -> Result<()> {
+        let &Exchange { kind, ranks, input, staging, output, .. } = exchange;
+        let floats = exchange.floats();
+        let gathered = staging.unwrap_or(output);
+        // SAFETY: the caller vouches for the buffers, and a gather's has room for each rank's floats.
+        unsafe {
+            match (kind, &self.communicator) {
+                (Kind::AllReduce, Some(communicator)) => communicator.all_reduce(input, output, floats)?,
+                (Kind::AllGather, Some(communicator)) => communicator.all_gather(input, gathered, floats)?,
+                (Kind::AllReduce, None) => self.copy(input, output, 4 * floats)?,
+                (Kind::AllGather, None) => (0..ranks)
+                    .try_for_each(|rank| self.copy(input, gathered + (4 * rank * floats) as u64, 4 * floats))?,
+            }
+            staging.map_or(Ok(()), |staging| (0..ranks).try_for_each(|rank| self.sort_rows(exchange, staging, rank)))
+        }
+    }
+
+    /// Copies one rank's gathered rows to their place in each row of the output.
+    ///
+    /// # Safety
+    /// As for [`Self::exchange`].
+    unsafe fn sort_rows(&self, exchange: &Exchange, staging: Address, rank: usize) -> Result<()> {
+        let row_bytes = 4 * exchange.width;
+        let copy = sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            srcHost: std::ptr::null(),
+            srcDevice: staging + (rank * exchange.rows * row_bytes) as u64,
+            srcArray: null_mut(),
+            srcPitch: row_bytes,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            dstHost: null_mut(),
+            dstDevice: exchange.output + (rank * row_bytes) as u64,
+            dstArray: null_mut(),
+            dstPitch: exchange.ranks * row_bytes,
+            WidthInBytes: row_bytes,
+            Height: exchange.rows,
+        };
+        // SAFETY: both buffers have these rows for every rank.
+        Ok(unsafe { sys::cuMemcpy2DAsync_v2(&copy, self.stream.cu_stream()) }.result()?)
     }
 
     /// Only a library's launch looks at the header.
@@ -73,11 +162,15 @@ impl Cuda {
     /// # Safety
     /// As for [`Device::launch`], with a table that has this header.
     unsafe fn submit(&mut self, launch: &Bound, header: Header) -> Result<()> {
+        self.bind()?;
         // SAFETY: the caller vouches for the launch.
         unsafe {
             match own(&*launch.module) {
                 Compiled::Function(function, geometry) => self.start(function, geometry, launch),
                 Compiled::Library(kernel) => {
+                    if let Some(exchange) = Exchange::of(kernel, &launch.args) {
+                        return self.exchange(&exchange);
+                    }
                     let blas = self.blas.as_mut().ok_or_else(|| Error::Device("this tape needs cuBLAS".into()))?;
                     let gemm = Gemm::of(kernel, &launch.args, header).filter(|gemm| gemm.rows > 0);
                     gemm.map_or(Ok(()), |gemm| blas.multiply(&gemm))
@@ -161,10 +254,17 @@ impl Device for Cuda {
         self.gpu.free_bytes()
     }
 
+    fn join(&mut self, seat: Seat) -> Result<()> {
+        let nccl = self.nccl.map_or_else(|| Nccl::find(Some(self.gpu.driver)), Ok)?;
+        tracing::info!("rank {} has NCCL {}", seat.rank, nccl.describe());
+        self.communicator = Some(Communicator::join(nccl, seat, self.stream.clone())?);
+        Ok(())
+    }
+
     fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>> {
         let owner = self.stream.alloc_zeros::<u8>(bytes.max(1))?;
         let address = owner.device_ptr(&self.stream).0;
-        Ok(Box::new(GpuMemory { _owner: owner, address }))
+        Ok(Box::new(GpuMemory { owner, address }))
     }
 
     fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Module>> {
@@ -222,7 +322,7 @@ impl Device for Cuda {
             unsafe { self.launch(launch, table)? };
             end.record(&self.stream)?;
         }
-        self.stream.synchronize()?;
+        self.wait()?;
         let mut spans = Vec::new();
         for [start, end] in events.as_chunks().0 {
             spans.push(Span {
@@ -240,12 +340,40 @@ impl Device for Cuda {
 
 impl Copies for Cuda {
     unsafe fn upload(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
-        self.stream.context().bind_to_thread()?;
+        self.bind()?;
         // SAFETY: the caller vouches for the range. The driver has staged pageable memory by the time it returns.
         Ok(unsafe { result::memcpy_htod_async(to, bytes, self.stream.cu_stream()) }?)
     }
 
+    unsafe fn post(&mut self, uploads: &[Upload], most_pending: usize) -> Result<()> {
+        self.bind()?;
+        // SAFETY: the caller vouches for the ranges.
+        unsafe {
+            if Postbox::can_take(uploads) {
+                return self.postbox.post(&self.stream, uploads, most_pending);
+            }
+            uploads.iter().try_for_each(|upload| self.upload(upload.to, upload.bytes))
+        }
+    }
+
+    /// Where two cards cannot reach each other's memory, the driver goes through the host's.
+    unsafe fn receive(&mut self, to: Address, sender: &mut dyn Any, from: Address, bytes: usize) -> Result<bool> {
+        let Some(sender) = sender.downcast_mut::<Cuda>() else { return Ok(false) };
+        self.stream.wait(&sender.stream.record_event(None)?)?;
+        let [own, senders] = [&self.gpu, &sender.gpu].map(|gpu| gpu.context.cu_ctx());
+        self.bind()?;
+        // SAFETY: the caller vouches for the ranges, and the two events order the copy among the work of both streams.
+        unsafe { result::memcpy_peer_async(own, to, senders, from, bytes, self.stream.cu_stream())? };
+        sender.stream.wait(&self.stream.record_event(None)?)?;
+        Ok(true)
+    }
+
     unsafe fn download(&mut self, from: Address, bytes: &mut [u8]) -> Result<()> {
+        self.bind()?;
+        // The copy would wait with no limit.
+        if self.communicator.is_some() {
+            self.wait()?;
+        }
         if !bytes.is_empty() {
             // SAFETY: the caller vouches for the range, and `bytes` stays borrowed until the stream has ended.
             unsafe { result::memcpy_dtoh_async(bytes, from, self.stream.cu_stream())? };
@@ -254,11 +382,13 @@ impl Copies for Cuda {
     }
 
     unsafe fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        self.bind()?;
         // SAFETY: the caller vouches for the ranges.
         Ok(unsafe { result::memcpy_dtod_async(to, from, bytes, self.stream.cu_stream()) }?)
     }
 
     unsafe fn fill(&mut self, at: Address, bytes: usize, value: u8) -> Result<()> {
+        self.bind()?;
         // SAFETY: the caller vouches for the range.
         Ok(unsafe { result::memset_d8_async(at, value, bytes, self.stream.cu_stream()) }?)
     }

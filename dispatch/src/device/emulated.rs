@@ -15,8 +15,9 @@ use super::cache::KernelCache;
 use super::fibers::{Entry, Fibers};
 use super::host::{self, HostMemory, InHostMemory};
 use super::pool::Pool;
+use super::team::Exchange;
 use super::{
-    Address, Bound, CapturedGraph, Command, Copies, Description, Device, Gemm, GpuModule, Memory, Module, own,
+    Address, Bound, CapturedGraph, Command, Copies, Description, Device, Gemm, GpuModule, Memory, Module, Seat, own,
 };
 use crate::{Error, Result, Settings, Span};
 
@@ -30,6 +31,7 @@ pub(crate) struct Emulated {
     cache: KernelCache,
     fibers: Fibers,
     tuning: Tuning,
+    seat: Option<Seat>,
 }
 
 // SAFETY: it allocates only `HostMemory`, inside an `Opaque`.
@@ -73,13 +75,16 @@ fn shared_library(source: &str) -> Result<Vec<u8>> {
 }
 
 impl Emulated {
+    /// How many of them the host plays.
+    pub const COUNT: usize = 8;
+
     pub fn new(settings: &Settings) -> Result<Self> {
         let version = compiler_version()?;
         let cache = KernelCache::new(
             settings.kernel_cache.as_deref(),
             format!("{version} {FLAGS} {}", std::env::consts::ARCH),
         )?;
-        Ok(Self { cache, fibers: Fibers::default(), tuning: Tuning::typical(CAPABILITY) })
+        Ok(Self { cache, fibers: Fibers::default(), tuning: Tuning::typical(CAPABILITY), seat: None })
     }
 
     /// Only a library's launch looks at the header.
@@ -91,9 +96,10 @@ impl Emulated {
         unsafe {
             match own(&*launch.module) {
                 Compiled::Function((entry, _), geometry) => self.fibers.launch(*entry, geometry, &launch.args)?,
-                Compiled::Library(kernel) => {
-                    Gemm::of(kernel, &launch.args, header).iter().for_each(|product| gemm(product))
-                }
+                Compiled::Library(kernel) => match Exchange::of(kernel, &launch.args) {
+                    Some(exchange) => exchange.run_on_the_host(self.seat.as_ref())?,
+                    None => Gemm::of(kernel, &launch.args, header).iter().for_each(|product| gemm(product)),
+                },
             }
         }
         Ok(())
@@ -140,6 +146,11 @@ impl Device for Emulated {
 
     fn available_bytes(&self) -> Result<u64> {
         Ok(host::available_bytes())
+    }
+
+    fn join(&mut self, seat: Seat) -> Result<()> {
+        self.seat = Some(seat);
+        Ok(())
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>> {

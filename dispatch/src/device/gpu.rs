@@ -1,7 +1,7 @@
-//! The first NVIDIA GPU and its driver: whether hipc can use them, and what they have.
+//! An NVIDIA GPU and its driver: whether hipc can use them, and what they have.
 
 use std::fmt;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
 use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_INTEGRATED, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
@@ -65,6 +65,24 @@ impl Release {
     }
 }
 
+fn not_started(error: DriverError) -> Error {
+    Error::Device(format!("NVIDIA's driver would not start: {}", cause(error)))
+}
+
+/// The driver's version, if there is one that is new enough.
+fn usable_driver() -> Result<Version> {
+    // SAFETY: this only tries to open the library. Any other call would panic if it were absent.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::NoDriver);
+    }
+    let mut number = 0;
+    // SAFETY: it only writes the number, and every driver has this call.
+    unsafe { sys::cuDriverGetVersion(&mut number) }.result().map_err(not_started)?;
+    let driver = Version { major: number / 1000, minor: number % 1000 / 10 };
+    Release::OLDEST.require(driver, "hipc")?;
+    Ok(driver)
+}
+
 /// A GPU that hipc has kernels for, with its context open.
 pub(super) struct Gpu {
     pub context: Arc<CudaContext>,
@@ -77,20 +95,16 @@ pub(super) struct Gpu {
 }
 
 impl Gpu {
-    /// Opens the first GPU, or says what is missing.
-    pub fn first() -> Result<Self> {
-        // SAFETY: this only tries to open the library. Any other call would panic if it were absent.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(Error::NoDriver);
-        }
-        let not_started = |error| Error::Device(format!("NVIDIA's driver would not start: {}", cause(error)));
-        let mut number = 0;
-        // SAFETY: it only writes the number, and every driver has this call.
-        unsafe { sys::cuDriverGetVersion(&mut number) }.result().map_err(not_started)?;
-        let driver = Version { major: number / 1000, minor: number % 1000 / 10 };
-        Release::OLDEST.require(driver, "hipc")?;
+    /// How many GPUs the driver shows, or what is missing.
+    pub fn count() -> Result<usize> {
+        usable_driver()?;
+        Ok(CudaContext::device_count().map_err(not_started)? as usize)
+    }
 
-        let context = CudaContext::new(0).map_err(not_started)?;
+    /// Opens the GPU that has this number, or says what is missing.
+    pub fn open(number: usize) -> Result<Self> {
+        let driver = usable_driver()?;
+        let context = CudaContext::new(number).map_err(not_started)?;
         let name = context.name()?;
         let (major, minor) = context.compute_capability()?;
         let too_old =
@@ -139,19 +153,4 @@ impl Gpu {
         }
         Some(uuid)
     }
-}
-
-/// Keeps captures apart from the calls that wait for a whole GPU, which would spoil a capture on any thread.
-static CAPTURES: RwLock<()> = RwLock::new(());
-
-/// Runs a capture. Others may run beside it.
-pub(super) fn while_capturing<T>(capture: impl FnOnce() -> T) -> T {
-    let _shared = CAPTURES.read().unwrap_or_else(PoisonError::into_inner);
-    capture()
-}
-
-/// Makes a call that may wait for a whole GPU, at a time when no thread is capturing.
-pub(super) fn between_captures<T>(call: impl FnOnce() -> T) -> T {
-    let _alone = CAPTURES.write().unwrap_or_else(PoisonError::into_inner);
-    call()
 }

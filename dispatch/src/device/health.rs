@@ -3,13 +3,19 @@
 use super::cublas::{self, Cublas};
 use super::emulated;
 use super::gpu::Gpu;
+use super::nccl::Nccl;
 use super::nvrtc::Nvrtc;
 use crate::room::GPU_RESERVE;
 use crate::{Error, Result, size};
 
-/// The GPU and its driver.
-pub fn gpu() -> Result<String> {
-    let gpu = Gpu::first()?;
+/// How many GPUs the driver shows.
+pub fn gpus() -> Result<usize> {
+    Gpu::count()
+}
+
+/// One GPU and its driver.
+pub fn gpu(number: usize) -> Result<String> {
+    let gpu = Gpu::open(number)?;
     let free = gpu.free_bytes()?;
     let all = cudarc::driver::result::mem_get_info()?.1 as u64;
     let shared = if gpu.is_integrated { ", shared with the host" } else { "" };
@@ -22,7 +28,7 @@ pub fn gpu() -> Result<String> {
 
 /// The compiler that the GPU would get, or any if there is no GPU.
 pub fn nvrtc() -> Result<String> {
-    let found = match Gpu::first() {
+    let found = match Gpu::open(0) {
         Ok(gpu) => Nvrtc::find(Some(gpu.target), Some(gpu.driver)),
         Err(_) => Nvrtc::find(None, None),
     };
@@ -30,10 +36,14 @@ pub fn nvrtc() -> Result<String> {
 }
 
 pub fn cublas() -> Result<String> {
-    match Gpu::first() {
+    match Gpu::open(0) {
         Ok(gpu) => Ok(Cublas::find(&gpu, &gpu.context.new_stream()?)?.description.clone()),
         Err(_) => cublas::locate(),
     }
+}
+
+pub fn nccl() -> Result<String> {
+    Ok(Nccl::find(Gpu::open(0).ok().map(|gpu| gpu.driver))?.describe())
 }
 
 /// The compiler that the emulated GPU needs.

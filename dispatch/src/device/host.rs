@@ -1,5 +1,6 @@
 //! The host's own memory, for the devices that run on it.
 
+use std::any::Any;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
@@ -8,7 +9,7 @@ use hipc_kernels::cpu::{Isa, Threads, limits};
 use memmap2::MmapMut;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-use super::{Address, Bound, Copies, Device, Memory};
+use super::{Address, Bound, Copies, Device, Memory, Upload};
 use crate::{Error, Result, Span, size};
 
 /// An allocation of the host. The system gives a page only when it is first touched, so a long context costs nothing
@@ -62,9 +63,20 @@ impl<D: InHostMemory> Copies for D {
         Ok(())
     }
 
+    unsafe fn post(&mut self, uploads: &[Upload], _: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges.
+        uploads.iter().try_for_each(|upload| unsafe { self.upload(upload.to, upload.bytes) })
+    }
+
+    unsafe fn receive(&mut self, _: Address, _: &mut dyn Any, _: Address, _: usize) -> Result<bool> {
+        Ok(false)
+    }
+
     unsafe fn download(&mut self, from: Address, bytes: &mut [u8]) -> Result<()> {
-        // SAFETY: as for `upload`.
-        unsafe { bytes.as_mut_ptr().copy_from_nonoverlapping(from as *const u8, bytes.len()) };
+        if !bytes.is_empty() {
+            // SAFETY: as for `upload`.
+            unsafe { bytes.as_mut_ptr().copy_from_nonoverlapping(from as *const u8, bytes.len()) };
+        }
         Ok(())
     }
 

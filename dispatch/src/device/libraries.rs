@@ -34,7 +34,7 @@ impl Wanted {
     /// Every place where it may be, best first. No folder is read until the loader's names are used up.
     pub fn candidates(&self) -> impl Iterator<Item = Candidate> {
         let names = cudarc::get_lib_name_candidates(self.name);
-        let on_the_path = names.into_iter().map(|name| Candidate { path: name.into(), companions: Vec::new() });
+        let on_the_path = names.into_iter().map(|name| Candidate::on_the_path(&name));
         // `FOLDERS` is dereferenced inside the closure, so that it is made only if the iterator comes this far.
         let folders = std::iter::once(&FOLDERS).flat_map(|folders| folders.iter());
         on_the_path.chain(folders.flat_map(|folder| self.candidates_in(folder)))
@@ -50,6 +50,11 @@ impl Wanted {
 }
 
 impl Candidate {
+    /// A name for the loader to look up.
+    pub fn on_the_path(name: &str) -> Self {
+        Self { path: name.into(), companions: Vec::new() }
+    }
+
     /// The 12 of `libcublas.so.12`.
     pub fn major_in_name(&self) -> Option<i32> {
         let (_, version) = self.path.file_name()?.to_str()?.split_once(".so.")?;

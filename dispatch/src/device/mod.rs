@@ -1,6 +1,7 @@
 //! The thin interface under the tape executor: allocate, copy, compile, launch, capture and replay.
 
 mod cache;
+mod captures;
 mod cpu;
 mod cublas;
 mod cuda;
@@ -10,8 +11,11 @@ mod gpu;
 pub mod health;
 mod host;
 mod libraries;
+mod nccl;
 pub mod nvrtc;
 mod pool;
+mod postbox;
+mod team;
 
 use std::any::Any;
 use std::rc::Rc;
@@ -26,6 +30,7 @@ use hipc_kernels::Target;
 use hipc_kernels::cuda::Tuning;
 pub(crate) use host::available_bytes as host_bytes;
 pub use libraries::set_python_path;
+pub(crate) use team::{Seat, Team};
 
 use crate::{Result, Span};
 
@@ -94,12 +99,23 @@ pub(crate) struct Description {
     pub tuning: Option<Tuning>,
 }
 
+/// Bytes of the host, and the address that they go to.
+pub(crate) struct Upload<'a> {
+    pub to: Address,
+    pub bytes: &'a [u8],
+}
+
 /// Moves bytes into, out of and within a device's memory.
 ///
 /// # Safety
 /// An address lies in a live allocation of this device, with as many bytes after it as are moved.
 pub(crate) trait Copies {
     unsafe fn upload(&mut self, to: Address, bytes: &[u8]) -> Result<()>;
+    /// Uploads with no wait for earlier work, unless `most_pending` earlier posts have yet to arrive.
+    unsafe fn post(&mut self, uploads: &[Upload], most_pending: usize) -> Result<()>;
+    /// Takes bytes from another device with no wait of the host's, if it can. It comes after the earlier work of both devices,
+    /// and before the later.
+    unsafe fn receive(&mut self, to: Address, sender: &mut dyn Any, from: Address, bytes: usize) -> Result<bool>;
     /// Waits for all earlier work.
     unsafe fn download(&mut self, from: Address, bytes: &mut [u8]) -> Result<()>;
     /// The two ranges do not overlap.
@@ -112,7 +128,7 @@ pub(crate) trait Copies {
 /// # Safety
 /// Addresses are as for [`Copies`]. A launch is one of a verified tape for this device, run in the tape's order, on a row
 /// table that fits it. A graph is replayed only while the memory of its launches lives.
-pub(crate) trait Device: Copies {
+pub(crate) trait Device: Copies + Any {
     fn description(&self) -> Description;
     /// All that its results may depend on, but for the kernels' source.
     fn identity(&self) -> Result<String>;
@@ -120,6 +136,9 @@ pub(crate) trait Device: Copies {
 
     /// It counts for the kernels that are compiled from now on. A device with no tuning takes no notice.
     fn tune(&mut self, tuning: Tuning);
+
+    /// Returns when all ranks have joined. Before that, a collective stays on this device, as the self-check needs.
+    fn join(&mut self, seat: Seat) -> Result<()>;
 
     /// Zeroed, and aligned for any tape.
     fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>>;
@@ -138,7 +157,15 @@ pub(crate) trait Device: Copies {
     fn peak(&self, integers: bool) -> Option<f64>;
 }
 
-/// A compiled kernel of a GPU, or the kernel that its library runs.
+impl dyn Device {
+    /// Waits for all earlier work.
+    pub fn wait(&mut self) -> Result<()> {
+        // SAFETY: no byte is read.
+        unsafe { self.download(0, &mut []) }
+    }
+}
+
+/// A compiled kernel of a GPU, or a kernel that one of its libraries runs.
 pub(crate) enum GpuModule<F> {
     Function(F, Geometry),
     Library(Box<Kernel>),

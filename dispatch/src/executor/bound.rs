@@ -72,14 +72,14 @@ impl BoundTape {
         }
     }
 
-    /// The commands of a stretch of the main device, if it calls a library.
+    /// The commands of a stretch, if it calls a library.
     pub fn library_commands(&self, stretch: &Stretch, header: Header) -> Option<Vec<Command>> {
         let StretchWork::Launches { launches, calls_library: true, .. } = &stretch.work else { return None };
         let command = |(at, bound): (usize, &Bound)| {
             let is_ours = self.tape.kernels[self.tape.launches[at].kernel].work.is_ours();
             if is_ours { Command::Launch(bound.clone()) } else { Command::Library(bound.clone(), header) }
         };
-        (stretch.device == DeviceId::MAIN).then(|| (stretch.first..).zip(launches).map(command).collect())
+        Some((stretch.first..).zip(launches).map(command).collect())
     }
 
     /// Runs every launch. With `poison`, each scratch buffer is filled with NaN once it is dead.
@@ -140,6 +140,7 @@ impl BoundTape {
             StretchWork::Transfer => {
                 // SAFETY: the caller's promises hold.
                 unsafe { self.transfer(stretch.first, machine)? };
+                machine.devices[stretch.device.0].device.wait()?;
                 spans.push(Span { start, end: origin.elapsed().as_secs_f64() });
             }
             StretchWork::Launches { launches, .. } => {
@@ -171,12 +172,21 @@ impl BoundTape {
         let from = launch.args[transfer.input.param];
         let to = launch.args[transfer.output.param];
         let rows = kernel.domain.count(machine.table.header());
-        machine.in_transit.resize(rows * kernel.ty(transfer.input).row_bytes(), 0);
+        let bytes = rows * kernel.ty(transfer.input).row_bytes();
+        if bytes == 0 {
+            return Ok(());
+        }
+        let ends = machine.devices.get_disjoint_mut([self.tape.buffers[from].device.0, launch.device.0]);
+        let [sender, receiver] = ends.expect("the verifier has proved that they are two devices");
+        let [from, to] = [from, to].map(|buffer| self.addresses[buffer.0]);
         // SAFETY: the verifier has matched both buffers to the kernel's type and rows, each on its own device.
         unsafe {
-            let source = &mut machine.devices[self.tape.buffers[from].device.0].device;
-            source.download(self.addresses[from.0], machine.in_transit)?;
-            machine.devices[launch.device.0].device.upload(self.addresses[to.0], machine.in_transit)
+            if receiver.device.receive(to, &mut *sender.device, from, bytes)? {
+                return Ok(());
+            }
+            machine.in_transit.resize(bytes, 0);
+            sender.device.download(from, machine.in_transit)?;
+            receiver.device.upload(to, machine.in_transit)
         }
     }
 

@@ -19,7 +19,7 @@ impl Launching {
     pub fn asked(settings: &Settings, compiler: &Compiler) -> Self {
         Self {
             graphs: settings.graphs && !settings.poison && !compiler.target.is_host(),
-            overlap: settings.overlap != Overlap::Off && compiler.backend().overlaps,
+            overlap: settings.overlap != Overlap::Off && compiler.backends().iter().any(|backend| backend.overlaps),
         }
     }
 

@@ -15,7 +15,7 @@ use hipc_kernels::layout::Layout;
 use rayon::prelude::*;
 
 use super::StateSize;
-use crate::device::{Address, Bound, Device, Memory, Module};
+use crate::device::{Address, Bound, Device, Memory, Module, Upload};
 use crate::fit::Share;
 use crate::state::{Bank, Fork, FreshPage, PageCopy, Slot};
 use crate::{Error, Portion, Progress, Result, Stage, size};
@@ -291,14 +291,28 @@ impl LoadedDevice {
 
     /// A device with its own table learns the changed words. The CPU reads the host's table, but multiplies a page's
     /// unwritten values by 0, so those must be finite.
-    pub fn update(&mut self, table: Table, changed: &[Range<usize>], fresh: &[FreshPage]) -> Result<()> {
+    ///
+    /// With `most_pending`, the words are [posted](crate::device::Copies::post).
+    pub fn update(
+        &mut self,
+        table: Table,
+        changed: &[Range<usize>],
+        fresh: &[FreshPage],
+        most_pending: Option<usize>,
+    ) -> Result<()> {
         if self.table.is_some() {
-            for range in changed {
-                let to = self.table_at(range);
-                // SAFETY: the table has these words.
-                unsafe { self.device.upload(to, bytemuck::cast_slice(&table.0[range.clone()]))? };
-            }
-            return Ok(());
+            let upload = |words: &Range<usize>| Upload {
+                to: self.table_at(words),
+                bytes: bytemuck::cast_slice(&table.0[words.clone()]),
+            };
+            let uploads = Vec::from_iter(changed.iter().map(upload));
+            // SAFETY: the table has these words.
+            return unsafe {
+                match most_pending {
+                    Some(most) => self.device.post(&uploads, most),
+                    None => uploads.iter().try_for_each(|upload| self.device.upload(upload.to, upload.bytes)),
+                }
+            };
         }
         for &FreshPage { pool, page } in fresh {
             for cache in self.caches.iter().filter(|cache| cache.pool == pool) {

@@ -1,19 +1,23 @@
-//! What runs the forwards of a batch: the reference, or tapes on devices.
+//! What runs the forwards of a batch: the reference, tapes on devices, or several ranks of those.
 
 mod bound;
+mod crew;
 mod graphs;
 mod launching;
 mod loaded;
+mod ranks;
 mod reference;
 mod rig;
 mod tapes;
 
 use std::ops::Range;
 
+pub(crate) use crew::{Crew, Hand};
 use hipc_ir::table::Table;
 use hipc_ir::tape::Key;
 use hipc_kernels::cuda::Tuning;
 pub(crate) use launching::Launching;
+pub(crate) use ranks::Ranks;
 pub(crate) use reference::{Reference, dot};
 pub use reference::{lens, recurrence_step};
 pub(crate) use rig::Rig;
@@ -23,6 +27,7 @@ use crate::state::{Bank, Fork, FreshPage, Slot};
 use crate::{Probe, Result};
 
 /// How much a device keeps for sequences.
+#[derive(Clone)]
 pub(crate) struct StateSize {
     pub table_words: usize,
     pub pool_pages: Vec<usize>,

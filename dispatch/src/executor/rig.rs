@@ -16,15 +16,17 @@ use crate::{Probe, Result};
 pub(crate) struct Rig<'a> {
     executor: &'a mut TapeExecutor,
     pub tape: &'a Verified,
+    /// The card that is under test. It has the arena and the row table that can be read.
+    pub card: DeviceId,
     size: StateSize,
 }
 
 impl<'a> Rig<'a> {
-    pub fn new(executor: &'a mut TapeExecutor, tape: &'a Verified, size: StateSize) -> Result<Self> {
+    pub fn new(executor: &'a mut TapeExecutor, tape: &'a Verified, card: DeviceId, size: StateSize) -> Result<Self> {
         let mut shares = Share::empty(&executor.compiler);
         Share::take_in(&mut shares, tape);
         executor.furnish(&shares, &size)?;
-        let mut rig = Self { executor, tape, size };
+        let mut rig = Self { executor, tape, card, size };
         rig.set_launching(Launching::SERIAL)?;
         Ok(rig)
     }
@@ -83,7 +85,7 @@ impl<'a> Rig<'a> {
 
     /// These bytes of the GPU's arena.
     pub fn read_arena(&mut self, range: Range<u64>) -> Result<Vec<u8>> {
-        let loaded = &mut self.executor.devices[DeviceId::MAIN.0];
+        let loaded = &mut self.executor.devices[self.card.0];
         let from = loaded.arena_at(&range);
         let mut bytes = vec![0; (range.end - range.start) as usize];
         // SAFETY: the arena has these bytes.
@@ -93,7 +95,7 @@ impl<'a> Rig<'a> {
 
     /// The bytes of these words in the GPU's row table.
     pub fn read_table(&mut self, words: Range<usize>) -> Result<Vec<u8>> {
-        let loaded = &mut self.executor.devices[DeviceId::MAIN.0];
+        let loaded = &mut self.executor.devices[self.card.0];
         let from = loaded.table_at(&words);
         let mut bytes = vec![0; 4 * words.len()];
         // SAFETY: the table has these words.
@@ -154,6 +156,6 @@ impl<'a> Rig<'a> {
 
     /// It fails for good once the GPU has crashed.
     pub fn wait(&mut self) -> Result<()> {
-        self.read_table(0..0).map(drop)
+        self.executor.wait()
     }
 }

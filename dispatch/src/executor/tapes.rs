@@ -16,7 +16,7 @@ use super::bound::{BoundTape, Machine, Stretch, StretchWork};
 use super::graphs::{Captured, GraphBudget};
 use super::loaded::LoadedDevice;
 use super::{Executor, Launching, Output, Staged, StateSize};
-use crate::device::{Address, Bound, Command, Device};
+use crate::device::{Address, Bound, Command, Device, Seat};
 use crate::fit::{Fit, Share};
 use crate::state::{Bank, Fork, FreshPage, Slot};
 use crate::{Compiler, Error, Overlap, Probe, Progress, Result, Settings};
@@ -26,13 +26,13 @@ pub(crate) struct TapeExecutor {
     // Fields drop in this order, and a device must outlive its graphs.
     chains: HashMap<Vec<Staged>, Captured>,
     pub(super) bound: HashMap<Key, BoundTape>,
-    /// By [`DeviceId`]. Only the main one captures graphs.
+    /// By [`DeviceId`].
     pub(super) devices: Vec<LoadedDevice>,
     pub(super) compiler: Compiler,
     settings: Settings,
     launching: Launching,
-    graphs: GraphBudget,
-    /// As the main device describes itself.
+    /// One for each card. The host captures nothing.
+    graphs: Vec<GraphBudget>,
     captures_library: bool,
     /// The chain that was prepared last, and the key of the forward that ran last.
     chain: Vec<Staged>,
@@ -42,16 +42,19 @@ pub(crate) struct TapeExecutor {
 }
 
 impl TapeExecutor {
-    /// Loads the weights. It must be furnished before it runs. Its graphs may have `graph_nodes` commands in all.
+    /// Loads the weights. It must be furnished before it runs. Each card's graphs may have its `graph_nodes` commands in all.
     pub fn new(
         devices: Vec<Box<dyn Device>>,
         fit: &Fit,
         weights: &Arc<dyn Weights>,
         settings: &Settings,
-        graph_nodes: usize,
+        graph_nodes: &[usize],
         progress: Progress,
     ) -> Result<Self> {
-        let captures_library = devices[DeviceId::MAIN.0].description().captures_library;
+        let cards = &devices[..fit.compiler.card_count()];
+        // Such a capture comes in the middle of a forward, where ranks could not agree on whether it had room.
+        let captures_library =
+            fit.compiler.sharded.is_none() && cards.iter().all(|card| card.description().captures_library);
         let mut devices = Vec::from_iter(devices.into_iter().map(|device| LoadedDevice::new(device, weights.clone())));
         for (device, share) in devices.iter_mut().zip(&fit.shares) {
             device.load(&share.packed, settings.threads, progress)?;
@@ -63,7 +66,7 @@ impl TapeExecutor {
             compiler: fit.compiler.clone(),
             settings: settings.clone(),
             launching: Launching::asked(settings, &fit.compiler),
-            graphs: GraphBudget::new(graph_nodes),
+            graphs: graph_nodes.iter().map(|&nodes| GraphBudget::new(nodes)).collect(),
             captures_library,
             chain: Vec::new(),
             last: None,
@@ -82,7 +85,26 @@ impl TapeExecutor {
         self.launching = launching;
     }
 
-    fn unbind(&mut self) {
+    pub fn launching(&self) -> Launching {
+        self.launching
+    }
+
+    pub fn main_device(&self) -> &dyn Device {
+        &*self.devices[DeviceId::MAIN.0].device
+    }
+
+    /// Makes the main device a rank of a team.
+    pub fn join(&mut self, seat: Seat) -> Result<()> {
+        self.unbind();
+        self.devices[DeviceId::MAIN.0].device.join(seat)
+    }
+
+    /// Waits for all devices, in order, so that one which has failed is met before those that wait for it.
+    pub fn wait(&mut self) -> Result<()> {
+        self.devices.iter_mut().try_for_each(|loaded| loaded.device.wait())
+    }
+
+    pub fn unbind(&mut self) {
         self.chains.clear();
         self.bound.clear();
     }
@@ -95,27 +117,33 @@ impl TapeExecutor {
     }
 
     /// If they need a larger arena, all that was bound before is dropped.
-    pub fn bind_all(&mut self, tapes: Vec<Verified>) -> Result<()> {
+    pub fn make_room(&mut self, tapes: &[Verified]) -> Result<()> {
         let Some(arena_bytes) = tapes.iter().map(|tape| tape.arena_bytes).max() else { return Ok(()) };
         if self.devices.iter().any(|loaded| loaded.arena_bytes() < Some(arena_bytes)) {
             self.unbind();
             self.devices.iter_mut().try_for_each(|loaded| loaded.replace_arena(arena_bytes))?;
         }
+        Ok(())
+    }
+
+    /// It makes room for them first.
+    pub fn bind_all(&mut self, tapes: Vec<Verified>) -> Result<()> {
+        self.make_room(&tapes)?;
         tapes.into_iter().try_for_each(|tape| self.bind(tape))
     }
 
-    /// Captures commands of the GPU, if its graphs have memory for them. To make room, all chains and all graphs that call
+    /// Captures commands of a card, if its graphs have memory for them. To make room, all chains and all graphs that call
     /// a library are dropped, and are captured again as needed.
     ///
     /// # Safety
     /// As for [`Device::capture`].
-    unsafe fn capture(&mut self, commands: &[Command]) -> Result<Option<Captured>> {
+    unsafe fn capture(&mut self, card: DeviceId, commands: &[Command]) -> Result<Option<Captured>> {
         let make_way = || {
             self.chains.clear();
             self.bound.values_mut().for_each(BoundTape::drop_library_graphs);
         };
         // SAFETY: the caller vouches for the commands.
-        unsafe { self.graphs.capture(&mut *self.devices[DeviceId::MAIN.0].device, commands, make_way) }
+        unsafe { self.graphs[card.0].capture(&mut *self.devices[card.0].device, commands, make_way) }
     }
 
     fn bound_mut(&mut self, key: Key) -> &mut BoundTape {
@@ -129,12 +157,13 @@ impl TapeExecutor {
         if !self.launching.graphs || !self.captures_library || bound.captured_header == Some(header) {
             return;
         }
-        let stretches = Vec::from_iter(bound.stretches.iter().map(|stretch| bound.library_commands(stretch, header)));
+        let of_stretch = |stretch: &Stretch| Some((stretch.device, bound.library_commands(stretch, header)?));
+        let stretches = Vec::from_iter(bound.stretches.iter().map(of_stretch));
         self.bound_mut(key).drop_library_graphs();
         for (nth, commands) in stretches.into_iter().enumerate() {
-            let Some(commands) = commands else { continue };
+            let Some((card, commands)) = commands else { continue };
             // SAFETY: the launches are a verified tape's, with its buffers' addresses, and the graph is dropped with them.
-            let captured = unsafe { self.capture(&commands) }.unwrap_or_else(|error| {
+            let captured = unsafe { self.capture(card, &commands) }.unwrap_or_else(|error| {
                 tracing::info!("the tape for {key:?} was not captured: {error}");
                 None
             });
@@ -147,7 +176,7 @@ impl TapeExecutor {
 
     /// Whether any launches that could have been captured were not.
     pub fn has_lacked_graph_memory(&self) -> bool {
-        self.graphs.has_run_out
+        self.graphs.iter().any(|budget| budget.has_run_out)
     }
 
     /// Runs one launch of a bound tape.
@@ -163,7 +192,7 @@ impl TapeExecutor {
     /// The arenas are large enough for the tape.
     fn bind(&mut self, tape: Verified) -> Result<()> {
         self.compile(&tape)?;
-        let graph = &self.compiler.graph;
+        let graph = self.compiler.tape_graph();
         let addresses = tape.buffers.iter().map(|buffer| self.devices[buffer.device.0].address(graph, buffer));
         let addresses = addresses.collect::<Result<Vec<_>>>()?;
         let is_transfer = |launch: &Launch| matches!(tape.kernels[launch.kernel].work, Work::Transfer(_));
@@ -186,18 +215,18 @@ impl TapeExecutor {
     /// The launches are a verified tape's, all on one device, and `addresses` are its buffers'.
     fn bind_launches(&mut self, tape: &Tape, launches: &[Launch], addresses: &[Address]) -> Result<StretchWork> {
         let device = launches[0].device;
-        let calls_library = launches.iter().any(|launch| !tape.kernels[launch.kernel].work.is_ours());
+        let calls_library = launches.iter().any(|launch| matches!(tape.kernels[launch.kernel].work, Work::Gemm(_)));
         let bind = |launch: &Launch| Bound {
             overlaps: launch.overlaps && self.launching.overlap,
             ..self.devices[device.0].bind(tape, launch, addresses)
         };
         let launches = Vec::from_iter(launches.iter().map(bind));
-        if !self.launching.graphs || device != DeviceId::MAIN || calls_library {
+        if !self.launching.graphs || device.0 >= self.compiler.card_count() || calls_library {
             return Ok(StretchWork::Launches { launches, calls_library, graph: None });
         }
         let commands = Vec::from_iter(launches.iter().cloned().map(Command::Launch));
         // SAFETY: the launches are a verified tape's, with its buffers' addresses, and the graph is dropped with them.
-        let graph = unsafe { self.capture(&commands)? };
+        let graph = unsafe { self.capture(device, &commands)? };
         Ok(StretchWork::Launches { launches, calls_library, graph })
     }
 }
@@ -235,12 +264,15 @@ impl Executor for TapeExecutor {
             commands.extend(self.bound[key].as_one_graph().unwrap_or_default().iter().cloned().map(Command::Launch));
         }
         // SAFETY: each copy is inside the table, from past its rows. The launches are bound, and the graph is dropped with them.
-        let graph = unsafe { self.capture(&commands)? };
+        let graph = unsafe { self.capture(DeviceId::MAIN, &commands)? };
         Ok(graph.map(|graph| self.chains.insert(forwards.to_vec(), graph)).is_some())
     }
 
     fn update(&mut self, table: Table, changed: &[Range<usize>], fresh: &[FreshPage]) -> Result<()> {
-        self.devices.iter_mut().try_for_each(|loaded| loaded.update(table, changed, fresh))
+        // With a forward on each card, the next must already be on its way to the first.
+        let cards = self.compiler.card_count();
+        let most_pending = (cards > 1).then_some(cards + 1);
+        self.devices.iter_mut().try_for_each(|loaded| loaded.update(table, changed, fresh, most_pending))
     }
 
     fn run(&mut self, key: Key, table: Table, mut probe: Probe) -> Result<()> {
@@ -252,7 +284,7 @@ impl Executor for TapeExecutor {
             self.capture_library(key, table.header());
         }
         if self.settings.overlap == Overlap::Stressed {
-            self.devices[DeviceId::MAIN.0].spoil_arena()?;
+            self.devices[..self.compiler.card_count()].iter_mut().try_for_each(LoadedDevice::spoil_arena)?;
         }
         let mut machine = Machine { devices: &mut self.devices, table, in_transit: &mut self.in_transit };
         // SAFETY: the tape is verified and bound to live memory. The table has no more rows than its key, and the
@@ -318,6 +350,13 @@ impl Executor for TapeExecutor {
     }
 
     fn read(&mut self, output: Output, out: &mut [u32]) -> Result<()> {
+        if self.compiler.card_count() > 1 {
+            // A chunk of a prompt samples nothing. Since nothing waits for it, the next can follow it through the cards.
+            if out.is_empty() {
+                return Ok(());
+            }
+            self.wait()?;
+        }
         let BoundTape { tape, addresses, .. } =
             self.last.and_then(|key| self.bound.get(&key)).ok_or_else(|| Error::Usage("no batch has run".into()))?;
         let id = match output {

@@ -1,19 +1,25 @@
-//! What a model needs of each device, and how it is made to fit: a smaller cache first, and then the host's help.
+//! What a model needs of each device.
+
+mod deal;
+mod repeats;
+mod search;
 
 use std::collections::BTreeMap;
 use std::fmt;
 
 use hipc_ir::graph::{Drafts, Graph, Retention, State};
 use hipc_ir::limits::TENTATIVE;
-use hipc_ir::lower::Placement;
 use hipc_ir::tape::{CacheShape, Key, Place, Tape, Type, Work};
 use hipc_ir::{CacheId, DeviceId, StateId, TensorId};
 use hipc_kernels::Target;
 use hipc_kernels::layout::Layout;
 
+pub use repeats::Repeated;
+pub(crate) use search::{Found, Search};
+
 use crate::room::Room;
 use crate::state::{MOST_LAG, most_wanted, region_words};
-use crate::{Compiler, Error, Result, Settings, size, warn};
+use crate::{Compiler, Result, Settings, size};
 
 /// Spare sequences stop here, because every new prompt is compared with each.
 const MOST_SEQUENCES: usize = 4096;
@@ -116,10 +122,19 @@ pub(crate) struct Fit {
 }
 
 impl Compiler {
-    /// What one sequence needs of the main device.
+    /// What one sequence needs of the main device, or of each rank's.
     pub fn footprint(&self, context: usize) -> Result<Footprint> {
-        Ok(Fit::new(self.clone(), &Settings::new(crate::DeviceKind::Cpu, context), self.batch_rows())?
-            .footprint(DeviceId::MAIN))
+        Ok(self.footprints(context)?[DeviceId::MAIN.0])
+    }
+
+    /// The same for each card.
+    pub fn footprints(&self, context: usize) -> Result<Vec<Footprint>> {
+        let fit = self.fit_for_one_sequence(context)?;
+        Ok((0..self.card_count()).map(|card| fit.footprint(DeviceId(card))).collect())
+    }
+
+    fn fit_for_one_sequence(&self, context: usize) -> Result<Fit> {
+        Fit::new(self.clone(), &Settings::new(crate::DeviceKind::Cpu, context), self.batch_rows())
     }
 }
 
@@ -133,7 +148,7 @@ impl Fit {
         for key in compiler.with_drafter(Key::serving(1, 1, true)) {
             Share::take_in(&mut shares, &*compiler.tape(key)?);
         }
-        shares.iter_mut().for_each(|share| share.reuse_caches(&compiler.graph));
+        shares.iter_mut().for_each(|share| share.reuse_caches(compiler.tape_graph()));
         let wanted = most_wanted(sequences, TENTATIVE);
         let mut largest = compiler.with_drafter(Key::serving(batch_rows, wanted.min(batch_rows), false)).into_iter();
         let scratch = largest.try_fold(0, |most, key| compiler.tape(key).map(|tape| tape.arena_bytes.max(most)))?;
@@ -213,11 +228,11 @@ impl Fit {
 
     /// The bytes of the caches that are in the host's memory.
     pub fn host_cache_bytes(&self) -> u64 {
-        let has_host = self.compiler.target.is_host() || self.shares.len() > 1;
-        if has_host { self.footprint(DeviceId(self.shares.len() - 1)).caches } else { 0 }
+        let of_a_rank = self.footprint(DeviceId(self.shares.len() - 1)).caches;
+        if self.compiler.uses_host() { self.compiler.options.ranks as u64 * of_a_rank } else { 0 }
     }
 
-    /// All that it takes of a GPU, or 0 without one.
+    /// All that it takes of its first GPU, or 0 without one.
     pub fn gpu_bytes(&self) -> u64 {
         if self.compiler.target.is_host() { 0 } else { self.footprint(DeviceId::MAIN).total() }
     }
@@ -232,93 +247,5 @@ impl Fit {
             self.pool_pages.iter_mut().zip(before).for_each(|(pages, before)| *pages = before.min(*pages));
         }
         self.footprint(device).total() <= available
-    }
-
-    /// Refuses a model that cannot be made to fit.
-    pub fn find(compiler: &Compiler, settings: &Settings, usual_rows: usize, room: &Room) -> Result<Self> {
-        let search = Search { compiler, settings, usual_rows, room };
-        let mut fit = search.placed(compiler.options.placement)?;
-        let whole = fit.footprint(DeviceId::MAIN);
-        let may_move = !compiler.target.is_host() && settings.lowering.placement.main_layers.is_none();
-        if may_move && settings.neighbours.is_none() && !search.fits(&fit) {
-            fit =
-                search.with_the_hosts_help()?.ok_or_else(|| Error::Memory { needed: whole, room: room.to_string() })?;
-        }
-        let mut rooms = vec![room.clone()];
-        if !compiler.target.is_host() {
-            rooms[0].available = room.available.saturating_sub(settings.later_bytes);
-            fit.squeeze(DeviceId::MAIN, rooms[0].available, settings);
-        }
-        fit.settle_in(DeviceId::MAIN, room, settings)?;
-        if fit.shares.len() > 1 {
-            let host = DeviceId(fit.shares.len() - 1);
-            rooms.push(room.beside(fit.footprint(DeviceId::MAIN).total()));
-            fit.settle_in(host, &rooms[host.0], settings)?;
-        }
-        if settings.spare_sequences {
-            fit.add_spare_sequences(&rooms);
-        }
-        if fit.compiler.options.placement != compiler.options.placement {
-            let chosen = fit.compiler.placement();
-            warn(format_args!("the model needs {}, and {room}: it runs with {chosen}", size(whole.total())));
-        }
-        Ok(fit)
-    }
-
-    fn settle_in(&mut self, device: DeviceId, room: &Room, settings: &Settings) -> Result<()> {
-        if !self.squeeze(device, room.available, settings) {
-            return Err(Error::Memory { needed: self.footprint(device), room: room.to_string() });
-        }
-        tracing::info!("{} will hold {}", room.name, self.footprint(device));
-        Ok(())
-    }
-}
-
-/// The search for a placement that leaves the main device no more than it has room for.
-struct Search<'a> {
-    compiler: &'a Compiler,
-    settings: &'a Settings,
-    usual_rows: usize,
-    room: &'a Room,
-}
-
-impl Search<'_> {
-    /// The model with this placement, and its cache made as small as it must be or can be.
-    fn placed(&self, placement: Placement) -> Result<Fit> {
-        let mut compiler = self.compiler.clone();
-        compiler.options.placement = placement;
-        let mut fit = Fit::new(compiler, self.settings, self.usual_rows)?;
-        fit.squeeze(DeviceId::MAIN, self.room.available, self.settings);
-        Ok(fit)
-    }
-
-    fn fits(&self, fit: &Fit) -> bool {
-        fit.footprint(DeviceId::MAIN).total() <= self.room.available
-    }
-
-    /// The host takes the tables, then the experts too, and then as few layers as will do.
-    fn with_the_hosts_help(&self) -> Result<Option<Fit>> {
-        let graph = &self.compiler.graph;
-        let tables = Placement { host_tables: true, ..self.compiler.options.placement };
-        let experts = Placement { host_experts: true, ..tables }.for_graph(graph);
-        for placement in [tables, experts] {
-            let fit = self.placed(placement)?;
-            if self.fits(&fit) {
-                return Ok(Some(fit));
-            }
-        }
-        let mut best = None;
-        let mut untried = 0..graph.hidden.len();
-        while !untried.is_empty() {
-            let middle = (untried.start + untried.end) / 2;
-            let fit = self.placed(Placement { main_layers: Some(middle), ..experts })?;
-            if self.fits(&fit) {
-                untried.start = middle + 1;
-                best = Some(fit);
-            } else {
-                untried.end = middle;
-            }
-        }
-        Ok(best)
     }
 }

@@ -103,7 +103,7 @@ impl Scheduler {
     fn burst(&self) -> usize {
         let compiler = self.engine.compiler();
         let needs_host = !compiler.graph.ngrams.is_empty() || self.running.iter().any(Running::needs_host);
-        if compiler.uses_host() || needs_host {
+        if compiler.uses_host() || compiler.card_count() > 1 || needs_host {
             return 1;
         }
         let has_recurrence = compiler.graph.states.iter().any(|state| state.replays_tentative_rows);

@@ -78,7 +78,8 @@ pub(super) fn fault(rig: &mut Rig, at: usize, table: Table, before: &Surrounding
 /// has taken.
 pub(super) fn left_behind(rig: &mut Rig, table: Table) -> Result<Vec<Vec<u8>>> {
     let tape = rig.tape;
-    let mut results = vec![posted_tokens(rig, table)?];
+    let has_sampler = tape.launches.last().is_some_and(|last| last.device == rig.card);
+    let mut results = if has_sampler { vec![posted_tokens(rig, table)?] } else { Vec::new() };
     for (at, launch) in tape.launches.iter().enumerate() {
         let kernel = &tape.kernels[launch.kernel];
         let rows = kernel.domain.count(table.header());

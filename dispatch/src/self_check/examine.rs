@@ -126,12 +126,18 @@ impl Examination<'_> {
         Ok(())
     }
 
+    /// Whether a launch is to be judged.
+    fn is_open(&self, at: usize) -> bool {
+        let launch = &self.rig.tape.launches[at];
+        launch.device == self.rig.card && self.open.contains(&launch.kernel)
+    }
+
     /// Samples again from the logits that a trial has left, if the tape has one row of them.
     fn redraw(&mut self, trial: &Trial) -> Outcome<()> {
         let tape = self.rig.tape;
         let at = tape.launches.len() - 1;
         let sampler = tape.launches[at].kernel;
-        if tape.tokens.is_none() || !self.open.contains(&sampler) || tape.kernels[sampler].rows > 1 {
+        if tape.tokens.is_none() || !self.is_open(at) || tape.kernels[sampler].rows > 1 {
             return Ok(());
         }
         for words in trial.redraws() {
@@ -151,7 +157,7 @@ impl Examination<'_> {
         // SAFETY: a trial's table fits its key, and the rig was furnished for its pages and sequences.
         let run =
             |rig: &mut Rig| unsafe { rig.launch(at, table) }.map_err(|error| Failure::LaunchCrashed { at, error });
-        if !self.open.contains(&launch.kernel) {
+        if !self.is_open(at) {
             return run(&mut self.rig).map(|()| Judgement::Agrees);
         }
         let rows = kernel.domain.count(table.header());

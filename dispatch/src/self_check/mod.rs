@@ -35,6 +35,8 @@ const MOST_CRASHES: usize = 2;
 pub(crate) struct SelfCheck<'a> {
     compiler: &'a Compiler,
     settings: &'a Settings,
+    card: DeviceId,
+    /// The card, in words.
     device: String,
     verdicts: Verdicts,
     pending: Vec<Pending<'a>>,
@@ -56,6 +58,7 @@ struct Pending<'a> {
 impl<'a> SelfCheck<'a> {
     /// Looks up what is known. It fails for a kernel that was wrong before, so no weight is loaded in vain.
     pub fn plan(
+        card: DeviceId,
         device: &dyn Device,
         compiler: &'a Compiler,
         settings: &'a Settings,
@@ -65,6 +68,7 @@ impl<'a> SelfCheck<'a> {
         let mut check = Self {
             compiler,
             settings,
+            card,
             device: device.description().name,
             verdicts: Verdicts::open(settings.verdict_cache.as_deref(), &device.identity()?)?,
             pending: Vec::new(),
@@ -94,9 +98,9 @@ impl<'a> SelfCheck<'a> {
     /// The GPU's kernels in a tape that have no verdict, and whose names are not yet in `seen`.
     fn open_kernels(&self, tape: &Tape, seen: &mut HashSet<String>) -> Result<Vec<KernelId>> {
         let mut open = Vec::new();
-        for id in tape.kernels_on(DeviceId::MAIN) {
+        for id in tape.kernels_on(self.card) {
             let name = self.verdicts.kernel_name(tape, id);
-            if matches!(tape.kernels[id].work, Work::Transfer(_)) || !seen.insert(name.clone()) {
+            if matches!(tape.kernels[id].work, Work::Transfer(_) | Work::Collective(_)) || !seen.insert(name.clone()) {
                 continue;
             }
             match self.verdicts.get(&name) {
@@ -108,9 +112,14 @@ impl<'a> SelfCheck<'a> {
         Ok(open)
     }
 
-    /// Tries what has no verdict, and sets the executor to the fastest way of launching that is right. The executor must
-    /// be furnished afterwards.
-    pub fn run(mut self, executor: &mut TapeExecutor, weights: &Arc<dyn Weights>, progress: Progress) -> Result<()> {
+    /// Tries what has no verdict, and gives the fastest way of launching that is right. The executor must be furnished
+    /// afterwards.
+    pub fn run(
+        mut self,
+        executor: &mut TapeExecutor,
+        weights: &Arc<dyn Weights>,
+        progress: Progress,
+    ) -> Result<Launching> {
         let pending = std::mem::take(&mut self.pending);
         if !pending.is_empty() {
             let mut oracle = Oracle::new(self.settings, weights.clone());
@@ -125,8 +134,7 @@ impl<'a> SelfCheck<'a> {
         }
         // A graph that had no memory was never tried.
         let graphs = self.agreed.graphs && !executor.has_lacked_graph_memory();
-        executor.set_launching(Launching { graphs, ..self.agreed });
-        Ok(())
+        Ok(Launching { graphs, ..self.agreed })
     }
 
     fn examine(&mut self, executor: &mut TapeExecutor, oracle: &mut Oracle, pending: &Pending) -> Result<()> {
@@ -135,7 +143,7 @@ impl<'a> SelfCheck<'a> {
         // Where memory allows, no result is overwritten, so that all can be compared at the end.
         let Abridged { tape, origins } =
             self.compiler.abridge(whole, whole.key.rows > trial::few_rows(self.compiler))?;
-        let rig = Rig::new(executor, &tape, trial::state_size(self.compiler, whole.key))?;
+        let rig = Rig::new(executor, &tape, self.card, trial::state_size(self.compiler, whole.key))?;
         let is_given_up = |way: Launching| crashes.iter().filter(|&&crashed| crashed == way).count() >= MOST_CRASHES;
         let ways = self.asked.and_slower().filter(|&way| way == Launching::SERIAL || !is_given_up(way)).collect();
         let mut examination = Examination { rig, compiler: self.compiler, oracle, open, ways, unjudged: Vec::new() };
@@ -202,7 +210,7 @@ fn rows(tape: &Tape) -> String {
 
 /// Names a launch's kernel, so that `hipc tape` and the program show it.
 fn describe(compiler: &Compiler, tape: &Tape, at: usize) -> String {
-    let graph = &compiler.graph;
+    let graph = compiler.tape_graph();
     let launch = &tape.launches[at];
     let name = tape.kernels[launch.kernel].work.name();
     let step = launch.subject(graph).map(|node| graph.step_of(node));

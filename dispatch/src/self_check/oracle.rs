@@ -130,7 +130,7 @@ impl Oracle {
                     arguments[merge.output.param].bytes().copy_from_slice(bytemuck::cast_slice(&rows.concat()));
                 }
                 // A wrong survey shows in the sampler's token.
-                Work::Expand(_) | Work::Group(_) | Work::Survey(_) | Work::Transfer(_) => {}
+                Work::Expand(_) | Work::Group(_) | Work::Survey(_) | Work::Transfer(_) | Work::Collective(_) => {}
                 // Every other kind has a CPU kernel, which takes no notice of how a GPU cuts the work up.
                 work => self.run(call, work.clone(), &arguments)?,
             }

@@ -71,6 +71,7 @@ impl Held {
 }
 
 /// What a device must copy for a new sequence to go on from another.
+#[derive(Clone)]
 pub(crate) struct Fork {
     pub from: usize,
     pub to: usize,

@@ -34,9 +34,9 @@ impl KeptTuning {
     /// `device` names the card. Models with the same matrices share a tuning, as fine-tunes of one model do, with any
     /// drafter. Flags that change the tapes have tunings of their own.
     pub fn new(folder: &Path, device: &str, card: Card, compiler: &Compiler) -> Self {
-        let graph = &compiler.graph;
+        let graph = compiler.tape_graph();
         let matrix = |id: TensorId| Matrix::of(&graph.tensors[id], compiler.format(id));
-        let matrices = Vec::from_iter((0..graph.target_tensors()).map(TensorId).map(matrix));
+        let matrices = Vec::from_iter((0..compiler.graph.target_tensors()).map(TensorId).map(matrix));
         let Options { exact, kv, placement, .. } = compiler.options;
         let model = (matrices, exact, kv, placement.main_layers, placement.host_experts);
         Self { folder: folder.to_owned(), name: digest(&(device, card.multiprocessors, model)), card }

@@ -18,7 +18,7 @@ fn every_tape_keeps_its_kernels_and_passes_the_verifier() {
     let plain = CONFIGS.into_iter().chain(FAMILIES).map(built_in);
     for model in plain.chain(DRAFTERS.map(|(target, drafter)| drafted(target, drafter))) {
         let quantized = Random::new(model.graph.clone(), RANDOM_FORMATS[4].1);
-        let split = Placement { main_layers: Some(2), host_experts: true, host_tables: true };
+        let split = Placement { main_layers: Some(2), host_experts: true, host_tables: true, ..Placement::default() };
         for compiler in [compiler(&model, &*model.weights, split), compiler(&model, &quantized, Placement::default())] {
             for (rows, wanted) in [(1, 1), (8, 8), (64, 16), (512, 1)] {
                 for draft in [false, model.graph.drafter.is_some()] {

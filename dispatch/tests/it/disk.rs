@@ -175,6 +175,15 @@ fn a_gpu_and_a_split_model_outlast_a_restart() {
     assert_round_trip(&setup, BLOCK + 17, "whole");
     setup.settings.lowering.placement.main_layers = Some(2);
     assert_round_trip(&setup, BLOCK + 17, "split");
+    setup.settings.gpus = cards(2);
+    assert_round_trip(&setup, BLOCK + 17, "on two cards and the host");
+}
+
+#[test]
+fn ranks_outlast_a_restart() {
+    let mut setup = Setup::on(DeviceKind::Cpu, built_in("qwen35"));
+    setup.settings.lowering.ranks = 3;
+    assert_round_trip(&setup, BLOCK + 17, "three ranks");
 }
 
 #[test]

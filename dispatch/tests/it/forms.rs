@@ -9,6 +9,7 @@ use hipc_ir::format::Format;
 use hipc_ir::tape::Kv;
 
 use crate::mixed::run_around_a_commit;
+use crate::ranks::{agrees_launch_by_launch, gpu_for_ranks, on_ranks};
 use crate::self_check::passes;
 use crate::state::speculate;
 use crate::support::*;
@@ -127,6 +128,18 @@ fn each_attention_agrees_with_the_reference_and_keeps_its_bits() {
                 assert!(worst < 0.02, "{name} on {device:?}: {worst}");
             }
         }
+    }
+}
+
+#[test]
+fn each_form_shards() {
+    for (name, model) in attention_forms().into_iter().chain(recurrence_forms()) {
+        for ranks in [2, 3, 4] {
+            agrees_launch_by_launch(name, &model, &on_ranks(DeviceKind::Cpu, ranks, 30));
+        }
+    }
+    for (name, model) in [("latent", latent(72, 40)), ("scored", scored())] {
+        agrees_launch_by_launch(name, &model, &on_ranks(gpu_for_ranks(), 4, 30));
     }
 }
 

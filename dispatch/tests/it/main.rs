@@ -2,6 +2,7 @@
 
 mod abridge;
 mod attention;
+mod cards;
 mod cpu_bits;
 mod disk;
 mod formats;
@@ -14,6 +15,7 @@ mod numerics;
 mod offload;
 mod pictures;
 mod precision;
+mod ranks;
 mod rows;
 mod sampling;
 mod scheduler;

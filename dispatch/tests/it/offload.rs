@@ -12,7 +12,7 @@ use crate::support::*;
 
 fn split(main_layers: Option<usize>, host_experts: bool, context: usize) -> Settings {
     let mut settings = settings(gpu(), context);
-    settings.lowering.placement = Placement { main_layers, host_experts, host_tables: false };
+    settings.lowering.placement = Placement { main_layers, host_experts, ..Placement::default() };
     settings
 }
 
@@ -47,7 +47,8 @@ fn every_split_of_every_model_passes_the_verifier() {
                 (true, true, &*model.weights),
                 (false, true, &quantized),
             ] {
-                let placement = Placement { main_layers: Some(layers), host_experts, host_tables };
+                let placement =
+                    Placement { main_layers: Some(layers), host_experts, host_tables, ..Placement::default() };
                 let compiler = Compiler::new(
                     model.graph.clone(),
                     weights,
@@ -110,7 +111,7 @@ fn a_gpu_keeps_as_much_as_fits() {
         chosen.push(engine.compiler().options.placement);
         memory = needed - 1;
     }
-    let experts = Placement { main_layers: None, host_experts: true, host_tables: true };
+    let experts = Placement { main_layers: None, host_experts: true, host_tables: true, ..Placement::default() };
     let fewer = (0..model.graph.hidden.len()).rev().map(|layers| Placement { main_layers: Some(layers), ..experts });
     assert_eq!(chosen[0], Placement::default());
     assert!(chosen.ends_with(&Vec::from_iter([experts].into_iter().chain(fewer))), "{chosen:?}");

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hipc_arch::{Checkpoint, Model, RANDOM_FORMATS, Random, programs};
 use hipc_dispatch::{
-    Capacity, DeviceKind, Engine, Feed, Generated, Request, Sampling, Scheduler, Settings, Speculation, Want,
+    Capacity, DeviceKind, Engine, Feed, Generated, Gpus, Request, Sampling, Scheduler, Settings, Speculation, Want,
 };
 use hipc_ir::TensorId;
 use hipc_ir::expand::{Facts, expand};
@@ -36,6 +36,12 @@ pub fn gpu() -> DeviceKind {
         Ok("cuda") => DeviceKind::Cuda,
         Ok(other) => panic!("HIPC_TEST_GPU is `{other}`, and must be `emulated` or `cuda`"),
     }
+}
+
+/// So many cards. Where the driver shows fewer, some take turns on one GPU.
+pub fn cards(count: usize) -> Gpus {
+    let present = if gpu() == DeviceKind::Cuda { hipc_dispatch::health::gpus().unwrap() } else { count };
+    Gpus::These((0..count).map(|card| card % present).collect())
 }
 
 pub fn tape_devices() -> [DeviceKind; 2] {

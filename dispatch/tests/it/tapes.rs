@@ -70,7 +70,7 @@ fn a_model_too_wide_for_a_gpus_blocks_is_refused_as_a_fault_of_the_device() {
 #[test]
 fn a_split_tape_shows_its_placement() {
     let model = built_in("qwen3-moe");
-    let placement = Placement { main_layers: Some(1), host_experts: true, host_tables: false };
+    let placement = Placement { main_layers: Some(1), host_experts: true, host_tables: false, ..Placement::default() };
     let compiler = Compiler::new(
         model.graph.clone(),
         &*model.weights,

@@ -83,6 +83,7 @@ impl Evaluation<'_> {
             Op::Linear(matrix) => self.linear(matrix),
             Op::Ngram(nth) => self.each(|row, _| self.fetched(self.graph.ngrams[nth].at, row)),
             Op::Given(floats) => self.each(|row, _| self.fetched(floats.at, row)),
+            Op::Collective(_) => unreachable!("the reference runs a model's own graph, and never its ranks'"),
             Op::Pool(node) => self.pool(node),
             Op::CacheWrite(_) => self.each(|_, inputs| {
                 let cache_write::Inputs { keys, values } = cache_write::Inputs::of(inputs);
