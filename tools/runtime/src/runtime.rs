@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use hipc_dispatch::{DeviceKind, Engine, PrefixFolder, Scheduler, Settings, Workload};
+use hipc_dispatch::{DeviceKind, Engine, Gpus, PrefixFolder, Scheduler, Settings, Workload};
 
 use crate::draft::Draft;
 use crate::load::{Loaded, blame};
@@ -46,6 +46,10 @@ impl Runtime {
         if let Ok(vision) = &loaded.vision {
             let taken = scheduler.engine().gpu_bytes();
             settings.gpu_memory = settings.gpu_memory.map(|most| most.saturating_sub(taken));
+            if settings.gpus != Gpus::Needed || scheduler.engine().first_gpu() > 0 {
+                // That is the card on which the decoder has left room.
+                settings.gpus = Gpus::These(vec![scheduler.engine().first_gpu()]);
+            }
             scheduler.see_with(vision.lazy_tower(&settings));
         }
         Ok(Self { scheduler, vision: loaded.vision.clone(), checkpoint: loaded.checkpoint.path().to_owned() })

@@ -160,6 +160,7 @@ impl Vision {
         let context = self.tower().most_patches;
         let mut settings = Settings { context, later_bytes: 0, neighbours: None, ..decoders.clone() };
         settings.lowering.placement = Default::default();
+        settings.lowering.ranks = 1;
         // Only what a decoder keeps is worth the loss of an 8-bit cache.
         settings.lowering.kv.take_if(|kv| *kv == hipc_ir::tape::Kv::Q8);
         settings

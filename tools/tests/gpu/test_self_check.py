@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 LONG_PROMPT = ",".join(str(token % 100) for token in range(260))
 # What each kernel's source has, and no other's.
 MARKS = {
-    "rows": "if (block_x() < row_count(args)) row_program",
+    "rows": "if (block_x() < rows) row_program",
     "matmul": "ROUTED = 0",
     "experts": "ROUTED = 1",
     "attend": "attend<Spec>",

@@ -20,44 +20,47 @@ pub struct Args {
 
 /// One thing that hipc can use, and whether this machine has it.
 struct Check {
-    name: &'static str,
+    name: String,
     ok: bool,
     /// What was found, or else how to get it.
     text: String,
 }
 
 impl Check {
-    fn new(name: &'static str, found: Result<String, impl Display>) -> Self {
+    fn new(name: impl Into<String>, found: Result<String, impl Display>) -> Self {
         match found {
             Ok(text) => Self::found(name, text),
-            Err(advice) => Self { name, ok: false, text: advice.to_string() },
+            Err(advice) => Self { name: name.into(), ok: false, text: advice.to_string() },
         }
     }
 
-    fn found(name: &'static str, text: String) -> Self {
-        Self { name, ok: true, text }
+    fn found(name: impl Into<String>, text: String) -> Self {
+        Self { name: name.into(), ok: true, text }
     }
 }
 
 pub fn main(args: &Args) -> Result<()> {
     let cpu = Check::found("cpu", describe_cpu());
-    let gpu = Check::new("gpu", health::gpu());
+    let gpu = Check::new("gpu", health::gpu(0));
+    let further = Vec::from_iter(
+        (1..health::gpus().unwrap_or(0)).map(|number| Check::new(format!("gpu_{number}"), health::gpu(number))),
+    );
+    // One GPU has no use for it.
+    let nccl = (!further.is_empty()).then(|| Check::new("nccl", health::nccl()));
     let nvrtc = Check::new("nvrtc", health::nvrtc());
     let cublas = Check::new("cublas", health::cublas());
     let compiler = Check::new("c++", health::host_compiler());
-    let device = if gpu.ok && nvrtc.ok { "cuda" } else { "cpu" };
+    let device = if (gpu.ok || further.iter().any(|gpu| gpu.ok)) && nvrtc.ok { "cuda" } else { "cpu" };
     let without_kernel_cache = "set XDG_CACHE_HOME, or a GPU compiles its kernels in every run";
-    let checks = [
-        cpu,
-        Check::found("memory", health::memory()),
-        gpu,
-        nvrtc,
-        cublas,
+    let mut checks = vec![cpu, Check::found("memory", health::memory()), gpu];
+    checks.extend(further);
+    checks.extend([nvrtc, cublas].into_iter().chain(nccl));
+    checks.extend([
         compiler,
         Check::new("kernel_cache", describe_cache(kernel_cache(), without_kernel_cache)),
         #[cfg(feature = "hub")]
         Check::new("model_cache", describe_cache(Some(hipc_runtime::hub::cache_folder()), "set HF_HOME")),
-    ];
+    ]);
     report(args, device, &checks)
 }
 
@@ -94,7 +97,7 @@ fn report(args: &Args, device: &str, checks: &[Check]) -> Result<()> {
     if args.json {
         let mut by_name = Map::new();
         for check in checks {
-            by_name.insert(check.name.to_owned(), json!({"ok": check.ok, "text": check.text}));
+            by_name.insert(check.name.clone(), json!({"ok": check.ok, "text": check.text}));
         }
         return print_json(&json!({"version": version, "device": device, "checks": by_name}));
     }

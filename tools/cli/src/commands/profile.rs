@@ -114,7 +114,7 @@ pub fn main(args: &Args) -> Result<()> {
     let trace_file = args.trace.as_deref().map(OutputFile::create).transpose()?;
     let mut engine = load_engine(args, &loaded)?;
     let timings = measure(args, &loaded, &mut engine, &sampling)?;
-    let profile = Profile::new(args, &loaded, &engine, &timings)?;
+    let profile = Profile::new(args, &engine, &timings)?;
     if let Some(mut file) = trace_file {
         file.write(&serde_json::to_vec(&trace(&profile.launches))?)?;
         file.finish()?;
@@ -186,9 +186,9 @@ impl Timings {
 }
 
 /// Joins each launch of the batch's tape with its times, its bytes and its source.
-fn launches(args: &Args, loaded: &Loaded, engine: &Engine, timings: &Timings, bandwidth: f64) -> Result<Vec<Launch>> {
-    let graph = &loaded.model.graph;
+fn launches(args: &Args, engine: &Engine, timings: &Timings, bandwidth: f64) -> Result<Vec<Launch>> {
     let compiler = engine.compiler();
+    let graph = compiler.tape_graph();
     let logit_rows = if args.few_rows() { args.rows } else { 1 };
     let tape = compiler.tape(Key::serving(args.rows, logit_rows, false))?;
     let mut launches = Vec::new();
@@ -239,9 +239,9 @@ fn grouped(launches: &[Launch], bandwidth: f64, name_of: impl Fn(&Launch) -> Str
 }
 
 impl Profile {
-    fn new(args: &Args, loaded: &Loaded, engine: &Engine, timings: &Timings) -> Result<Self> {
+    fn new(args: &Args, engine: &Engine, timings: &Timings) -> Result<Self> {
         let bandwidth = median(timings.bandwidths.iter().copied());
-        let launches = launches(args, loaded, engine, timings, bandwidth)?;
+        let launches = launches(args, engine, timings, bandwidth)?;
         let layer_name = |launch: &Launch| match launch.layer {
             Some(layer) => layer.to_string(),
             None => "outside".to_owned(),

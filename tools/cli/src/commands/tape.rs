@@ -8,12 +8,14 @@ use hipc_arch::Model;
 use hipc_dispatch::FEW_ROWS;
 use hipc_dispatch::Target;
 use hipc_dispatch::{Compiler, nvrtc};
+use hipc_ir::graph::Graph;
 use hipc_ir::tape::{Key, VERSION, Verified};
 use hipc_runtime::{Loaded, kernel_cache};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use similar::{Algorithm, DiffTag, capture_diff_slices};
 
+use super::check::USUAL_CONTEXT;
 use crate::args::{DraftArgs, LoweringArgs, ModelArgs, RandomArgs, count};
 use crate::output::{print, print_json};
 
@@ -52,7 +54,7 @@ pub struct Args {
     /// Draw the flow of data, in Graphviz's language
     #[arg(long, group = "print", conflicts_with = "json")]
     dot: bool,
-    /// Print the graph of primitives that the program expands to, before any pass
+    /// Print the graph of primitives that the program expands to. With --tensor-parallel, the one that each rank runs
     #[arg(long, group = "print", conflicts_with_all = ["json", "draft_pass"])]
     graph: bool,
     /// Compile the tape's kernels with NVRTC, which needs no GPU, and list their registers, shared memory and spills
@@ -99,8 +101,7 @@ struct SavedLaunch {
 }
 
 impl Saved {
-    fn new(model: &Model, tape: &Verified) -> Self {
-        let graph = &model.graph;
+    fn new(graph: &Graph, tape: &Verified) -> Self {
         let launches = tape.launches.iter().zip(tape.launch_hashes(graph)).map(|(launch, hash)| SavedLaunch {
             hash,
             kernel: tape.kernels[launch.kernel].work.name().into(),
@@ -162,8 +163,14 @@ impl Args {
         Ok(linked.unwrap_or(loaded.model))
     }
 
+    /// Layers are dealt out as `hipc check` does.
+    fn compiler(&self, model: &Model) -> Result<Compiler> {
+        let usual_context = model.graph.context.unwrap_or(USUAL_CONTEXT).min(USUAL_CONTEXT);
+        self.lowering.compiler(model, self.target, self.context.unwrap_or(usual_context))
+    }
+
     fn lower(&self, model: &Model) -> Result<(Compiler, Verified)> {
-        let compiler = Compiler::new(model.graph.clone(), &*model.weights, self.target, self.lowering.options());
+        let compiler = self.compiler(model)?;
         let rows = self.rows;
         let wanted = self.logit_rows.unwrap_or(if rows <= FEW_ROWS { rows } else { 1 });
         ensure!(wanted <= rows, "--logit-rows is {wanted}, but --rows is only {rows}");
@@ -181,8 +188,8 @@ impl Args {
         }
         let loaded = self.model.binding.header_loader(self.context).open(other, &self.model.name.weights)?;
         let model = self.with_drafter(loaded.randomized(self.random.random))?;
-        let (_, tape) = self.lower(&model)?;
-        Ok(Saved::new(&model, &tape))
+        let (compiler, tape) = self.lower(&model)?;
+        Ok(Saved::new(compiler.tape_graph(), &tape))
     }
 
     /// Prints whichever form was asked for.
@@ -194,21 +201,22 @@ impl Args {
 pub fn main(args: &Args) -> Result<()> {
     let model = args.with_drafter(args.model.describe(args.random.random, args.context)?)?;
     if args.graph {
-        return Ok(print(model.graph.text())?);
+        return Ok(print(args.compiler(&model)?.tape_graph().text())?);
     }
     let (compiler, tape) = args.lower(&model)?;
-    let hash = if args.family_hash { compiler.family_hash()? } else { tape.hash(&model.graph) };
+    let graph = compiler.tape_graph();
+    let hash = if args.family_hash { compiler.family_hash()? } else { tape.hash(graph) };
     if let Some(other) = &args.diff {
-        show_diff(args, &args.other_tape(other)?, &Saved::new(&model, &tape))
+        show_diff(args, &args.other_tape(other)?, &Saved::new(graph, &tape))
     } else if args.compile {
         show_compiled(args, &tape, &hash)
     } else if args.hash || args.family_hash || args.expect_hash.is_some() {
         show_hash(args, &hash)
     } else if args.dot {
-        Ok(print(tape.dot(&model.graph))?)
+        Ok(print(tape.dot(graph))?)
     } else {
-        let text = format!("{}hash {hash}\n", tape.text(&model.graph));
-        args.show(&text, &json!(Saved::new(&model, &tape)))
+        let text = format!("{}hash {hash}\n", tape.text(graph));
+        args.show(&text, &json!(Saved::new(graph, &tape)))
     }
 }
 

@@ -1,5 +1,7 @@
 //! `hipc check`: types and the tensor contract, from headers alone.
 
+mod ranks;
+
 use anyhow::{Result, bail};
 use hipc_arch::{Model, Summary};
 use hipc_dispatch::Target;
@@ -7,12 +9,13 @@ use hipc_dispatch::{Compiler, Footprint, size};
 use hipc_ir::encoder::Encodes;
 use hipc_ir::limits;
 use hipc_runtime::Loaded;
+use ranks::Ranks;
 use serde_json::json;
 
 use crate::args::{BindArgs, DraftArgs, LoweringArgs, count, names_weights};
 use crate::output::{print, print_json};
 
-const USUAL_CONTEXT: usize = 8192;
+pub(super) const USUAL_CONTEXT: usize = 8192;
 
 /// The arguments of `hipc check`.
 #[derive(clap::Args)]
@@ -45,7 +48,10 @@ struct Checked {
     /// The model with its drafter in it, if the drafter is a program.
     linked: Option<Model>,
     context: usize,
-    memory: Footprint,
+    compiler: Compiler,
+    /// For each card, or for any one rank.
+    memory: Vec<Footprint>,
+    ranks: Option<Ranks>,
 }
 
 pub fn main(args: &Args) -> Result<()> {
@@ -80,14 +86,18 @@ impl Checked {
         };
         let linked = args.draft.options().link(&loaded)?;
         let whole = linked.as_ref().unwrap_or(&loaded.model);
-        let compiler = Compiler::new(whole.graph.clone(), &*whole.weights, args.target, args.lowering.options());
-        let memory = compiler.footprint(context)?;
-        Ok(Self { loaded, linked, context, memory })
+        let compiler = args.lowering.compiler(whole, args.target, context)?;
+        let memory = compiler.footprints(context)?;
+        let ranks = Ranks::of(&compiler, whole, context)?;
+        Ok(Self { loaded, linked, context, compiler, memory, ranks })
     }
 
     fn json(&self, args: &Args) -> serde_json::Value {
-        let Self { loaded, linked, context, memory } = self;
-        json!({
+        let Self { loaded, linked, context, compiler, memory: cards, ranks } = self;
+        let memory = cards[0];
+        let of_card =
+            |card: &Footprint| json!({"weights": card.weights, "caches": card.caches, "scratch": card.scratch});
+        let mut report = json!({
             "program": loaded.program,
             "container": loaded.checkpoint.kind.name(),
             "layers": loaded.model.graph.hidden.len(),
@@ -100,11 +110,19 @@ impl Checked {
                 "caches": memory.caches,
                 "scratch": memory.scratch,
             },
-        })
+        });
+        if cards.len() > 1 {
+            report["cards"] = cards.iter().map(of_card).collect();
+        }
+        if let Some(ranks) = ranks {
+            report["cards"] = vec![of_card(&memory); compiler.options.ranks].into();
+            report["tensor_parallel"] = json!(ranks);
+        }
+        report
     }
 
     fn text(&self, args: &Args, weights: &str) -> String {
-        let Self { loaded, linked, context, memory } = self;
+        let Self { loaded, linked, context, compiler, memory, ranks } = self;
         let layers = loaded.model.graph.hidden.len();
         let tensors = loaded.model.graph.tensors.len();
         let mut text = format!("ok: {} fits {weights} ({}, {layers} layers)\n", loaded.program, loaded.checkpoint.kind);
@@ -116,7 +134,17 @@ impl Checked {
             let added = linked.graph.tensors.len() - tensors;
             text += &format!("the drafter fits it, with {added} tensors\n");
         }
-        text += &format!("memory on {} at a context of {context}: {memory}\n", args.target);
+        let heading = format!("memory on {} at a context of {context}", args.target);
+        match (ranks, &memory[..]) {
+            (Some(ranks), [each]) => text += &format!("{heading}, for each of {} ranks: {each}\n{ranks}", ranks.ranks),
+            (_, [only]) => text += &format!("{heading}: {only}\n"),
+            _ => {
+                text += &format!("{heading}, with {}:\n", compiler.placement());
+                for (backend, footprint) in compiler.backends().iter().zip(memory) {
+                    text += &format!("  {}: {footprint}\n", backend.called);
+                }
+            }
+        }
         text
     }
 }

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use hipc_dispatch::{Compared, DeviceKind, Engine, Settings, Want};
 use hipc_ir::graph::{Graph, Op};
+use hipc_ir::lower::Options;
 use hipc_ir::tape::Work;
 use hipc_runtime::Loaded;
 
@@ -24,7 +25,9 @@ pub(super) fn compare(args: &Args, loaded: &Loaded, tokens: &[u32], against: Dev
     let batch_rows = batches.iter().map(|(batch, _)| batch.len()).max();
     let settings = Settings { batch_rows, ..args.settings(loaded, tokens.len())? };
     let mut engine = loaded.engine(&settings)?;
-    let mut shadow = loaded.engine(&Settings { device: against, ..settings.clone() })?;
+    // Ranks take no value from outside, so the shadow has none.
+    let lowering = Options { ranks: 1, ..settings.lowering };
+    let mut shadow = loaded.engine(&Settings { device: against, lowering, ..settings.clone() })?;
     let bar = token_progress("comparing", tokens.len());
     let progress = |rows: usize| bar.inc(rows as u64);
     let mut compared = loaded.blame(hipc_dispatch::shadow(&mut engine, &mut shadow, &batches, &progress))?;
@@ -37,7 +40,7 @@ pub(super) fn compare(args: &Args, loaded: &Loaded, tokens: &[u32], against: Dev
     let findings: Vec<_> = compared.iter().map(|found| finding(args, graph, found, has_tape)).collect();
     let mut fault = None;
     if let Some(first) = findings.iter().position(Finding::is_wrong) {
-        let notes = if has_tape { describe_launches(&engine, graph, &compared[first])? } else { Vec::new() };
+        let notes = if has_tape { describe_launches(&engine, &compared[first])? } else { Vec::new() };
         // Every launch ran on the same inputs in both executors, so no earlier node can be at fault.
         let suspects = Suspects { blamed: graph[findings[first].node].site, nodes: Vec::new(), notes };
         fault = Some(Fault { finding: findings[first].clone(), suspects });
@@ -60,7 +63,8 @@ fn finding(args: &Args, graph: &Graph, found: &Compared, has_tape: bool) -> Find
 }
 
 /// The launch that stored a value, as `hipc tape` prints it.
-fn describe_launches(engine: &Engine, graph: &Graph, found: &Compared) -> Result<Vec<String>> {
+fn describe_launches(engine: &Engine, found: &Compared) -> Result<Vec<String>> {
+    let graph = engine.compiler().tape_graph();
     let tape = engine.compiler().tape(found.key)?;
     let describe = |at: usize| {
         format!("launch {at} of the tape for {} rows: {}", found.key.rows, tape.line(graph, &tape.launches[at]))
