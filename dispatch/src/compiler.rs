@@ -34,7 +34,7 @@ pub struct Compiler {
     /// Present if the options have several ranks.
     pub sharded: Option<Arc<Sharded>>,
     /// Empty unless the layers are on several.
-    cards: Vec<NumberedCard>,
+    pub(crate) cards: Vec<NumberedCard>,
     /// For each tensor of the tapes' graph.
     formats: Vec<Format>,
 }

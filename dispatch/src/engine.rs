@@ -143,6 +143,11 @@ impl Engine {
         self.gpu_bytes
     }
 
+    /// Whether its ranks have failed, so that the model must be loaded again.
+    pub fn has_given_up(&self) -> bool {
+        self.executor.has_given_up()
+    }
+
     /// How the kernels are fitted to the card. Only a GPU has a tuning.
     pub fn tuning(&self) -> Option<Tuning> {
         self.executor.tuning()

@@ -81,6 +81,16 @@ pub enum Error {
     Tape(hipc_ir::tape::Faults),
 }
 
+impl Error {
+    /// Says which of several GPUs it is about.
+    fn about_gpu(self, number: usize) -> Self {
+        match self {
+            Error::Device(cause) => Error::Device(format!("GPU {number}: {cause}")),
+            other => other,
+        }
+    }
+}
+
 /// What every call of this crate that can fail gives.
 pub type Result<T> = std::result::Result<T, Error>;
 

@@ -9,6 +9,8 @@ use crate::{Compiler, NumberedCard, Result, Settings, Target, size};
 
 /// Left free on a GPU, for kernels, constants and its library's workspace.
 pub(crate) const GPU_RESERVE: u64 = 512 << 20;
+/// Left free beside that on each rank, for NCCL's kernels and buffers. It takes them only after the model has loaded.
+const NCCL_RESERVE: u64 = 1536 << 20;
 /// Graphs get memory for this many forwards of the decode tape and its drafter's, and at most these bytes.
 const GRAPH_FORWARDS: usize = 128;
 const MOST_GRAPH_BYTES: u64 = 256 << 20;
@@ -55,7 +57,8 @@ impl Room {
                 }
                 room.graph_nodes = wanted.min((MOST_GRAPH_BYTES / node_bytes.max(1)) as usize);
             }
-            let kept = GPU_RESERVE + room.graph_nodes as u64 * node_bytes;
+            let for_nccl = if compiler.options.ranks > 1 { NCCL_RESERVE } else { 0 };
+            let kept = GPU_RESERVE + for_nccl + room.graph_nodes as u64 * node_bytes;
             room.available = free.saturating_sub(kept).min(settings.gpu_memory.unwrap_or(u64::MAX));
             room.is_shared = shares_host_memory;
         }

@@ -148,7 +148,7 @@ impl Settings {
             None if !page.is_power_of_two() || page < STRIP => {
                 format!("a page has {page} positions, and must have a power of two from {STRIP}")
             }
-            None if ranks > 1 && named != ranks => format!("{ranks} ranks need {ranks} GPUs, and {named} are named"),
+            None if ranks > 1 && named != ranks => format!("{ranks} ranks need {ranks} GPUs, and --gpus names {named}"),
             None if ranks > 1 && self.lowering.placement.uses_host() => {
                 "a model that has several ranks can leave no layers or experts to the CPU".into()
             }

@@ -84,10 +84,11 @@ impl Recording {
         }
         // What was rounded for a matmul must not replace the exact value that row-wise nodes go on with.
         let usable = records.iter().filter(|record| encoding != Encoding::F32 || record.encoding == Encoding::F32);
-        // A record in the shadow's own encoding is the best.
-        let Some(best) = usable.max_by_key(|record| (record.encoding == encoding, record.encoding)) else { return };
-        for (row, recorded) in values.iter_mut().zip(&best.values) {
-            row.clone_from(recorded);
+        // A record in the shadow's own encoding is the best, and goes last. It may have fewer rows than another.
+        let mut usable = Vec::from_iter(usable);
+        usable.sort_by_key(|record| (record.encoding == encoding, record.encoding));
+        for record in usable {
+            values.iter_mut().zip(&record.values).for_each(|(row, recorded)| row.clone_from(recorded));
         }
     }
 }

@@ -9,7 +9,7 @@ use hipc_runtime::{LibraryOptions, SamplingChoices, TextChoices};
 pub enum Device {
     /// The CPU.
     Cpu,
-    /// The first NVIDIA GPU. What does not fit there runs on the CPU.
+    /// The first NVIDIA GPU. What does not fit there runs on further ones, and then on the CPU.
     Cuda,
     /// Plain f32 loops, for checking results.
     Reference,

@@ -171,6 +171,8 @@ void Communicator::require_live(const char* call) const {
 void Collective::check_buffers() const {
   require_range(name(), communicator->device, address_of(send), count * sizeof(f32));
   require_range(name(), communicator->device, address_of(receive), received_count() * sizeof(f32));
+  const bool has_pool_memory = count > 0 && (is_from_a_pool(address_of(send)) || is_from_a_pool(address_of(receive)));
+  require(!has_pool_memory, name(), "with a pool's memory, which another device cannot reach");
   const bool is_aligned = address_of(send) % sizeof(f32) == 0 && address_of(receive) % sizeof(f32) == 0;
   require(is_aligned, name(), "with a misaligned buffer");
   const f32* in_place = operation == ALL_REDUCE ? receive : receive + communicator->rank * count;

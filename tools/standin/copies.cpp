@@ -117,18 +117,32 @@ CUresult cuMemGetInfo(size_t* free, size_t* total) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  Call call(__func__, Call::NOT_IN_CAPTURE);
+  if (bytes > current_device->free_bytes()) return CUDA_ERROR_OUT_OF_MEMORY;
+  *address = allocate(call.stream(nullptr), bytes, Allocator::PLAIN);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+  Call call(__func__, Call::WAITS_FOR_DEVICE);
+  wait_for_device(*current_device);
+  release(current_device, address);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream handle) {
   Call call(__func__, Call::NOT_IN_CAPTURE);
   Stream& stream = call.stream(handle);
   if (bytes > stream.device->free_bytes()) return CUDA_ERROR_OUT_OF_MEMORY;
-  *address = allocate(stream, bytes);
+  *address = allocate(stream, bytes, Allocator::POOL);
   return CUDA_SUCCESS;
 }
 
 // The stream names the device, whichever context is current.
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream handle) {
   Call call(__func__, Call::NOT_IN_CAPTURE);
-  enqueue(call.any_stream(handle), {Work::MEMORY, [address] { release(address); }});
+  enqueue(call.any_stream(handle), {Work::MEMORY, [address] { release(running_stream->device, address); }});
   return CUDA_SUCCESS;
 }
 

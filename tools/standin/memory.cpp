@@ -22,6 +22,7 @@ struct Allocation {
   // A constant table has neither, since all devices that load its kernel share it.
   Device* device = nullptr;
   Stream* last_writer = nullptr;
+  Allocator allocator = Allocator::PLAIN;
   // Whether the device has written any of it. What only the host fills, such as weights, cannot race.
   bool written = false;
 
@@ -64,19 +65,21 @@ u8* map_pages(u64 bytes) {
   return static_cast<u8*>(pages);
 }
 
-u64 allocate(Stream& stream, u64 bytes) {
+u64 allocate(Stream& stream, u64 bytes, Allocator allocator) {
   u64 start = reinterpret_cast<u64>(map_pages(bytes + GAP));
   History* history = reinterpret_cast<History*>(map_pages(bytes * sizeof(History) + GAP));
-  allocations[start] = {start, bytes, history, stream.device, &stream};
+  allocations[start] = {start, bytes, history, stream.device, &stream, allocator};
   stream.device->allocated_bytes += bytes;
   return start;
 }
 
-void release(u64 address) {
+bool is_from_a_pool(u64 address) { return find(address, 1)->allocator == Allocator::POOL; }
+
+void release(const Device* device, u64 address) {
   auto found = allocations.find(address);
   require(found != allocations.end(), "a free of memory that is not allocated");
   const Allocation& allocation = found->second;
-  require(allocation.device == running_stream->device, "a free of another device's memory");
+  require(allocation.device == device, "a free of another device's memory");
   munmap(reinterpret_cast<void*>(address), allocation.bytes + GAP);
   munmap(allocation.history, allocation.bytes * sizeof(History) + GAP);
   allocation.device->allocated_bytes -= allocation.bytes;

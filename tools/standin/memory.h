@@ -13,10 +13,13 @@ struct Accessor {
 // Zeroed pages, which cost nothing until they are touched.
 u8* map_pages(u64 bytes);
 
+// Where an allocation comes from. No other device can reach a pool's memory.
+enum class Allocator { PLAIN, POOL };
+
 // Memory of the stream's device.
-u64 allocate(Stream& stream, u64 bytes);
-// Frees memory of the running stream's device.
-void release(u64 address);
+u64 allocate(Stream& stream, u64 bytes, Allocator allocator);
+bool is_from_a_pool(u64 address);
+void release(const Device* device, u64 address);
 bool is_allocated(u64 address, u64 bytes);
 // Requires that the range lies in one allocation of this device.
 void require_range(const char* call, const Device* device, u64 address, u64 bytes);

@@ -94,6 +94,8 @@ impl Device for Cpu {
         Ok(())
     }
 
+    fn wind_down(&mut self) {}
+
     fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>> {
         Ok(Box::new(HostMemory::new(bytes)?))
     }

@@ -3,10 +3,11 @@
 //! One thread may drive several GPUs, so each call first makes its own GPU's context current.
 
 use std::any::Any;
+use std::collections::HashSet;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaFunction, CudaGraph, CudaSlice, CudaStream, DevicePtr, DriverError, result, sys};
+use cudarc::driver::{CudaFunction, CudaGraph, CudaStream, DriverError, result, sys};
 use cudarc::nvrtc::Ptx;
 use hipc_ir::backend::Geometry;
 use hipc_ir::primitive::collective::Kind;
@@ -18,6 +19,7 @@ use super::cache::KernelCache;
 use super::captures::while_capturing;
 use super::cublas::Cublas;
 use super::gpu::{Gpu, Release};
+use super::gpu_memory::{Allocator, GpuMemory};
 use super::nccl::{Communicator, Nccl};
 use super::nvrtc::{self, Nvrtc};
 use super::postbox::Postbox;
@@ -36,6 +38,8 @@ pub(crate) struct Cuda {
     nccl: Option<Nccl>,
     postbox: Postbox,
     blas: Option<Cublas>,
+    /// The rows, outputs and columns of the products that cuBLAS has run among collectives.
+    known_products: HashSet<[usize; 3]>,
     stream: Arc<CudaStream>,
     gpu: Gpu,
     nvrtc: Nvrtc,
@@ -43,25 +47,6 @@ pub(crate) struct Cuda {
     tuning: Tuning,
     /// What goes before each kernel's source.
     prelude: &'static str,
-}
-
-/// An allocation of the GPU.
-pub(crate) struct GpuMemory {
-    owner: CudaSlice<u8>,
-    address: Address,
-}
-
-impl Memory for GpuMemory {
-    fn address(&self) -> Address {
-        self.address
-    }
-}
-
-impl Drop for GpuMemory {
-    fn drop(&mut self) {
-        // A GPU that has faulted refuses every call, and its memory then goes with the context.
-        _ = self.owner.context().bind_to_thread();
-    }
 }
 
 /// A kernel that the driver has loaded, or one that cuBLAS or NCCL runs.
@@ -92,8 +77,19 @@ impl Cuda {
         let compiler = format!("{} {} {prelude}", nvrtc.identity(), gpu.target);
         let cache = KernelCache::new(settings.kernel_cache.as_deref(), compiler)?;
         let tuning = Tuning::default_for(gpu.card);
-        let postbox = Postbox::default();
-        Ok(Self { communicator: None, nccl, postbox, blas: blas.ok(), stream, gpu, nvrtc, cache, tuning, prelude })
+        Ok(Self {
+            communicator: None,
+            nccl,
+            postbox: Postbox::default(),
+            blas: blas.ok(),
+            known_products: HashSet::new(),
+            stream,
+            gpu,
+            nvrtc,
+            cache,
+            tuning,
+            prelude,
+        })
     }
 
     fn bind(&self) -> Result<()> {
@@ -157,6 +153,41 @@ impl Cuda {
         Ok(unsafe { sys::cuMemcpy2DAsync_v2(&copy, self.stream.cu_stream()) }.result()?)
     }
 
+    /// # Safety
+    /// As for [`Cublas::multiply`].
+    unsafe fn multiply(&mut self, gemm: &Gemm) -> Result<()> {
+        // cuBLAS may load a kernel for a new shape. That waits for the GPU, and can hold up a rank that the GPU waits for.
+        if self.communicator.is_some() && self.known_products.insert([gemm.rows, gemm.outputs, gemm.columns]) {
+            self.wait()?;
+        }
+        let blas = self.blas.as_mut().ok_or_else(|| Error::Device("this tape needs cuBLAS".into()))?;
+        // SAFETY: the caller vouches for the buffers.
+        unsafe { blas.multiply(gemm) }
+    }
+
+    /// Gathers and adds up the ranks' numbers. Some machines let GPUs reach each other, and then lose or spoil what they send.
+    fn try_collectives(&mut self, seat: &Seat) -> Result<()> {
+        let ranks = seat.team.ranks;
+        let mut expected = Vec::from_iter((1..=ranks).map(|number| number as f32));
+        expected.push(expected.iter().sum());
+        let mut found = vec![0.0f32; expected.len()];
+        let own = self.allocate(4)?;
+        let results = self.allocate(4 * found.len())?;
+        let exchange =
+            |kind, output| Exchange { kind, ranks, input: own.address(), staging: None, output, rows: 1, width: 1 };
+        // SAFETY: the results have a float for each rank and one for the sum, and every rank that joins does the same.
+        unsafe {
+            self.upload(own.address(), &expected[seat.rank].to_ne_bytes())?;
+            self.exchange(&exchange(Kind::AllGather, results.address()))?;
+            self.exchange(&exchange(Kind::AllReduce, results.address() + 4 * ranks as u64))?;
+            self.download(results.address(), bytemuck::cast_slice_mut(&mut found))?;
+        }
+        if found != expected {
+            return Err(Error::Device(format!("collectives gave {found:?} for {expected:?}")));
+        }
+        Ok(())
+    }
+
     /// Only a library's launch looks at the header.
     ///
     /// # Safety
@@ -171,9 +202,8 @@ impl Cuda {
                     if let Some(exchange) = Exchange::of(kernel, &launch.args) {
                         return self.exchange(&exchange);
                     }
-                    let blas = self.blas.as_mut().ok_or_else(|| Error::Device("this tape needs cuBLAS".into()))?;
                     let gemm = Gemm::of(kernel, &launch.args, header).filter(|gemm| gemm.rows > 0);
-                    gemm.map_or(Ok(()), |gemm| blas.multiply(&gemm))
+                    gemm.map_or(Ok(()), |gemm| self.multiply(&gemm))
                 }
             }
         }
@@ -257,14 +287,23 @@ impl Device for Cuda {
     fn join(&mut self, seat: Seat) -> Result<()> {
         let nccl = self.nccl.map_or_else(|| Nccl::find(Some(self.gpu.driver)), Ok)?;
         tracing::info!("rank {} has NCCL {}", seat.rank, nccl.describe());
-        self.communicator = Some(Communicator::join(nccl, seat, self.stream.clone())?);
-        Ok(())
+        self.communicator = Some(Communicator::join(nccl, seat.clone(), self.stream.clone())?);
+        let advice = "try NCCL_P2P_DISABLE=1, which sends through the host's memory";
+        self.try_collectives(&seat)
+            .map_err(|error| Error::Device(format!("the GPUs failed a trial exchange: {error}; {advice}")))
+    }
+
+    fn wind_down(&mut self) {
+        // cudarc keeps an earlier error for the next call, which then does nothing.
+        _ = self.gpu.context.check_err();
+        _ = self.bind();
+        self.communicator.iter_mut().for_each(Communicator::abort_if_the_team_has_failed);
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>> {
-        let owner = self.stream.alloc_zeros::<u8>(bytes.max(1))?;
-        let address = owner.device_ptr(&self.stream).0;
-        Ok(Box::new(GpuMemory { owner, address }))
+        let has_pool = self.nccl.is_none() && self.gpu.context.has_async_alloc();
+        let allocator = if has_pool { Allocator::Pool } else { Allocator::Plain };
+        Ok(Box::new(GpuMemory::zeroed(&self.stream, allocator, bytes)?))
     }
 
     fn compile(&mut self, kernels: &[&Kernel]) -> Result<Vec<Module>> {

@@ -153,6 +153,8 @@ impl Device for Emulated {
         Ok(())
     }
 
+    fn wind_down(&mut self) {}
+
     fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>> {
         Ok(Box::new(Opaque(HostMemory::new(bytes)?)))
     }

@@ -8,6 +8,7 @@ mod cuda;
 mod emulated;
 mod fibers;
 mod gpu;
+mod gpu_memory;
 pub mod health;
 mod host;
 mod libraries;
@@ -139,6 +140,8 @@ pub(crate) trait Device: Copies + Any {
 
     /// Returns when all ranks have joined. Before that, a collective stays on this device, as the self-check needs.
     fn join(&mut self, seat: Seat) -> Result<()>;
+    /// Says that all that it has made is about to be dropped, which must not wait for a rank that has failed.
+    fn wind_down(&mut self);
 
     /// Zeroed, and aligned for any tape.
     fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>>;

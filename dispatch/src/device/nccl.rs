@@ -194,6 +194,12 @@ impl Communicator {
         }
     }
 
+    pub fn abort_if_the_team_has_failed(&mut self) {
+        if self.seat.team.has_failed() {
+            self.abort();
+        }
+    }
+
     /// Ends the collectives that wait on the GPU. The call returns only when the graphs that hold any are gone, and those belong
     /// to this thread, so another makes it.
     fn abort(&mut self) {
@@ -215,9 +221,7 @@ impl Communicator {
 impl Drop for Communicator {
     /// An orderly end needs all the ranks.
     fn drop(&mut self) {
-        if self.seat.team.has_failed() {
-            self.abort();
-        }
+        self.abort_if_the_team_has_failed();
         if let Some(handle) = self.handle.take() {
             // SAFETY: the handle is live, its graphs are gone, and nothing uses it again.
             between_captures(|| unsafe { (self.destroy)(handle) });
@@ -277,8 +281,10 @@ mod tests {
     fn a_rank_on_each_gpu_gets_the_sum_and_the_rows_of_all() {
         let ranks = Cuda::count().unwrap();
         let team = Arc::new(Team::new(ranks, Duration::from_secs(120)));
+        let mut settings = Settings::new(DeviceKind::Cuda, 1);
+        settings.lowering.ranks = ranks.max(2);
         let run = |rank: usize| {
-            let mut gpu = Cuda::open(rank, &Settings::new(DeviceKind::Cuda, 1)).unwrap();
+            let mut gpu = Cuda::open(rank, &settings).unwrap();
             gpu.join(Seat { team: team.clone(), rank }).unwrap();
             let sum = |at: usize| (0..ranks).map(|rank| value(rank, at / WIDTH, at % WIDTH)).sum::<f32>();
             assert_eq!(

@@ -3,8 +3,8 @@
 
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::TapeExecutor;
@@ -13,6 +13,9 @@ use crate::{Error, Portion, Progress, Result, Stage};
 
 /// As much as a main thread has. The emulated GPU and NVRTC need more than a thread's default.
 const STACK_BYTES: usize = 8 << 20;
+
+/// Held by the crew whose collectives NCCL is running. Two models' could each take a GPU that the other's wait for.
+static NCCL_IN_USE: Mutex<()> = Mutex::new(());
 
 /// Work for one rank's thread, whose executor is absent until a job has made it.
 type Job = Box<dyn FnOnce(&mut Option<TapeExecutor>) + Send>;
@@ -55,6 +58,7 @@ pub(crate) struct Crew {
     pub team: Arc<Team>,
     /// What an error calls each rank.
     names: Vec<String>,
+    uses_nccl: bool,
     /// Where each thread takes its jobs, or why the crew has been given up. A thread ends when it can get no more.
     jobs: RefCell<std::result::Result<Vec<Sender<Job>>, String>>,
     /// Closes when all threads have dropped their executors.
@@ -62,7 +66,7 @@ pub(crate) struct Crew {
 }
 
 impl Crew {
-    pub fn start(names: Vec<String>, patience: Duration) -> Result<Self> {
+    pub fn start(names: Vec<String>, patience: Duration, uses_nccl: bool) -> Result<Self> {
         let (alive, ended) = mpsc::channel();
         let mut jobs = Vec::new();
         for rank in 0..names.len() {
@@ -78,7 +82,13 @@ impl Crew {
             thread.spawn(serve).map_err(|error| Error::Device(format!("cannot start a rank's thread: {error}")))?;
             jobs.push(sender);
         }
-        Ok(Self { team: Arc::new(Team::new(names.len(), patience)), names, jobs: RefCell::new(Ok(jobs)), ended })
+        Ok(Self {
+            team: Arc::new(Team::new(names.len(), patience)),
+            names,
+            uses_nccl,
+            jobs: RefCell::new(Ok(jobs)),
+            ended,
+        })
     }
 
     /// Runs a job that makes no collective on every rank, and gives their results in order.
@@ -104,6 +114,7 @@ impl Crew {
         &self,
         job: impl Fn(&mut Hand) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Vec<T>> {
+        let _turn = self.uses_nccl.then(|| NCCL_IN_USE.lock().unwrap_or_else(PoisonError::into_inner));
         self.run(self.team.ranks, Working::Together, &|_, _| {}, job)
     }
 

@@ -11,7 +11,9 @@ pub(super) struct GraphBudget {
     limit: usize,
     held: Rc<Cell<usize>>,
     /// Whether any commands have had to go without a graph.
-    pub has_run_out: bool,
+    has_run_out: bool,
+    /// Whether the driver has ever had no memory for a graph, if only until others had made way.
+    was_refused: bool,
 }
 
 /// A graph, which gives its nodes back when it is dropped.
@@ -29,7 +31,11 @@ impl Drop for Captured {
 
 impl GraphBudget {
     pub fn new(limit: usize) -> Self {
-        Self { limit, held: Rc::default(), has_run_out: false }
+        Self { limit, held: Rc::default(), has_run_out: false, was_refused: false }
+    }
+
+    pub fn has_lacked_memory(&self) -> bool {
+        self.has_run_out || self.was_refused
     }
 
     /// Gives nothing if there is no room, even after `make_way` has dropped the graphs that can be captured again.
@@ -70,6 +76,7 @@ impl GraphBudget {
         let Some(graph) = (unsafe { device.capture(commands)? }) else {
             // Graphs take more than was allowed for.
             self.limit = needed - 1;
+            self.was_refused = true;
             return Ok(None);
         };
         self.held.set(needed);

@@ -373,3 +373,9 @@ impl LoadedDevice {
         Ok(())
     }
 }
+
+impl Drop for LoadedDevice {
+    fn drop(&mut self) {
+        self.device.wind_down();
+    }
+}

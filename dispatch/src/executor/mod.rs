@@ -80,6 +80,9 @@ pub(crate) trait Executor {
 
     fn peak(&self, integers: bool) -> Option<f64>;
 
+    /// Whether every later forward will fail, where a new executor's might not.
+    fn has_given_up(&self) -> bool;
+
     /// Copies what a new sequence cannot share with the one that it starts from.
     fn fork(&mut self, fork: &Fork) -> Result<()>;
 

@@ -136,7 +136,10 @@ impl Ranks {
     fn unbind(&mut self) {
         self.ready.clear();
         // A crew that has been given up has nothing bound.
-        _ = self.crew.apart(UNHEARD, |hand| Ok(hand.executor().unbind()));
+        _ = self.crew.apart(UNHEARD, |hand| {
+            hand.executor().unbind();
+            Ok(())
+        });
     }
 
     /// Runs a job on all ranks, after they have taken in the row table's changes.
@@ -216,11 +219,15 @@ impl Executor for Ranks {
             return Ok(false);
         }
         let forwards = forwards.to_vec();
-        let captured = self.crew.together(move |hand| hand.executor().prepare_chain(&forwards))?;
-        if captured.contains(&true) && captured.contains(&false) {
+        // A rank that has lacked memory may have dropped graphs that the others still have.
+        let outcomes = self.crew.together(move |hand| {
+            let is_captured = hand.executor().prepare_chain(&forwards)?;
+            Ok((!hand.executor().has_lacked_graph_memory()).then_some(is_captured))
+        })?;
+        if outcomes.contains(&None) {
             self.agree_on_graphs()?;
         }
-        Ok(!captured.contains(&false))
+        Ok(outcomes.iter().all(|&outcome| outcome == Some(true)))
     }
 
     fn update(&mut self, table: Table, changed: &[Range<usize>], fresh: &[FreshPage]) -> Result<()> {
@@ -263,7 +270,10 @@ impl Executor for Ranks {
     fn tune(&mut self, tuning: Tuning) {
         self.ready.clear();
         // A crew that has been given up says so at the next batch.
-        _ = self.crew.apart(UNHEARD, move |hand| Ok(hand.executor().tune(tuning)));
+        _ = self.crew.apart(UNHEARD, move |hand| {
+            hand.executor().tune(tuning);
+            Ok(())
+        });
     }
 
     /// One rank's, as the bytes of a tape are.
@@ -273,6 +283,10 @@ impl Executor for Ranks {
 
     fn peak(&self, _: bool) -> Option<f64> {
         None
+    }
+
+    fn has_given_up(&self) -> bool {
+        self.crew.team.has_failed()
     }
 
     fn fork(&mut self, fork: &Fork) -> Result<()> {
@@ -318,7 +332,7 @@ impl Executor for Ranks {
         };
         match output {
             Output::Tokens => self.take_tokens(&self.crew.apart(UNHEARD, read)?, out),
-            Output::Logits | Output::Hidden(_) => Ok(out.copy_from_slice(&self.crew.first(UNHEARD, read)?)),
+            Output::Logits | Output::Hidden(_) => self.crew.first(UNHEARD, read).map(|own| out.copy_from_slice(&own)),
         }
     }
 }

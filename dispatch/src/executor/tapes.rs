@@ -19,7 +19,7 @@ use super::{Executor, Launching, Output, Staged, StateSize};
 use crate::device::{Address, Bound, Command, Device, Seat};
 use crate::fit::{Fit, Share};
 use crate::state::{Bank, Fork, FreshPage, Slot};
-use crate::{Compiler, Error, Overlap, Probe, Progress, Result, Settings};
+use crate::{Compiler, Error, NumberedCard, Overlap, Probe, Progress, Result, Settings};
 
 /// The executor for every device but the reference.
 pub(crate) struct TapeExecutor {
@@ -101,7 +101,18 @@ impl TapeExecutor {
 
     /// Waits for all devices, in order, so that one which has failed is met before those that wait for it.
     pub fn wait(&mut self) -> Result<()> {
-        self.devices.iter_mut().try_for_each(|loaded| loaded.device.wait())
+        for card in 0..self.devices.len() {
+            self.devices[card].device.wait().map_err(|error| self.blame(card, error))?;
+        }
+        Ok(())
+    }
+
+    /// Names the card, if there are several.
+    fn blame(&self, card: usize, error: Error) -> Error {
+        match self.compiler.cards.get(card) {
+            Some(NumberedCard { number, .. }) if self.compiler.card_count() > 1 => error.about_gpu(*number),
+            _ => error,
+        }
     }
 
     pub fn unbind(&mut self) {
@@ -174,9 +185,9 @@ impl TapeExecutor {
         self.bound_mut(key).captured_header = Some(header);
     }
 
-    /// Whether any launches that could have been captured were not.
+    /// Whether any graph could not be had when it was first wanted.
     pub fn has_lacked_graph_memory(&self) -> bool {
-        self.graphs.iter().any(|budget| budget.has_run_out)
+        self.graphs.iter().any(GraphBudget::has_lacked_memory)
     }
 
     /// Runs one launch of a bound tape.
@@ -320,6 +331,10 @@ impl Executor for TapeExecutor {
 
     fn peak(&self, integers: bool) -> Option<f64> {
         if let [loaded] = &self.devices[..] { loaded.device.peak(integers) } else { None }
+    }
+
+    fn has_given_up(&self) -> bool {
+        false
     }
 
     fn fork(&mut self, fork: &Fork) -> Result<()> {

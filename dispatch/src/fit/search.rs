@@ -63,7 +63,11 @@ impl Search<'_> {
     }
 
     fn all_rooms(&self) -> String {
-        Vec::from_iter(self.rooms.iter().map(Room::to_string)).join(", and ")
+        let [only] = self.rooms else {
+            let each = self.rooms.iter().map(|room| format!("{} on {}", size(room.available), room.name));
+            return format!("the GPUs have {} available", Vec::from_iter(each).join(", "));
+        };
+        only.to_string()
     }
 
     /// Sizes the cache for every device, and fails if one has too little room even so.

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use hipc_ir::DeviceId;
 
-use super::cards::{Kind, about, tune_as_kept};
+use super::cards::{Kind, tune_as_kept};
 use super::{Loader, Resident, state_size};
 use crate::device::Device;
 use crate::executor::{Executor, Launching, TapeExecutor};
@@ -60,7 +60,7 @@ impl Loader<'_> {
             }
             match kind.open(number, self.graph, self.weights, self.settings) {
                 Ok(device) => cards.push(Card { number, device }),
-                Err(error) if matches!(gpus, Gpus::These(_)) => return Err(about(number, error)),
+                Err(error) if matches!(gpus, Gpus::These(_)) => return Err(error.about_gpu(number)),
                 Err(error) => failures.push((number, error)),
             }
         }

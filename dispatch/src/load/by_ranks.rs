@@ -7,7 +7,7 @@ use hipc_ir::format::Weights;
 use hipc_ir::graph::shard::RankWeights;
 use hipc_ir::tape::Verified;
 
-use super::cards::{Kind, about, present, tune_as_kept};
+use super::cards::{Kind, present, tune_as_kept};
 use super::{Loader, Resident, state_size};
 use crate::device::{Description, Device};
 use crate::executor::{Crew, Executor, Hand, Ranks, StateSize, TapeExecutor};
@@ -63,8 +63,11 @@ fn refuse_unlike_cards(numbers: &[usize], devices: &[Box<dyn Device>]) -> Result
     else {
         return Ok(());
     };
-    let [first, other] =
-        [0, other].map(|rank| format!("GPU {} is {}", numbers[rank], devices[rank].description().name));
+    let [first, other] = [0, other].map(|rank| {
+        let Description { name, tuning, .. } = devices[rank].description();
+        let multiprocessors = tuning.map_or(0, |tuning| tuning.card.multiprocessors);
+        format!("GPU {} is {name} with {multiprocessors} multiprocessors", numbers[rank])
+    });
     Err(Error::Device(format!(
         "--tensor-parallel needs cards of one kind, but {first} and {other}: --gpus alone takes any"
     )))
@@ -87,7 +90,7 @@ impl Loader<'_> {
         let settings = Settings { threads, ..self.settings.clone() };
         // These only tell what the cards have, and keep their contexts open for the ranks' threads.
         let open = |&number: &usize| {
-            kind.open(number, self.graph, self.weights, &settings).map_err(|error| about(number, error))
+            kind.open(number, self.graph, self.weights, &settings).map_err(|error| error.about_gpu(number))
         };
         let mut devices = numbers.iter().map(open).collect::<Result<Vec<_>>>()?;
         refuse_unlike_cards(&numbers, &devices)?;
@@ -119,7 +122,8 @@ impl Loader<'_> {
             settings,
         });
 
-        let crew = Crew::start(numbers.iter().copied().map(called).collect(), self.settings.collective_timeout)?;
+        let names = numbers.iter().copied().map(called).collect();
+        let crew = Crew::start(names, self.settings.collective_timeout, kind == Kind::Cuda)?;
         let own = order.clone();
         crew.apart(self.progress, move |hand| {
             own.load(hand.rank, hand.progress).map(|executor| hand.install(executor))

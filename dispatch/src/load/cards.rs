@@ -61,14 +61,6 @@ pub(super) fn present(count: usize) -> String {
     }
 }
 
-/// Says which of several GPUs an error is about.
-pub(super) fn about(number: usize, error: Error) -> Error {
-    match error {
-        Error::Device(cause) => Error::Device(format!("GPU {number}: {cause}")),
-        other => other,
-    }
-}
-
 /// Gives a GPU what `hipc tune` has found for its kind of card, and says where that is kept.
 pub(super) fn tune_as_kept(device: &mut dyn Device, compiler: &Compiler, settings: &Settings) -> Option<KeptTuning> {
     let description = device.description();

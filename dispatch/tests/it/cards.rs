@@ -1,6 +1,6 @@
 //! Models whose layers are dealt out to several cards.
 
-use hipc_arch::{Model, Random};
+use hipc_arch::Model;
 use hipc_dispatch::{Capacity, Compiler, Engine, Request, Sampling, Settings, Speculation, Target};
 use hipc_ir::DeviceId;
 use hipc_ir::lower::{Options, Placement};
@@ -58,8 +58,7 @@ fn a_prompt_in_many_chunks_gives_the_reply_of_one_card() {
 fn every_deal_of_every_model_passes_the_verifier() {
     let models = CONFIGS.map(built_in).into_iter().chain(DRAFTERS.map(|(target, drafter)| drafted(target, drafter)));
     for (nth, model) in models.enumerate() {
-        let weights = std::sync::Arc::new(Random::new(model.graph.clone(), random_format("q4_0")));
-        let model = Model { weights, ..model };
+        let model = in_format(model, "q4_0");
         let whole = Placement::default();
         let helped = Placement { main_layers: Some(3), host_experts: true, host_tables: true, ..whole };
         for (placement, count) in [(whole, 2), (whole, 3), (whole, 16), (helped, 2), (helped, 4)] {
@@ -72,6 +71,14 @@ fn every_deal_of_every_model_passes_the_verifier() {
                 }
             }
         }
+    }
+}
+
+#[test]
+fn every_family_can_be_dealt_out() {
+    for (name, model) in seeded_families("bf16") {
+        let tape = compiler(&model, Placement::default(), 3).tape(Key::serving(64, 1, false));
+        tape.unwrap_or_else(|fault| panic!("{name}: {fault}"));
     }
 }
 

@@ -183,3 +183,13 @@ fn every_program_lowers_to_verified_gpu_tapes() {
         }
     }
 }
+
+#[test]
+fn a_prologue_may_copy_a_view_of_an_earlier_epilogues_value() {
+    let steps = r#"Lookup(in: "token", out: "x", weight: "table", shape: "[37, 32]"),
+        Linear(in: "x", out: "gate", weight: "gate", shape: "[32]"), Map(out: "gated", is: "x * sigmoid(gate)"),
+        Linear(in: "flat(reshape(gated, [4, 8])[:, 5:8])", out: "some", weight: "some", shape: "[37]"),
+        Linear(in: "gated", out: "all", weight: "all", shape: "[37]"), Logits(in: "some + all")"#;
+    let model = program(steps, hipc_ir::format::Format::BF16);
+    crate::ranks::agrees_launch_by_launch("a view", &model, &settings(gpu(), 2));
+}

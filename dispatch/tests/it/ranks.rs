@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use hipc_arch::{Checkpoint, Model, RANDOM_FORMATS, Random, programs};
+use hipc_arch::{Checkpoint, Model, RANDOM_FORMATS, programs};
 use hipc_dispatch::{Compiler, DeviceKind, Error, Sampling, Settings, Target, Want, shadow};
 use hipc_ir::TensorId;
 use hipc_ir::format::{Format, Row, Weights};
@@ -35,10 +35,6 @@ fn sharded(model: &Model, ranks: usize) -> Compiler {
     Compiler::new(model.graph.clone(), &*model.weights, Target::Cuda(90), Options { ranks, ..Options::default() })
 }
 
-fn in_format(model: Model, format: &str) -> Model {
-    Model { weights: Arc::new(Random::new(model.graph.clone(), random_format(format))), ..model }
-}
-
 /// The kinds of the collectives of one decoded token.
 fn collectives(model: &Model, ranks: usize) -> Vec<Kind> {
     let tape = sharded(model, ranks).tape(Key::serving(1, 1, false)).unwrap();
@@ -62,21 +58,7 @@ pub fn agrees_launch_by_launch(name: &str, model: &Model, settings: &Settings) {
 #[test]
 fn every_family_gives_the_logits_of_the_reference() {
     const LENGTH: usize = 6;
-    let folder = tempfile::tempdir().unwrap();
-    let mut cases = Vec::from_iter(
-        Path::new(env!("CARGO_MANIFEST_DIR"))
-            .join("../programs/cases/seeded")
-            .read_dir()
-            .unwrap()
-            .map(|entry| entry.unwrap().path()),
-    );
-    cases.sort();
-    assert!(cases.len() > 140);
-    for (nth, case) in cases.iter().enumerate() {
-        let stored: serde_json::Value = serde_json::from_slice(&std::fs::read(case).unwrap()).unwrap();
-        std::fs::write(folder.path().join("config.json"), stored["config"].to_string()).unwrap();
-        let checkpoint = Checkpoint::open(&folder.path().join("config.json")).unwrap();
-        let model = in_format(Model::bind(&programs::choose(&checkpoint, &[]).unwrap().1, &checkpoint).unwrap(), "f32");
+    for (nth, (name, model)) in seeded_families("f32").into_iter().enumerate() {
         let text = tokens(&model, LENGTH, 1);
         let ranks = 2 + nth % 3;
         let [expected, found] = [DeviceKind::Reference, DeviceKind::Cpu].map(|device| {
@@ -85,7 +67,7 @@ fn every_family_gives_the_logits_of_the_reference() {
             logits(&mut engine(&model, &settings), &text, 4)
         });
         let worst = errors(&found, &expected, LENGTH)[LENGTH - 1];
-        assert!(worst < 1e-3, "{} on {ranks}: {worst}", case.display());
+        assert!(worst < 1e-3, "{name} on {ranks}: {worst}");
     }
 }
 
@@ -149,6 +131,39 @@ fn a_layer_has_the_fewest_collectives() {
             .unwrap();
     let parallel = Model::bind(&programs::choose(&checkpoint, &[]).unwrap().1, &checkpoint).unwrap();
     assert_eq!(collectives(&parallel, 2).len(), parallel.graph.hidden.len() + 2);
+}
+
+/// One layer of attention at a real width, whose steps before the cache are given. They make `q`, `k` and `v`.
+fn attention_after(steps: &str) -> Model {
+    let layer = format!(
+        r#"{steps}, CacheWrite(cache: "kv", keys: "k", values: "v"), Attend(in: "q", out: "a", cache: "kv", scale: 0.1),
+        Linear(in: "flat(a)", out: "y", weight: "o", shape: "[512]"), Linear(in: "x + y", out: "m", weight: "up", shape: "[2048]"),
+        Linear(in: "tanh(m)", out: "z", weight: "down", shape: "[512]"), Map(out: "x", is: "x + y + z")"#
+    );
+    let steps = format!(
+        r#"Lookup(in: "token", out: "x", weight: "table", shape: "[32, 512]"), Layers(count: 1, scope: "{{layer}}", steps: [{layer}]),
+        Linear(weight: "head", shape: "[32]"), Logits()"#
+    );
+    program(&steps, Format::BF16)
+}
+
+#[test]
+fn a_packed_projection_with_one_kv_head_needs_no_collective_of_its_own() {
+    let model = attention_after(
+        r#"Linear(in: "x", out: "all", weight: "qkv", shape: "[10, 64]"),
+        Map(out: "q", is: "all[:8]"), Map(out: "k", is: "all[8:9]"), Map(out: "v", is: "all[9:]")"#,
+    );
+    assert_eq!(collectives(&model, 4).len(), 2 + 2);
+    agrees_launch_by_launch("packed", &model, &on_ranks(DeviceKind::Cpu, 4, 3));
+}
+
+#[test]
+fn a_large_matrix_is_cut_even_if_a_norm_needs_all_of_its_result() {
+    let model = attention_after(
+        r#"Linear(in: "x", out: "q", weight: "q", shape: "[512]"), Map(out: "q", is: "reshape(q / largest(abs(q)), [8, 64])"),
+        Linear(in: "x", out: "k", weight: "k", shape: "[8, 64]"), Linear(in: "x", out: "v", weight: "v", shape: "[8, 64]")"#,
+    );
+    assert!(sharded(&model, 4).repeats().unwrap().is_empty());
 }
 
 #[test]

@@ -226,3 +226,25 @@ pub fn errors(found: &[f32], expected: &[f32], rows: usize) -> Vec<f64> {
     errors.sort_by(f64::total_cmp);
     errors
 }
+
+/// Every family's tiny model, by its name, with random weights.
+pub fn seeded_families(format: &str) -> Vec<(String, Model)> {
+    let folder = tempfile::tempdir().unwrap();
+    let config = folder.path().join("config.json");
+    let cases = Path::new(env!("CARGO_MANIFEST_DIR")).join("../programs/cases/seeded").read_dir().unwrap();
+    let mut cases = Vec::from_iter(cases.map(|entry| entry.unwrap().path()));
+    cases.sort();
+    assert!(cases.len() > 140);
+    let family = |case: &std::path::PathBuf| {
+        let stored: serde_json::Value = serde_json::from_slice(&std::fs::read(case).unwrap()).unwrap();
+        std::fs::write(&config, stored["config"].to_string()).unwrap();
+        let checkpoint = Checkpoint::open(&config).unwrap();
+        let model = Model::bind(&programs::choose(&checkpoint, &[]).unwrap().1, &checkpoint).unwrap();
+        (case.file_stem().unwrap().to_str().unwrap().to_owned(), in_format(model, format))
+    };
+    cases.iter().map(family).collect()
+}
+
+pub fn in_format(model: Model, format: &str) -> Model {
+    Model { weights: Arc::new(Random::new(model.graph.clone(), random_format(format))), ..model }
+}

@@ -147,6 +147,11 @@ impl<'a> Replies<'a> {
         self.scheduler.stats()
     }
 
+    /// Whether every reply will fail until the model is loaded again.
+    pub fn has_given_up(&mut self) -> bool {
+        self.scheduler.engine().has_given_up()
+    }
+
     /// See [`Scheduler::write_back`].
     pub fn write_back(&mut self) -> bool {
         self.scheduler.write_back()

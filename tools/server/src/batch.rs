@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use axum::http::StatusCode;
 use tokio::task::JoinSet;
 
@@ -34,7 +34,8 @@ pub fn batch_paths() -> Vec<&'static str> {
     [&Protocol::ALL.map(Protocol::path)[..], &Encoding::ALL.map(Encoding::path)].concat()
 }
 
-/// Works on up to `width` orders at once, and gives each answer to `done` as it comes. An error of `done` ends it.
+/// Works on up to `width` orders at once, and gives each answer to `done` as it comes. An error of `done` ends it, and so
+/// does a device that fails: its orders get no answer, and so can be given again.
 pub fn answer_all<K: Send + 'static>(
     models: Models,
     width: usize,
@@ -51,14 +52,14 @@ pub fn answer_all<K: Send + 'static>(
             }
             let Some(ended) = running.join_next().await else { return Ok(()) };
             let (key, answer) = ended?;
-            done(key, answer)?;
+            done(key, answer?)?;
         }
     });
     service.catalog.unload_all();
     outcome
 }
 
-async fn answer(service: &Service, path: &str, body: String) -> Answer {
+async fn answer(service: &Service, path: &str, body: String) -> Result<Answer> {
     let protocol = Protocol::ALL.into_iter().find(|protocol| protocol.path() == path);
     let whole = async {
         if let Some(encoding) = Encoding::ALL.into_iter().find(|encoding| encoding.path() == path) {
@@ -74,10 +75,11 @@ async fn answer(service: &Service, path: &str, body: String) -> Answer {
         Ok(taken.whole().await?.collect())
     };
     match whole.await {
-        Ok(body) => Answer { status: StatusCode::OK.as_u16(), body },
+        Ok(body) => Ok(Answer { status: StatusCode::OK.as_u16(), body }),
+        Err(error) if error.is_the_devices => bail!("{}; run the command again to go on from here", error.message()),
         Err(error) => {
             let body = if protocol == Some(Protocol::Messages) { error.body_for_messages() } else { error.body() };
-            Answer { status: error.status().as_u16(), body: body.to_string() }
+            Ok(Answer { status: error.status().as_u16(), body: body.to_string() })
         }
     }
 }

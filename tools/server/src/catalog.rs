@@ -190,11 +190,11 @@ impl Catalog {
         })
     }
 
-    /// A model whose thread has died counts as not loaded.
+    /// A model whose thread has died, or whose engine has given up, counts as not loaded.
     fn if_loaded(&self, at: usize) -> Option<Arc<Lease>> {
         let mut resident = locked(&self.entries[at].resident);
         resident.take_if(|resident| resident.thread.is_finished());
-        let resident = resident.as_mut()?;
+        let resident = resident.as_mut().filter(|_| !self.entries[at].health.has_given_up())?;
         resident.last_used = Instant::now();
         Some(resident.lease.clone())
     }
@@ -209,6 +209,9 @@ impl Catalog {
         if let Some(lease) = self.if_loaded(at) {
             return Ok(lease);
         }
+        let given_up = locked(&self.entries[at].resident).take();
+        given_up.into_iter().for_each(|resident| self.unload(at, resident));
+        self.entries[at].health.set_given_up(false);
         let failure = &self.entries[at].failure;
         if let Some(Failure { cause, .. }) = locked(failure).as_ref().filter(|last| last.when.elapsed() < FAILURE_LASTS)
         {

@@ -20,6 +20,9 @@ pub struct ApiError {
     message: String,
     /// The request's field that is at fault, if one is.
     param: Option<String>,
+    /// Whether the device has failed, so that the same request might succeed later.
+    #[serde(skip)]
+    pub is_the_devices: bool,
 }
 
 /// A result whose error goes to the client.
@@ -27,7 +30,13 @@ pub type Result<T> = std::result::Result<T, ApiError>;
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
-        Self { status: status.as_u16(), code: code.into(), message: shortened(message), param: None }
+        Self {
+            status: status.as_u16(),
+            code: code.into(),
+            message: shortened(message),
+            param: None,
+            is_the_devices: false,
+        }
     }
 
     /// A fault in the request's field `param`.
@@ -71,8 +80,12 @@ impl ApiError {
     pub fn failed(error: hipc_dispatch::Error) -> Self {
         match error {
             hipc_dispatch::Error::Usage(cause) => Self::new(StatusCode::BAD_REQUEST, "constraint_failed", cause),
-            _ => Self::internal(error),
+            _ => Self::of_the_engine(error),
         }
+    }
+
+    pub fn of_the_engine(error: hipc_dispatch::Error) -> Self {
+        Self { is_the_devices: matches!(error, hipc_dispatch::Error::Device(_)), ..Self::internal(error) }
     }
 
     pub fn internal(cause: impl Display) -> Self {

@@ -23,6 +23,8 @@ struct Pulse {
     longest: Duration,
     /// When the last one failed as a whole, if it did.
     failed: Option<Instant>,
+    /// Whether all will fail until the model is loaded again.
+    has_given_up: bool,
 }
 
 impl Pulse {
@@ -48,6 +50,14 @@ impl Health {
         pulse.failed = has_failed.then(Instant::now);
     }
 
+    pub fn set_given_up(&self, has_given_up: bool) {
+        locked(&self.0).has_given_up = has_given_up;
+    }
+
+    pub fn has_given_up(&self) -> bool {
+        locked(&self.0).has_given_up
+    }
+
     /// Why a request that came now would get no tokens, if it would not.
     pub fn trouble(&self) -> Option<String> {
         locked(&self.0).trouble(Instant::now())
@@ -62,7 +72,7 @@ mod tests {
     fn a_batch_is_stuck_after_a_minute_unless_others_have_been_slow_too() {
         let start = Instant::now();
         let is_stuck = |longest: u64, running: u64| {
-            let pulse = Pulse { started: Some(start), longest: Duration::from_secs(longest), failed: None };
+            let pulse = Pulse { started: Some(start), longest: Duration::from_secs(longest), ..Pulse::default() };
             pulse.trouble(start + Duration::from_secs(running)).is_some()
         };
         assert_eq!(

@@ -171,6 +171,7 @@ impl<'a> Worker<'a> {
         self.health.begin_batch();
         let ended = replies.advance(|id, output| self.take(id, output));
         self.health.end_batch(ended.iter().any(|(_, outcome)| is_fault_of_the_engine(outcome)));
+        self.health.set_given_up(replies.has_given_up());
         self.metrics.publish(self.model, replies.stats());
         for (id, outcome) in ended {
             let Some(choice) = self.choices.remove(&id) else { continue };

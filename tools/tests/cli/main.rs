@@ -41,6 +41,7 @@ mod serve_limits;
 mod serve_restart;
 #[cfg(feature = "server")]
 mod server;
+mod several_gpus;
 mod speculation;
 mod spelt;
 mod support;

@@ -12,6 +12,8 @@ from test_serving import model, serving  # noqa: F401
 
 CUDA = ("--device", "cuda", "--no-self-check")
 RANKS = (*CUDA, "--tensor-parallel", 2)
+# The ranks make these when they have joined.
+TRIAL_COLLECTIVES = 2
 # It has enough layers for four cards.
 HYBRID = FIXTURES / "qwen35"
 
@@ -58,8 +60,10 @@ def test_layers_follow_the_free_memory(machine):
 def test_by_default_a_second_card_comes_before_the_cpu(machine, right_tokens):
     roomy = machine.reply("--no-self-check")
     assert roomy.count("contexts") == 1
-    memory = json.loads(machine.hipc("check", LLAMA, "--target", "sm_90", "--context", 9, "--json").out)["memory"]
-    tight = ("--gpu-memory", 0.9 * (memory["weights"] + memory["caches"]) / 1e9, "--no-self-check")
+    refusal = machine.reply(*CUDA, "--gpu-memory", 0, devices=1).errors
+    sizes = re.search(r"\((\S+ \w+) of weights, (\S+ \w+) of cache, (\S+ \w+) of scratch", refusal).groups()
+    weights, cache, scratch = (float(number) * {"kB": 1e3, "MB": 1e6}[unit] for number, unit in map(str.split, sizes))
+    tight = ("--gpu-memory", (0.7 * weights + cache + scratch) / 1e9, "--no-self-check")
     outcome = machine.reply(*tight).warns("on GPU 0", "on GPU 1")
     assert outcome.json()["tokens"] == right_tokens and "host" not in outcome.warnings[0] and outcome.count("contexts") < 4
     machine.reply(*tight, devices=1).warns("on the host")
@@ -82,7 +86,7 @@ def test_a_prompts_chunks_flow_through_the_cards_at_once(machine):
 
 def test_a_card_that_fails_ends_a_run_by_layers(machine):
     for card in (0, 1):
-        machine.reply(*CUDA, "--gpus", "0,1", fault_after=20, fault_device=card).fails("CUDA_ERROR_ILLEGAL_ADDRESS")
+        machine.reply(*CUDA, "--gpus", "0,1", fault_after=20, fault_device=card).fails(f"GPU {card}", "CUDA_ERROR_ILLEGAL_ADDRESS")
 
 
 def test_the_self_check_tries_every_card(machine):
@@ -95,12 +99,12 @@ def test_the_self_check_tries_every_card(machine):
 def test_ranks_give_the_right_reply_with_captured_collectives(with_ranks, right_tokens):
     outcome = with_ranks.reply("--device", "cuda", "--tensor-parallel", 2, "--gpus", "3,1")
     assert outcome.json()["tokens"] == right_tokens and not outcome.warnings
-    assert traced(outcome, "collectives") == traced(outcome, "replayed") > 0
+    assert traced(outcome, "collectives") - TRIAL_COLLECTIVES == traced(outcome, "replayed") > 0
     assert traced(with_ranks.reply(*RANKS, "--no-graph"), "replayed") == 0
 
 
 def test_ranks_go_without_graphs_if_any_has_no_room_for_one(with_ranks, right_tokens):
-    outcome = with_ranks.reply(*RANKS, graph_node_kb=40_000, free_mb="80000,2000")
+    outcome = with_ranks.reply(*RANKS, graph_node_kb=100_000, free_mb="80000,3500")
     assert outcome.warns("no memory for another graph").json()["tokens"] == right_tokens
 
 
@@ -109,12 +113,13 @@ def test_ranks_go_without_graphs_if_any_has_no_room_for_one(with_ranks, right_to
     [
         ({"devices": 1}, ["2 ranks need 2 GPUs", "only GPU 0"]),
         ({"sm": "90,80"}, ["cards of one kind", "sm_80"]),
-        ({"multiprocessors": "132,114"}, ["cards of one kind"]),
+        ({"multiprocessors": "132,114"}, ["cards of one kind", "114 multiprocessors"]),
         ({"free_mb": "80000,100"}, ["the model needs", "GPU 1 has"]),
         ({"nccl": 0}, ["NCCL was not found", "pip install nvidia-nccl-cu13"]),
         ({"nccl": 21205}, ["NCCL 2.12.5 is older"]),
         ({"nccl_init_error": 1}, ["ncclCommInitRank failed"]),
         ({"nccl_init_hangs": 1}, ["has not answered", "--collective-timeout"]),
+        ({"nccl_stall_after": 0}, ["failed a trial exchange", "NCCL_P2P_DISABLE=1"]),
         ({"fault_after": 40, "fault_device": 1}, ["GPU 1", "CUDA_ERROR_ILLEGAL_ADDRESS"]),
         ({"nccl_error_after": 9}, ["a collective failed"]),
         ({"nccl_stall_after": 9}, ["a collective did not finish within 3s"]),
@@ -142,11 +147,25 @@ def test_the_server_answers_as_on_one_card(with_ranks, model, flags):  # noqa: F
     assert answers[0] == answers[1]
 
 
-def test_the_server_goes_on_answering_after_its_ranks_have_stalled(with_ranks, model):  # noqa: F811
+def test_the_server_loads_the_model_again_after_its_ranks_stall(with_ranks, model):  # noqa: F811
     flags = (*CUDA, "--tensor-parallel", "2", "--collective-timeout", "3")
-    with serving(with_ranks, model, *flags, nccl_stall_after=2) as (complete, _), pytest.raises(urllib.error.HTTPError) as refusal:
-        complete([5, 9, 7])
-    assert refusal.value.code == 500 and "did not finish" in refusal.value.read().decode()
+    with serving(with_ranks, model, *flags, nccl_stall_after=20) as (complete, log):
+        first = complete([5, 9, 7])
+        with pytest.raises(urllib.error.HTTPError) as refusal:
+            for _ in range(20):
+                complete([5, 9, 7])
+        assert refusal.value.code == 500 and "did not finish" in refusal.value.read().decode()
+        assert complete([5, 9, 7]) == first and "Loading" in log.read_text()
+
+
+def test_a_batch_stops_where_its_ranks_stall_and_goes_on_from_there(with_ranks, model, tmp_path):  # noqa: F811
+    requests, results = tmp_path / "requests.jsonl", tmp_path / "results.jsonl"
+    lines = [{"custom_id": str(nth), "url": "/v1/completions", "body": {"prompt": [5, 9, nth], "max_tokens": 2}} for nth in range(6)]
+    requests.write_text("".join(json.dumps({"method": "POST", **line}) + "\n" for line in lines))
+    command = ("batch", model, "--file", requests, "--out", results, "--parallel", 1, *RANKS, "--collective-timeout", 3)
+    with_ranks.hipc(*command, nccl_stall_after=20).fails("did not finish", "run the command again")
+    with_ranks.hipc(*command).succeeds()
+    assert [json.loads(line)["response"]["status_code"] for line in results.read_text().splitlines()] == [200] * 6
 
 
 def test_doctor_lists_every_gpu_and_nccl(machine):

@@ -84,7 +84,7 @@ class Card:
 
     def floats(self, *values):
         self.bind()
-        address = made("cuMemAllocAsync", 4 * len(values), self.stream)
+        address = made("cuMemAlloc_v2", 4 * len(values))
         self.give("cuMemcpyHtoDAsync_v2", address, (c_float * len(values))(*values), 4 * len(values))
         return address
 
@@ -457,6 +457,7 @@ def replay_after_abort(card, x):
         (lambda a, b, x: a.reduce(x, x, 5), "outside an allocation"),
         (lambda a, b, x: a.gather(x, x, 3), "outside an allocation"),
         (lambda a, b, x: a.reduce(x, b.floats(1)), "touches another device's memory"),
+        (lambda a, b, x: (a.bind(), a.reduce(x, made("cuMemAllocAsync", 4, a.stream))), "a pool's memory"),
         (lambda a, b, x: a.reduce(x, x + 4, 2), "buffers that overlap"),
         (lambda a, b, x: a.gather(x + 4, x), "buffers that overlap"),
         (lambda a, b, x: b.give("ncclAllReduce", x, x, 1, FLOAT32, SUM, a.communicator), "a communicator of device 0"),

@@ -224,6 +224,10 @@ impl Executor for Reference {
         Ok(None)
     }
 
+    fn has_given_up(&self) -> bool {
+        false
+    }
+
     fn peak(&self, _: bool) -> Option<f64> {
         None
     }

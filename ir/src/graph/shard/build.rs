@@ -243,6 +243,11 @@ impl<'a> Builder<'a> {
     fn repeated(&mut self, id: NodeId) -> NodeId {
         let node = &self.whole[id];
         let sums = &self.plan.sums;
+        let is_view = matches!(node.op, Op::Row(RowOp::View(_)));
+        // What a small view wants of its input is its own value.
+        if is_view && !sums.is_in_terms(id) && self.plan.wants[id.0][0].is_some() {
+            return self.input(id, 0);
+        }
         let adds_terms = sums.is_in_terms(id) && matches!(node.op, Op::Row(RowOp::Binary(Binary::Add | Binary::Sub)));
         let mut inputs = Vec::new();
         for (nth, &input) in node.inputs.iter().enumerate() {

@@ -6,16 +6,27 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::cut::{Cut, Shares};
+use super::cut::{Cut, Runs, Shares};
 use super::pieces::{self, How, Piece, Wanted};
 use super::sums::Sums;
 use super::tensors::column_unit;
 use crate::format::Format;
 use crate::graph::{Graph, Op};
 use crate::id::{CacheId, NodeId, TensorId};
+use crate::primitive::RowOp;
 
-/// A collective must spare each rank a part of products that are at least one in so many of a layer's.
-const WORTH_A_COLLECTIVE: usize = 10;
+/// A cut is worth a collective if it has one in so many of a layer's multiplications, or one in so many of its weights.
+const WORTH_A_COLLECTIVE: Load = Load { products: 10, weights: 20 };
+/// A view that every rank needs, of at most one in so many of a node's elements, does not keep that node from being cut.
+const SMALL_VIEW: usize = 4;
+
+/// What some matrices cost.
+#[derive(Clone, Copy, Default)]
+struct Load {
+    /// The multiplications for one row.
+    products: usize,
+    weights: usize,
+}
 
 /// What the ranks compute of one node.
 pub(super) enum Form {
@@ -212,6 +223,11 @@ impl<'a> Planner<'a> {
             (Form::Columns(shares), &Op::Linear(matrix)) => {
                 pieces::columns(graph, id, &shares.cut(), graph.tensors[matrix].columns())
             }
+            // A packed projection's single head of keys is such a view.
+            (_, Op::Row(RowOp::View(view))) if SMALL_VIEW * node.len <= graph[node.inputs[0]].len => {
+                let sources = Runs::from_iter((0..node.len).map(|at| view.source(at)).map(|index| index..index + 1));
+                vec![Some(Cut(vec![sources; self.ranks]))]
+            }
             (_, &Op::CacheWrite(cache)) => {
                 pieces::written(graph, id, &self.kv_heads(cache, read_heads), graph.caches[cache].heads)
             }
@@ -221,17 +237,24 @@ impl<'a> Planner<'a> {
         wants.into_iter().zip(&node.inputs).map(|(wanted, &input)| wanted.filter(|cut| is_part(cut, input))).collect()
     }
 
-    /// The multiplications of a node, for one row.
-    fn products(&self, id: NodeId) -> usize {
-        let Op::Linear(matrix) = self.graph[id].op else { return 0 };
-        self.graph[id].len * self.graph.tensors[matrix].columns()
+    /// Of the `Linear`s among these nodes.
+    fn load(&self, nodes: impl IntoIterator<Item = NodeId>) -> Load {
+        let mut load = Load::default();
+        for id in nodes {
+            let Op::Linear(matrix) = self.graph[id].op else { continue };
+            let matrix = &self.graph.tensors[matrix];
+            load.products += self.graph[id].len * matrix.columns();
+            load.weights += matrix.rows() * matrix.columns();
+        }
+        load
     }
 
     /// The products by columns whose collective spares too little. One that lets a cache or a recurrence be cut always stays.
     fn unprofitable(&self, plan: &Plan) -> Vec<NodeId> {
         let graph = self.graph;
         let in_layers = graph.ids().filter(|&id| graph.layer_of(id).is_some() && !graph.is_drafters(id));
-        let of_a_layer = in_layers.map(|id| self.products(id)).sum::<usize>() / graph.layer_ends().len().max(1);
+        let of_all_layers = self.load(in_layers);
+        let layers = graph.layer_ends().len().max(1);
 
         let mut by_collective = HashMap::<NodeId, Vec<NodeId>>::new();
         for id in graph.ids().filter(|id| matches!(plan.forms[id.0], Form::Columns(_))) {
@@ -243,8 +266,10 @@ impl<'a> Planner<'a> {
                 Form::Piece(piece) => matches!(piece.how, How::Attend(..) | How::Op(Op::Recurrence(_))),
                 _ => false,
             };
-            let products: usize = cut.iter().map(|&id| self.products(id)).sum();
-            cut.iter().any(keeps_less) || products * WORTH_A_COLLECTIVE >= of_a_layer
+            let load = self.load(cut.iter().copied());
+            cut.iter().any(keeps_less)
+                || load.products * WORTH_A_COLLECTIVE.products >= of_all_layers.products / layers
+                || load.weights * WORTH_A_COLLECTIVE.weights >= of_all_layers.weights / layers
         };
         by_collective.into_values().filter(|sinks| !is_profitable(sinks)).flatten().collect()
     }

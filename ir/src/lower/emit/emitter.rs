@@ -25,8 +25,8 @@ pub(super) struct Emitter<'a> {
     pub launches: Vec<Launch>,
     /// The device of the launch that is being built.
     pub device: DeviceId,
-    /// The grouping of each set of expert ids, by its node, its rows and its count of experts.
-    pub task_lists: HashMap<(NodeId, Domain, usize), BufferId>,
+    /// The grouping of each set of expert ids, by its node, its rows, its count of experts and the device that has it.
+    pub task_lists: HashMap<(NodeId, Domain, usize, DeviceId), BufferId>,
     build: Builder<'a>,
     /// By the name of its back end, so that devices of one kind share their kernels.
     kernel_ids: HashMap<(&'a str, Kernel), KernelId>,

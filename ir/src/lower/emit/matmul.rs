@@ -133,7 +133,7 @@ impl Emitter<'_> {
         let context = self.context;
         let domain = context.domain(first);
         let experts = context.matrix(context.weight(first)).experts;
-        let key = (ids.node, domain, experts);
+        let key = (ids.node, domain, experts, self.device);
         if !self.task_lists.contains_key(&key) {
             let list = TaskList { pairs: context.rows(first) * ids.ty.width, experts, sweep };
             let tasks = self.scratch(list.words(), domain);

@@ -63,7 +63,8 @@ fn needs(context: &Context, units: &[Unit]) -> Needs {
         match unit {
             Unit::Rows(rows) => reads.extend(reads_of_rows(context, rows)),
             Unit::Single(node) => reads.extend(reads_of(context, &[*node])),
-            Unit::Products(products @ Products { sequel, .. }) => {
+            Unit::Products(products @ Products { prologue, sequel, .. }) => {
+                reads.extend(prologue.iter().flat_map(|rows| reads_of_rows(context, rows)));
                 reads.extend(reads_of(context, &products.nodes_before_sequel()));
                 // A sequel reads from memory even what its own launch has computed.
                 reads.extend(sequel.iter().flat_map(|rows| reads_of_rows(context, rows)));

@@ -12,7 +12,7 @@ use hipc_ir::lower::{Options, Placement};
 use hipc_ir::tape::Kv;
 use hipc_runtime::usual_settings;
 
-use super::values::{between, count, gigabytes, one_of};
+use super::values::{count, gigabytes, one_of};
 
 fn instruction_set() -> impl TypedValueParser<Value = Isa> {
     static AVAILABLE: LazyLock<Vec<(&str, Isa)>> =
@@ -50,9 +50,9 @@ pub struct DeviceArgs {
     /// Use at most this many gigabytes of each GPU's memory [default: what is free]
     #[arg(long, value_name = "GB", value_parser = gigabytes)]
     gpu_memory: Option<u64>,
-    /// With --tensor-parallel, the seconds that a GPU waits for the others before the run fails [default: 120]
-    #[arg(long, value_name = "S", requires = "tensor_parallel", value_parser = between(0.001, 1e6))]
-    collective_timeout: Option<f32>,
+    /// With --tensor-parallel, the seconds that the GPUs may take over one batch before the run fails [default: 120]
+    #[arg(long, value_name = "S", requires = "tensor_parallel", value_parser = count(1..=1_000_000))]
+    collective_timeout: Option<usize>,
 }
 
 /// For the commands that give replies.
@@ -153,7 +153,7 @@ impl DeviceArgs {
         settings.graphs = !self.no_graph;
         settings.gpus = self.lowering.gpus.clone().unwrap_or_default();
         settings.collective_timeout =
-            self.collective_timeout.map_or(settings.collective_timeout, Duration::from_secs_f32);
+            self.collective_timeout.map_or(settings.collective_timeout, |seconds| Duration::from_secs(seconds as u64));
         self.warn_of_idle_flags();
         settings
     }

@@ -22,6 +22,8 @@ pub(super) struct Ranks {
     repeated_bytes: u64,
     /// Largest first.
     repeated: Vec<Repeated>,
+    /// The caches of which the ranks together hold some heads more than once.
+    repeated_caches: Vec<RepeatedCaches>,
     /// Of one decoded token.
     collectives: Vec<Collectives>,
 }
@@ -33,6 +35,14 @@ struct Repeated {
     tensors: usize,
     bytes: u64,
     cause: &'static str,
+}
+
+/// The caches that have one count of heads, and one on each rank.
+#[derive(Serialize)]
+struct RepeatedCaches {
+    caches: usize,
+    heads: usize,
+    heads_on_each_rank: usize,
 }
 
 /// All of one kind.
@@ -72,6 +82,17 @@ fn repeated(compiler: &Compiler) -> Result<Vec<Repeated>> {
     Ok(all)
 }
 
+fn repeated_caches(compiler: &Compiler) -> Vec<RepeatedCaches> {
+    let mut by_heads = BTreeMap::new();
+    for (whole, own) in compiler.graph.caches.iter().zip(&compiler.tape_graph().caches) {
+        if compiler.options.ranks * own.heads > whole.heads {
+            let first = RepeatedCaches { caches: 0, heads: whole.heads, heads_on_each_rank: own.heads };
+            by_heads.entry([whole.heads, own.heads]).or_insert(first).caches += 1;
+        }
+    }
+    by_heads.into_values().collect()
+}
+
 fn collectives(compiler: &Compiler) -> Result<Vec<Collectives>> {
     let mut by_kind = BTreeMap::<Kind, Collectives>::new();
     for meeting in compiler.tape(Key::serving(1, 1, false))?.meetings() {
@@ -98,6 +119,7 @@ impl Ranks {
             weight_bytes: whole.footprint(context)?.weights,
             repeated_bytes: repeated.iter().map(|alike| alike.bytes).sum(),
             repeated,
+            repeated_caches: repeated_caches(compiler),
             collectives: collectives(compiler)?,
         }))
     }
@@ -108,6 +130,13 @@ impl fmt::Display for Ranks {
         writeln!(f, "collectives for each token, with the bytes that each rank puts in:")?;
         for Collectives { kind, count, bytes } in &self.collectives {
             writeln!(f, "  {count:>5} {kind} {:>10}", size(*bytes as u64))?;
+        }
+        for RepeatedCaches { caches, heads, heads_on_each_rank } in &self.repeated_caches {
+            let ranks = self.ranks;
+            writeln!(
+                f,
+                "in {caches} cache(s), each of the {ranks} ranks keeps {heads_on_each_rank} of the {heads} K/V head(s)"
+            )?;
         }
         if self.repeated.is_empty() {
             return writeln!(f, "no matrix is repeated");
