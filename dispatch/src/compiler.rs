@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hipc_ir::backend::Backend;
 use hipc_ir::format::{Format, Weights};
 use hipc_ir::graph::Graph;
-use hipc_ir::graph::shard::Sharded;
+use hipc_ir::graph::shard::{Sharded, Sharding};
 use hipc_ir::lower::{Abridged, Lowering, Options, Placement};
 use hipc_ir::tape::{Faults, Key, Rule, Tape, Verified, digest};
 use hipc_ir::{DeviceId, TensorId};
@@ -44,7 +44,9 @@ impl Compiler {
         let formats: Vec<_> = (0..graph.tensors.len()).map(|tensor| weights.format(TensorId(tensor))).collect();
         let options =
             Options { placement: options.placement.for_graph(&graph), ..options.for_weights(&graph, &formats) };
-        let sharded = (options.ranks > 1).then(|| Arc::new(Sharded::new(graph.clone(), &formats, &options)));
+        let sharded = (options.ranks > 1).then(|| {
+            Arc::new(Sharded::new(graph.clone(), &formats, Sharding { ranks: options.ranks, exact: options.exact }))
+        });
         let formats = sharded.as_ref().map_or(formats, |sharded| sharded.formats.clone());
         Self { graph, target, options, thresholds: Thresholds::default(), sharded, cards: Vec::new(), formats }
     }

@@ -63,7 +63,7 @@ fn a_model_too_wide_for_a_gpus_blocks_is_refused_as_a_fault_of_the_device() {
     };
     assert!(tape(Target::Cpu).is_ok() && tape(SM_90).is_ok());
     let Err(Error::Device(message)) = tape(Target::Cuda(86)) else { panic!("sm_86 has only 99 KiB") };
-    assert!(message.contains("`rows` needs 131104 bytes of shared memory, and sm_86 has 101376"), "{message}");
+    assert!(message.contains("`rows` needs 131120 bytes of shared memory, and sm_86 has 101376"), "{message}");
     assert!(message.contains(" at test.ron:"), "{message}");
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hipc_ir::BufferId;
 use hipc_ir::graph::Graph;
-use hipc_ir::graph::shard::Sharded;
+use hipc_ir::graph::shard::{Sharded, Sharding};
 use hipc_ir::lower::Options;
 use hipc_ir::primitive::collective::Kind;
 use hipc_ir::tape::{ALIGNMENT, Allocated, Faults, Key, Place, Rule, Tape, Verified, Work};
@@ -13,7 +13,7 @@ use crate::common::{BLOCK, SM_90, all_bf16, compile, rows, says, tape_in};
 
 fn sharded(ranks: usize) -> Sharded {
     let graph = Arc::new(compile(BLOCK).unwrap());
-    Sharded::new(graph.clone(), &all_bf16(&graph), &Options { ranks, ..Options::default() })
+    Sharded::new(graph.clone(), &all_bf16(&graph), Sharding { ranks, exact: false })
 }
 
 fn verify(tape: Tape, sharded: &Sharded, graph: &Graph) -> Result<Verified, Faults> {

@@ -55,7 +55,7 @@ fn flags_that_cannot_be_met_are_refused() {
     let misused: [(&[&str], &str); 5] = [
         (&["--gpus=0,0"], "GPU 0 is named twice"),
         (&["--gpus=first"], "`first` is no GPU's number"),
-        (&["--tensor-parallel=0"], "from 1 to"),
+        (&["--tensor-parallel=0"], "0 is not in 1..=16"),
         (&["--tensor-parallel=2", "--cpu-experts"], "cannot be used with"),
         (&["--collective-timeout=5"], "--tensor-parallel"),
     ];

@@ -1,11 +1,12 @@
 """Tests that need a GPU to go wrong, and so run on the stand-in driver. See tools/standin/README.md for the command."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
-from machine import Machine
+from machine import FIXTURES, LLAMA, Machine
 
 
 def pytest_addoption(parser):
@@ -31,6 +32,16 @@ def machine(compiled, tmp_path):
     """A copy of it, which a test may damage."""
     shutil.copytree(compiled.home, tmp_path / "home")
     return Machine(compiled.binary, tmp_path / "home")
+
+
+@pytest.fixture
+def model(tmp_path):
+    """A tiny checkpoint with a tokenizer. Its short context keeps its tapes few."""
+    for part in (LLAMA, FIXTURES / "text"):
+        shutil.copytree(part, tmp_path / "model", dirs_exist_ok=True)
+    config = json.loads((LLAMA / "config.json").read_text()) | {"max_position_embeddings": 8}
+    (tmp_path / "model" / "config.json").write_text(json.dumps(config))
+    return tmp_path / "model"
 
 
 @pytest.fixture(scope="session")

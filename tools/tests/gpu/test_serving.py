@@ -2,26 +2,13 @@
 
 import json
 import re
-import shutil
 import subprocess
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import pytest
-from machine import FIXTURES, LLAMA
 from test_self_check import MARKS, SWAP_HALVES
-
-
-@pytest.fixture
-def model(tmp_path):
-    """A tiny checkpoint with a tokenizer. Its short context keeps its tapes few."""
-    for part in (LLAMA, FIXTURES / "text"):
-        shutil.copytree(part, tmp_path / "model", dirs_exist_ok=True)
-    config = json.loads((LLAMA / "config.json").read_text()) | {"max_position_embeddings": 8}
-    (tmp_path / "model" / "config.json").write_text(json.dumps(config))
-    return tmp_path / "model"
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import urllib.error
 import pytest
 from machine import FIXTURES, LLAMA, Machine
 from test_self_check import MARKS, SWAP_HALVES
-from test_serving import model, serving  # noqa: F401
+from test_serving import serving
 
 CUDA = ("--device", "cuda", "--no-self-check")
 RANKS = (*CUDA, "--tensor-parallel", 2)
@@ -32,9 +32,9 @@ def traced(outcome, what):
     return int(re.search(rf"standin: \d+ devices.*?(\d+) {what}", outcome.succeeds().errors)[1])
 
 
-def placement(machine, *flags, model=HYBRID, **switches):
+def placement(machine, *flags, **switches):
     """The layers on each GPU, by its number. No kernel runs."""
-    found = machine.hipc("bench", model, "--prompt", 1, "--generate", 0, "--repeat", 1, "--json", *flags, execute=0, **switches)
+    found = machine.hipc("bench", HYBRID, "--prompt", 1, "--generate", 0, "--repeat", 1, "--json", *flags, execute=0, **switches)
     return {int(gpu): int(layers) for layers, gpu in re.findall(r"(\d+) layers? on GPU (\d+)", found.json()["device"])}
 
 
@@ -139,7 +139,7 @@ def test_the_self_check_tries_the_ranks_kernels(machine):
 
 
 @pytest.mark.parametrize("flags", [("--gpus", "0,1"), ("--tensor-parallel", "2")])
-def test_the_server_answers_as_on_one_card(with_ranks, model, flags):  # noqa: F811
+def test_the_server_answers_as_on_one_card(with_ranks, model, flags):
     answers = []
     for own in ((), flags):
         with serving(with_ranks, model, *CUDA, *own) as (complete, _):
@@ -147,7 +147,7 @@ def test_the_server_answers_as_on_one_card(with_ranks, model, flags):  # noqa: F
     assert answers[0] == answers[1]
 
 
-def test_the_server_loads_the_model_again_after_its_ranks_stall(with_ranks, model):  # noqa: F811
+def test_the_server_loads_the_model_again_after_its_ranks_stall(with_ranks, model):
     flags = (*CUDA, "--tensor-parallel", "2", "--collective-timeout", "3")
     with serving(with_ranks, model, *flags, nccl_stall_after=20) as (complete, log):
         first = complete([5, 9, 7])
@@ -158,7 +158,7 @@ def test_the_server_loads_the_model_again_after_its_ranks_stall(with_ranks, mode
         assert complete([5, 9, 7]) == first and "Loading" in log.read_text()
 
 
-def test_a_batch_stops_where_its_ranks_stall_and_goes_on_from_there(with_ranks, model, tmp_path):  # noqa: F811
+def test_a_batch_stops_where_its_ranks_stall_and_goes_on_from_there(with_ranks, model, tmp_path):
     requests, results = tmp_path / "requests.jsonl", tmp_path / "results.jsonl"
     lines = [{"custom_id": str(nth), "url": "/v1/completions", "body": {"prompt": [5, 9, nth], "max_tokens": 2}} for nth in range(6)]
     requests.write_text("".join(json.dumps({"method": "POST", **line}) + "\n" for line in lines))

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use petgraph::graph::DiGraph;
 
+use super::Sharding;
 use super::cut::{Cut, Runs, Shares};
 use super::nodes::Nodes;
 use super::origin::{Origin, Spread};
@@ -13,7 +14,6 @@ use super::tensors::{Source, TensorCut};
 use crate::contract::{Reordered, Tensor};
 use crate::graph::{Graph, Op};
 use crate::id::{NodeId, SiteId, TensorId};
-use crate::lower::Options;
 use crate::op::{Axis, Binary, View};
 use crate::primitive::collective::{self, Kind};
 use crate::primitive::{RowOp, attend};
@@ -41,8 +41,7 @@ pub(super) struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(whole: &'a Graph, plan: &'a Plan, options: &Options) -> Self {
-        let ranks = options.ranks;
+    pub fn new(whole: &'a Graph, plan: &'a Plan, Sharding { ranks, exact }: Sharding) -> Self {
         let mut graph = Graph { nodes: DiGraph::new(), known: HashMap::new(), ..whole.clone() };
         graph.ranks = Some(ranks);
         graph.token_limit = Some(whole.token_limit());
@@ -68,7 +67,7 @@ impl<'a> Builder<'a> {
             plan,
             ranks,
             // Two terms have one sum in any order.
-            sums_in_order: options.exact && ranks > 2,
+            sums_in_order: exact && ranks > 2,
             graph,
             sources,
             origins: HashMap::new(),

@@ -31,7 +31,14 @@ use tensors::Source;
 use super::{Graph, Op};
 use crate::format::{Float, Format};
 use crate::id::{NodeId, TensorId};
-use crate::lower::Options;
+
+/// How a model is to be sharded.
+#[derive(Clone, Copy)]
+pub struct Sharding {
+    pub ranks: usize,
+    /// Whether a sum must have the same bits for any count of rows.
+    pub exact: bool,
+}
 
 /// Why ranks hold more of a matrix between them than there is of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,9 +67,9 @@ pub struct Sharded {
 
 impl Sharded {
     /// `formats` has one for each of the model's tensors.
-    pub fn new(whole: Arc<Graph>, formats: &[Format], options: &Options) -> Self {
-        let plan = Planner::new(&whole, formats, options.ranks).plan();
-        let mut builder = Builder::new(&whole, &plan, options);
+    pub fn new(whole: Arc<Graph>, formats: &[Format], sharding: Sharding) -> Self {
+        let plan = Planner::new(&whole, formats, sharding.ranks).plan();
+        let mut builder = Builder::new(&whole, &plan, sharding);
         builder.build();
         let Builder { graph, sources, origins, .. } = builder;
         let format_of = |source: &Source| match source {
