@@ -21,7 +21,7 @@ pub(crate) struct Room {
     pub name: String,
     pub card: NumberedCard,
     /// The bytes that are free on the device.
-    free: u64,
+    pub free: u64,
     /// How many of those the model may have.
     pub available: u64,
     /// The bytes that are free on the host.

@@ -64,8 +64,11 @@ impl Search<'_> {
 
     fn all_rooms(&self) -> String {
         let [only] = self.rooms else {
-            let each = self.rooms.iter().map(|room| format!("{} on {}", size(room.available), room.name));
-            return format!("the GPUs have {} available", Vec::from_iter(each).join(", "));
+            let each = self
+                .rooms
+                .iter()
+                .map(|room| format!("{} of the {} free on {}", size(room.available), size(room.free), room.name));
+            return format!("hipc may take {}", Vec::from_iter(each).join(", "));
         };
         only.to_string()
     }

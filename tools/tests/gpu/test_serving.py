@@ -65,6 +65,9 @@ def test_a_model_makes_way_when_the_gpu_has_no_room_for_another(machine, model):
     with serving(machine, model, *flags) as (complete, log):
         assert [complete("def", "second"), complete("def")] == [expected] * 2
         assert "Unloading" not in log.read_text()
-    with serving(machine, model, *flags, free_mb=514) as (complete, log):
+    with serving(machine, model, *flags, free_mb=514, devices=2) as (complete, log):
+        assert [complete("def", "second"), complete("def")] == [expected] * 2
+        assert "Unloading" not in log.read_text() and "on the CPU" not in log.read_text()
+    with serving(machine, model, *flags, free_mb=514, devices=1) as (complete, log):
         assert [complete("def", "second"), complete("def")] == [expected] * 2
         assert re.findall("Unloading (.*)", log.read_text()) == [str(model), "second"] and "WARN" not in log.read_text()
