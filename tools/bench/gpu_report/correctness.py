@@ -8,6 +8,8 @@ from pathlib import Path
 from .models import Row
 from .runner import Failed, Runner
 
+TOWERS = Path(__file__).resolve().parents[2] / "tests" / "fixtures" / "towers"
+
 
 def diff(runner: Runner, model: list[str], against: str) -> str:
     length = 8 if runner.args.rehearse else 200
@@ -36,6 +38,12 @@ def sanitize(runner: Runner, tool: str, model: list[str]) -> str:
     return "clean"
 
 
+def check_a_tower(runner: Runner, *wrapper: str) -> str:
+    """Its self-check has crashed on a card that other processes were using, for no known cause."""
+    runner.run(*wrapper, runner.args.hipc, "embed", TOWERS / "qwen35", "--image", TOWERS / "wide.png", "--device", "cuda")
+    return "passed"
+
+
 def correctness(runner: Runner, rows: list[Row]) -> None:
     args = runner.args
     runner.write("\n## Correctness\n")
@@ -46,6 +54,8 @@ def correctness(runner: Runner, rows: list[Row]) -> None:
     full_size = [["auto", str(args.gguf)]] if args.gguf else []
     for model in small + full_size if args.device == "cuda" else []:
         runner.step(f"self-check of {Path(model[1]).name}", partial(self_check, runner, model))
+    if args.device == "cuda":
+        runner.step("self-check of a tower", partial(check_a_tower, runner))
     for model in small:
         for against in ("reference", "direct", "serial"):
             runner.step(f"{Path(model[1]).name} against {against}", partial(diff, runner, model, against))
@@ -56,6 +66,7 @@ def correctness(runner: Runner, rows: list[Row]) -> None:
     # A race may need launches of full size.
     runner.step(f"{rows[0]} against serial", partial(diff, runner, rows[0].model(), "serial"))
     if shutil.which("compute-sanitizer") and args.device == "cuda":
+        runner.step("memcheck of a tower's self-check", partial(check_a_tower, runner, "compute-sanitizer", "--error-exitcode=1"))
         for model in small:
             runner.step(f"memcheck of {Path(model[1]).name}", partial(sanitize, runner, "memcheck", model))
         for model in small[:1]:
