@@ -98,7 +98,7 @@ fn a_gpu_keeps_as_much_as_fits() {
         Engine::new(
             model.graph.clone(),
             model.weights.clone(),
-            &Settings { gpu_memory: Some(gpu_memory), ..settings },
+            &Settings { gpu_memory: Some(gpu_memory), gpus: cards(1), ..settings },
             &|_, _| {},
         )
     };
