@@ -35,7 +35,7 @@ pub fn batch_paths() -> Vec<&'static str> {
 }
 
 /// Works on up to `width` orders at once, and gives each answer to `done` as it comes. An error of `done` ends it, and so
-/// does a device that fails: its orders get no answer, and so can be given again.
+/// does an engine that gives up: its orders get no answer, and so can be given again.
 pub fn answer_all<K: Send + 'static>(
     models: Models,
     width: usize,
@@ -76,7 +76,7 @@ async fn answer(service: &Service, path: &str, body: String) -> Result<Answer> {
     };
     match whole.await {
         Ok(body) => Ok(Answer { status: StatusCode::OK.as_u16(), body }),
-        Err(error) if error.is_the_devices => bail!("{}; run the command again to go on from here", error.message()),
+        Err(error) if error.is_passing => bail!("{}; run the command again to go on from here", error.message()),
         Err(error) => {
             let body = if protocol == Some(Protocol::Messages) { error.body_for_messages() } else { error.body() };
             Ok(Answer { status: error.status().as_u16(), body: body.to_string() })

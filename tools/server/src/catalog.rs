@@ -211,7 +211,6 @@ impl Catalog {
         }
         let given_up = locked(&self.entries[at].resident).take();
         given_up.into_iter().for_each(|resident| self.unload(at, resident));
-        self.entries[at].health.set_given_up(false);
         let failure = &self.entries[at].failure;
         if let Some(Failure { cause, .. }) = locked(failure).as_ref().filter(|last| last.when.elapsed() < FAILURE_LASTS)
         {
@@ -312,7 +311,9 @@ impl Catalog {
             Err(error) => _ = post.report.send(Err(error)),
         };
         let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(run)?;
-        let lease = outcome.recv().map_err(|_| anyhow!("its thread has failed"))??;
+        let loaded = outcome.recv().unwrap_or_else(|_| Err(anyhow!("its thread has failed")));
+        entry.health.end_load(loaded.is_err());
+        let lease = loaded?;
         *locked(&entry.facts) = Some(Facts::of(&lease.model));
         *locked(&entry.resident) = Some(Resident { lease: lease.clone(), thread, last_used: Instant::now() });
         Ok(lease)

@@ -80,10 +80,13 @@ impl<'a> EncoderWorker<'a> {
         self.health.begin_batch();
         let encoded = embedder.encode_some(turns(&self.requests).map(|(_, input)| input));
         self.health.end_batch(matches!(encoded, Err(hipc_dispatch::Error::Device(_))));
-        self.health.set_given_up(embedder.engine().has_given_up());
+        let has_given_up = embedder.engine().has_given_up();
+        if has_given_up {
+            self.health.give_up();
+        }
         let vectors = match encoded {
             Ok(vectors) => vectors,
-            Err(error) => return self.fail_all(&ApiError::of_the_engine(error)),
+            Err(error) => return self.fail_all(&ApiError::internal(error).passing_if(has_given_up)),
         };
         let owners =
             Vec::from_iter(turns(&self.requests).take(vectors.len()).map(|(at, input)| (at, input.tokens.len())));

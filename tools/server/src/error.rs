@@ -20,9 +20,9 @@ pub struct ApiError {
     message: String,
     /// The request's field that is at fault, if one is.
     param: Option<String>,
-    /// Whether the device has failed, so that the same request might succeed later.
+    /// Whether the engine has given up, so that the same request might succeed once the model is loaded again.
     #[serde(skip)]
-    pub is_the_devices: bool,
+    pub is_passing: bool,
 }
 
 /// A result whose error goes to the client.
@@ -30,13 +30,7 @@ pub type Result<T> = std::result::Result<T, ApiError>;
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
-        Self {
-            status: status.as_u16(),
-            code: code.into(),
-            message: shortened(message),
-            param: None,
-            is_the_devices: false,
-        }
+        Self { status: status.as_u16(), code: code.into(), message: shortened(message), param: None, is_passing: false }
     }
 
     /// A fault in the request's field `param`.
@@ -80,12 +74,12 @@ impl ApiError {
     pub fn failed(error: hipc_dispatch::Error) -> Self {
         match error {
             hipc_dispatch::Error::Usage(cause) => Self::new(StatusCode::BAD_REQUEST, "constraint_failed", cause),
-            _ => Self::of_the_engine(error),
+            _ => Self::internal(error),
         }
     }
 
-    pub fn of_the_engine(error: hipc_dispatch::Error) -> Self {
-        Self { is_the_devices: matches!(error, hipc_dispatch::Error::Device(_)), ..Self::internal(error) }
+    pub fn passing_if(self, is_passing: bool) -> Self {
+        Self { is_passing, ..self }
     }
 
     pub fn internal(cause: impl Display) -> Self {

@@ -15,6 +15,17 @@ const FAILURE_LASTS: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct Health(Mutex<Pulse>);
 
+/// Whether the engine can run another batch.
+#[derive(Default, PartialEq)]
+enum Condition {
+    #[default]
+    Sound,
+    /// All batches will fail until the model is loaded again.
+    GivenUp,
+    /// It has given up, and then could not be loaded again.
+    Lost,
+}
+
 /// The engine's batches so far.
 #[derive(Default)]
 struct Pulse {
@@ -23,12 +34,14 @@ struct Pulse {
     longest: Duration,
     /// When the last one failed as a whole, if it did.
     failed: Option<Instant>,
-    /// Whether all will fail until the model is loaded again.
-    has_given_up: bool,
+    condition: Condition,
 }
 
 impl Pulse {
     fn trouble(&self, now: Instant) -> Option<String> {
+        if self.condition == Condition::Lost {
+            return Some("a model has failed, and could not be loaded again".into());
+        }
         let running = self.started.map_or(Duration::ZERO, |started| now - started);
         if running > STUCK_AFTER.max(TIMES_THE_LONGEST * self.longest) {
             return Some(format!("a batch has been running for {} seconds", running.as_secs()));
@@ -50,12 +63,19 @@ impl Health {
         pulse.failed = has_failed.then(Instant::now);
     }
 
-    pub fn set_given_up(&self, has_given_up: bool) {
-        locked(&self.0).has_given_up = has_given_up;
+    pub fn give_up(&self) {
+        locked(&self.0).condition = Condition::GivenUp;
     }
 
     pub fn has_given_up(&self) -> bool {
-        locked(&self.0).has_given_up
+        locked(&self.0).condition != Condition::Sound
+    }
+
+    /// A model that has never run is no trouble, even if it cannot be loaded.
+    pub fn end_load(&self, has_failed: bool) {
+        let mut pulse = locked(&self.0);
+        let is_lost = has_failed && pulse.condition != Condition::Sound;
+        pulse.condition = if is_lost { Condition::Lost } else { Condition::Sound };
     }
 
     /// Why a request that came now would get no tokens, if it would not.
@@ -80,6 +100,18 @@ mod tests {
             [false, true, false, true]
         );
         assert_eq!(Pulse::default().trouble(start + Duration::from_secs(9999)), None);
+    }
+
+    #[test]
+    fn a_model_that_has_given_up_is_trouble_for_as_long_as_it_cannot_be_loaded() {
+        let health = Health::default();
+        health.end_load(true);
+        assert_eq!(health.trouble(), None);
+        health.give_up();
+        health.end_load(true);
+        assert!(locked(&health.0).trouble(Instant::now() + 10 * FAILURE_LASTS).is_some());
+        health.end_load(false);
+        assert!(health.trouble().is_none() && !health.has_given_up());
     }
 
     #[test]

@@ -171,7 +171,10 @@ impl<'a> Worker<'a> {
         self.health.begin_batch();
         let ended = replies.advance(|id, output| self.take(id, output));
         self.health.end_batch(ended.iter().any(|(_, outcome)| is_fault_of_the_engine(outcome)));
-        self.health.set_given_up(replies.has_given_up());
+        let has_given_up = replies.has_given_up();
+        if has_given_up {
+            self.health.give_up();
+        }
         self.metrics.publish(self.model, replies.stats());
         for (id, outcome) in ended {
             let Some(choice) = self.choices.remove(&id) else { continue };
@@ -179,7 +182,7 @@ impl<'a> Worker<'a> {
                 Ok(ending) => self.end(replies, id, &choice, ending),
                 Err(failure) => {
                     let Some(request) = self.requests.remove(&choice.request) else { continue };
-                    self.fail(replies, request, error_of(failure));
+                    self.fail(replies, request, error_of(failure).passing_if(has_given_up));
                 }
             }
         }
