@@ -40,6 +40,7 @@ def sanitize(runner: Runner, tool: str, model: list[str]) -> str:
 
 def check_a_tower(runner: Runner, *wrapper: str) -> str:
     """Its self-check has crashed on a card that other processes were using, for no known cause."""
+    runner.forget_verdicts()
     runner.run(*wrapper, runner.args.hipc, "embed", TOWERS / "qwen35", "--image", TOWERS / "wide.png", "--device", "cuda")
     return "passed"
 
@@ -47,6 +48,12 @@ def check_a_tower(runner: Runner, *wrapper: str) -> str:
 def correctness(runner: Runner, rows: list[Row]) -> None:
     args = runner.args
     runner.write("\n## Correctness\n")
+    has_sanitizer = args.device == "cuda" and shutil.which("compute-sanitizer")
+    # These come first, since they remove the verdicts of all before them.
+    if args.device == "cuda":
+        runner.step("self-check of a tower", partial(check_a_tower, runner))
+    if has_sanitizer:
+        runner.step("memcheck of a tower's self-check", partial(check_a_tower, runner, "compute-sanitizer", "--error-exitcode=1"))
     if args.conformance:
         check = partial(runner.run, sys.executable, args.conformance, args.hipc, "--device", args.device, "--quick")
         runner.step("conformance", lambda: check().splitlines()[-1])
@@ -54,8 +61,6 @@ def correctness(runner: Runner, rows: list[Row]) -> None:
     full_size = [["auto", str(args.gguf)]] if args.gguf else []
     for model in small + full_size if args.device == "cuda" else []:
         runner.step(f"self-check of {Path(model[1]).name}", partial(self_check, runner, model))
-    if args.device == "cuda":
-        runner.step("self-check of a tower", partial(check_a_tower, runner))
     for model in small:
         for against in ("reference", "direct", "serial"):
             runner.step(f"{Path(model[1]).name} against {against}", partial(diff, runner, model, against))
@@ -65,8 +70,7 @@ def correctness(runner: Runner, rows: list[Row]) -> None:
             runner.step(f"{' '.join(flags)} against reference", partial(diff, runner, model + flags, "reference"))
     # A race may need launches of full size.
     runner.step(f"{rows[0]} against serial", partial(diff, runner, rows[0].model(), "serial"))
-    if shutil.which("compute-sanitizer") and args.device == "cuda":
-        runner.step("memcheck of a tower's self-check", partial(check_a_tower, runner, "compute-sanitizer", "--error-exitcode=1"))
+    if has_sanitizer:
         for model in small:
             runner.step(f"memcheck of {Path(model[1]).name}", partial(sanitize, runner, "memcheck", model))
         for model in small[:1]:

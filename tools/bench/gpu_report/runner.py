@@ -3,10 +3,12 @@
 import argparse
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
@@ -47,6 +49,10 @@ class Runner:
         if "self-check" in errors:
             raise Failed(f"{' '.join(command)}\n{errors[-3000:]}")
         return out
+
+    def forget_verdicts(self) -> None:
+        """The next command then runs its whole self-check."""
+        shutil.rmtree(Path(self.environment["XDG_CACHE_HOME"]) / "hipc" / "self-check", ignore_errors=True)
 
     def hipc(self, *words: object) -> str:
         return self.run(self.args.hipc, *words, "--device", self.args.device)
