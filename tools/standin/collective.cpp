@@ -1,6 +1,7 @@
 #include "collective.h"
 
 #include <algorithm>
+#include <functional>
 #include <limits>
 #include <optional>
 
@@ -92,7 +93,7 @@ std::vector<f32> gather(const Meeting& meeting) {
 }
 
 // Gives every rank its result.
-void exchange(Meeting& meeting) {
+void exchange(Meeting& meeting, long number) {
   const Collective& first = meeting.parts.front()->collective;
   meeting.is_done = true;
   counts.collectives++;
@@ -102,6 +103,8 @@ void exchange(Meeting& meeting) {
   if (!machine.executes) return;
   const std::vector<f32> result = first.operation == Collective::ALL_REDUCE ? reduce(meeting) : gather(meeting);
   for (const auto& part : meeting.parts) std::copy(result.begin(), result.end(), part->collective.receive);
+  if (number > machine.nccl.spoils_after)
+    std::transform(result.begin(), result.end(), meeting.parts.back()->collective.receive, std::negate<f32>());
 }
 
 // The running stream has come to a rank's collective with this number. Tells whether it may go on.
@@ -115,7 +118,7 @@ bool arrive(Meeting& meeting, int rank, long number) {
   }
   part.has_arrived = true;
   meeting.clock.join(running_stream->clock);
-  if (meeting.has_everyone()) exchange(meeting);
+  if (meeting.has_everyone()) exchange(meeting, number);
   return meeting.is_done;
 }
 

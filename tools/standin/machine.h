@@ -54,6 +54,10 @@ struct Nccl {
   long error_after = setting("STANDIN_NCCL_ERROR_AFTER", LONG_MAX);
   // The call that enqueues the next collective never returns.
   long blocks_after = setting("STANDIN_NCCL_BLOCKS_AFTER", LONG_MAX);
+  // The calls for later collectives give an error.
+  long refuses_after = setting("STANDIN_NCCL_REFUSES_AFTER", LONG_MAX);
+  // Later collectives give the last rank wrong values.
+  long spoils_after = setting("STANDIN_NCCL_SPOILS_AFTER", LONG_MAX);
 };
 
 // What all devices have in common.

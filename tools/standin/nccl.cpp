@@ -46,6 +46,7 @@ int call_collective(Collective collective, int type, void* stream_handle) {
   require(type == FLOAT32, name, "with a type other than f32, which the stand-in does not model");
   collective.is_captured = stream.capture != nullptr;
   collective.check_buffers();
+  if (collective.communicator->enqueued >= machine.nccl.refuses_after) return SYSTEM_ERROR;
   submit_collective(stream, collective);
   return SUCCESS;
 }

@@ -176,11 +176,16 @@ impl Cuda {
         let exchange =
             |kind, output| Exchange { kind, ranks, input: own.address(), staging: None, output, rows: 1, width: 1 };
         // SAFETY: the results have a float for each rank and one for the sum, and every rank that joins does the same.
-        unsafe {
+        let mut trial = || unsafe {
             self.upload(own.address(), &expected[seat.rank].to_ne_bytes())?;
             self.exchange(&exchange(Kind::AllGather, results.address()))?;
             self.exchange(&exchange(Kind::AllReduce, results.address() + 4 * ranks as u64))?;
-            self.download(results.address(), bytemuck::cast_slice_mut(&mut found))?;
+            self.download(results.address(), bytemuck::cast_slice_mut(&mut found))
+        };
+        if let Err(error) = trial() {
+            // Freeing the buffers waits for the stream, which a collective may hold up for ever.
+            self.communicator.iter_mut().for_each(Communicator::abort);
+            return Err(error);
         }
         if found != expected {
             return Err(Error::Device(format!("collectives gave {found:?} for {expected:?}")));

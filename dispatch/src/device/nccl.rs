@@ -202,7 +202,7 @@ impl Communicator {
 
     /// Ends the collectives that wait on the GPU. The call returns only when the graphs that hold any are gone, and those belong
     /// to this thread, so another makes it.
-    fn abort(&mut self) {
+    pub fn abort(&mut self) {
         let Some(handle) = self.handle.take() else { return };
         let handle = handle as usize;
         let abort = self.abort;

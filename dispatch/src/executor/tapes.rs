@@ -115,6 +115,11 @@ impl TapeExecutor {
         }
     }
 
+    /// Any call may be the one to meet a crash of earlier work, on any card. A wait finds the card.
+    fn trace_to_card(&mut self, error: Error) -> Error {
+        if self.compiler.card_count() > 1 { self.wait().err().unwrap_or(error) } else { error }
+    }
+
     pub fn unbind(&mut self) {
         self.chains.clear();
         self.bound.clear();
@@ -283,7 +288,8 @@ impl Executor for TapeExecutor {
         // With a forward on each card, the next must already be on its way to the first.
         let cards = self.compiler.card_count();
         let most_pending = (cards > 1).then_some(cards + 1);
-        self.devices.iter_mut().try_for_each(|loaded| loaded.update(table, changed, fresh, most_pending))
+        let updated = self.devices.iter_mut().try_for_each(|loaded| loaded.update(table, changed, fresh, most_pending));
+        updated.map_err(|error| self.trace_to_card(error))
     }
 
     fn run(&mut self, key: Key, table: Table, mut probe: Probe) -> Result<()> {
@@ -300,7 +306,8 @@ impl Executor for TapeExecutor {
         let mut machine = Machine { devices: &mut self.devices, table, in_transit: &mut self.in_transit };
         // SAFETY: the tape is verified and bound to live memory. The table has no more rows than its key, and the
         // engine's state gives each row pages of its pools.
-        unsafe { self.bound[&key].run(&mut machine, &mut probe, self.settings.poison) }
+        let ran = unsafe { self.bound[&key].run(&mut machine, &mut probe, self.settings.poison) };
+        ran.map_err(|error| self.trace_to_card(error))
     }
 
     fn run_chain(&mut self, at: usize, out: &mut [u32]) -> Result<()> {

@@ -89,6 +89,13 @@ def test_a_card_that_fails_ends_a_run_by_layers(machine):
         machine.reply(*CUDA, "--gpus", "0,1", fault_after=20, fault_device=card).fails(f"GPU {card}", "CUDA_ERROR_ILLEGAL_ADDRESS")
 
 
+@pytest.mark.parametrize("card", [0, 1])
+def test_a_card_that_fails_in_a_long_prompt_is_named(machine, card):
+    prefill = ("--prompt", 12 * 128, "--exact", "--context", 2048, "--generate", 0, "--repeat", 1)
+    outcome = machine.hipc("bench", HYBRID, "--device", "cuda", "--gpus", "0,1", *prefill, execute=0, fault_after=20, fault_device=card)
+    outcome.fails(f"GPU {card}", "CUDA_ERROR_ILLEGAL_ADDRESS")
+
+
 def test_the_self_check_tries_every_card(machine):
     cards = {"sm": "90,80"}
     machine.reply(*CUDA, "--gpus", "0,1", **cards).succeeds()
@@ -120,6 +127,9 @@ def test_ranks_go_without_graphs_if_any_has_no_room_for_one(with_ranks, right_to
         ({"nccl_init_error": 1}, ["ncclCommInitRank failed"]),
         ({"nccl_init_hangs": 1}, ["has not answered", "--collective-timeout"]),
         ({"nccl_stall_after": 0}, ["failed a trial exchange", "NCCL_P2P_DISABLE=1"]),
+        ({"nccl_spoils_after": 0}, ["failed a trial exchange", "collectives gave [-1.0, -2.0, -3.0]", "NCCL_P2P_DISABLE=1"]),
+        ({"nccl_refuses_after": 1, "nccl_stall_after": 0}, ["failed a trial exchange", "ncclAllReduce failed"]),
+        ({"nccl_spoils_after": TRIAL_COLLECTIVES}, ["ranks 0 and 1 have sampled other tokens"]),
         ({"fault_after": 40, "fault_device": 1}, ["GPU 1", "CUDA_ERROR_ILLEGAL_ADDRESS"]),
         ({"nccl_error_after": 9}, ["a collective failed"]),
         ({"nccl_stall_after": 9}, ["a collective did not finish within 3s"]),
