@@ -84,11 +84,7 @@ pub(crate) struct Found<'a> {
 
 /// What a `Cut` counts: one expert's rows, or a vector's elements.
 pub(crate) fn extent(tensor: &Tensor) -> usize {
-    if tensor.shape.len() == 1 + usize::from(tensor.stacked) {
-        tensor.columns()
-    } else {
-        tensor.rows() / tensor.experts()
-    }
+    if tensor.shape.len() == 1 + usize::from(tensor.stacked) { tensor.columns() } else { tensor.expert_rows() }
 }
 
 /// A shape without its axes of length 1.

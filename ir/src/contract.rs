@@ -83,6 +83,11 @@ impl Tensor {
         if self.stacked { self.shape[0] } else { 1 }
     }
 
+    /// The rows of one expert, which are all of them unless it is stacked.
+    pub fn expert_rows(&self) -> usize {
+        self.rows() / self.experts()
+    }
+
     /// The length of the last axis.
     pub fn columns(&self) -> usize {
         self.shape.last().copied().unwrap_or(1)

@@ -78,7 +78,7 @@ impl Change {
     /// Adds the tensors for a `Linear`. `weights` has the matrix's own values.
     pub fn for_linear(self, id: TensorId, weights: &Arc<dyn Weights>, name: &str, changes: &mut Changes) -> LowRank {
         let tensor = &changes.graph.tensors[id];
-        let rows = tensor.rows() / tensor.experts();
+        let rows = tensor.expert_rows();
         let columns = tensor.columns();
         let rank = self.rank();
         let change = Arc::new(self);

@@ -74,7 +74,7 @@ impl Converted {
     /// Each expert's rows move among themselves.
     fn source_row(&self, tensor: TensorId, order: Reordered, row: usize) -> usize {
         let tensor = &self.graph.tensors[tensor];
-        let rows = (tensor.rows() / tensor.experts()).max(1);
+        let rows = tensor.expert_rows().max(1);
         row / rows * rows + source_of(order.rows, row % rows)
     }
 }

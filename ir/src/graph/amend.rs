@@ -152,7 +152,7 @@ impl Builder<'_> {
     /// `first` is the operation on `down`, which takes the amended node's `inputs`.
     fn term(&mut self, addition: LowRank, first: Op, inputs: &[NodeId], len: usize) -> NodeId {
         let up = &self.graph.tensors[addition.up];
-        let products = len / (up.rows() / up.experts());
+        let products = len / up.expert_rows();
         let narrow = self.add(first, inputs.to_vec(), products * up.columns());
         let inputs = [narrow].into_iter().chain(Inputs::of(inputs).ids).collect();
         let term = self.add(Op::Linear(addition.up), inputs, len);

@@ -177,7 +177,7 @@ impl Evaluation<'_> {
 
     /// Each vector times one expert's matrix.
     fn products(&self, matrix: TensorId, expert: usize, vectors: &[&[f32]]) -> Value {
-        let outputs = self.graph.tensors[matrix].rows() / self.graph.tensors[matrix].experts();
+        let outputs = self.graph.tensors[matrix].expert_rows();
         let with_row = |output: usize| {
             let weights = self.weight_row(matrix, expert * outputs + output);
             Vec::from_iter(vectors.iter().map(|vector| dot(&weights, vector)))

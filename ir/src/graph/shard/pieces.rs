@@ -161,7 +161,7 @@ impl Rules<'_> {
 
     /// Some blocks of a grouped matrix, or else the same rows of each expert.
     fn product(&self, matrix: &crate::graph::Tensor) -> Piece {
-        let rows = matrix.rows() / matrix.experts();
+        let rows = matrix.expert_rows();
         if matrix.blocks.is_some() {
             let blocks = self.units(rows);
             let inputs = vec![Some(blocks.elements(matrix.columns())), None];

@@ -27,7 +27,7 @@ impl TensorCut {
     /// The shape of a rank's part. Only a matrix is cut.
     pub(super) fn shape(&self, whole: &Tensor) -> Vec<usize> {
         let mut experts = whole.experts();
-        let mut rows = whole.rows() / experts;
+        let mut rows = whole.expert_rows();
         let mut columns = whole.columns();
         match self {
             Self::Whole => return whole.shape.clone(),
@@ -97,9 +97,8 @@ pub struct RankWeights {
 impl RankWeights {
     /// The row of the model's tensor that a row of the rank's comes from.
     fn whole_row(&self, own: TensorId, tensor: TensorId, cut: &TensorCut, row: usize) -> usize {
-        let rows_of = |tensor: &Tensor| tensor.rows() / tensor.experts();
-        let own_rows = rows_of(&self.sharded.graph.tensors[own]);
-        let all_rows = rows_of(&self.sharded.whole.tensors[tensor]);
+        let own_rows = self.sharded.graph.tensors[own].expert_rows();
+        let all_rows = self.sharded.whole.tensors[tensor].expert_rows();
         match cut {
             TensorCut::Whole | TensorCut::Columns(_) => row,
             TensorCut::Rows(cut) => row / own_rows * all_rows + cut.0[self.rank].nth(row % own_rows),

@@ -180,7 +180,7 @@ impl<'a> Rounder<'a> {
         let weights = &self.conversion.model.weights;
         let own = &self.conversion.model.graph.tensors[tensor];
         let width = own.columns();
-        let rows = own.rows() / own.experts();
+        let rows = own.expert_rows();
         let end = (expert + 1) * rows;
         let starts = Vec::from_iter((expert * rows..end).step_by(TILE_ROWS));
         starts.into_par_iter().with_max_len(1).try_for_each(|start| {
