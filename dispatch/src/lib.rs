@@ -82,12 +82,16 @@ pub enum Error {
 }
 
 impl Error {
-    /// Says which of several GPUs it is about.
-    fn about_gpu(self, number: usize) -> Self {
+    /// Says which of several devices has failed.
+    fn about(self, device: &str) -> Self {
         match self {
-            Error::Device(cause) => Error::Device(format!("GPU {number}: {cause}")),
+            Error::Device(cause) => Error::Device(format!("{device}: {cause}")),
             other => other,
         }
+    }
+
+    fn about_gpu(self, number: usize) -> Self {
+        self.about(&format!("GPU {number}"))
     }
 }
 

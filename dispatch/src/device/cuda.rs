@@ -290,7 +290,7 @@ impl Device for Cuda {
     }
 
     fn join(&mut self, seat: Seat) -> Result<()> {
-        let nccl = self.nccl.map_or_else(|| Nccl::find(Some(self.gpu.driver)), Ok)?;
+        let nccl = self.nccl.expect("only a GPU that was opened as a rank joins a team");
         tracing::info!("rank {} has NCCL {}", seat.rank, nccl.describe());
         self.communicator = Some(Communicator::join(nccl, seat.clone(), self.stream.clone())?);
         let advice = "try NCCL_P2P_DISABLE=1, which sends through the host's memory";

@@ -143,7 +143,7 @@ impl Crew {
                     return Err(self.give_up(format!("{}: {error}", self.names[rank])));
                 }
                 Ok(Report::Done { rank, outcome }) => {
-                    outcomes[rank] = Some(outcome.map_err(|error| self.name(rank, error)))
+                    outcomes[rank] = Some(outcome.map_err(|error| error.about(&self.names[rank])))
                 }
                 Err(RecvTimeoutError::Timeout) => {
                     let name = &self.names[silent];
@@ -157,13 +157,6 @@ impl Crew {
             }
         }
         outcomes.into_iter().flatten().collect()
-    }
-
-    fn name(&self, rank: usize, error: Error) -> Error {
-        match error {
-            Error::Device(cause) => Error::Device(format!("{}: {cause}", self.names[rank])),
-            other => other,
-        }
     }
 
     fn hand_out<T: Send + 'static>(
@@ -181,8 +174,11 @@ impl Crew {
             let reporter = reporter.clone();
             // Should the thread have gone, its silence tells.
             _ = thread.send(Box::new(move |slot| {
-                let progress =
-                    |stage, portion| _ = (rank == 0).then(|| reporter.send(Report::Progress(stage, portion)));
+                let progress = |stage, portion| {
+                    if rank == 0 {
+                        _ = reporter.send(Report::Progress(stage, portion));
+                    }
+                };
                 let outcome = catch_unwind(AssertUnwindSafe(|| job(&mut Hand { rank, slot, progress: &progress })));
                 let outcome =
                     outcome.unwrap_or_else(|_| Err(Error::Device("this is a fault in hipc, please report it".into())));

@@ -118,9 +118,11 @@ impl Ranks {
 
     /// Once any rank has had no room for a graph, all go without.
     fn agree_on_graphs(&mut self) -> Result<()> {
-        if !self.captures
-            || !self.crew.apart(UNHEARD, |hand| Ok(hand.executor().has_lacked_graph_memory()))?.contains(&true)
-        {
+        if !self.captures {
+            return Ok(());
+        }
+        let have_lacked = self.crew.apart(UNHEARD, |hand| Ok(hand.executor().has_lacked_graph_memory()))?;
+        if !have_lacked.contains(&true) {
             return Ok(());
         }
         self.captures = false;

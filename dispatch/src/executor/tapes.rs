@@ -19,7 +19,7 @@ use super::{Executor, Launching, Output, Staged, StateSize};
 use crate::device::{Address, Bound, Command, Device, Seat};
 use crate::fit::{Fit, Share};
 use crate::state::{Bank, Fork, FreshPage, Slot};
-use crate::{Compiler, Error, NumberedCard, Overlap, Probe, Progress, Result, Settings};
+use crate::{Compiler, Error, Overlap, Probe, Progress, Result, Settings};
 
 /// The executor for every device but the reference.
 pub(crate) struct TapeExecutor {
@@ -110,8 +110,8 @@ impl TapeExecutor {
     /// Names the card, if there are several.
     fn blame(&self, card: usize, error: Error) -> Error {
         match self.compiler.cards.get(card) {
-            Some(NumberedCard { number, .. }) if self.compiler.card_count() > 1 => error.about_gpu(*number),
-            _ => error,
+            Some(card) => error.about_gpu(card.number),
+            None => error,
         }
     }
 

@@ -47,7 +47,10 @@ fn least_fill(layers: &[u64], rooms: &[u64]) -> Option<Vec<Option<usize>>> {
     let mut enough = 2.0 * layers.iter().sum::<u64>() as f64 / largest.max(1) as f64;
     for _ in 0..f64::MANTISSA_DIGITS {
         let middle = (too_little + enough) / 2.0;
-        *(if fill(layers, rooms, middle).is_some() { &mut enough } else { &mut too_little }) = middle;
+        match fill(layers, rooms, middle) {
+            Some(_) => enough = middle,
+            None => too_little = middle,
+        }
     }
     fill(layers, rooms, enough)
 }

@@ -3,8 +3,8 @@
 use hipc_ir::DeviceId;
 use hipc_ir::lower::Placement;
 
-use super::Fit;
 use super::deal::{Deal, Offer};
+use super::{Fit, Footprint};
 use crate::room::Room;
 use crate::{Compiler, Error, Gpus, Result, Settings, size, warn};
 
@@ -39,27 +39,26 @@ impl Search<'_> {
         let may_move = !compiler.target.is_host() && settings.lowering.placement.main_layers.is_none();
         let may_move = may_move && compiler.sharded.is_none() && settings.neighbours.is_none();
         if may_move && !self.fits(&found) {
-            let refusal = || {
-                Ok::<_, Error>(Error::Memory {
-                    needed: self.on_one_card(asked)?.footprint(DeviceId::MAIN),
-                    room: self.all_rooms(),
-                })
+            let Some(helped) = self.with_the_hosts_help()? else {
+                return Err(Error::Memory { needed: self.needed()?, room: self.all_rooms() });
             };
-            found = match self.with_the_hosts_help()? {
-                Some(helped) => helped,
-                None => return Err(refusal()?),
-            };
+            found = helped;
         }
         self.settle(&mut found)?;
 
         let chosen = found.fit.compiler.options.placement;
         let cards = if settings.gpus == Gpus::Needed { asked.cards } else { chosen.cards };
         if chosen != (Placement { cards, ..asked }) {
-            let needed = size(self.on_one_card(asked)?.footprint(DeviceId::MAIN).total());
+            let needed = size(self.needed()?.total());
             let chosen = found.fit.compiler.placement();
             warn(format_args!("the model needs {needed}, and {}: it runs with {chosen}", self.all_rooms()));
         }
         Ok(found)
+    }
+
+    /// What the model takes of the cards together, with the placement that was asked for.
+    fn needed(&self) -> Result<Footprint> {
+        Ok(self.on_one_card(self.compiler.options.placement)?.footprint(DeviceId::MAIN))
     }
 
     fn all_rooms(&self) -> String {

@@ -89,8 +89,7 @@ fn drafters_pass() {
 #[test]
 fn wide_weights_and_caches_pass() {
     for (format, kv) in [("f16", Kv::F16), ("f32", Kv::F32)] {
-        let mut model = built_in("qwen3-moe");
-        model.weights = std::sync::Arc::new(hipc_arch::Random::new(model.graph.clone(), random_format(format)));
+        let model = in_format(built_in("qwen3-moe"), format);
         passes(format, &model, 4, 0, |settings| settings.lowering.kv = Some(kv));
     }
 }

@@ -92,8 +92,7 @@ pub fn cut_down_with(geometry: &str, format: &str, finish: impl FnOnce(Model, &C
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     let checkpoint = Checkpoint::open(&folder.path().join("config.json")).unwrap();
     let model = Model::bind(&programs::choose(&checkpoint, &[]).unwrap().1, &checkpoint).unwrap();
-    let model = finish(model, &checkpoint);
-    Model { weights: Arc::new(Random::new(model.graph.clone(), random_format(format))), ..model }
+    in_format(finish(model, &checkpoint), format)
 }
 
 pub fn drafted(target: &str, drafter: &str) -> Model {

@@ -194,7 +194,10 @@ impl Catalog {
     fn if_loaded(&self, at: usize) -> Option<Arc<Lease>> {
         let mut resident = locked(&self.entries[at].resident);
         resident.take_if(|resident| resident.thread.is_finished());
-        let resident = resident.as_mut().filter(|_| !self.entries[at].health.has_given_up())?;
+        if self.entries[at].health.has_given_up() {
+            return None;
+        }
+        let resident = resident.as_mut()?;
         resident.last_used = Instant::now();
         Some(resident.lease.clone())
     }
@@ -209,8 +212,8 @@ impl Catalog {
         if let Some(lease) = self.if_loaded(at) {
             return Ok(lease);
         }
-        let given_up = locked(&self.entries[at].resident).take();
-        given_up.into_iter().for_each(|resident| self.unload(at, resident));
+        // One that has given up still holds its memory.
+        self.unload_if_resident(at);
         let failure = &self.entries[at].failure;
         if let Some(Failure { cause, .. }) = locked(failure).as_ref().filter(|last| last.when.elapsed() < FAILURE_LASTS)
         {
@@ -282,12 +285,16 @@ impl Catalog {
         *locked(&self.entries[at].facts) = None;
     }
 
+    fn unload_if_resident(&self, at: usize) {
+        let resident = locked(&self.entries[at].resident).take();
+        if let Some(resident) = resident {
+            self.unload(at, resident);
+        }
+    }
+
     /// Waits for each model's thread, so that its device is given back in good order.
     pub fn unload_all(&self) {
-        for (at, entry) in self.entries.iter().enumerate() {
-            let resident = locked(&entry.resident).take();
-            resident.into_iter().for_each(|resident| self.unload(at, resident));
-        }
+        (0..self.entries.len()).for_each(|at| self.unload_if_resident(at));
     }
 
     fn load(&self, at: usize) -> anyhow::Result<Arc<Lease>> {
